@@ -1,0 +1,24 @@
+"""Index arithmetic for batches whose requests differ in length.
+
+The work is done on numpy views of the tensors: on a few dozen integers, a numpy call costs a
+fraction of a torch call.
+"""
+
+import numpy as np
+import torch
+
+
+def flatten(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs laid end to end, each element's run and its offset in that run.
+
+    Lengths [2, 0, 1] give runs [0, 0, 2] and offsets [0, 1, 0].
+    """
+    runs = np.repeat(np.arange(len(lengths)), lengths)
+    starts = np.cumsum(lengths) - lengths
+    return runs, np.arange(len(runs)) - starts[runs]
+
+
+def spans(boundaries: torch.Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Starts and lengths of the first `count` spans; later boundaries are padding."""
+    edges = boundaries.numpy()[: count + 1]
+    return edges[:-1], edges[1:] - edges[:-1]
