@@ -1,0 +1,1 @@
+"""torch's own operators on the simulated device."""

@@ -1,0 +1,133 @@
+"""Run an aten operator for the device: check its arguments, then use the CPU's kernel."""
+
+import math
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.refusals import Refusal, require
+
+# The device's own stream of random numbers: drawing from it leaves the host's alone.
+GENERATOR = torch.Generator(memory.CPU)
+
+# torch moves these operators' index tensors to the device for the caller.
+_TAKE_HOST_INDICES = ("aten::index", "aten::_index_put_impl_")
+# The host needs these results, or their sizes, before it can go on.
+_WAIT_FOR_THE_RESULT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class Operator:
+    def __init__(self, op: OpOverload) -> None:
+        arguments = op._schema.arguments
+        self.op = op
+        self.name = op._schema.name
+        self.argument_names = [argument.name for argument in arguments]
+        self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
+        self.is_random = any(a.name == "generator" and a.kwarg_only for a in arguments)
+        self.indexes = self.name in _TAKE_HOST_INDICES
+        takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+        self.tensor_only = [
+            i for i, a in enumerate(arguments) if str(a.type) == "Tensor" and not takes_numbers
+        ]
+        self.waits = not self.indexes and not _WAIT_FOR_THE_RESULT.isdisjoint(op.tags)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        # By the id of each host alias, the device tensor that it stands for.
+        outputs: dict[int, torch.Tensor] = {}
+        names = self.argument_names
+        lowered = [self._lower(names[i], value, outputs) for i, value in enumerate(args)]
+        options = {name: self._lower(name, value, outputs) for name, value in kwargs.items()}
+        self._wrap_numbers(lowered)
+        if self.is_random and options.get("generator") is None:
+            options["generator"] = GENERATOR
+        result = _lift(self.compute(*lowered, **options), outputs)
+        TALLY.launches[self.name] += 1
+        TALLY.synchronizations += self.waits
+        return result
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        return self.op._op(*args, **kwargs)
+
+    def count_format(self, name: str, tensor: torch.Tensor) -> None:
+        formats.count_conversion(tensor)
+
+    def _wrap_numbers(self, args: list[Any]) -> None:
+        """torch turns the 2 of `x % 2` into a tensor, yet hands it to Python as a number."""
+        for i in self.tensor_only:
+            if i < len(args) and isinstance(args[i], int | float | complex):
+                partner = next(arg for arg in args if isinstance(arg, torch.Tensor))
+                dtype = torch.result_type(partner, args[i])
+                args[i] = torch.tensor(args[i], dtype=dtype, device=memory.CPU)
+
+    def _lower(self, name: str, value: Any, outputs: dict[int, torch.Tensor]) -> Any:
+        if isinstance(value, torch.Tensor):
+            if self.indexes and name == "indices":
+                _count_index(value)
+            if value.is_cpu:
+                return self._host_argument(name, value)
+            return self._device_argument(name, value, outputs)
+        if isinstance(value, list):
+            return [self._lower(name, element, outputs) for element in value]
+        return memory.CPU if isinstance(value, torch.device) else value
+
+    def _host_argument(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        is_scalar = tensor.dim() == 0 and name not in self.written
+        is_index = self.indexes and name == "indices"
+        require(
+            is_scalar or is_index,
+            f"expected all tensors to be on the same device, but `{name}` is on the host",
+        )
+        return tensor
+
+    def _device_argument(
+        self, name: str, tensor: torch.Tensor, outputs: dict[int, torch.Tensor]
+    ) -> torch.Tensor:
+        if tensor.dtype is torch.float64:
+            raise Refusal(f"the NPU does not compute in float64, which `{name}` is; use float32")
+        self.count_format(name, tensor)
+        if name not in self.written:
+            return memory.host_alias(tensor)
+        if memory.allocation_of(tensor).nbytes:
+            alias = memory.host_alias(tensor)
+        else:
+            # An empty output is the kernel's to size, so it needs a storage that can grow.
+            alias = torch.empty(tensor.shape, dtype=tensor.dtype, device=memory.CPU)
+        outputs[id(alias)] = tensor
+        return alias
+
+
+class Fill(Operator):
+    """One value everywhere looks the same in every format."""
+
+    def count_format(self, name: str, tensor: torch.Tensor) -> None:
+        layout = memory.allocation_of(tensor).nz
+        if layout and tensor.numel() != math.prod(layout.shape):
+            formats.count_conversion(tensor)
+
+
+def _count_index(index: torch.Tensor) -> None:
+    if index.is_cpu:
+        TALLY.copied_to_device(index.nbytes)
+    elif index.dtype is torch.bool:
+        TALLY.synchronizations += 1
+
+
+def _lift(result: Any, outputs: dict[int, torch.Tensor]) -> Any:
+    if isinstance(result, torch.Tensor):
+        output = outputs.get(id(result))
+        return memory.adopt(result) if output is None else _follow_resize(output, result)
+    if isinstance(result, list | tuple):
+        return type(result)([_lift(element, outputs) for element in result])
+    return result
+
+
+def _follow_resize(output: torch.Tensor, alias: torch.Tensor) -> torch.Tensor:
+    if output.shape != alias.shape:
+        storage = output.untyped_storage()
+        if not storage.nbytes():
+            storage = memory.device_storage(alias.untyped_storage())
+        memory.point_at(output, storage, alias)
+    return output

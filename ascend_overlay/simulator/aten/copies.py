@@ -1,0 +1,67 @@
+"""Copies to the device, from it and within it. All are complete when they return."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.aten.views import Kernel
+from ascend_overlay.simulator.counters import TALLY
+
+aten = torch.ops.aten
+
+
+def copy_from(
+    source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
+) -> torch.Tensor:
+    _values(target).copy_(_values(source))
+    _count(source, target, non_blocking)
+    return target
+
+
+def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+    """`Tensor.to`. torch's own wants pinned memory for a non-blocking copy to the host."""
+    device = options.get("device") or source.device
+    dtype = options.get("dtype") or source.dtype
+    if dtype is torch.float64 and source.device.type == device.type == "npu":
+        # As torch_npu does.
+        warnings.warn("the NPU has no float64, so the cast gives float32", stacklevel=1)
+        dtype = torch.float32
+    order = options.get("memory_format") or torch.preserve_format
+    if source.is_meta or device.type != "npu":
+        target = torch.empty_like(source, dtype=dtype, device=device, memory_format=order)
+        return target.copy_(source, non_blocking)
+    memory.require_this_card(device)
+    memory.require_room(source.numel() * dtype.itemsize)
+    target = memory.adopt(_values(source).detach().to(dtype, copy=True, memory_format=order))
+    _count(source, target, non_blocking)
+    return target
+
+
+def item(tensor: torch.Tensor) -> Any:
+    TALLY.copied_to_host(tensor.itemsize, blocking=True)
+    return _values(tensor).item()
+
+
+def _count(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
+    if source.is_cpu:
+        TALLY.copied_to_device(target.nbytes)
+    elif target.is_cpu:
+        TALLY.copied_to_host(source.nbytes, blocking=not non_blocking)
+    else:
+        TALLY.launches["aten::copy_"] += 1
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_cpu:
+        return tensor
+    formats.count_conversion(tensor)
+    return memory.host_alias(tensor)
+
+
+KERNELS: dict[Any, Kernel] = {
+    aten._copy_from.default: copy_from,
+    aten._to_copy.default: to_copy,
+    aten._local_scalar_dense.default: item,
+}

@@ -1,0 +1,58 @@
+"""Matrix products: native on NZ weights, and summed in float32."""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.aten.compute import Operator
+from ascend_overlay.simulator.counters import TALLY
+
+# Each product, and the name of its right-hand matrix: the weight.
+MATMULS = {
+    "aten::mm": "mat2",
+    "aten::addmm": "mat2",
+    "aten::bmm": "mat2",
+    "aten::baddbmm": "batch2",
+}
+
+# Widening a weight piece by piece keeps each piece in the host's cache until it is used.
+_PIECE_ELEMENTS = 2**19
+
+
+class Matmul(Operator):
+    def __init__(self, op: OpOverload) -> None:
+        super().__init__(op)
+        self.functional = op.overloadpacket.default
+
+    def count_format(self, name: str, tensor: torch.Tensor) -> None:
+        if not memory.allocation_of(tensor).nz:
+            return
+        if name == MATMULS[self.name] and _is_whole_weight(tensor):
+            TALLY.nz_matmuls += 1
+        else:
+            formats.count_conversion(tensor)
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        if any(getattr(arg, "dtype", None) is not torch.float16 for arg in args):
+            return super().compute(*args, **kwargs)
+        # Most hosts are very slow at float16 products.
+        out = kwargs.pop("out", None)
+        if self.name == "aten::mm":
+            result = _mm(*args).half()
+        else:
+            result = self.functional(*(arg.float() for arg in args), **kwargs).half()
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _is_whole_weight(tensor: torch.Tensor) -> bool:
+    return tensor.dim() >= 2 and (formats.keeps_tiles(tensor) or formats.keeps_tiles(tensor.mT))
+
+
+def _mm(left: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    left = left.float()
+    if weight.numel() <= _PIECE_ELEMENTS or weight.dim() != 2:
+        return torch.mm(left, weight.float())
+    pieces = weight.split(max(_PIECE_ELEMENTS // len(weight), 64), dim=1)
+    return torch.cat([torch.mm(left, piece.float()).half() for piece in pieces], dim=1)

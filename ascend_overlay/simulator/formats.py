@@ -1,0 +1,81 @@
+"""torch_npu's storage formats: plain (ND) and tiled (FRACTAL_NZ)."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from ascend_overlay.simulator import memory
+from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.memory import NzLayout
+from ascend_overlay.simulator.refusals import require
+
+ND = 2
+NZ = 29
+
+
+def get_npu_format(self: torch.Tensor) -> int:
+    require(memory.on_device(self), "the tensor must be on the device")
+    return NZ if memory.allocation_of(self).nz else ND
+
+
+def npu_format_cast(self: torch.Tensor, acl_format: int) -> torch.Tensor:
+    if get_npu_format(self) == acl_format:
+        return self
+    layout = _layout(self.shape, self.dtype, acl_format)
+    values = memory.host_alias(self).clone(memory_format=torch.contiguous_format)
+    result = memory.adopt(values, layout)
+    TALLY.launches["npu_format_cast"] += 1
+    return result
+
+
+def empty_with_format(
+    size: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    acl_format: int = ND,
+) -> torch.Tensor:
+    place = torch.device(device or "cpu")
+    require(place.type == "npu", f"device must be an NPU, not {device}")
+    memory.require_this_card(place)
+    dtype = dtype or torch.get_default_dtype()
+    memory.require_dtype(dtype)
+    layout = _layout(size, dtype, acl_format)
+    memory.require_room(math.prod(size) * dtype.itemsize)
+    return memory.adopt(memory.poison(torch.empty(size, dtype=dtype, device=memory.CPU)), layout)
+
+
+def keeps_tiles(tensor: torch.Tensor) -> bool:
+    """Whether the last two dimensions are whole matrices of an NZ storage, as they were cast."""
+    layout = memory.allocation_of(tensor).nz
+    if layout is None:
+        return False
+    rows, columns = layout.shape[-2:]
+    return (
+        tensor.shape[-2:] == (rows, columns)
+        and tensor.stride()[-2:] == (columns, 1)
+        and tensor.storage_offset() % max(rows * columns, 1) == 0
+    )
+
+
+def count_conversion(tensor: torch.Tensor) -> None:
+    """An operator that wants plain data converts an NZ tensor first, all of it."""
+    if memory.allocation_of(tensor).nz:
+        TALLY.format_conversions += 1
+
+
+def _layout(shape: Sequence[int], dtype: torch.dtype, acl_format: int) -> NzLayout | None:
+    require(acl_format in (ND, NZ), f"the format must be {ND} (ND) or {NZ} (NZ), not {acl_format}")
+    if acl_format == ND:
+        return None
+    if not CARD.allow_internal_format:
+        # torch_npu does not raise here either.
+        warnings.warn("allow_internal_format is False, so the tensor stays ND", stacklevel=2)
+        return None
+    require(dtype in (torch.float16, torch.int8), f"NZ holds float16 or int8, not {dtype}")
+    require(len(shape) >= 2, f"NZ needs two dimensions or more, not {list(shape)}")
+    require(len(shape) > 2 or 1 not in shape, f"an NZ matrix has no side of 1, got {list(shape)}")
+    return NzLayout(tuple(shape), dtype)

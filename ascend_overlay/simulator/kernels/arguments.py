@@ -1,0 +1,64 @@
+"""Check a kernel's tensor arguments, and hand back their values on the host."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.refusals import Refusal, require
+
+# A dimension is its required size, or a word for one that may have any size.
+Shape = Sequence[int | str]
+
+
+def require_tensor(name: str, tensor: torch.Tensor, dtype: torch.dtype, shape: Shape) -> None:
+    if tensor.dtype != dtype:
+        raise Refusal(f"`{name}` must be {dtype}, not {tensor.dtype}")
+    if tensor.dim() != len(shape) or any(
+        isinstance(wanted, int) and wanted != found
+        for wanted, found in zip(shape, tensor.shape, strict=True)
+    ):
+        described = ", ".join(map(str, shape))
+        raise Refusal(f"`{name}` must have shape [{described}], not {list(tensor.shape)}")
+
+
+def require_on_device(name: str, tensor: object) -> None:
+    if not (isinstance(tensor, torch.Tensor) and memory.on_device(tensor)):
+        raise Refusal(f"`{name}` must be a tensor on the device")
+
+
+def read(
+    name: str, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype = torch.float16
+) -> torch.Tensor:
+    """An input. It may be strided: torch_npu makes inputs contiguous."""
+    require_on_device(name, tensor)
+    require_tensor(name, tensor, dtype, shape)
+    formats.count_conversion(tensor)
+    return memory.host_alias(tensor)
+
+
+def read_nz(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """A cache or mask, which the kernel addresses tile by tile where it lies."""
+    require_on_device(name, tensor)
+    require_tensor(name, tensor, torch.float16, shape)
+    require(tensor.is_contiguous(), f"`{name}` must be contiguous")
+    require(formats.keeps_tiles(tensor), f"`{name}` must be in format NZ, cast in this shape")
+    return memory.host_alias(tensor)
+
+
+def output(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+    values = read(name, tensor, shape)
+    require(tensor.is_contiguous(), f"`{name}` must be contiguous")
+    require(not memory.allocation_of(tensor).nz, f"`{name}` must be in format ND")
+    return values
+
+
+def query_lengths(seq_len: torch.Tensor, tokens: int) -> list[int]:
+    """Lengths are per request, not cumulative. ATB reads them as raw int32 in host memory."""
+    on_host = isinstance(seq_len, torch.Tensor) and seq_len.is_cpu
+    require(on_host, "`seq_len` must be a tensor on the host")
+    require_tensor("seq_len", seq_len, torch.int32, ["requests"])
+    lengths = seq_len.tolist()
+    require(lengths and min(lengths) > 0, "each `seq_len` must be above 0")
+    require(sum(lengths) == tokens, f"`seq_len` sums to {sum(lengths)}, not the {tokens} tokens")
+    return lengths

@@ -1,0 +1,52 @@
+"""Softmax attention for one request, in bounded host memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from ascend_overlay.simulator.kernels import masks
+
+# Query tokens go a band at a time, so that a band's float32 mask stays near 64 MiB.
+_BAND_ELEMENTS = 2**24
+
+
+def attend(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    mask: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`query` and the result are [tokens, heads, D]; keys and values [kv_heads, context, D]."""
+    by_head = query.float().transpose(0, 1)
+    result = scaled_dot_product_attention(
+        by_head[None], keys[None], values[None], attn_mask=mask, scale=scale, enable_gqa=True
+    )
+    return result[0].transpose(0, 1)
+
+
+def attend_masked(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    mask_rows: Callable[[int, int], torch.Tensor],
+    out: torch.Tensor,
+) -> None:
+    """`mask_rows(first, count)` covers those query tokens. Keys past its columns are hidden."""
+    band = max(_BAND_ELEMENTS // keys.shape[1], 1)
+    for first in range(0, len(query), band):
+        rows = slice(first, first + band)
+        mask = mask_rows(first, len(query[rows]))
+        seen = mask.shape[1]
+        out[rows] = attend(query[rows], keys[:, :seen], values[:, :seen], scale, mask)
+
+
+def mask_source(
+    tiles: torch.Tensor | None, first_row: int, tokens: int, context: int
+) -> Callable[[int, int], torch.Tensor]:
+    """One request's rows of the caller's mask or, with none, causal ones aligned at the end."""
+    if tiles is None:
+        return lambda first, count: masks.causal_rows(context - tokens + first, count)
+    return lambda first, count: masks.rows_of(tiles, first_row + first, count, context)

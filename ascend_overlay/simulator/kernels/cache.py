@@ -1,0 +1,68 @@
+"""The paged KV cache.
+
+K and V are each [blocks, kv_heads * head_size / 16, block_size, 16]. Channel c of a slot, where
+c = head * head_size + d, is at [slot // block_size, c // 16, slot % block_size, c % 16].
+"""
+
+import torch
+
+from ascend_overlay.simulator.kernels import arguments, limits
+from ascend_overlay.simulator.refusals import Refusal, require
+
+
+class Cache:
+    def __init__(
+        self, key_cache: torch.Tensor, value_cache: torch.Tensor, kv_heads: int, head_size: int
+    ) -> None:
+        limits.check_head_size(head_size)
+        shape: arguments.Shape = ["blocks", kv_heads * head_size // 16, "block size", 16]
+        self.keys = arguments.read_nz("key_cache", key_cache, shape)
+        self.values = arguments.read_nz("value_cache", value_cache, key_cache.shape)
+        self.blocks, _, self.block_size, _ = key_cache.shape
+        self.kv_heads = kv_heads
+        self.head_size = head_size
+        limits.check_block(self.block_size, head_size)
+
+    def write(self, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        last, capacity = max(slots.tolist(), default=-1), self.blocks * self.block_size
+        require(last < capacity, f"slot {last} is out of range for a cache of {capacity} slots")
+        kept = slots >= 0
+        slots = slots[kept].long()
+        blocks, offsets = slots // self.block_size, slots % self.block_size
+        for cache, tokens in ((self.keys, key), (self.values, value)):
+            cache[blocks, :, offsets] = tokens[kept].reshape(len(slots), cache.shape[1], 16)
+
+    def context(self, table_row: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """One request's keys and values, each float32 [kv_heads, length, head_size]."""
+        blocks = self._blocks_in_use(table_row, length)
+        return self._gather(self.keys, blocks, length), self._gather(self.values, blocks, length)
+
+    def _blocks_in_use(self, table_row: torch.Tensor, length: int) -> torch.Tensor:
+        room = len(table_row) * self.block_size
+        if not 0 < length <= room:
+            raise Refusal(f"`context_lens` holds {length}; `block_table` has room for 1 to {room}")
+        blocks = table_row[: -(-length // self.block_size)]
+        for block in blocks.tolist():
+            if not 0 <= block < self.blocks:
+                raise Refusal(f"block {block} is out of range for a cache of {self.blocks} blocks")
+        return blocks
+
+    def _gather(self, cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:
+        tiles = cache.index_select(0, blocks).unflatten(1, (self.kv_heads, -1))
+        by_head = tiles.permute(1, 0, 3, 2, 4).reshape(self.kv_heads, -1, self.head_size)
+        return by_head[:, :length].float()
+
+
+def _npu_reshape_and_cache(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slot_indices: torch.Tensor,
+) -> None:
+    """Store each token in its slot. A negative slot is skipped."""
+    keys = arguments.read("key", key, ["tokens", "KV heads", "head size"])
+    values = arguments.read("value", value, key.shape)
+    tokens, kv_heads, head_size = key.shape
+    slots = arguments.read("slot_indices", slot_indices, [tokens], torch.int32)
+    Cache(key_cache, value_cache, kv_heads, head_size).write(slots, keys, values)

@@ -1,0 +1,73 @@
+"""Prefill with no cache, over sequences packed end to end."""
+
+import torch
+
+from ascend_overlay.simulator.kernels import arguments, limits, masks
+from ascend_overlay.simulator.kernels.attend import attend_masked, mask_source
+from ascend_overlay.simulator.refusals import require
+
+
+class _Sequences:
+    """The checked arguments that the two kernels share."""
+
+    def __init__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        seq_len: torch.Tensor,
+        heads: int,
+        kv_heads: int,
+        out: torch.Tensor,
+    ) -> None:
+        limits.check_heads(heads, kv_heads)
+        self.query = arguments.read("query", query, ["tokens", heads, "head size"])
+        tokens, _, head_size = query.shape
+        limits.check_head_size(head_size)
+        self.key = arguments.read("key", key, [tokens, kv_heads, head_size])
+        self.value = arguments.read("value", value, key.shape)
+        self.out = arguments.output("out", out, query.shape)
+        self.lengths = arguments.query_lengths(seq_len, tokens)
+
+    def attend(self, tiles: torch.Tensor | None, scale: float) -> None:
+        parts = (t.split(self.lengths) for t in (self.query, self.key, self.value, self.out))
+        for query, key, value, out in zip(*parts, strict=True):
+            keys, values = key.float().transpose(0, 1), value.float().transpose(0, 1)
+            mask_rows = mask_source(tiles, 0, len(query), len(query))
+            attend_masked(query, keys, values, scale, mask_rows, out)
+
+
+def _npu_flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    seq_len: torch.Tensor,
+    scale_value: float,
+    num_heads: int,
+    num_kv_heads: int,
+    out: torch.Tensor,
+) -> None:
+    """Only the mask makes it causal."""
+    sequences = _Sequences(query, key, value, seq_len, num_heads, num_kv_heads, out)
+    sequences.attend(masks.read_square(mask, max(sequences.lengths)), scale_value)
+
+
+def _npu_flash_attention_v3(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    seq_len: torch.Tensor,
+    scale_value: float,
+    num_heads: int,
+    num_kv_heads: int,
+    *,
+    mask_type: int = 3,
+    out: torch.Tensor,
+) -> None:
+    """The same, causal at any length from one fixed mask."""
+    require(mask_type == 3, f"`mask_type` must be 3, not {mask_type}")
+    sequences = _Sequences(query, key, value, seq_len, num_heads, num_kv_heads, out)
+    masks.check_fixed_tiled(mask)
+    sequences.attend(None, scale_value)

@@ -1,0 +1,82 @@
+"""Norms, activation and rotary embedding."""
+
+import torch
+
+from ascend_overlay.simulator import memory
+from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.kernels import arguments
+from ascend_overlay.simulator.refusals import require
+
+
+def npu_rms_norm(
+    input: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
+) -> tuple[torch.Tensor, torch.Tensor]:
+    normed, rstd = _rms_norm(_read_floats("input", input).float(), gamma, input.dtype, epsilon)
+    return memory.adopt(normed), memory.adopt(rstd)
+
+
+def npu_add_rms_norm(
+    x1: torch.Tensor, x2: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    total = _read_floats("x1", x1).float() + arguments.read("x2", x2, x1.shape, x1.dtype)
+    normed, rstd = _rms_norm(total, gamma, x1.dtype, epsilon)
+    # On the 310P this operator's rstd means nothing.
+    memory.poison(rstd)
+    return memory.adopt(normed), memory.adopt(rstd), memory.adopt(_rounded(total, x1.dtype))
+
+
+def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    values = _read_floats("input", input)
+    width, alignment = values.shape[-1], CARD.chip.swiglu_alignment
+    require(width % alignment == 0, f"{alignment} must divide the last dimension, which is {width}")
+    require(values.shape[dim] % 2 == 0, f"dimension {dim} must have two equal halves")
+    gate, up = values.float().chunk(2, dim)
+    return memory.adopt(_rounded(torch.nn.functional.silu(gate) * up, input.dtype))
+
+
+def npu_apply_rotary_pos_emb(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    layout: str = "BSND",
+    rotary_mode: str = "half",
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rotate `query` and `key` in place."""
+    require(layout == "BSND", f"`layout` must be 'BSND', not {layout!r}")
+    require(rotary_mode == "half", f"`rotary_mode` must be 'half', not {rotary_mode!r}")
+    queries = _read_floats("query", query)
+    arguments.require_tensor("query", query, query.dtype, [1, "tokens", "heads", "head size"])
+    _, tokens, _, size = query.shape
+    sizes = CARD.chip.rotary_head_sizes
+    require(size in sizes, f"the head size must be one of {sizes}, not {size}")
+    keys = arguments.read("key", key, [1, tokens, "heads", size], query.dtype)
+    cosines = arguments.read("cos", cos, [1, tokens, 1, size], query.dtype).float()
+    sines = arguments.read("sin", sin, cos.shape, query.dtype).float()
+    for heads in (queries, keys):
+        values = heads.float()
+        first, second = values.chunk(2, -1)
+        heads.copy_(values * cosines + torch.cat((-second, first), -1) * sines)
+    return query, key
+
+
+def _read_floats(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    arguments.require_on_device(name, tensor)
+    is_float = tensor.dtype in (torch.float16, torch.float32)
+    require(is_float, f"`{name}` must be float16 or float32, not {tensor.dtype}")
+    require(tensor.dim(), f"`{name}` must have at least one dimension")
+    return arguments.read(name, tensor, tensor.shape, tensor.dtype)
+
+
+def _rms_norm(
+    values: torch.Tensor, gamma: torch.Tensor, dtype: torch.dtype, epsilon: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    width, least = values.shape[-1], CARD.chip.min_norm_bytes
+    require(width * dtype.itemsize >= least, f"the last dimension must be at least {least} bytes")
+    weights = arguments.read("gamma", gamma, [width], dtype)
+    rstd = (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return _rounded(values * rstd * weights, dtype), rstd
+
+
+def _rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return values.to(dtype).contiguous()

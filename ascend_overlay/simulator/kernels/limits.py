@@ -1,0 +1,37 @@
+"""The sizes that the attention kernels accept."""
+
+from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.refusals import Refusal
+
+
+def check_heads(heads: int, kv_heads: int) -> None:
+    if min(heads, kv_heads) < 1 or heads % kv_heads:
+        raise Refusal(f"`num_kv_heads` ({kv_heads}) must divide `num_heads` ({heads})")
+
+
+def check_head_size(head_size: int) -> None:
+    _aligned("the head size", head_size)
+    _at_most("the head size", head_size, CARD.chip.max_head_size)
+
+
+def check_block(block_size: int, head_size: int) -> None:
+    _aligned("the block size", block_size)
+    _at_most("block size times head size", block_size * head_size, CARD.chip.max_block_elements)
+
+
+def check_splitfuse(requests: int, heads: int, head_size: int, block_size: int) -> None:
+    chip = CARD.chip
+    _at_most("the block size", block_size, chip.splitfuse_max_block_size)
+    _at_most("the number of requests", requests, chip.splitfuse_max_requests)
+    _at_most("`num_heads`", heads, chip.splitfuse_max_heads)
+    _at_most("`num_heads` times head size", heads * head_size, chip.splitfuse_max_width)
+
+
+def _aligned(what: str, size: int) -> None:
+    if size < 1 or size % 16:
+        raise Refusal(f"{what} must be a positive multiple of 16, not {size}")
+
+
+def _at_most(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise Refusal(f"{what} must be at most {limit}, not {size}")

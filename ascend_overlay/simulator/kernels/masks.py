@@ -1,0 +1,99 @@
+"""Attention masks: float16, and added to the scores.
+
+A tiled mask is [1, columns / 16, rows, 16] in format NZ, with the entry of row r and column c at
+[0, c // 16, r, c % 16].
+"""
+
+import functools
+import math
+
+import torch
+
+from ascend_overlay.simulator import memory
+from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.kernels import arguments
+from ascend_overlay.simulator.refusals import require
+
+FIXED_SIDE = 2048
+
+
+def read_per_token(mask: torch.Tensor, tokens: int, longest: int) -> torch.Tensor:
+    """The first splitfuse's mask: a row for each query token of the call."""
+    _note(mask)
+    if mask.dim() == 2 and not memory.allocation_of(mask).nz:
+        # ATB tiles a plain mask itself.
+        plain = arguments.read("mask", mask, [tokens, "columns"])
+        TALLY.format_conversions += 1
+        tiles, columns = _tile(plain), plain.shape[1]
+    else:
+        tiles = arguments.read_nz("mask", mask, [1, "columns/16", memory.round_up(tokens, 16), 16])
+        columns = tiles.shape[1] * 16
+    require(columns >= longest, f"`mask` has {columns} columns, but a context has {longest} tokens")
+    return tiles
+
+
+def read_square(mask: torch.Tensor, longest: int) -> torch.Tensor:
+    """Flash attention's mask: every sequence uses its top left corner."""
+    _note(mask)
+    tiles = arguments.read_nz("mask", mask, [1, "side/16", "side", 16])
+    side = tiles.shape[2]
+    require(tiles.shape[1] * 16 == side, f"`mask` must be square, not {list(mask.shape)}")
+    require(side >= longest, f"`mask` has a side of {side}, but a sequence has {longest} tokens")
+    return tiles
+
+
+def check_fixed_plain(mask: torch.Tensor) -> None:
+    _note(mask)
+    require(not memory.allocation_of(mask).nz, "`mask` must be in format ND")
+    _require_causal(arguments.read("mask", mask, [FIXED_SIDE, FIXED_SIDE]), -10000.0)
+
+
+def check_fixed_tiled(mask: torch.Tensor) -> None:
+    _note(mask)
+    _require_causal(
+        arguments.read_nz("mask", mask, [1, FIXED_SIDE // 16, FIXED_SIDE, 16]), -math.inf
+    )
+
+
+def rows_of(tiles: torch.Tensor, first: int, count: int, columns: int) -> torch.Tensor:
+    """Part of a tiled mask, as float32 [count, columns]."""
+    part = tiles[0, : -(-columns // 16), first : first + count].transpose(0, 1)
+    plain = part.to(torch.float32, memory_format=torch.contiguous_format)
+    return plain.flatten(1)[:, :columns]
+
+
+def causal_rows(first: int, count: int) -> torch.Tensor:
+    """The causal mask for `count` tokens from position `first`, up to the last one's column."""
+    rows = torch.zeros(count, first + count, dtype=torch.float32)
+    rows[:, first:] = torch.full((count, count), -math.inf, dtype=torch.float32).triu_(1)
+    return rows
+
+
+def _note(mask: torch.Tensor) -> None:
+    arguments.require_on_device("mask", mask)
+    TALLY.largest_mask = max(TALLY.largest_mask, mask.nbytes)
+
+
+def _tile(plain: torch.Tensor) -> torch.Tensor:
+    padded = torch.nn.functional.pad(plain, (0, -plain.shape[1] % 16))
+    return padded.unflatten(1, (-1, 16)).transpose(0, 1)[None]
+
+
+@functools.cache
+def _fixed_mask(hidden: float, tiled: bool) -> torch.Tensor:
+    plain = torch.full((FIXED_SIDE, FIXED_SIDE), hidden, dtype=torch.float16).triu_(1)
+    return _tile(plain).contiguous() if tiled else plain
+
+
+def _require_causal(mask: torch.Tensor, hidden: float) -> None:
+    expected = _fixed_mask(hidden, tiled=mask.dim() == 4)
+    # Comparing words is several times faster, but would turn down a mask that holds -0.0.
+    same_bits = (
+        mask.is_contiguous()
+        and mask.storage_offset() == 0
+        and torch.equal(mask.view(torch.int64), expected.view(torch.int64))
+    )
+    require(
+        same_bits or torch.equal(mask, expected),
+        f"`mask` must hold {hidden:g} above the diagonal and 0 elsewhere",
+    )

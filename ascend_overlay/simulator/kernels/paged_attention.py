@@ -1,0 +1,121 @@
+"""Attention over the paged cache, which must already hold the query tokens' keys and values."""
+
+import torch
+
+from ascend_overlay.simulator.kernels import arguments, limits, masks
+from ascend_overlay.simulator.kernels.attend import attend, attend_masked, mask_source
+from ascend_overlay.simulator.kernels.cache import Cache
+from ascend_overlay.simulator.refusals import Refusal, require
+
+
+class _Batch:
+    """The checked arguments that the three kernels share."""
+
+    def __init__(
+        self,
+        query: torch.Tensor,
+        caches: tuple[torch.Tensor, torch.Tensor],
+        block_table: torch.Tensor,
+        context_lens: torch.Tensor,
+        heads: int,
+        kv_heads: int,
+        out: torch.Tensor,
+    ) -> None:
+        limits.check_heads(heads, kv_heads)
+        self.query = arguments.read("query", query, ["tokens", heads, "head size"])
+        self.out = arguments.output("out", out, query.shape)
+        self.cache = Cache(*caches, kv_heads, query.shape[2])
+        self.table = arguments.read("block_table", block_table, ["requests", "blocks"], torch.int32)
+        lengths = arguments.read("context_lens", context_lens, [len(self.table)], torch.int32)
+        self.contexts: list[int] = lengths.tolist()
+
+    def decode(self, scale: float) -> None:
+        tokens, requests = len(self.query), len(self.contexts)
+        require(tokens == requests, f"`query` has {tokens} tokens for {requests} requests")
+        for request, context in enumerate(self.contexts):
+            row = slice(request, request + 1)
+            keys, values = self.cache.context(self.table[request], context)
+            self.out[row] = attend(self.query[row], keys, values, scale)
+
+    def splitfuse_lengths(self, seq_len: torch.Tensor) -> list[int]:
+        tokens, heads, head_size = self.query.shape
+        lengths, requests = arguments.query_lengths(seq_len, tokens), len(self.contexts)
+        require(len(lengths) == requests, f"`seq_len` must have {requests} entries, one a request")
+        limits.check_splitfuse(requests, heads, head_size, self.cache.block_size)
+        for length, context in zip(lengths, self.contexts, strict=True):
+            if context < length:
+                raise Refusal(f"`context_lens` includes the query, but {context} is below {length}")
+        return lengths
+
+    def splitfuse(self, lengths: list[int], tiles: torch.Tensor | None, scale: float) -> None:
+        first = 0
+        for table_row, length, context in zip(self.table, lengths, self.contexts, strict=True):
+            rows = slice(first, first + length)
+            keys, values = self.cache.context(table_row, context)
+            mask_rows = mask_source(tiles, first, length, context)
+            attend_masked(self.query[rows], keys, values, scale, mask_rows, self.out[rows])
+            first += length
+
+
+def _npu_paged_attention(
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    block_table: torch.Tensor,
+    context_lens: torch.Tensor,
+    out: torch.Tensor,
+    *,
+    workspace: torch.Tensor | None = None,
+) -> None:
+    """Decode: one token a request, which sees its whole context."""
+    caches = key_cache, value_cache
+    batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
+    batch.decode(scale_value)
+
+
+def _npu_paged_attention_splitfuse(
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    context_lens: torch.Tensor,
+    mask: torch.Tensor,
+    seq_len: torch.Tensor,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    out: torch.Tensor,
+) -> None:
+    """Chunked prefill and mixed batches. Only the mask makes it causal."""
+    caches = key_cache, value_cache
+    batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
+    lengths = batch.splitfuse_lengths(seq_len)
+    tiles = masks.read_per_token(mask, len(query), max(batch.contexts))
+    batch.splitfuse(lengths, tiles, scale_value)
+
+
+def _npu_paged_attention_splitfuse_v2(
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    context_lens: torch.Tensor,
+    mask: torch.Tensor,
+    seq_len: torch.Tensor,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    *,
+    mask_type: int = 5,
+    out: torch.Tensor,
+) -> None:
+    """The same, causal at any context length from one fixed mask."""
+    require(mask_type == 5, f"`mask_type` must be 5, not {mask_type}")
+    caches = key_cache, value_cache
+    batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
+    lengths = batch.splitfuse_lengths(seq_len)
+    masks.check_fixed_plain(mask)
+    batch.splitfuse(lengths, None, scale_value)

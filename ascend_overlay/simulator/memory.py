@@ -1,0 +1,133 @@
+"""Device memory: real `npu` tensors whose storage points into host memory.
+
+There is no tensor subclass, so views, parameters and inference mode behave as on any device. Each
+device storage carries its Allocation as an attribute, which torch keeps for as long as the storage
+lives.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.refusals import Refusal
+
+CPU = torch.device("cpu")
+NPU = torch.device("npu", 0)
+# Kernels that only change a tensor's metadata work on any device, so we borrow the CPU's.
+CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+_set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+_storage_at = torch._C._construct_storage_from_data_pointer
+
+
+@dataclass(frozen=True)
+class NzLayout:
+    """What a storage was when it became FRACTAL_NZ. Its values stay in their logical order."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The last two dimensions are padded to tiles of 16 rows by 32 bytes."""
+        *batch, rows, columns = self.shape
+        return math.prod(batch) * round_up(rows, 16) * round_up(columns * self.dtype.itemsize, 32)
+
+
+class Allocation:
+    """The host memory behind one device storage, and its charge against the card."""
+
+    __slots__ = ("host", "nbytes", "nz")
+
+    def __init__(self, owner: torch.UntypedStorage, nz: NzLayout | None) -> None:
+        self.nbytes = 0
+        nbytes = nz.nbytes if nz else owner.nbytes()
+        require_room(nbytes)
+        # A storage made from a pointer cannot grow, so no CPU kernel can move the memory away
+        # from under the device's views of it.
+        self.host = _storage_at(owner.data_ptr(), CPU, owner.nbytes())
+        vars(self.host)["owner"] = owner
+        self.nz = nz
+        self.nbytes = nbytes
+        CARD.allocated += nbytes
+        CARD.peak = max(CARD.peak, CARD.allocated)
+        TALLY.peak_memory = max(TALLY.peak_memory, CARD.allocated)
+        TALLY.largest_allocation = max(TALLY.largest_allocation, nbytes)
+
+    def __del__(self) -> None:
+        CARD.allocated -= self.nbytes
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def require_room(nbytes: int) -> None:
+    if nbytes > CARD.free:
+        raise torch.OutOfMemoryError(
+            f"NPU out of memory. Tried to allocate {nbytes:,} bytes, with {CARD.free:,} of "
+            f"{CARD.settings.memory_bytes:,} free. ASCEND_OVERLAY_SIM_MEMORY_GIB sets the size of "
+            "the simulated card."
+        )
+
+
+def require_dtype(dtype: torch.dtype) -> None:
+    if dtype is torch.bfloat16 and not CARD.chip.has_bfloat16:
+        raise Refusal(f"the {CARD.chip.device_name} has no bfloat16; use float16")
+
+
+def require_this_card(device: torch.device | None) -> None:
+    if device is not None and device.index not in (None, 0):
+        raise Refusal(f"there is one card, npu:0, and no {device}")
+
+
+def on_device(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu and not tensor.is_meta
+
+
+def allocation_of(tensor: torch.Tensor) -> Allocation:
+    return allocation_behind(tensor.untyped_storage())
+
+
+def allocation_behind(storage: torch.UntypedStorage) -> Allocation:
+    return storage.allocation  # type: ignore[attr-defined]
+
+
+def host_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """A host tensor over the same memory as a device tensor. Nothing is counted."""
+    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    if tensor.is_conj() or tensor.is_neg():
+        torch._C._set_conj(alias, tensor.is_conj())
+        torch._C._set_neg(alias, tensor.is_neg())
+    storage = allocation_of(tensor).host
+    return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def device_storage(owner: torch.UntypedStorage, nz: NzLayout | None = None) -> torch.UntypedStorage:
+    storage = _storage_at(owner.data_ptr(), NPU, owner.nbytes())
+    vars(storage)["allocation"] = Allocation(owner, nz)
+    return storage
+
+
+def point_at(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> None:
+    """Make a device tensor the view of `storage` that `like` is of its own."""
+    offset = like.storage_offset()
+    _set_storage.redispatch(CPU_KERNEL, tensor, storage, offset, like.shape, like.stride())
+
+
+def adopt(host: torch.Tensor, nz: NzLayout | None = None) -> torch.Tensor:
+    """Turn a host tensor that nobody else holds into a device tensor, with no copy."""
+    require_dtype(host.dtype)
+    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
+    point_at(tensor, device_storage(host.untyped_storage(), nz), host)
+    return tensor
+
+
+def poison(host: torch.Tensor) -> torch.Tensor:
+    """Fill fresh memory with a value that shows if it is read: NaN, or an index out of range."""
+    if host.dtype.is_floating_point or host.dtype.is_complex:
+        return host.fill_(math.nan)
+    return host.fill_(True if host.dtype is torch.bool else torch.iinfo(host.dtype).max)

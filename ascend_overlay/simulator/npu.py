@@ -1,0 +1,140 @@
+"""Plays `torch.npu`, which is also `torch_npu.npu`."""
+
+from typing import Any
+
+import torch
+
+from ascend_overlay.simulator.aten.compute import GENERATOR
+from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.counters import TALLY
+
+_Device = torch.device | str | int | None
+
+
+class _Config:
+    """Like torch_npu's, it can be written and not read."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "allow_internal_format":
+            raise AttributeError(f"torch.npu.config has no setting {name!r}")
+        CARD.allow_internal_format = bool(value)
+
+
+config = _Config()
+
+
+def get_soc_version() -> int:
+    return CARD.chip.soc_version
+
+
+def get_device_name(device_name: _Device = None) -> str:
+    _require_this_card(device_name)
+    return CARD.chip.device_name
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def is_bf16_supported(including_emulation: bool = False) -> bool:
+    return CARD.chip.has_bfloat16
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.float32] + [torch.bfloat16] * CARD.chip.has_bfloat16
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: _Device) -> None:
+    _require_this_card(device)
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    """Nothing is compiled in either mode."""
+
+
+def synchronize(device: _Device = None) -> None:
+    _require_this_card(device)
+    TALLY.synchronizations += 1
+
+
+def empty_cache() -> None:
+    """Nothing is cached: memory goes back to the card as soon as it is released."""
+
+
+def mem_get_info(device: _Device = None) -> tuple[int, int]:
+    _require_this_card(device)
+    return CARD.free, CARD.settings.memory_bytes
+
+
+def memory_allocated(device: _Device = None) -> int:
+    _require_this_card(device)
+    return CARD.allocated
+
+
+def max_memory_allocated(device: _Device = None) -> int:
+    _require_this_card(device)
+    return CARD.peak
+
+
+def memory_reserved(device: _Device = None) -> int:
+    return memory_allocated(device)
+
+
+def max_memory_reserved(device: _Device = None) -> int:
+    return max_memory_allocated(device)
+
+
+def reset_peak_memory_stats(device: _Device = None) -> None:
+    _require_this_card(device)
+    CARD.peak = CARD.allocated
+
+
+def memory_stats_as_nested_dict(device: _Device = None) -> dict[str, Any]:
+    usage = {"current": memory_allocated(device), "peak": max_memory_allocated(device)}
+    return {f"{kind}_bytes": {"all": dict(usage)} for kind in ("active", "allocated", "reserved")}
+
+
+def memory_stats(device: _Device = None) -> dict[str, int]:
+    _require_this_card(device)
+    return torch.accelerator.memory_stats()
+
+
+def manual_seed(seed: int) -> None:
+    GENERATOR.manual_seed(seed)
+
+
+def manual_seed_all(seed: int) -> None:
+    manual_seed(seed)
+
+
+def get_rng_state(device: _Device = "npu") -> torch.Tensor:
+    return GENERATOR.get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = "npu") -> None:
+    GENERATOR.set_state(new_state)
+
+
+def _is_in_bad_fork() -> bool:
+    """`torch.manual_seed` asks before it seeds the device."""
+    return False
+
+
+def _require_this_card(device: _Device) -> None:
+    if device is None:
+        return
+    place = torch.device("npu", device) if isinstance(device, int) else torch.device(device)
+    if place.type != "npu" or place.index not in (None, 0):
+        raise RuntimeError(f"torch.npu: there is one card, npu:0, and no {place} (simulated NPU)")

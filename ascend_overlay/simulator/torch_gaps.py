@@ -1,0 +1,75 @@
+"""What torch expects a device to provide in C++, and a device written in Python cannot.
+
+Left alone, each of these raises or crashes the process, though it works with the real torch_npu.
+"""
+
+from typing import Any
+
+import torch
+
+from ascend_overlay.simulator import memory, npu
+
+
+def fill() -> None:
+    _serve_accelerator()
+    _serve_storages()
+    _serve_generators()
+
+
+def _serve_accelerator() -> None:
+    """Replace what `torch.accelerator` calls, so that names already imported from it work too."""
+    bindings = {
+        "emptyCache": npu.empty_cache,
+        "emptyHostCache": npu.empty_cache,
+        "getDeviceStats": npu.memory_stats_as_nested_dict,
+        "getMemoryInfo": npu.mem_get_info,
+        "isAllocatorInitialized": npu.is_initialized,
+        "resetAccumulatedStats": lambda device: None,
+        "resetPeakStats": npu.reset_peak_memory_stats,
+        "setDeviceIndex": npu.set_device,
+        "synchronizeDevice": npu.synchronize,
+    }
+    for name, function in bindings.items():
+        setattr(torch._C, f"_accelerator_{name}", function)
+
+
+def _serve_storages() -> None:
+    """There is no storage allocator, and `deepcopy` and unpickling would call it."""
+    storage_class: Any = torch.UntypedStorage
+    stock_new, stock_clone = storage_class.__new__, storage_class.clone
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
+        if _is_npu(kwargs.get("device")):
+            return memory.device_storage(stock_new(cls, *args, device=memory.CPU))
+        return stock_new(cls, *args, **kwargs)
+
+    def clone(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        if not _is_npu(storage.device):
+            return stock_clone(storage)
+        allocation = memory.allocation_behind(storage)
+        return memory.device_storage(stock_clone(allocation.host), allocation.nz)
+
+    storage_class.__new__ = staticmethod(new)
+    storage_class.clone = clone
+
+
+def _serve_generators() -> None:
+    """`torch.Generator("npu")` gives a host generator, which the device's operators accept."""
+    stock = torch.Generator
+
+    class AnyGenerator(type(stock)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, stock)
+
+    class Generator(stock, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
+        # Where pickle will look for the class.
+        __module__, __qualname__ = "torch", "Generator"
+
+        def __new__(cls, device: Any = "cpu") -> Any:
+            return stock(memory.CPU if _is_npu(device) else device)
+
+    vars(torch)["Generator"] = Generator
+
+
+def _is_npu(device: Any) -> bool:
+    return device is not None and torch.device(device).type == "npu"
