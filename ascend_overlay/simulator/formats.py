@@ -57,7 +57,7 @@ def keeps_tiles(tensor: torch.Tensor) -> bool:
     return (
         tensor.shape[-2:] == (rows, columns)
         and tensor.stride()[-2:] == (columns, 1)
-        and tensor.storage_offset() % max(rows * columns, 1) == 0
+        and int(tensor.storage_offset()) % max(rows * columns, 1) == 0
     )
 
 

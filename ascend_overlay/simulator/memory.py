@@ -6,7 +6,9 @@ lives.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -20,7 +22,7 @@ NPU = torch.device("npu", 0)
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset
-_storage_at = torch._C._construct_storage_from_data_pointer
+_storage_at: Callable[..., Any] = torch._C._construct_storage_from_data_pointer
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,20 @@ class Allocation:
 
     __slots__ = ("host", "nbytes", "nz")
 
-    def __init__(self, owner: torch.UntypedStorage, nz: NzLayout | None) -> None:
+    def __init__(
+        self, owner: torch.UntypedStorage, nz: NzLayout | None, *, charged: bool = True
+    ) -> None:
         self.nbytes = 0
-        nbytes = nz.nbytes if nz else owner.nbytes()
-        require_room(nbytes)
         # A storage made from a pointer cannot grow, so no CPU kernel can move the memory away
         # from under the device's views of it.
         self.host = _storage_at(owner.data_ptr(), CPU, owner.nbytes())
         vars(self.host)["owner"] = owner
         self.nz = nz
+        if charged:
+            self._charge(nz.nbytes if nz else owner.nbytes())
+
+    def _charge(self, nbytes: int) -> None:
+        require_room(nbytes)
         self.nbytes = nbytes
         CARD.allocated += nbytes
         CARD.peak = max(CARD.peak, CARD.allocated)
@@ -93,7 +100,11 @@ def allocation_of(tensor: torch.Tensor) -> Allocation:
 
 
 def allocation_behind(storage: torch.UntypedStorage) -> Allocation:
-    return storage.allocation  # type: ignore[attr-defined]
+    try:
+        return storage.allocation  # type: ignore[attr-defined]
+    except AttributeError:
+        # Made from a device address, as torch does to pickle a tensor: another storage pays for it.
+        return Allocation(storage, None, charged=False)
 
 
 def host_alias(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Plays `torch.npu`, which is also `torch_npu.npu`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -58,6 +59,11 @@ def current_device() -> int:
 
 def set_device(device: _Device) -> None:
     _require_this_card(device)
+
+
+def device(device: _Device) -> AbstractContextManager[None]:
+    _require_this_card(device)
+    return nullcontext()
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:

@@ -90,7 +90,7 @@ class Operator:
         self.count_format(name, tensor)
         if name not in self.written:
             return memory.host_alias(tensor)
-        if memory.allocation_of(tensor).nbytes:
+        if tensor.untyped_storage().nbytes():
             alias = memory.host_alias(tensor)
         else:
             # An empty output is the kernel's to size, so it needs a storage that can grow.

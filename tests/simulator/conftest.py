@@ -1,0 +1,30 @@
+import dataclasses
+
+import pytest
+
+from ascend_overlay import simulator
+from ascend_overlay.simulator import counters
+from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.settings import read_settings
+
+
+@pytest.fixture
+def torch_npu(monkeypatch):
+    """The stand-in, on a default card. Installing changes torch for good, so never at import."""
+    simulator.install("310p")
+    import torch
+    import torch_npu
+
+    monkeypatch.setattr(CARD, "settings", read_settings({}))
+    monkeypatch.setattr(CARD, "allow_internal_format", True)
+    torch.manual_seed(0)
+    counters.reset()
+    return torch_npu
+
+
+@pytest.fixture
+def change_settings(torch_npu, monkeypatch):
+    def change(**fields):
+        monkeypatch.setattr(CARD, "settings", dataclasses.replace(CARD.settings, **fields))
+
+    return change
