@@ -9,7 +9,7 @@ from ascend_overlay.runner.host_ops import noise
 
 # Drafts take their noise from far-off positions, so that verification is independent of them.
 _DRAFT_POSITION_OFFSET = 1 << 30
-# Noise takes some twenty passes, which are several times faster on a tile that stays in cache.
+# Noise takes some twenty passes, so it is drawn in tiles that stay in the processor's cache.
 _TILE_LOGITS = 1 << 17
 
 
@@ -28,31 +28,27 @@ def gumbel_sample_cpu(
     A row is greedy if its temperature is zero or it is mapped below zero. NaN counts as -inf,
     a tie goes to the lowest id, and so a row with nothing to choose gives token 0.
     """
-    logits = logits.detach()
+    values = logits.detach().float().numpy()
     states = expanded_idx_mapping.numpy()
     temperatures = np.where(states >= 0, temperature.numpy()[states], 0)
     rows = np.flatnonzero(temperatures)
     if len(rows) == 0:
-        return torch.from_numpy(_argmax(logits.float().numpy()))
+        return torch.from_numpy(_argmax(values))
 
     sampled = np.empty(len(states), dtype=np.int64)
     greedy = np.flatnonzero(temperatures == 0)
-    sampled[greedy] = _argmax(_copy_rows(logits, greedy))
+    sampled[greedy] = _argmax(values[greedy])
 
     offset = _DRAFT_POSITION_OFFSET if is_drafting else 0
     keys = noise.row_keys(seeds.numpy()[states[rows]], positions.numpy()[rows] + offset)
     tile_rows = max(1, _TILE_LOGITS // logits.shape[1])
     for start in range(0, len(rows), tile_rows):
         tile = slice(start, start + tile_rows)
-        scores = _copy_rows(logits, rows[tile])
+        scores = values[rows[tile]]
         if apply_temperature:
             scores /= temperatures[rows[tile], None]
         sampled[rows[tile]] = _draw(scores, keys[tile], use_fp64)
     return torch.from_numpy(sampled)
-
-
-def _copy_rows(logits: torch.Tensor, rows: np.ndarray) -> np.ndarray:
-    return logits.index_select(0, torch.from_numpy(rows)).float().numpy()
 
 
 def _argmax(scores: np.ndarray) -> np.ndarray:

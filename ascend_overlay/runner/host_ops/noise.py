@@ -3,16 +3,19 @@
 The bits are the 32-bit MurmurHash3 of four words: the seed's low and high halves, the position
 and the token id. That is the stream of vLLM's own samplers, so a seeded request draws the same
 noise here as there.
+
+It is all numpy: torch would wake its thread pool for every pass, which on a busy host costs far
+more than the arithmetic.
 """
 
 import numpy as np
-import torch
 
 # The second hash of a 64-bit draw starts from this state; the first starts from zero.
 _HIGH_WORD_STATE = 0x9E3779B9
 _HASHED_BYTES = 16
-_BELOW_ONE_32 = 1 - 2.0**-24
-_BELOW_ONE_64 = 1 - 2.0**-53
+# The spacing of floats just below 1.
+_STEP_32 = 2.0**-24
+_STEP_64 = 2.0**-53
 
 # No two draws differ by more: they lie within [-2.9, 22.9], or [-3.7, 36.8] in float64.
 SPREAD_32 = 26.0
@@ -58,15 +61,35 @@ def _finish(keys: np.ndarray, scrambled_tokens: np.ndarray) -> np.ndarray:
 
 def gumbel_noise(keys: np.ndarray, scrambled_tokens: np.ndarray, use_fp64: bool) -> np.ndarray:
     """[rows, tokens] of standard Gumbel noise, all of it finite."""
-    # The logarithms are torch's because numpy has no vector code for them on Arm hosts.
     bits = _finish(keys[:, 0], scrambled_tokens)
-    if use_fp64:
-        high = _finish(keys[:, 1], scrambled_tokens).astype(np.int64)
-        uniform = torch.from_numpy(((high << 21) | (bits >> 11)) + 0.5).mul_(2.0**-53)
-        log_uniform = uniform.clamp_(max=_BELOW_ONE_64).log_()
-    else:
-        # A rare token wins only with a draw next to 1, where float32 is coarse. So the bits give
-        # the distance from 1, and log1p keeps its precision.
-        shortfall = torch.from_numpy(bits.astype(np.float32)).add_(0.5).mul_(-(2.0**-32))
-        log_uniform = shortfall.clamp_(min=-_BELOW_ONE_32).log1p_()
-    return log_uniform.neg_().log_().neg_().numpy()
+    if not use_fp64:
+        return from_32_bits(bits)
+    high = _finish(keys[:, 1], scrambled_tokens).astype(np.int64)
+    return from_53_bits((high << 21) | (bits >> 11))
+
+
+def from_32_bits(bits: np.ndarray) -> np.ndarray:
+    """Float32 noise that falls as the bits rise."""
+    # A rare token wins only with a uniform draw next to 1, where float32 is coarse. So the bits
+    # give the distance from 1.
+    shortfall = bits.astype(np.float32)
+    shortfall += 0.5
+    shortfall *= 2.0**-32
+    uniform = np.clip(1 - shortfall, _STEP_32, 1 - _STEP_32)
+    # np.log1p is eight times slower than np.log. This rescaling, after Kahan, undoes the
+    # rounding of `uniform` just as well.
+    exponential = np.log(uniform)
+    uniform -= 1
+    exponential /= uniform
+    exponential *= shortfall
+    return _negated_log(exponential)
+
+
+def from_53_bits(bits: np.ndarray) -> np.ndarray:
+    """Float64 noise that rises with the bits."""
+    uniform = np.minimum((bits + 0.5) * _STEP_64, 1 - _STEP_64)
+    return _negated_log(_negated_log(uniform))
+
+
+def _negated_log(values: np.ndarray) -> np.ndarray:
+    return np.negative(np.log(values, out=values), out=values)
