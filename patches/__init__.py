@@ -1,0 +1,21 @@
+"""The patch index: one folder a family, and one file a patch, which defines `PATCH`.
+
+Loading a patch's file must import neither torch nor vLLM. Its functions do that when called.
+"""
+
+INDEX = (
+    "platform.platform_plugin",
+    "platform.no_triton",
+    "platform.host_empty_cache",
+    "platform.early_model_check",
+    "platform.startup_refusals",
+    "runner_310p.host_ops",
+    "runner_310p.non_finite_logits",
+    "runner_310p.norm_kernels",
+    "runner_310p.swiglu_kernel",
+    "runner_310p.rotary_kernel",
+    "runner_310p.rotary_layer",
+    "runner_310p.transformers_rotary",
+    "kv_cache_utils.split_kv_allocation",
+    "kv_cache_utils.split_kv_copy",
+)

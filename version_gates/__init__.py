@@ -1,0 +1,1 @@
+"""Which vLLM releases the overlay runs on. Reads source; imports neither torch nor vLLM."""

@@ -1,0 +1,1 @@
+"""The KV cache as separate K and V tensors for each layer."""

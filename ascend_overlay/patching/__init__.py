@@ -1,0 +1,1 @@
+"""The Patch record, the index and applying. Imports neither torch nor vLLM."""

@@ -1,0 +1,1 @@
+"""The platform, worker and model runner that vLLM is given."""

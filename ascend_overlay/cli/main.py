@@ -1,0 +1,62 @@
+"""Parses the command line. Exits 0 when all is well, 1 on failure and 2 on wrong usage."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ascend_overlay import __version__
+from ascend_overlay.cli import gate, patches
+from ascend_overlay.errors import OverlayError, print_error
+from ascend_overlay.version_gates.records import RECORDS
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except OverlayError as error:
+        print_error(error)
+        return 1
+    except BrokenPipeError:  # as under `| head`; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ascend-overlay",
+        description="Inspect the overlay. To serve, run: ASCEND_OVERLAY=1 vllm serve MODEL",
+    )
+    parser.add_argument("--version", action="version", version=f"ascend-overlay {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    listing = commands.add_parser("list-patches", help="the index, and what applies here")
+    listing.add_argument("--vllm", metavar="VERSION", help="default: the installed vLLM")
+    formats = listing.add_mutually_exclusive_group()
+    formats.add_argument("--markdown", action="store_true", help="print PATCHES.md")
+    listing.set_defaults(run=patches.list_patches)
+
+    show = commands.add_parser("show", help="one patch in full")
+    show.add_argument("id", metavar="ID")
+    show.set_defaults(run=patches.show)
+
+    generate = commands.add_parser("gate", help="write the record that admits a vLLM release")
+    generate.add_argument(
+        "release", metavar="RELEASE", help="a version, a wheel, or a folder that holds vllm/"
+    )
+    generate.add_argument(
+        "--output",
+        type=Path,
+        default=RECORDS,
+        metavar="FOLDER",
+        help="default: among the overlay's own records, which makes the release supported",
+    )
+    generate.set_defaults(run=gate.run)
+
+    for command in formats, show, generate:
+        command.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    return parser

@@ -1,0 +1,68 @@
+"""Chooses each kernel by trying it on the device: none is trusted before it has agreed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import NamedTuple
+
+import torch
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.kernels import Candidate, Kernels, ModelShape
+from ascend_overlay.devices.trials import Outcome, Trials
+from ascend_overlay.errors import OverlayError
+
+# Of the largest expected value. About ten roundings in a 16-bit type; float32 leaves more room,
+# as long sums come out differently in another order.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+class Confirmed(NamedTuple):
+    kernels: Kernels
+    names: dict[str, str]  # by field of Kernels
+    warnings: list[str]
+
+
+@torch.inference_mode()
+def confirm_kernels(device: Device, shape: ModelShape) -> Confirmed:
+    trials, candidates = Trials(device, shape), device.candidates(shape)
+    chosen, warnings = {}, []
+    for role in (field.name for field in fields(Kernels)):
+        candidate, faults = _first_sound(candidates[role], getattr(trials, role), shape.dtype)
+        if candidate is None:
+            raise OverlayError(
+                f"No {role} kernel works on this {device.name}: {'; '.join(faults)}. Check that "
+                "the driver, CANN, NNAL and torch-npu belong together."
+            )
+        chosen[role] = candidate
+        if faults:
+            warnings.append(f"Using {candidate.name} for {role}, because {'; '.join(faults)}.")
+    kernels = Kernels(**{role: candidate.kernel for role, candidate in chosen.items()})
+    return Confirmed(kernels, {role: chosen[role].name for role in chosen}, warnings)
+
+
+def largest_error(outcome: Outcome) -> float:
+    """Relative to each pair's largest expected value. NaN and a wrong shape count as infinite."""
+    errors = [
+        (found.cpu().float() - expected).abs().max() / expected.abs().max()
+        if found.shape == expected.shape
+        else torch.tensor(torch.inf)
+        for found, expected in outcome
+    ]
+    return torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().item()
+
+
+def _first_sound(
+    candidates: Sequence[Candidate], trial: Callable[..., Outcome], dtype: torch.dtype
+) -> tuple[Candidate | None, list[str]]:
+    faults: list[str] = []
+    for candidate in candidates:
+        try:
+            error = largest_error(trial(candidate.kernel))
+        except Exception as raised:  # without NNAL an OSError, from CANN a RuntimeError, and so on
+            summary = str(raised).strip().partition("\n")[0]
+            faults.append(f"{candidate.name} raised {type(raised).__name__}: {summary}")
+            continue
+        if error <= TOLERANCE[dtype]:
+            return candidate, faults
+        faults.append(f"{candidate.name} is off by {error:.2g} (allowed: {TOLERANCE[dtype]:g})")
+    return None, faults

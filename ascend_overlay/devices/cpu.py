@@ -1,0 +1,70 @@
+"""The host CPU: the default where there is no card, and the numeric reference."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_overlay.devices import plain
+from ascend_overlay.devices.host_memory import host_memory, reset_host_peak
+from ascend_overlay.devices.interface import Device, Memory
+from ascend_overlay.devices.kernels import Candidate, LinearKernel, ModelShape
+from ascend_overlay.devices.plain_attention import PlainAttention, fused_softmax
+
+_TYPICAL_BATCH = 32  # a hint for oneDNN's choice of layout; any batch works with it
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)
+
+
+def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class Cpu(Device):
+    name = "cpu"
+    torch_type = "cpu"
+    dispatch_key = "CPU"
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    workspace_share = 0.0
+    default_cache_limit = 4 * 2**30  # the host's memory is not ours alone
+
+    def default_block_size(self, head_size: int) -> int:
+        return 16
+
+    def check_shape(self, shape: ModelShape) -> None:
+        """Plain torch takes any size."""
+
+    def open(self, index: int) -> None:
+        self.torch_device = torch.device("cpu")
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def synchronize(self) -> None:
+        """Nothing on the host is asynchronous."""
+
+    def memory(self) -> Memory:
+        return host_memory()
+
+    def reset_peak_memory(self) -> None:
+        reset_host_peak()
+
+    def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
+        preferred = {}
+        # oneDNN has 16-bit kernels on some processors only.
+        if torch.backends.mkldnn.is_available() and shape.dtype == torch.float32:
+            preferred["linear"] = [Candidate("onednn", LinearKernel(_pack, _packed_linear))]
+        return plain.after(preferred, self, PlainAttention(self, shape, fused_softmax, 2**26))
+
+    def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
+        # Left untouched, so that the system commits pages only as they fill.
+        size = (num_blocks, shape.block_size, shape.num_kv_heads * shape.head_size)
+        return torch.empty(size, dtype=shape.dtype, device="cpu")
+
+    def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
+        return blocks.flatten(0, 1).index_select(0, slots)
+
+    def write_slots(self, blocks: Tensor, slots: Tensor, rows: Tensor) -> None:
+        blocks.flatten(0, 1).index_copy_(0, slots, rows)

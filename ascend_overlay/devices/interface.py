@@ -1,0 +1,77 @@
+"""All that the runner knows of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_overlay.devices.kernels import Candidate, Kernels, ModelShape
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    total: int
+    free: int
+    held: int  # by this process
+    transient: int  # how far above `held` the process has been since `reset_peak_memory`
+
+
+class Device(ABC):
+    name: str  # for messages
+    torch_type: str
+    dispatch_key: str
+    dtypes: Sequence[torch.dtype]  # the first is what `--dtype auto` gives
+    workspace_share: float  # of total memory, kept free for what profiling cannot see
+    default_cache_limit: int | None  # in bytes, when no memory flag is given
+
+    torch_device: torch.device  # set by `open`
+    kernels: Kernels  # set by the worker, once confirmed
+
+    # These two run in the front end, and must not touch the device's runtime.
+
+    @abstractmethod
+    def default_block_size(self, head_size: int) -> int: ...
+
+    @abstractmethod
+    def check_shape(self, shape: ModelShape) -> None:
+        """Raise OverlayError if the device cannot serve such a model."""
+
+    @abstractmethod
+    def open(self, index: int) -> None:
+        """Take the device for this process."""
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def memory(self) -> Memory: ...
+
+    @abstractmethod
+    def reset_peak_memory(self) -> None: ...
+
+    @abstractmethod
+    def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
+        """For each field of Kernels, the ways to compute it for this model, best first."""
+
+    @abstractmethod
+    def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
+        """One layer's K or V, with blocks along the first dimension."""
+
+    @abstractmethod
+    def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
+        """One row of all heads for each int64 slot, by plain indexing."""
+
+    @abstractmethod
+    def write_slots(self, blocks: Tensor, slots: Tensor, rows: Tensor) -> None:
+        """The reverse of `read_slots`."""
+
+    def upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
+        """A copy on the device, converted on the host."""
+        return torch.tensor(array, dtype=dtype, device="cpu").contiguous().to(self.torch_device)

@@ -1,0 +1,43 @@
+"""Refuses surroundings in which vLLM would run without our platform, or with a rival's patches."""
+
+import os
+from importlib import metadata
+
+from ascend_overlay.errors import OverlayError
+
+PLUGIN_NAME = "ascend_overlay"
+
+
+def check_environment() -> None:
+    if os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu":
+        raise OverlayError(
+            "VLLM_TARGET_DEVICE=cpu makes vLLM ignore every platform plugin, ours included. "
+            "Unset it. To serve on the host, set ASCEND_OVERLAY_DEVICE=cpu."
+        )
+    if not _is_allowed(PLUGIN_NAME):
+        listed = os.environ["VLLM_PLUGINS"]
+        fixed = [
+            name.strip() for name in listed.split(",") if name.strip() not in ("", PLUGIN_NAME)
+        ]
+        raise OverlayError(
+            f"VLLM_PLUGINS={listed!r} shuts out our platform. Unset it, or set "
+            f"VLLM_PLUGINS={','.join([*fixed, PLUGIN_NAME])}"
+        )
+    if rivals := [name for name in _vllm_ascend_plugins() if _is_allowed(name)]:
+        raise OverlayError(
+            f"vllm-ascend is active (plugins: {', '.join(rivals)}) and patches the same code as "
+            f"the overlay. Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}"
+        )
+
+
+def _is_allowed(plugin: str) -> bool:
+    # As vLLM reads it: no stripping, and an empty value allows nothing.
+    return "VLLM_PLUGINS" not in os.environ or plugin in os.environ["VLLM_PLUGINS"].split(",")
+
+
+def _vllm_ascend_plugins() -> list[str]:
+    try:
+        entries = metadata.distribution("vllm-ascend").entry_points
+    except metadata.PackageNotFoundError:
+        return []
+    return [entry.name for entry in entries if entry.group.startswith("vllm.")]

@@ -1,0 +1,45 @@
+"""The error that users are meant to read, and how it reaches them."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+from types import TracebackType
+
+
+class OverlayError(Exception):
+    """Something that the user can put right. The message says what was found and what to do.
+
+    It is no ImportError or ValueError: vLLM would swallow the first, and pydantic bury the second.
+    """
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence suggesting what a mistyped name meant, or nothing."""
+    matches = difflib.get_close_matches(name, list(known), n=3)
+    return f" Did you mean {' or '.join(matches)}?" if matches else ""
+
+
+def print_error(error: OverlayError) -> None:
+    print(f"ascend-overlay: {error}", file=sys.stderr)
+
+
+class _ExceptHook:
+    def __init__(self) -> None:
+        self._fallback = sys.excepthook
+
+    def __call__(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OverlayError):
+            cause = cause.__cause__
+        if cause is None:
+            self._fallback(kind, error, trace)
+        else:
+            print_error(cause)
+
+
+def hide_tracebacks() -> None:
+    """Print an uncaught OverlayError as its message alone. Other errors keep their traceback."""
+    if not isinstance(sys.excepthook, _ExceptHook):
+        sys.excepthook = _ExceptHook()

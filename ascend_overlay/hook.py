@@ -1,0 +1,88 @@
+"""Waits for vLLM to be imported, then switches the overlay on.
+
+`ascend_overlay.pth` runs this in every Python that has ASCEND_OVERLAY set, so it loads nothing
+that the interpreter has not loaded already. That rules out wrapt's post-import hooks, which also
+fire only once: after one raised, a second import would succeed unpatched.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Callback = Callable[[ModuleType], None]
+
+_before: "dict[str, Callback]" = {}
+_after: "dict[str, Callback]" = {}
+
+
+def install() -> None:
+    """Switch the overlay on when vLLM is imported, or now if it has been. Safe to repeat."""
+    _before["vllm"] = _activate
+    _install_finder()
+    if "vllm" in sys.modules:
+        _activate(sys.modules["vllm"])
+
+
+def after_import(name: str, callback: "Callback") -> None:
+    """Call `callback` whenever module `name` has run. If it raises, that import fails."""
+    _after[name] = callback
+    _install_finder()
+
+
+def _activate(vllm: "ModuleType") -> None:
+    from ascend_overlay.activation import activate
+
+    activate(vllm)
+
+
+def _install_finder() -> None:
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    searching: "set[str]" = set()  # noqa: RUF012
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        # Other hooks of this kind search sys.meta_path too, and so come back here.
+        if name in cls.searching or (name not in _before and name not in _after):
+            return None
+        cls.searching.add(name)
+        try:
+            for finder in list(sys.meta_path):
+                spec = finder.find_spec(name, path, target)
+                if spec is not None:
+                    if spec.loader is not None:
+                        spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                    return spec
+            return None
+        finally:
+            cls.searching.discard(name)
+
+
+class _Loader:
+    """Acts on execution, not on search: `find_spec("vllm")` alone must stay harmless."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        assert module.__spec__ is not None
+        name = module.__spec__.name
+        module.__spec__.loader = module.__loader__ = self._loader
+        if name in _before:
+            _before[name](module)
+        self._loader.exec_module(module)
+        if name in _after:
+            _after[name](module)

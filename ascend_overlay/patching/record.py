@@ -1,0 +1,110 @@
+"""The record by which a patch describes itself."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from packaging.specifiers import SpecifierSet
+
+_ID = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+_TARGET = re.compile(r"(?P<module>[\w.]+):(?P<qualname>[\w.]+)(\[(?P<name>[\w.-]+)\])?")
+
+
+class Family(StrEnum):
+    PLATFORM = "platform"
+    RUNNER_310P = "runner-310p"
+    WEIGHT_REMAPPING = "weight-remapping"
+    KV_CACHE_UTILS = "kv-cache-utils"
+    BIND_KV_CACHE = "bind-kv-cache"
+    KV_CACHE_COORDINATOR = "kv-cache-coordinator"
+    CONNECTORS = "connectors"
+
+
+class Kind(StrEnum):
+    WRAP = "wrap"  # the replacement calls the original
+    REPLACE = "replace"  # it does not
+    REGISTER = "register"  # through a public hook; nothing is overwritten
+
+
+class UpstreamState(StrEnum):
+    NOT_REPORTED = "not-reported"
+    REPORTED = "reported"
+    FIXED = "fixed"
+    OUT_OF_TREE = "out-of-tree"  # upstream expects a platform to bring this itself
+
+
+class Upstream(NamedTuple):
+    state: UpstreamState
+    detail: str  # a link where one is known, otherwise the reason for the state
+
+    def __str__(self) -> str:
+        return f"{self.state}: {self.detail}"
+
+
+class Evidence(NamedTuple):
+    """A probe's answer."""
+
+    needed: bool
+    detail: str
+
+
+class Target(NamedTuple):
+    """`module:qualname`, followed in a registration by `[the name registered]`."""
+
+    module: str
+    qualname: str
+    registered_name: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Target":
+        match = _TARGET.fullmatch(text)
+        if match is None:
+            raise ValueError(f"{text!r} is not of the form module:qualname or module:hook[name]")
+        return cls(match["module"], match["qualname"], match["name"])
+
+    @property
+    def symbol(self) -> str:
+        return f"{self.module}:{self.qualname}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    """One change to vLLM.
+
+    Each of `targets` maps to a function that is given the object found there. It returns the
+    replacement or, in a registration, uses the object to register. It runs while the target's
+    module is being imported, so it must leave other vLLM imports until the replacement is called.
+    """
+
+    id: str
+    family: Family
+    kind: Kind
+    targets: Mapping[str, Callable[[Any], Any]]
+    versions: str
+    reason: str  # what a user would see without the patch
+    remove_when: str
+    upstream: Upstream
+    probe: Callable[[], Evidence]  # on stock vLLM: is the patch still needed?
+    indispensable: bool = True  # ASCEND_OVERLAY_SKIP refuses it
+
+    def __post_init__(self) -> None:
+        if not _ID.fullmatch(self.id):
+            raise ValueError(f"patch id {self.id!r} is not lower-case words joined by hyphens")
+        texts = {name: getattr(self, name) for name in ("versions", "reason", "remove_when")}
+        texts |= {"upstream": self.upstream.detail, "targets": "".join(self.targets)}
+        if empty := [name for name, text in texts.items() if not text.strip()]:
+            raise ValueError(f"patch {self.id} leaves {', '.join(empty)} empty")
+        SpecifierSet(self.versions)
+        for target in self.targets:
+            if (Target.parse(target).registered_name is None) == (self.kind is Kind.REGISTER):
+                raise ValueError(f"patch {self.id}: registrations, and only they, end in [name]")
+
+    def covers(self, release: str) -> bool:
+        return SpecifierSet(self.versions).contains(release, prereleases=True)
+
+    def vllm_symbols(self) -> list[str]:
+        """The targets that lie in vLLM itself, which the version gates fingerprint."""
+        targets = map(Target.parse, self.targets)
+        return [target.symbol for target in targets if target.module.split(".")[0] == "vllm"]

@@ -1,0 +1,41 @@
+"""Carries a start-up refusal from the engine's process to the one that the user is watching.
+
+vLLM would print a traceback in each, and raise only "Engine core initialization failed".
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ascend_overlay.errors import OverlayError
+
+_VARIABLE = "_ASCEND_OVERLAY_REFUSAL_FILE"
+
+
+@contextmanager
+def receiving() -> Iterator[None]:
+    """Around starting child processes and waiting for them."""
+    with tempfile.NamedTemporaryFile(prefix="ascend-overlay-") as file:
+        os.environ[_VARIABLE] = file.name
+        try:
+            yield
+        except RuntimeError:
+            if message := file.read().decode():
+                raise OverlayError(message) from None
+            raise
+        finally:
+            os.environ.pop(_VARIABLE, None)
+
+
+@contextmanager
+def sending() -> Iterator[None]:
+    """Around a child's start-up. With nobody receiving, the error takes its usual course."""
+    try:
+        yield
+    except OverlayError as error:
+        if not (path := Path(os.environ.get(_VARIABLE, ""))).is_file():
+            raise
+        path.write_bytes(str(error).encode())
+        raise SystemExit(1) from None

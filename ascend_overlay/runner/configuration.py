@@ -1,0 +1,94 @@
+"""Fits vLLM's configuration to the device. Runs in the front end, before any worker starts."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ascend_overlay.activation import active_overlay
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.kernels import ModelShape
+from ascend_overlay.environment import PLUGIN_NAME
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.runner import support
+from ascend_overlay.runner.log import logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def run_eagerly(config: "VllmConfig") -> None:
+    from vllm.config import CompilationMode, CUDAGraphMode
+
+    compilation = config.compilation_config
+    if compilation.mode not in (None, CompilationMode.NONE):
+        logger.warning("The overlay runs models eagerly, and ignores the compilation mode.")
+    compilation.mode = CompilationMode.NONE
+    compilation.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def ir_op_priority() -> Any:
+    """Our kernel first for each of vLLM's operators that a patch has given one."""
+    from vllm.config.kernel import IrOpPriorityConfig
+    from vllm.ir.op import IrOp
+
+    ours = (name for name, op in IrOp.registry.items() if PLUGIN_NAME in op.impls)
+    priorities = {name: [PLUGIN_NAME, "native"] for name in ours}
+    return IrOpPriorityConfig.with_default(["native"], **priorities)
+
+
+def configure(config: "VllmConfig", device: Device) -> None:
+    # The runner samples on the host within the step, so nothing could overlap.
+    config.scheduler_config.async_scheduling = False
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = "ascend_overlay.runner.worker.OverlayWorker"
+    if config.model_config is None:  # vLLM builds such a configuration for its defaults
+        return
+    support.check_configuration(config, device)
+    if not config.cache_config.user_specified_block_size:
+        head_size = config.model_config.get_head_size()
+        config.cache_config.block_size = device.default_block_size(head_size)
+    device.check_shape(model_shape(config))
+    set_nested_dtypes(config.model_config.hf_config, config.model_config.dtype)
+    # This runs again in the engine's process, which must not replace the driver's word.
+    config.additional_config.setdefault(PLUGIN_NAME, _identity(device))
+
+
+def model_shape(config: "VllmConfig") -> ModelShape:
+    model, parallel = config.model_config, config.parallel_config
+    return ModelShape(
+        dtype=model.dtype,
+        hidden_size=model.get_hidden_size(),
+        intermediate_size=model.hf_text_config.intermediate_size // parallel.tensor_parallel_size,
+        num_heads=model.get_num_attention_heads(parallel),
+        num_kv_heads=model.get_num_kv_heads(parallel),
+        head_size=model.get_head_size(),
+        block_size=config.cache_config.block_size,
+    )
+
+
+def set_nested_dtypes(hf_config: Any, dtype: torch.dtype) -> None:
+    """Transformers builds each sub-model in its own config's dtype, whatever vLLM chose."""
+    hf_config.dtype = dtype
+    for name, nested in vars(hf_config).items():
+        if hasattr(nested, "sub_configs"):
+            if nested.dtype not in (None, dtype):
+                logger.warning("Converting %s from %s to %s.", name, nested.dtype, dtype)
+            set_nested_dtypes(nested, dtype)
+
+
+def check_same_as_driver(config: "VllmConfig", device: Device) -> None:
+    ours, drivers = _identity(device), config.additional_config.get(PLUGIN_NAME, {})
+    differences = [
+        f"{key} {value!r} here and {drivers.get(key)!r} there"
+        for key, value in ours.items()
+        if drivers.get(key) != value
+    ]
+    if differences:
+        raise OverlayError(
+            f"This worker differs from its driver: {'; '.join(differences)}. Give every process "
+            "the same packages and the same ASCEND_OVERLAY variables."
+        )
+
+
+def _identity(device: Device) -> dict[str, str]:
+    return active_overlay().identity() | {"device": device.name}

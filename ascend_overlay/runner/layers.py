@@ -1,0 +1,92 @@
+"""The device's kernels, in the forms that vLLM's and transformers' layers call.
+
+vLLM compares each operator's parameter names and annotations with its own, so they must stay.
+"""
+
+import torch
+from torch import Tensor
+
+from ascend_overlay.devices.selection import current_device
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> Tensor:
+    assert weight is not None
+    return current_device().kernels.rms_norm(x, weight, epsilon)
+
+
+def takes_rms_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> bool:
+    return weight is not None and weight.dtype == x.dtype and variance_size is None
+
+
+def add_rms_norm(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    assert weight is not None
+    return current_device().kernels.add_rms_norm(x, x_residual, weight, epsilon)
+
+
+def takes_add_rms_norm(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> bool:
+    return takes_rms_norm(x, weight, epsilon, variance_size)
+
+
+def rotary(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+) -> tuple[Tensor, Tensor]:
+    """May overwrite `query` and `key`."""
+    halves = cos_sin_cache.index_select(0, positions.flatten()).chunk(2, dim=-1)
+    cos, sin = (torch.cat((half, half), dim=-1) for half in halves)
+    by_head = (len(cos), -1, head_size)
+    new_query, new_key = current_device().kernels.rotary(
+        query.view(by_head), key.view(by_head), cos, sin
+    )
+    return new_query.view(query.shape), new_key.view(key.shape)
+
+
+def takes_rotary(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+) -> bool:
+    whole_head = cos_sin_cache.shape[-1] == head_size
+    return is_neox and whole_head and key is not None and cos_sin_cache.dtype == query.dtype
+
+
+def transformers_rotary(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """On [1, H, T, D], with cos and sin [1, T, D]. May overwrite `query` and `key`."""
+    new_query, new_key = current_device().kernels.rotary(
+        query[0].transpose(0, 1), key[0].transpose(0, 1), cos[0], sin[0]
+    )
+    return new_query.transpose(0, 1)[None], new_key.transpose(0, 1)[None]
+
+
+def takes_transformers_rotary(query: Tensor, cos: Tensor) -> bool:
+    from vllm.forward_context import is_forward_context_available
+
+    # Transformers may also be in use on its own in this process, and vLLM traces it with proxies.
+    if not is_forward_context_available() or not isinstance(query, Tensor):
+        return False
+    return len(query) == 1 and cos.shape == (1, *query.shape[2:]) and cos.dtype == query.dtype

@@ -1,0 +1,5 @@
+"""The runner's logger. Under vLLM's, so that it follows vLLM's format and level."""
+
+import logging
+
+logger = logging.getLogger("vllm.ascend_overlay")

@@ -1,0 +1,42 @@
+"""How much memory the KV cache gets."""
+
+from typing import NamedTuple
+
+from ascend_overlay.devices.interface import Device, Memory
+from ascend_overlay.errors import OverlayError
+
+
+class MemoryFlags(NamedTuple):
+    cache_bytes: int | None  # --kv-cache-memory-bytes
+    utilization: float  # --gpu-memory-utilization, or vLLM's default
+    utilization_given: bool
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def cache_budget(device: Device, memory: Memory, flags: MemoryFlags) -> int:
+    """`memory` is measured after loading and profiling."""
+    if flags.cache_bytes:
+        # The user's own figure may eat into the reserve, but not into what a step is seen to need.
+        if flags.cache_bytes > (room := memory.free - memory.transient):
+            raise OverlayError(
+                f"--kv-cache-memory-bytes asks for {gib(flags.cache_bytes)}, and the {device.name} "
+                f"has room for {gib(max(room, 0))} beside the model. Lower or drop the flag."
+            )
+        return flags.cache_bytes
+    reserve = int(memory.total * device.workspace_share)
+    allowed = min(int(memory.total * flags.utilization) - memory.held, memory.free)
+    budget = allowed - memory.transient - reserve
+    if budget <= 0:
+        raise OverlayError(
+            f"No memory is left for the KV cache. Of the {device.name}'s {gib(memory.total)}, "
+            f"--gpu-memory-utilization allows {flags.utilization:.0%} and {gib(memory.free)} is "
+            f"free; the model holds {gib(memory.held)}, a step needs {gib(memory.transient)} and "
+            f"the reserve is {gib(reserve)}. Raise that flag, lower --max-num-batched-tokens, or "
+            "serve a smaller model."
+        )
+    if device.default_cache_limit and not flags.utilization_given:
+        return min(budget, device.default_cache_limit)
+    return budget

@@ -1,0 +1,81 @@
+"""vLLM's Triton-free runner, with its bookkeeping on the host and the model on the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.runner.linear import prepare_linear_layers
+
+
+class ModelOnDevice(nn.Module):
+    """Takes host inputs and gives host logits. Hidden states stay on the device."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.inner = model
+        self._device = device
+        self.last_logits_finite = torch.ones(0, dtype=torch.bool)  # one entry a row
+
+    def forward(self, **inputs: Any) -> Tensor:
+        on_device = {
+            name: value.to(self._device) if isinstance(value, Tensor) else value
+            for name, value in inputs.items()
+        }
+        return self.inner(**on_device)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        logits = self.inner.compute_logits(hidden_states).cpu().float()  # type: ignore[operator]
+        self.last_logits_finite = logits.sum(-1).isfinite()
+        return logits
+
+
+class OverlayModelRunner(StandaloneCPUModelRunner):
+    model: Any
+
+    def __init__(self, vllm_config: VllmConfig, device: Device) -> None:
+        # The base class reads its buffers through numpy, so they must be the host's.
+        super().__init__(vllm_config, torch.device("cpu"))
+        self._compute_device = device
+        self._non_finite: set[str] = set()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        # A head in another dtype is cast at each call, which needs the plain layout.
+        with_head = self.model_config.head_dtype == self.model_config.dtype
+        prepare_linear_layers(self.model, self._compute_device.kernels.linear, with_head)
+        self.model = ModelOnDevice(self.model, self._compute_device.torch_device)
+
+    def get_model(self) -> nn.Module:
+        return self.model.inner
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        # The base class keeps only the host's caches, and would copy no block on a card.
+        layers = self.compilation_config.static_forward_context
+        groups = self.kv_cache_config.kv_cache_groups
+        self.kv_caches = [layers[name].kv_cache for group in groups for name in group.layer_names]
+
+    def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
+        sampled = super().sample(hidden_states, input_batch, grammar_output)
+        rows = (~self.model.last_logits_finite).nonzero().flatten().tolist()
+        self._non_finite = {input_batch.req_ids[row] for row in rows}
+        return sampled
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """Marks the requests whose logits were not finite, for the scheduler to fail."""
+        output = super().sample_tokens(grammar_output)
+        if output is not None and (failed := self._non_finite | _non_finite_prompts(output)):
+            output.num_nans_in_logits = (output.num_nans_in_logits or {}) | dict.fromkeys(failed, 1)
+        return output
+
+
+def _non_finite_prompts(output: Any) -> set[str]:
+    scores = {request: found.logprobs for request, found in output.prompt_logprobs_dict.items()}
+    failed = {request for request, values in scores.items() if not values.isfinite().all()}
+    # These are padded with -inf.
+    chosen = output.prompt_token_id_logprobs_dict.items()
+    return failed | {request for request, values in chosen if not (values < torch.inf).all()}

@@ -1,0 +1,40 @@
+"""Fails, in the scheduler, each request that the runner found non-finite logits for."""
+
+from typing import Any
+
+import torch
+from vllm.outputs import RequestError
+
+from ascend_overlay.runner.log import logger
+
+
+def describe_non_finite(dtype: torch.dtype) -> str:
+    if dtype == torch.float16:
+        return (
+            "The model's logits are not finite, most likely from float16 overflow: a value "
+            "passed 65504. This input needs bfloat16 or float32, on a device that has them."
+        )
+    return (
+        f"The model's logits are not finite in {dtype}, so this is no float16 overflow. "
+        "Check the checkpoint for damaged weights."
+    )
+
+
+def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
+    for request_id, count in (output.num_nans_in_logits or {}).items():
+        request = scheduler.requests.get(request_id)
+        if not count or request is None or request.is_finished():
+            continue
+        request.num_nans_in_logits = count
+        output.sampled_token_ids[output.req_ids.index(request_id)] = []
+        output.prompt_logprobs_dict.pop(request_id, None)
+        output.prompt_token_id_logprobs_dict.pop(request_id, None)
+        # A NaN spreads to the earlier tokens of its chunk, whose blocks others could hit.
+        manager = scheduler.kv_cache_manager
+        manager.evict_blocks({block for ids in manager.get_block_ids(request_id) for block in ids})
+        message = describe_non_finite(scheduler.vllm_config.model_config.dtype)
+        logger.error("Request %s failed. %s", request_id, message)
+        # Despite its name, this is the scheduler's one way to end a request with a message.
+        scheduler.grammar_compile_error_reqs[request_id] = RequestError(
+            "non_finite_logits", message
+        )

@@ -1,0 +1,86 @@
+"""The platform that vLLM loads in every process. It must import little of vLLM, which asks for it
+half-way through its own imports.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from ascend_overlay.devices.selection import current_device
+from ascend_overlay.runner import configuration, support
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# Now, not in the worker: vLLM parses the device's name while it builds its configuration.
+_device = current_device()
+
+
+class OverlayPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = _device.torch_type
+    dispatch_key = _device.dispatch_key
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """What `--dtype auto` may give. `check_model` rules on a dtype that is asked for."""
+        return [_device.dtypes[0]]
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled kernels are for CUDA."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return _device.name
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        _device.seed(seed)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return _device.memory().held
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        return "ascend_overlay.runner.attention.OverlayAttentionBackend"
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> Any:
+        return configuration.ir_op_priority()
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        support.refuse_quantization(quant)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        configuration.run_eagerly(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        configuration.configure(vllm_config, _device)
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """Already settled by `configure`, where a refusal still comes early."""
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from ascend_overlay.runner.request_limits import check_sampling_params
+
+        check_sampling_params(params)

@@ -1,0 +1,127 @@
+"""The worker: opens the device, confirms its kernels, sizes the cache and warms up."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn
+
+import torch
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.cpu.warmup import warmup_kernels
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from ascend_overlay import __version__
+from ascend_overlay.activation import active_overlay
+from ascend_overlay.devices.confirmation import confirm_kernels
+from ascend_overlay.devices.selection import current_device, current_selection
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.runner.configuration import check_same_as_driver, model_shape
+from ascend_overlay.runner.log import logger
+from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
+from ascend_overlay.runner.model_runner import OverlayModelRunner
+from ascend_overlay.runner.non_finite import describe_non_finite
+from ascend_overlay.runner.profiling import profile_memory
+
+
+class OverlayWorker(Worker):
+    """vLLM's GPU worker serves the engine's calls; this replaces the parts that assume CUDA."""
+
+    def init_device(self) -> None:
+        device = current_device()
+        check_same_as_driver(self.vllm_config, device)
+        _finish_patching()
+        device.open(self.local_rank)
+        self.device = device.torch_device
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        self._confirm_kernels()
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def _confirm_kernels(self) -> None:
+        confirmed = confirm_kernels(current_device(), model_shape(self.vllm_config))
+        current_device().kernels = confirmed.kernels
+        for warning in confirmed.warnings:
+            logger.warning(warning)
+        chosen = ", ".join(f"{role}={name}" for role, name in confirmed.names.items())
+        logger.info("Kernels confirmed: %s", chosen)
+
+    def _make_model_runner(self) -> OverlayModelRunner:
+        return OverlayModelRunner(self.vllm_config, current_device())
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()  # the pools belong to sleep mode
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        threads = torch.get_num_threads()
+        try:
+            super().load_model(load_dummy_weights=load_dummy_weights)
+        except torch.OutOfMemoryError as error:
+            raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
+        if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU
+            torch.set_num_threads(threads)
+
+    def determine_available_memory(self) -> int:
+        device, cache = current_device(), self.cache_config
+        try:
+            memory = profile_memory(self.model_runner, device, model_shape(self.vllm_config))
+        except torch.OutOfMemoryError as error:
+            advice = "Lower --max-num-batched-tokens or --max-num-seqs."
+            raise _out_of_memory("The largest step does", advice) from error
+        flags = MemoryFlags(
+            cache.kv_cache_memory_bytes,
+            cache.resolved_gpu_memory_utilization,
+            utilization_given=cache.gpu_memory_utilization is not None,
+        )
+        budget = cache_budget(device, memory, flags)
+        sizes = budget, memory.total, memory.held, memory.transient
+        logger.info("KV cache: %s of %s; the model holds %s and a step needs %s.", *map(gib, sizes))
+        return budget
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        """Real prefill and decode steps: what would kill the first request kills start-up."""
+        outputs = []
+
+        def sample_tokens(grammar_output: Any) -> None:
+            outputs.append(self.sample_tokens(grammar_output))
+
+        warmup_kernels(self.model_runner, self.execute_model, sample_tokens)
+        if any(any((output.num_nans_in_logits or {}).values()) for output in outputs):
+            logger.warning("In the warm-up: %s", describe_non_finite(self.model_config.dtype))
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def synchronize_device(self) -> None:
+        current_device().synchronize()
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise OverlayError(
+            "Reloading weights is not supported yet, as they are held in the device's own "
+            "layout. Restart the server."
+        )
+
+
+def _finish_patching() -> None:
+    overlay = active_overlay()
+    overlay.patcher.apply_all()
+    applied = [patch.id for patch in overlay.patcher.applied()]
+    logger.info(
+        "ascend-overlay %s: vLLM %s, device %s, %d patches applied: %s",
+        __version__,
+        overlay.admission.version,
+        current_selection().label,
+        len(applied),
+        ", ".join(applied),
+    )
+
+
+def _out_of_memory(subject: str, advice: str) -> OverlayError:
+    device = current_device()
+    return OverlayError(
+        f"{subject} not fit in the {device.name}'s {gib(device.memory().total)}. {advice}"
+    )

@@ -1,0 +1,68 @@
+"""The overlay's environment variables."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ascend_overlay.errors import OverlayError, nearest
+
+SWITCH = "ASCEND_OVERLAY"
+DEVICE = "ASCEND_OVERLAY_DEVICE"
+SKIP = "ASCEND_OVERLAY_SKIP"
+ASSUME_VLLM = "ASCEND_OVERLAY_ASSUME_VLLM"
+_SUFFIXES = ("DEVICE", "SKIP", "ASSUME_VLLM", "SIM_MEMORY_GIB", "SIM_MISSING_OPS")
+
+ON = ("1", "true", "yes", "on")
+OFF = ("", "0", "false", "no", "off")  # ascend_overlay.pth repeats these
+DEVICES = ("auto", "npu", "cpu", "sim-310p")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    skip: frozenset[str]
+    assume_vllm: str | None
+
+
+def is_switched_on(environ: Mapping[str, str] = os.environ) -> bool:
+    value = environ.get(SWITCH, "").strip().lower()
+    if value not in ON + OFF:
+        raise OverlayError(
+            f"{SWITCH}={environ[SWITCH]!r} is neither on nor off. Set it to one of "
+            f"{', '.join(ON)}; or, for stock vLLM, unset it or use one of {', '.join(OFF[1:])}."
+        )
+    return value in ON
+
+
+def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
+    _refuse_mistyped_names(environ)
+    skip = (name.strip().lower() for name in environ.get(SKIP, "").split(","))
+    return Settings(
+        device=_read_device(environ),
+        skip=frozenset(filter(None, skip)),
+        assume_vllm=environ.get(ASSUME_VLLM, "").strip() or None,
+    )
+
+
+def _read_device(environ: Mapping[str, str]) -> str:
+    device = environ.get(DEVICE, "").strip().lower() or "auto"
+    if device in DEVICES:
+        return device
+    problem = (
+        "is not supported yet." if device == "sim-a2" else f"is unknown.{nearest(device, DEVICES)}"
+    )
+    raise OverlayError(f"{DEVICE}={environ[DEVICE]!r} {problem} Use one of {', '.join(DEVICES)}.")
+
+
+def _refuse_mistyped_names(environ: Mapping[str, str]) -> None:
+    # Only near misses: Kubernetes gives every pod ASCEND_OVERLAY_PORT and the like when a
+    # service has our name.
+    for name in environ:
+        suffix = name.removeprefix(f"{SWITCH}_")
+        if suffix == name or suffix in _SUFFIXES:
+            continue
+        if meant := difflib.get_close_matches(suffix.upper(), _SUFFIXES, n=1, cutoff=0.7):
+            raise OverlayError(
+                f"{name} is not a setting. Did you mean {SWITCH}_{meant[0]}? Rename or unset it."
+            )

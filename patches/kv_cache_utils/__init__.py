@@ -1,0 +1,1 @@
+"""A KV cache whose K and V are separate tensors."""

@@ -1,0 +1,1 @@
+"""Getting vLLM to start on our platform."""

@@ -1,0 +1,41 @@
+from typing import Any
+
+from ascend_overlay.environment import PLUGIN_NAME
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+_GROUP = "vllm.platform_plugins"
+
+
+def platform_class() -> str:
+    # vLLM only logs what a plugin raises, so all that can fail waits for the class's import.
+    return "ascend_overlay.runner.platform.OverlayPlatform"
+
+
+def _register(load_plugins_by_group: Any) -> None:
+    from ascend_overlay.patching.entry_points import offer_entry_point
+
+    offer_entry_point(_GROUP, PLUGIN_NAME, f"{__name__}:platform_class")
+
+
+def _probe() -> Evidence:
+    from vllm.platforms import builtin_platform_plugins
+    from vllm.plugins import load_plugins_by_group
+
+    names = [*builtin_platform_plugins, *load_plugins_by_group(_GROUP)]
+    return Evidence(PLUGIN_NAME not in names, f"platforms: {', '.join(names)}")
+
+
+PATCH = Patch(
+    id="platform-plugin",
+    family=Family.PLATFORM,
+    kind=Kind.REGISTER,
+    targets={f"vllm.plugins:load_plugins_by_group[{PLUGIN_NAME}]": _register},
+    versions=">=0.34.0",
+    reason=(
+        "Without it vLLM stops with 'Failed to infer device type' on an Ascend host. The platform "
+        "brings the worker, the model runner, attention and the NZ weight layout with it."
+    ),
+    remove_when="vLLM ships a platform for Ascend NPUs.",
+    upstream=Upstream(UpstreamState.OUT_OF_TREE, "vLLM takes further hardware as plugins."),
+    probe=_probe,
+)

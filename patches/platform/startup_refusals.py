@@ -1,0 +1,62 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+
+def _receive(original: Callable[..., Any]) -> Callable[..., Any]:
+    @contextmanager
+    def launch_core_engines(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        from ascend_overlay.refusal_relay import receiving
+
+        with receiving(), original(*args, **kwargs) as launch:
+            yield launch
+
+    return launch_core_engines
+
+
+def _send(original: Callable[..., None]) -> Callable[..., None]:
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        from ascend_overlay.refusal_relay import sending
+
+        with sending():
+            original(*args, **kwargs)
+
+    return __init__
+
+
+def _probe() -> Evidence:
+    from vllm.config import DeviceConfig, VllmConfig
+    from vllm.v1.engine.utils import get_engine_zmq_addresses, launch_core_engines
+
+    from ascend_overlay.patches.probing import RefusingExecutor
+
+    config = VllmConfig(device_config=DeviceConfig("cpu"))
+    try:
+        with launch_core_engines(config, RefusingExecutor, False, get_engine_zmq_addresses(config)):
+            pass
+    except (RuntimeError, OverlayError) as error:
+        return Evidence(RefusingExecutor.REASON not in str(error), f"the caller gets {error!r}")
+    raise RuntimeError("The engine started on an executor that refuses to.")
+
+
+PATCH = Patch(
+    id="startup-refusals",
+    family=Family.PLATFORM,
+    kind=Kind.WRAP,
+    targets={
+        "vllm.v1.engine.utils:launch_core_engines": _receive,
+        "vllm.v1.engine.core:EngineCoreProc.__init__": _send,
+    },
+    versions=">=0.34.0",
+    reason=(
+        "A refusal that only the worker can make, such as too little memory, is buried under three "
+        "tracebacks, and the caller learns only 'Engine core initialization failed'."
+    ),
+    remove_when="vLLM passes an engine's start-up error on to the front end.",
+    upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM points to the log for the cause."),
+    probe=_probe,
+    indispensable=False,
+)

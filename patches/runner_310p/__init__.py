@@ -1,0 +1,1 @@
+"""What the runner needs of vLLM. Made for the 310P, and shared by every device."""

@@ -1,0 +1,46 @@
+from collections.abc import Callable
+from typing import Any
+
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+
+def _fail_requests_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    def update_from_output(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
+        if model_runner_output.num_nans_in_logits:
+            from ascend_overlay.runner.non_finite import fail_non_finite_requests
+
+            fail_non_finite_requests(self, model_runner_output)
+        return original(self, scheduler_output, model_runner_output)
+
+    return update_from_output
+
+
+def _probe() -> Evidence:
+    from vllm import SamplingParams
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
+
+    from ascend_overlay.patches.probing import tiny_scheduler
+
+    scheduler = tiny_scheduler()
+    request = Request("probe", [1, 2, 3], SamplingParams(max_tokens=8), None)
+    scheduler.add_request(request)
+    output = ModelRunnerOutput(["probe"], [[4]], num_nans_in_logits={"probe": 1})
+    scheduler.update_from_output(scheduler.schedule(), output)
+    return Evidence(not request.is_finished(), f"after NaN logits the request is {request.status}")
+
+
+PATCH = Patch(
+    id="non-finite-logits",
+    family=Family.RUNNER_310P,
+    kind=Kind.WRAP,
+    targets={"vllm.v1.core.sched.scheduler:Scheduler.update_from_output": _fail_requests_first},
+    versions=">=0.34.0",
+    reason=(
+        "After a float16 overflow the request goes on with wrong text and no error, and its "
+        "blocks stay in the prefix cache. vLLM can only count NaNs or stop the whole engine."
+    ),
+    remove_when="vLLM's scheduler fails a request whose logits are not finite.",
+    upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM treats NaN logits as a metric."),
+    probe=_probe,
+)

@@ -1,0 +1,31 @@
+from typing import Any
+
+from ascend_overlay.environment import PLUGIN_NAME
+from ascend_overlay.patches.probing import has_provider
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+
+def _register(operator: Any) -> None:
+    from ascend_overlay.runner.layers import rotary, takes_rotary
+
+    operator.register_impl(PLUGIN_NAME, supports_args=takes_rotary, inplace=True)(rotary)
+
+
+def _probe() -> Evidence:
+    from vllm.ir import ops
+
+    return has_provider(ops.rotary_embedding)
+
+
+PATCH = Patch(
+    id="rotary-kernel",
+    family=Family.RUNNER_310P,
+    kind=Kind.REGISTER,
+    targets={f"vllm.ir.ops.rotary_embedding:rotary_embedding[{PLUGIN_NAME}]": _register},
+    versions=">=0.35.0",
+    reason="vLLM's own models rotate query and key in a chain of launches, not torch_npu's one.",
+    remove_when="vLLM's rotary operator has an implementation for Ascend.",
+    upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own kernels."),
+    probe=_probe,
+    indispensable=False,
+)

@@ -1,0 +1,81 @@
+"""Decides whether the overlay runs on a given vLLM, and as which release."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.record import Patch
+from ascend_overlay.settings import ASSUME_VLLM
+from ascend_overlay.version_gates.fingerprint import fingerprint
+from ascend_overlay.version_gates.records import (
+    Record,
+    load_record,
+    release_of,
+    supported_releases,
+)
+from ascend_overlay.version_gates.source import Folder, Source
+from ascend_overlay.version_gates.symbols import Symbols
+
+
+class Admission(NamedTuple):
+    version: str  # as vLLM gives it
+    release: str  # the record that stands for it
+    warning: str | None = None
+
+
+def installed_vllm() -> Folder | None:
+    """The vLLM that `import vllm` would load. A bare folder of that name is none."""
+    spec = find_spec("vllm")
+    return Folder(Path(spec.origin).parent.parent) if spec and spec.origin else None
+
+
+def admit(source: Source, index: Sequence[Patch], assume: str | None) -> Admission:
+    version = source.version() or "of unknown version"
+    supported = supported_releases()
+    assumed = assume and release_of(assume)
+    if assume and assumed not in supported:
+        raise OverlayError(
+            f"{ASSUME_VLLM}={assume!r} names no supported release. "
+            f"Use one of {', '.join(supported)}, or unset it."
+        )
+    if (release := release_of(version)) in supported:
+        return Admission(version, str(release))
+
+    symbols = Symbols(source)
+    changes = {name: _changed(symbols, load_record(name)) for name in reversed(supported)}
+    closest = min(changes, key=lambda name: len(changes[name]))
+    if not changes[closest]:
+        warning = (
+            f"vLLM {version} is not a supported release, but all the code that the overlay "
+            f"patches or subclasses matches {closest}. Running it as {closest}."
+        )
+        return Admission(version, closest, warning)
+    if assumed:
+        warning = (
+            f"Running the unsupported vLLM {version} as {assumed}, as {ASSUME_VLLM} asks. "
+            f"{_affected(index, assumed, changes[assumed])}"
+        )
+        return Admission(version, assumed, warning)
+    raise OverlayError(
+        f"vLLM {version} is not supported. Supported: {', '.join(supported)}. "
+        f"{_affected(index, closest, changes[closest])} Run `pip install vllm=={supported[-1]}`, "
+        f"or set {ASSUME_VLLM}={closest} to try it at your own risk."
+    )
+
+
+def _changed(symbols: Symbols, record: Record) -> set[str]:
+    return {
+        symbol
+        for symbol, recorded in record.symbols.items()
+        if not (found := symbols.find(symbol)) or fingerprint(found).digest != recorded.digest
+    }
+
+
+def _affected(index: Sequence[Patch], release: str, changed: set[str]) -> str:
+    patches = [p for p in index if p.covers(release) and changed.intersection(p.vllm_symbols())]
+    subclassed = changed.difference(*(patch.vllm_symbols() for patch in patches))
+    classes = sorted({symbol.split(":")[1].split(".")[0] for symbol in subclassed})
+    sentence = f"Patches affected, against {release}: {', '.join(p.id for p in patches) or 'none'}"
+    return sentence + (f"; changed under the runner: {', '.join(classes)}." if classes else ".")
