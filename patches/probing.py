@@ -1,5 +1,6 @@
 """What several probes share."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -56,3 +57,42 @@ def reaches_rotary_kernel(call: Callable[[], object]) -> Evidence:
     with replaced(ir, "ops", SimpleNamespace(rotary_embedding=operator)):
         call()
     return Evidence(not calls, f"calls that reached a pluggable rotary kernel: {len(calls)}")
+
+
+def tiny_config() -> Any:
+    """For a one-layer model on the host. No weights exist, and none are read."""
+    from transformers import Qwen3Config
+    from vllm.config import DeviceConfig, ModelConfig, VllmConfig
+
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        Qwen3Config(architectures=["Qwen3ForCausalLM"], **sizes).save_pretrained(folder)
+        model = ModelConfig(folder, skip_tokenizer_init=True, dtype="float32", max_model_len=64)
+        config = VllmConfig(model_config=model, device_config=DeviceConfig("cpu"))
+    config.scheduler_config.async_scheduling = False
+    config.cache_config.kv_cache_layout = "LBNHC"
+    config.cache_config.num_gpu_blocks = config.cache_config.num_gpu_blocks_override = 8
+    return config
+
+
+def tiny_cache_plan(config: Any) -> Any:
+    import torch
+    from vllm.v1 import kv_cache_interface as interface
+    from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+    page = {"block_size": 16, "num_kv_heads": 1, "head_size": 128, "dtype": torch.float32}
+    if hasattr(interface, "KVCacheGroup"):  # from vLLM 0.35
+        layer = FullAttentionManager.layer_config(interface.AttentionSpec(**page))
+        group = interface.KVCacheGroup.from_layers({"layers.0.attn": layer})
+    else:
+        group = interface.KVCacheGroupSpec(["layers.0.attn"], interface.FullAttentionSpec(**page))
+    return get_kv_cache_config_from_groups(config, [group], config.cache_config.num_gpu_blocks)
+
+
+def tiny_scheduler() -> Any:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    config = tiny_config()
+    return Scheduler(config, tiny_cache_plan(config), StructuredOutputManager(config), 16)

@@ -16,7 +16,5 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps(record.to_json(), indent=2))
     else:
-        print(
-            f"Wrote {path}: vLLM {record.vllm}, torch {record.torch}, {len(record.symbols)} symbols."
-        )
+        print(f"Wrote {path}: torch {record.torch}, {len(record.symbols)} symbols.")
     return 0

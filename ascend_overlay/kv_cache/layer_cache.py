@@ -29,7 +29,7 @@ def allocate_layer(device: Device, shape: ModelShape, num_blocks: int) -> LayerC
 
 
 def copy_blocks(caches: Iterable[LayerCache], copies: Sequence[tuple[int, int]]) -> None:
-    """Each of `copies` is a source block and its destination. All are read before any is written."""
+    """`copies` holds (source, destination) blocks. All are read before any is written."""
     tensors = [tensor for cache in caches for tensor in cache]
     if not copies or not tensors:
         return

@@ -1,5 +1,22 @@
 """The runner's logger. Under vLLM's, so that it follows vLLM's format and level."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("vllm.ascend_overlay")
+
+
+@contextmanager
+def without_cast_warnings() -> Iterator[None]:
+    """vLLM has warned of a checkpoint's conversion once, and would again for every tensor."""
+    loader = logging.getLogger("vllm.model_executor.models.utils")
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Attempted to load weight %s with dtype")
+
+    loader.addFilter(is_news)
+    try:
+        yield
+    finally:
+        loader.removeFilter(is_news)

@@ -9,12 +9,14 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.runner import configuration, support
+from ascend_overlay.runner.fork_safety import stop_openmp_before_forks
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 # Now, not in the worker: vLLM parses the device's name while it builds its configuration.
 _device = current_device()
+stop_openmp_before_forks()
 
 
 class OverlayPlatform(Platform):

@@ -16,7 +16,7 @@ from ascend_overlay.devices.confirmation import confirm_kernels
 from ascend_overlay.devices.selection import current_device, current_selection
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.configuration import check_same_as_driver, model_shape
-from ascend_overlay.runner.log import logger
+from ascend_overlay.runner.log import logger, without_cast_warnings
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.non_finite import describe_non_finite
@@ -60,7 +60,8 @@ class OverlayWorker(Worker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         threads = torch.get_num_threads()
         try:
-            super().load_model(load_dummy_weights=load_dummy_weights)
+            with without_cast_warnings():
+                super().load_model(load_dummy_weights=load_dummy_weights)
         except torch.OutOfMemoryError as error:
             raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
         if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU

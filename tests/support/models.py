@@ -1,0 +1,79 @@
+"""Tiny random-weight checkpoints, and transformers in float32 as the reference for any model."""
+
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 512
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    # Large enough that attention is sharp, and a wrong cache changes the tokens.
+    "initializer_range": 0.15,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 1024,
+}
+TINY = {
+    "llama": ("llama", {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {"hidden_size": 256, "initializer_range": 0.1}),
+    "qwen3": ("qwen3", {"head_dim": 128}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": _YARN}),
+    "head-256": ("qwen3", {"head_dim": 256, "num_key_value_heads": 1}),
+    "head-80": ("qwen3", {"head_dim": 80, "num_key_value_heads": 4, "intermediate_size": 200}),
+    "long": (
+        "qwen3",
+        {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 131072},
+    ),
+}
+
+
+def tiny_config(name, **changes):
+    model_type, own = TINY[name]
+    return AutoConfig.for_model(model_type, **_COMMON | own | changes)
+
+
+def tiny_model(name):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(tiny_config(name))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide faults
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+@cache
+def _reference(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+@torch.inference_mode()
+def reference_logprobs(model, tokens, last):
+    """For each of the `last` tokens, the distribution that it was drawn from."""
+    logits = _reference(str(model))(torch.tensor([tokens[:-1]]), logits_to_keep=last).logits
+    return logits[0].log_softmax(-1)
+
+
+def random_prompts(lengths, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(16, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]

@@ -1,0 +1,112 @@
+"""Drives the offline LLM class. Everything here runs in a child that has the overlay on."""
+
+import gc
+import multiprocessing
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+_llm = None
+
+
+class Answer(NamedTuple):
+    prompt: list
+    tokens: list
+    logprobs: list
+    prompt_logprobs: list
+    cached_tokens: int
+    finish_reason: str
+
+
+@contextmanager
+def engine(call, model, **options):
+    """The one function here for the parent, with the `call` of `processes.child`."""
+    call(start, str(model), **options)
+    try:
+        yield call
+    finally:
+        assert call(stop) == [0]
+
+
+def start(model, **options):
+    global _llm
+    from vllm import LLM
+
+    # A spawned child spawns by default. Forking, as a user's script does, saves the imports.
+    multiprocessing.set_start_method("fork", force=True)
+    defaults = {"skip_tokenizer_init": True, "disable_log_stats": False, "max_num_seqs": 16}
+    _llm = LLM(model, **defaults | options)
+
+
+def stop():
+    """The exit codes of the engine's processes."""
+    global _llm
+    processes = _llm.llm_engine.engine_core.resources.engine_manager.processes
+    _llm.llm_engine.engine_core.shutdown()
+    _llm = None
+    gc.collect()
+    for process in processes:
+        process.join(60)
+    return [process.exitcode for process in processes]
+
+
+def generate(prompts, max_tokens, **options):
+    from vllm import SamplingParams
+
+    defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "detokenize": False}
+    params = SamplingParams(max_tokens=max_tokens, **defaults | options)
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return [_answer(output) for output in _llm.generate(inputs, params, use_tqdm=False)]
+
+
+def _answer(output):
+    (completion,) = output.outputs
+    prompt, tokens = output.prompt_token_ids, list(completion.token_ids)
+    return Answer(
+        prompt,
+        tokens,
+        _chosen(tokens, completion.logprobs or []),
+        _chosen(prompt[1:], (output.prompt_logprobs or [])[1:]),
+        output.num_cached_tokens,
+        completion.finish_reason,
+    )
+
+
+def _chosen(tokens, logprobs):
+    return [top[token].logprob for token, top in zip(tokens, logprobs, strict=False)]
+
+
+def preemptions():
+    return next(m.value for m in _llm.get_metrics() if m.name == "vllm:num_preemptions")
+
+
+def in_worker(function, *args):
+    (result,) = _llm.collective_rpc(partial(_call_with, function, args))
+    return result
+
+
+def _call_with(function, args, worker):
+    return function(worker, *args)
+
+
+def take_counters(worker):
+    from ascend_overlay.simulator import counters
+
+    taken = counters.snapshot()
+    counters.reset()
+    return taken
+
+
+def cache_facts(worker):
+    caches = [tensor for pair in worker.model_runner.kv_caches for tensor in pair]
+    return {
+        "block_size": worker.cache_config.block_size,
+        "shapes": sorted({tuple(tensor.shape) for tensor in caches}),
+        "allocations": len({tensor.untyped_storage().data_ptr() for tensor in caches}),
+        "bytes": sum(tensor.nbytes for tensor in caches),
+        "planned_bytes": worker.model_runner.kv_cache_config.kv_cache_tensors[0].size,
+    }
+
+
+def model_class(worker):
+    return type(worker.get_model()).__name__

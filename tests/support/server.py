@@ -1,0 +1,82 @@
+"""A real `vllm serve` on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import requests
+
+from tests.support.processes import BIN
+
+
+class Server:
+    def __init__(self, port, model, log_path):
+        self.url, self.model, self._log_path = f"http://127.0.0.1:{port}", model, log_path
+
+    def log(self):
+        return self._log_path.read_text()
+
+    def is_healthy(self):
+        with suppress(requests.ConnectionError):
+            return requests.get(f"{self.url}/health", timeout=60).ok
+        return False
+
+    def post(self, path, **body):
+        return requests.post(
+            f"{self.url}/v1/{path}",
+            json={"model": self.model, "temperature": 0} | body,
+            stream=body.get("stream", False),
+            timeout=600,
+        )
+
+    def choices(self, path, **body):
+        response = self.post(path, **body)
+        assert response.ok, response.text
+        return response.json()["choices"]
+
+    def complete(self, prompt, **body):
+        return self.choices("completions", prompt=prompt, return_token_ids=True, **body)[0]
+
+    def chat(self, text, **body):
+        messages = [{"role": "user", "content": text}]
+        return self.choices("chat/completions", messages=messages, **body)[0]["message"]["content"]
+
+    def metric(self, name):
+        lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
+
+def wait_until(condition, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.2)
+
+
+@contextmanager
+def serve(model, *flags, env, folder, vllm=BIN / "vllm"):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server = Server(port, str(model), folder / "server.log")
+    with (folder / "server.log").open("w") as log:
+        process = subprocess.Popen(
+            [vllm, "serve", model, "--host=127.0.0.1", f"--port={port}", *flags],
+            env=os.environ | env,
+            cwd=folder,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        wait_until(lambda: process.poll() is not None or server.is_healthy())
+        assert process.poll() is None, server.log()
+        yield server
+        process.terminate()
+        assert process.wait(120) in (0, -signal.SIGTERM), server.log()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
