@@ -2,17 +2,58 @@
 RELEASES := 0.35.0 0.34.0
 VLLM ?= $(firstword $(RELEASES))
 PYTHON ?= python3
+MODEL ?= $(TEST_MODEL)
+DEVICE ?= auto
+ARGS ?=
 
+TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 UV := .venvs/uv/bin/uv
-ENV := .venvs/vllm-$(VLLM)
+BIN := .venvs/vllm-$(VLLM)/bin
 
-.PHONY: env
+.PHONY: serve test test-serving test-full lint bench generate constraints env model
 
-env: $(ENV)/ready
+serve: env
+	ASCEND_OVERLAY=1 ASCEND_OVERLAY_DEVICE=$(DEVICE) VLLM_NO_USAGE_STATS=1 \
+		$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
+test: model
+	$(BIN)/pytest $(ARGS)
+
+# The tests whose outcome depends on the vLLM release.
+test-serving: model
+	$(BIN)/pytest -m "serving and not full" $(ARGS)
+
+test-full:
+	for release in $(RELEASES); do $(MAKE) test VLLM=$$release ARGS='-m "" $(ARGS)' || exit; done
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: model
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.decode $(ARGS)
+
+generate: $(RELEASES:%=.venvs/vllm-%/ready)
+	for release in $(RELEASES); do .venvs/vllm-$$release/bin/ascend-overlay gate $$release || exit; done
+	$(BIN)/ascend-overlay list-patches --markdown > PATCHES.md
+
+constraints: | $(UV)
+	echo vllm==$(VLLM) | $(UV) pip compile - pyproject.toml --group dev --quiet --upgrade \
+		--python $(PYTHON) --no-header --no-annotate --output-file constraints/vllm-$(VLLM).txt
+
+env: .venvs/vllm-$(VLLM)/ready
+
+# Fetched here, so that the tests can stay offline.
+model: env
+	$(BIN)/hf download $(TEST_MODEL) --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
 
 $(UV):
+	PYTHON=$(PYTHON) scripts/install-system-packages
 	$(PYTHON) -m venv .venvs/uv
-	.venvs/uv/bin/pip install --quiet --constraint constraints/vllm-$(VLLM).txt uv
+	.venvs/uv/bin/pip install --quiet --constraint constraints/vllm-$(firstword $(RELEASES)).txt uv
 
 # Without compiled bytecode, every start of vLLM takes minutes.
 .venvs/vllm-%/ready: pyproject.toml ascend_overlay.pth constraints/vllm-%.txt | $(UV)

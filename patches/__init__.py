@@ -7,7 +7,7 @@ INDEX = (
     "platform.platform_plugin",
     "platform.no_triton",
     "platform.host_empty_cache",
-    "platform.early_model_check",
+    "platform.early_refusals",
     "platform.startup_refusals",
     "runner_310p.host_ops",
     "runner_310p.non_finite_logits",

@@ -7,16 +7,12 @@ from ascend_overlay import simulator
 from ascend_overlay.simulator import counters
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.settings import read_settings
+from tests.support.processes import LOOPBACK_ONLY
 
 # Children inherit this: loopback only, and no overlay unless a test asks for it.
 for name in [name for name in os.environ if name.startswith("ASCEND_")]:
     del os.environ[name]
-os.environ.update(
-    GLOO_SOCKET_IFNAME="lo",
-    HF_HUB_OFFLINE="1",
-    VLLM_HOST_IP="127.0.0.1",
-    VLLM_NO_USAGE_STATS="1",
-)
+os.environ.update(LOOPBACK_ONLY)
 
 
 @pytest.fixture

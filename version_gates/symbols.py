@@ -27,7 +27,7 @@ class Module(NamedTuple):
 
     def imports(self) -> dict[str, str]:
         """Local name to `module:name`, for each `from` import outside functions and classes."""
-        found = {}
+        found: dict[str, str] = {}
         for node in _flatten(self.tree.body):
             if isinstance(node, ast.ImportFrom):
                 origin = resolve_name("." * node.level + (node.module or ""), self.package)

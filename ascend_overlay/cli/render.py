@@ -53,7 +53,7 @@ def markdown(rows: Sequence[Row], releases: Sequence[str]) -> str:
         "# Patches",
         "",
         f"Every change that the overlay makes to vLLM ({', '.join(releases)}).",
-        "This is the output of `ascend-overlay list-patches --markdown`; `make generate` renews it.",
+        "Written by `ascend-overlay list-patches --markdown`; `make generate` renews it.",
     ]
     for family, members in groupby(rows, key=lambda row: row["family"]):
         lines += ["", f"## {family}"]

@@ -1,6 +1,5 @@
 """Refuses, by name, the models and flags that the overlay cannot serve correctly yet."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,6 +12,51 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+# Fields of vLLM's EngineArgs that must be unset, at most 1, or one of the given values.
+_SWITCHES = (
+    "async_scheduling",
+    "cpu_offload_gb",
+    "ec_transfer_config",
+    "enable_batch_sharded_sampling",
+    "enable_cumem_allocator",
+    "enable_dbo",
+    "enable_elastic_ep",
+    "enable_eplb",
+    "enable_expert_parallel",
+    "enable_extensible_kv_cache",
+    "enable_fault_tolerance",
+    "enable_lora",
+    "enable_prompt_embeds",
+    "enable_return_routed_experts",
+    "enable_sleep_mode",
+    "kv_offloading_size",
+    "kv_transfer_config",
+    "logits_processors",
+    "offload_group_size",
+    "prefix_match_unit",
+    "quantization",
+    "quantization_config",
+    "spec_method",
+    "spec_model",
+    "speculative_config",
+    "weight_transfer_config",
+)
+_SIZES = (
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "nnodes",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+    "tensor_parallel_size",
+    "ubatch_size",
+)
+_CHOICES = {
+    "convert": ("auto", "none"),
+    "distributed_executor_backend": (None, "uni", "mp"),
+    "kv_cache_dtype": ("auto",),
+    "runner": ("auto", "generate"),
+}
 
 
 def check_model(name: str, hf_config: Any) -> None:
@@ -39,12 +83,13 @@ def check_dtype(dtype: torch.dtype, device: Device) -> None:
 
 def refuse_quantization(method: str) -> NoReturn:
     raise OverlayError(
-        f"Quantization ({method}) is not supported yet. Serve an unquantized checkpoint, without "
-        "--quantization."
+        f"Quantization ({method}) is not supported yet. Serve an unquantized checkpoint."
     )
 
 
 def check_configuration(config: "VllmConfig", device: Device) -> None:
+    from vllm import envs
+
     model = config.model_config
     check_model(model.model, model.hf_config)
     check_dtype(model.dtype, device)
@@ -54,40 +99,30 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
             f"Sliding-window attention ({window} tokens) is not supported yet. Add "
             "--disable-sliding-window, which limits the context to the window."
         )
-    if flags := list(_unsupported_flags(config)):
-        raise OverlayError(f"Not supported yet: {', '.join(flags)}. Start without.")
+    # These can come from the environment, or from the model, where `check_flags` does not look.
+    _refuse_used(
+        {
+            f"--runner {model.runner_type}": model.runner_type != "generate",
+            "--data-parallel-size": config.parallel_config.data_parallel_size > 1,
+            "--attention-backend": config.attention_config.backend,
+            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        }
+    )
 
 
-def _unsupported_flags(config: "VllmConfig") -> Iterator[str]:
-    from vllm import envs
+def check_flags(arguments: Any) -> None:
+    """On vLLM's EngineArgs."""
+    used = {name: getattr(arguments, name) for name in _SWITCHES}
+    used |= {name: getattr(arguments, name) > 1 for name in _SIZES}
+    for name, supported in _CHOICES.items():
+        used[f"{name} {getattr(arguments, name)}"] = getattr(arguments, name) not in supported
+    _refuse_used({f"--{name.replace('_', '-')}": value for name, value in used.items()})
 
-    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
-    in_use = {
-        "--tensor-parallel-size": parallel.tensor_parallel_size > 1,
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
-        "--data-parallel-size": parallel.data_parallel_size > 1,
-        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        "--distributed-executor-backend ray": parallel.use_ray,
-        "--enable-dbo or --ubatch-size": parallel.use_ubatching,
-        "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-        f"--runner {model.runner_type}": model.runner_type != "generate",
-        "--enable-sleep-mode": model.enable_sleep_mode,
-        "--enable-prompt-embeds": model.enable_prompt_embeds,
-        "--logits-processors": model.logits_processors,
-        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype
-        not in ("auto", _short(model.dtype)),
-        "--kv-offloading-size": cache.kv_offloading_size,
-        "--kv-transfer-config": config.kv_transfer_config,
-        "--ec-transfer-config": config.ec_transfer_config,
-        "--weight-transfer-config": config.weight_transfer_config,
-        "--enable-lora": config.lora_config,
-        "--speculative-config": config.speculative_config,
-        "--attention-backend": config.attention_config.backend,
-        "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,
-        "--offload-group-size": config.offload_config.prefetch.offload_group_size,
-        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-    }
-    return (flag for flag, used in in_use.items() if used)
+
+def _refuse_used(flags: dict[str, Any]) -> None:
+    if used := [flag for flag, value in flags.items() if value]:
+        pronoun = "it" if len(used) == 1 else "them"
+        raise OverlayError(f"Not supported yet: {', '.join(used)}. Start without {pronoun}.")
 
 
 def _short(dtype: torch.dtype) -> str:

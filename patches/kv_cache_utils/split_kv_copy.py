@@ -36,8 +36,9 @@ PATCH = Patch(
     targets={"vllm.v1.worker.utils:copy_kv_cache_blocks_inplace": _copy_pairs},
     versions=">=0.34.0",
     reason=(
-        "The engine dies at the first prefix hit that ends inside a block: vLLM's block copy "
-        "expects one tensor a layer and views it as bytes, which an NZ tensor refuses."
+        "The engine dies when its scheduler asks for a block to be copied, as vLLM's own does for "
+        "hybrid models: the copy expects one tensor a layer and views it as bytes, which an NZ "
+        "tensor refuses."
     ),
     remove_when="vLLM copies blocks of a (K, V) pair, without viewing their storage as bytes.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "Every cache in vLLM's tree is one tensor."),

@@ -29,13 +29,13 @@ def _send(original: Callable[..., None]) -> Callable[..., None]:
 
 def _probe() -> Evidence:
     from vllm.config import DeviceConfig, VllmConfig
-    from vllm.v1.engine.utils import get_engine_zmq_addresses, launch_core_engines
+    from vllm.v1.engine.utils import EngineZmqAddresses, launch_core_engines
 
     from ascend_overlay.patches.probing import RefusingExecutor
 
     config = VllmConfig(device_config=DeviceConfig("cpu"))
     try:
-        with launch_core_engines(config, RefusingExecutor, False, get_engine_zmq_addresses(config)):
+        with launch_core_engines(config, RefusingExecutor, False, EngineZmqAddresses([], [])):
             pass
     except (RuntimeError, OverlayError) as error:
         return Evidence(RefusingExecutor.REASON not in str(error), f"the caller gets {error!r}")

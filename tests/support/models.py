@@ -68,10 +68,13 @@ def _reference(model):
 
 
 @torch.inference_mode()
+def reference_logits(model, tokens, last):
+    """For each of the `last` tokens, the logits that it was drawn from."""
+    return _reference(str(model))(torch.tensor([tokens[:-1]]), logits_to_keep=last).logits[0]
+
+
 def reference_logprobs(model, tokens, last):
-    """For each of the `last` tokens, the distribution that it was drawn from."""
-    logits = _reference(str(model))(torch.tensor([tokens[:-1]]), logits_to_keep=last).logits
-    return logits[0].log_softmax(-1)
+    return reference_logits(model, tokens, last).log_softmax(-1)
 
 
 def random_prompts(lengths, seed):

@@ -59,6 +59,13 @@ def generate(prompts, max_tokens, **options):
     return [_answer(output) for output in _llm.generate(inputs, params, use_tqdm=False)]
 
 
+def generate_whole(prompt, **options):
+    """vLLM's own RequestOutput."""
+    from vllm import SamplingParams
+
+    return _llm.generate(prompt, SamplingParams(**options), use_tqdm=False)[0]
+
+
 def _answer(output):
     (completion,) = output.outputs
     prompt, tokens = output.prompt_token_ids, list(completion.token_ids)

@@ -25,36 +25,36 @@ class Npu(Device):
     soc_versions: range
 
     def open(self, index: int) -> None:
-        if not torch.npu.is_available():
+        if not torch_npu.npu.is_available():
             raise OverlayError(
                 "torch_npu sees no Ascend card. Check `npu-smi info` and "
                 "ASCEND_RT_VISIBLE_DEVICES, or set ASCEND_OVERLAY_DEVICE to cpu or sim-310p."
             )
         self.torch_device = torch.device("npu", index)
-        torch.npu.set_device(self.torch_device)
+        torch_npu.npu.set_device(self.torch_device)
         if (soc := torch_npu.npu.get_soc_version()) not in self.soc_versions:
             raise OverlayError(
-                f"The card is a {torch.npu.get_device_name(index)} (SoC version {soc}), which is "
+                f"The card is a {torch_npu.npu.get_device_name(index)} (SoC version {soc}), which is "
                 f"not supported yet. Use an {self.name}, or set ASCEND_OVERLAY_DEVICE=cpu."
             )
-        torch.npu.set_compile_mode(jit_compile=False)
-        torch.npu.config.allow_internal_format = True
-        self._free_when_opened: int = torch.npu.mem_get_info()[0]
+        torch_npu.npu.set_compile_mode(jit_compile=False)
+        torch_npu.npu.config.allow_internal_format = True
+        self._free_when_opened: int = torch_npu.npu.mem_get_info()[0]
 
     def seed(self, seed: int) -> None:
-        torch.npu.manual_seed_all(seed)
+        torch_npu.npu.manual_seed_all(seed)
 
     def synchronize(self) -> None:
-        torch.npu.synchronize()
+        torch_npu.npu.synchronize()
 
     def memory(self) -> Memory:
-        torch.npu.synchronize()
-        torch.npu.empty_cache()
-        free, total = torch.npu.mem_get_info()
-        reserved = torch.npu.memory_reserved()
+        torch_npu.npu.synchronize()
+        torch_npu.npu.empty_cache()
+        free, total = torch_npu.npu.mem_get_info()
+        reserved = torch_npu.npu.memory_reserved()
         # The drop in free memory also counts what CANN took behind torch's back.
         held = max(self._free_when_opened - free, reserved)
-        return Memory(total, free, held, transient=torch.npu.max_memory_reserved() - reserved)
+        return Memory(total, free, held, transient=torch_npu.npu.max_memory_reserved() - reserved)
 
     def reset_peak_memory(self) -> None:
-        torch.npu.reset_peak_memory_stats()
+        torch_npu.npu.reset_peak_memory_stats()

@@ -5,6 +5,16 @@ from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
+def _check_flags_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from ascend_overlay.runner.support import check_flags
+
+        check_flags(self)
+        return original(self, *args, **kwargs)
+
+    return create_engine_config
+
+
 def _check_model_first(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_and_verify_dtype(model_id: str, config: Any, *args: Any, **kwargs: Any) -> Any:
         from ascend_overlay.runner.support import check_model
@@ -35,17 +45,20 @@ def _probe() -> Evidence:
 
 
 PATCH = Patch(
-    id="early-model-check",
+    id="early-refusals",
     family=Family.PLATFORM,
     kind=Kind.WRAP,
-    targets={"vllm.config.model:_get_and_verify_dtype": _check_model_first},
+    targets={
+        "vllm.engine.arg_utils:EngineArgs.create_engine_config": _check_flags_first,
+        "vllm.config.model:_get_and_verify_dtype": _check_model_first,
+    },
     versions=">=0.34.0",
     reason=(
-        "On the 310P, a model that vLLM bars from float16, such as Gemma, ends in a bare "
-        "IndexError before the platform can say that it is not supported."
+        "vLLM asks the platform last, so an unsupported flag or model fails somewhere deep inside "
+        "first. On the 310P a model that is barred from float16, such as Gemma, ends in a bare "
+        "IndexError."
     ),
-    remove_when="vLLM names the model when none of the platform's dtypes suits it.",
-    upstream=Upstream(UpstreamState.NOT_REPORTED, "No platform in vLLM's tree has float16 alone."),
+    remove_when="vLLM shows the platform its arguments and the model's config before it uses them.",
+    upstream=Upstream(UpstreamState.NOT_REPORTED, "The platform's hooks get finished configs."),
     probe=_probe,
-    indispensable=False,
 )

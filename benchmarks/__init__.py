@@ -1,0 +1,1 @@
+"""Timings, as ratios from one run. `make bench` runs them."""

@@ -1,0 +1,32 @@
+"""How long `list-patches` takes, beside a Python that does nothing."""
+
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+RUNS = 15
+TARGET_SECONDS = 0.5
+
+
+def median_seconds(*command: str | Path) -> float:
+    times = []
+    for _ in range(RUNS):
+        start = time.perf_counter()
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def main() -> None:
+    bare = median_seconds(sys.executable, "-c", "")
+    listing = median_seconds(Path(sys.executable).with_name("ascend-overlay"), "list-patches")
+    print(
+        f"list-patches: {listing:.2f} s (target: under {TARGET_SECONDS} s), "
+        f"{listing / bare:.0f} times a bare Python start; median of {RUNS}"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Every attention candidate against attention written out in full, over random batches."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ascend_overlay.devices import batch as batch_module
+from ascend_overlay.devices import plain_attention
+from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.confirmation import TOLERANCE, confirm_kernels, largest_error
+from ascend_overlay.devices.kernels import AttentionInputs
+from ascend_overlay.devices.trials import Trials
+from ascend_overlay.kv_cache.layer_cache import allocate_layer
+from ascend_overlay.runner.attention_step import AttentionStep
+from tests.devices.shapes import shape_for
+
+
+def _assert_all_agree(device, shape, role, query_lens, context_lens):
+    for candidate in device.candidates(shape)[role]:
+        outcome = Trials(device, shape).attention(candidate.kernel, query_lens, context_lens)
+        assert largest_error(outcome) <= TOLERANCE[shape.dtype], candidate.name
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("role", ["decode", "prefill", "chunked_prefill"])
+def test_random_batches(device, role, seed):
+    random = np.random.default_rng(seed)
+    kv_heads = int(random.integers(1, 4))
+    shape = shape_for(
+        device,
+        num_heads=kv_heads * int(random.integers(1, 4)),
+        num_kv_heads=kv_heads,
+        head_size=int(random.choice([16, 64, 80, 128])),
+        block_size=int(random.choice([16, 48, 128])),
+    )
+    contexts = (2 ** random.uniform(0, 9.5, random.integers(1, 9))).astype(int)
+    queries = {
+        "decode": np.ones_like(contexts),
+        "prefill": contexts,
+        "chunked_prefill": random.integers(1, contexts + 1),
+    }
+    _assert_all_agree(device, shape, role, queries[role].tolist(), contexts.tolist())
+
+
+def test_batches_that_take_several_calls(device, monkeypatch):
+    monkeypatch.setattr(batch_module, "MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr(plain_attention, "_MAX_GATHERED", 128 * 100)
+    if device.torch_type == "npu":
+        from ascend_overlay.devices.npu import attention_310p
+
+        monkeypatch.setattr(attention_310p, "_MAX_MASK_ELEMENTS", 48 * 112)
+    queries, contexts = [70, 2, 3, 33, 1, 40], [100, 2, 50, 40, 60, 60]
+    _assert_all_agree(device, shape_for(device), "chunked_prefill", queries, contexts)
+
+
+def test_more_requests_than_one_splitfuse_call_takes(npu):
+    shape = shape_for(npu, num_heads=1, num_kv_heads=1, head_size=16)
+    _assert_all_agree(npu, shape, "chunked_prefill", [2] * 2003, [3] * 2003)
+
+
+class _Operators(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **kwargs or {})
+
+
+def _decode(device, shape, contexts, stale=0.0):
+    """The output of one layer's decode step, and how many torch operators it took."""
+    count = len(contexts)
+    table = np.arange(count * 8, dtype=np.int32).reshape(count, 8)
+    batch = Batch(np.ones(count, int), np.array(contexts), table, shape.block_size)
+    cache = allocate_layer(device, shape, count * 8)
+    used = np.concatenate([128 * row + np.arange(n) for row, n in enumerate(contexts)])
+    query, key, rows = (
+        torch.ones(size, dtype=shape.dtype, device=device.torch_device)
+        for size in ((count, 4, 64), (count, 2, 64), (len(used), 128))
+    )
+    for blocks in cache:
+        device.write_slots(blocks.fill_(stale), device.upload(used, torch.int64), rows)
+    out = torch.zeros_like(query)
+    with _Operators() as operators:
+        step = AttentionStep(device, batch, batch.slots(batch.context_lens[:, None] - 1).ravel())
+        step.run(AttentionInputs(query, key, key, out, cache, 0.125))
+    return out.cpu().float(), operators.count
+
+
+def test_a_decode_step_does_not_loop_over_requests(cpu):
+    shape = shape_for(cpu)
+    cpu.kernels = confirm_kernels(cpu, shape).kernels
+    assert _decode(cpu, shape, range(65, 67))[1] == _decode(cpu, shape, range(65, 128))[1]
+
+
+def test_a_decode_step_is_one_kernel_on_the_310p(npu):
+    from ascend_overlay.simulator import counters
+
+    shape = shape_for(npu)
+    npu.kernels = confirm_kernels(npu, shape).kernels
+    counters.reset()
+    _decode(npu, shape, range(1, 128))
+    assert counters.snapshot()["launches"]["_npu_paged_attention"] == 1
+
+
+def test_stale_nan_beyond_the_context_is_never_read(device):
+    shape = shape_for(device)
+    device.kernels = confirm_kernels(device, shape).kernels
+    out, _ = _decode(device, shape, [1, 17, 60], stale=torch.nan)
+    torch.testing.assert_close(out, torch.ones_like(out))

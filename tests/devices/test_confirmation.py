@@ -1,0 +1,75 @@
+"""No kernel is used before it has agreed with the reference."""
+
+import pytest
+import torch
+
+from ascend_overlay.devices import plain
+from ascend_overlay.devices.confirmation import confirm_kernels
+from ascend_overlay.errors import OverlayError
+from tests.devices.shapes import shape_for
+
+BEST = {
+    "linear": "nz_matmul",
+    "rms_norm": "npu_rms_norm",
+    "add_rms_norm": "npu_add_rms_norm",
+    "swiglu": "npu_swiglu",
+    "rotary": "npu_apply_rotary_pos_emb",
+    "write_cache": "_npu_reshape_and_cache",
+    "decode": "_npu_paged_attention",
+    "prefill": "_npu_flash_attention_v3",
+    "chunked_prefill": "_npu_paged_attention_splitfuse_v2",
+}
+NEXT = {"prefill": "_npu_flash_attention", "chunked_prefill": "_npu_paged_attention_splitfuse"}
+OPERATOR_ROLES = [role for role in BEST if role != "linear"]
+
+
+def test_a_sound_card_gets_its_best_kernels(npu):
+    confirmed = confirm_kernels(npu, shape_for(npu))
+    assert (confirmed.names, confirmed.warnings) == (BEST, [])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_host_confirms_each_of_its_dtypes(cpu, dtype):
+    assert confirm_kernels(cpu, shape_for(cpu, dtype=dtype)).warnings == []
+
+
+def _assert_gave_way(npu, role, fault):
+    confirmed = confirm_kernels(npu, shape_for(npu))
+    assert confirmed.names == BEST | {role: NEXT.get(role, "torch")}
+    (warning,) = confirmed.warnings
+    assert f"{BEST[role]} {fault}" in warning
+
+
+@pytest.mark.parametrize("role", OPERATOR_ROLES)
+def test_a_kernel_that_raises_gives_way(npu, change_settings, role):
+    change_settings(missing_ops=frozenset([BEST[role]]))
+    _assert_gave_way(npu, role, "raised")
+
+
+@pytest.mark.parametrize("role", OPERATOR_ROLES)
+def test_a_kernel_that_is_absent_gives_way(npu, torch_npu, monkeypatch, role):
+    monkeypatch.delattr(torch_npu, BEST[role])
+    _assert_gave_way(npu, role, "raised AttributeError")
+
+
+@pytest.mark.parametrize("role", OPERATOR_ROLES)
+def test_a_kernel_that_is_slightly_wrong_gives_way(npu, torch_npu, monkeypatch, role):
+    sound = getattr(torch_npu, BEST[role])
+
+    def wrong(*args, **kwargs):
+        if "scale_value" in kwargs:
+            return sound(**kwargs | {"scale_value": kwargs["scale_value"] * 1.05})
+        if role == "write_cache":
+            return sound(**kwargs | {"value": kwargs["value"] * 1.05})
+        position = {"rms_norm": 1, "add_rms_norm": 2, "swiglu": 0, "rotary": 3}[role]
+        return sound(*(arg * 1.05 if i == position else arg for i, arg in enumerate(args)))
+
+    monkeypatch.setattr(torch_npu, BEST[role], wrong)
+    _assert_gave_way(npu, role, "is off by")
+
+
+def test_with_no_kernel_left_start_up_stops(npu, change_settings, monkeypatch):
+    change_settings(missing_ops=frozenset(["npu_swiglu"]))
+    monkeypatch.setattr(plain, "swiglu", lambda x: x.chunk(2, -1)[0] * torch.nan)
+    with pytest.raises(OverlayError, match=r"No swiglu kernel.*npu_swiglu raised.*torch is off"):
+        confirm_kernels(npu, shape_for(npu))

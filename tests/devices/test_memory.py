@@ -1,0 +1,46 @@
+import pytest
+
+from ascend_overlay.devices.host_memory import host_memory
+from ascend_overlay.devices.interface import Memory
+from ascend_overlay.runner.memory import MemoryFlags, cache_budget
+
+GIB = 2**30
+DEFAULTS = MemoryFlags(None, 0.9, utilization_given=False)
+
+
+def _memory(free=16):
+    return Memory(total=20 * GIB, free=free * GIB, held=4 * GIB, transient=GIB)
+
+
+def test_a_card_gives_its_share_less_model_step_and_reserve(npu):
+    assert cache_budget(npu, _memory(), DEFAULTS) == (18 - 4 - 1 - 2) * GIB
+
+
+def test_memory_that_others_hold_is_not_promised(npu):
+    assert cache_budget(npu, _memory(free=5), DEFAULTS) == (5 - 1 - 2) * GIB
+
+
+def test_the_host_is_capped_unless_a_flag_says_otherwise(cpu):
+    assert cache_budget(cpu, _memory(), DEFAULTS) == 4 * GIB
+    assert cache_budget(cpu, _memory(free=3), DEFAULTS) == 2 * GIB
+    assert cache_budget(cpu, _memory(), MemoryFlags(None, 0.75, True)) == (15 - 4 - 1) * GIB
+    assert cache_budget(cpu, _memory(), MemoryFlags(9 * GIB, 0.9, False)) == 9 * GIB
+
+
+@pytest.mark.parametrize(
+    ("files", "cache"),
+    [
+        (("memory.max", "memory.current", "memory.stat"), "inactive_file"),
+        (
+            ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+            "total_inactive_file",
+        ),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, files, cache):
+    (tmp_path / "memory").mkdir()
+    for name, text in zip(files, ("1000\n", "700\n", f"anon 1\n{cache} 200\n"), strict=True):
+        (tmp_path / name).write_text(text)
+    assert host_memory(tmp_path)[:2] == (1000, 500)
+    (tmp_path / files[0]).write_text("max\n")
+    assert host_memory(tmp_path).total > GIB

@@ -1,0 +1,47 @@
+"""The patches themselves: their index, their listing and their probes."""
+
+from importlib import metadata
+
+import pytest
+
+from ascend_overlay.patches import INDEX
+from ascend_overlay.patching.index import find, load_index
+from ascend_overlay.version_gates.records import release_of, supported_releases
+from tests.support.processes import ROOT, child, command, overlay_on
+
+RELEASE = release_of(metadata.version("vllm"))
+
+
+def test_the_index_and_the_folders_agree():
+    files = {path for path in (ROOT / "patches").glob("*/*.py") if path.stem != "__init__"}
+    assert sorted(INDEX) == sorted(f"{path.parent.name}.{path.stem}" for path in files)
+    names = [f"{patch.family}.{patch.id}".replace("-", "_") for patch in load_index()]
+    assert names == list(INDEX)
+
+
+def test_every_patch_covers_a_supported_release():
+    assert [p.id for p in load_index() if not any(map(p.covers, supported_releases()))] == []
+
+
+def test_patches_md_is_current():
+    listing = command("list-patches", "--markdown").stdout
+    assert (ROOT / "PATCHES.md").read_text() == listing, "run `make generate`"
+
+
+def _probe(patch_id):
+    return find(load_index(), patch_id).probe()
+
+
+@pytest.fixture(scope="module", params=["stock", "patched"])
+def vllm(request):
+    with child(overlay_on() if request.param == "patched" else {}) as call:
+        yield request.param, call
+
+
+@pytest.mark.serving
+@pytest.mark.parametrize("patch_id", [patch.id for patch in load_index() if patch.covers(RELEASE)])
+def test_the_probe_sees_the_fault_on_stock_vllm_and_not_once_patched(vllm, patch_id):
+    state, call = vllm
+    evidence = call(_probe, patch_id)
+    assert evidence.detail
+    assert evidence.needed == (state == "stock"), evidence.detail

@@ -1,0 +1,120 @@
+"""The Patch record and the machinery that applies it, on small modules made for the purpose."""
+
+import importlib
+import sys
+import textwrap
+
+import pytest
+
+from ascend_overlay import hook
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.apply import Patcher
+from ascend_overlay.patching.index import select
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+
+def make_patch(targets, **changes):
+    fields = {
+        "id": "example",
+        "family": Family.PLATFORM,
+        "kind": Kind.WRAP,
+        "versions": ">=1",
+        "reason": "A reason.",
+        "remove_when": "A condition.",
+        "upstream": Upstream(UpstreamState.NOT_REPORTED, "A detail."),
+        "probe": lambda: Evidence(True, "evidence"),
+    }
+    return Patch(targets=targets, **fields | changes)
+
+
+def plus_one(original):
+    return lambda *args: original(*args) + 1
+
+
+@pytest.fixture
+def write_modules(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(hook, "_after", {})
+
+    def write(**modules):
+        for name, code in modules.items():
+            (tmp_path / f"{name}.py").write_text(textwrap.dedent(code))
+        importlib.invalidate_caches()
+
+    yield write
+    for path in tmp_path.glob("*.py"):
+        sys.modules.pop(path.stem, None)
+
+
+@pytest.mark.parametrize("imported_before", [False, True])
+def test_importers_by_value_are_reached_even_in_a_cycle(write_modules, imported_before):
+    write_modules(
+        owner="def f(): return 1\nFLAG = True\nimport user",
+        user="from owner import FLAG, f, f as alias\nOTHER = True",
+    )
+    if imported_before:
+        importlib.import_module("owner")
+    patcher = Patcher([make_patch({"owner:f": plus_one, "owner:FLAG": lambda _: False})])
+    patcher.arm()
+    patcher.arm()
+    assert bool(patcher.applied()) == imported_before
+    owner, user = importlib.import_module("owner"), importlib.import_module("user")
+    assert (owner.f(), user.f(), user.alias()) == (2, 2, 2)
+    assert (user.FLAG, user.OTHER) == (False, True)
+    assert patcher.applied() == patcher.patches
+    assert type(owner.__spec__.loader).__name__ == "SourceFileLoader"
+    assert importlib.reload(owner).f() == 2
+
+
+def test_each_kind_of_method_keeps_its_binding(write_modules):
+    write_modules(
+        owner="""
+        class C:
+            def plain(self): return 1
+            @staticmethod
+            def static(): return 1
+            @classmethod
+            def of_class(cls): return 1
+        """
+    )
+    names = "plain", "static", "of_class"
+    Patcher([make_patch({f"owner:C.{name}": plus_one for name in names})]).arm()
+    instance = importlib.import_module("owner").C()
+    assert [getattr(instance, name)() for name in names] == [2, 2, 2]
+
+
+def test_a_patch_that_cannot_apply_stops_the_import_every_time(write_modules):
+    write_modules(owner="def f(): return 1")
+    patcher = Patcher([make_patch({"owner:f": plus_one, "owner:gone": plus_one})])
+    patcher.arm()
+    for attempt in (lambda: importlib.import_module("owner"), patcher.apply_all) * 2:
+        with pytest.raises(OverlayError, match="Patch example cannot be applied to owner:gone"):
+            attempt()
+        assert "owner" not in sys.modules
+        assert patcher.applied() == []
+
+
+def test_one_target_has_one_owner_on_a_release():
+    old = make_patch({"owner:f": plus_one}, id="old", versions="<3")
+    new = make_patch({"owner:f": plus_one}, id="new", versions=">=2")
+    assert select([old, new], "3.0.0", skip=()) == [new]
+    with pytest.raises(OverlayError, match="old and new both change owner:f"):
+        select([old, new], "2.0.0", skip=())
+
+
+@pytest.mark.parametrize(
+    ("targets", "changes", "expected"),
+    [
+        ({}, {}, "targets empty"),
+        ({"a:b": plus_one}, {"reason": " "}, "reason empty"),
+        ({"a:b": plus_one}, {"upstream": Upstream(UpstreamState.REPORTED, "")}, "upstream empty"),
+        ({"a:b": plus_one}, {"id": "Not_an_id"}, "lower-case"),
+        ({"a:b": plus_one}, {"versions": "new"}, "Invalid specifier"),
+        ({"a:b": plus_one}, {"kind": Kind.REGISTER}, "end in"),
+        ({"a.b": plus_one}, {}, "module:qualname"),
+    ],
+)
+def test_a_patch_must_describe_itself(targets, changes, expected):
+    with pytest.raises(ValueError, match=expected):
+        make_patch(targets, **changes)

@@ -1,0 +1,58 @@
+"""A request whose logits overflow fails alone, and says why."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import offline
+from tests.support.agreement import assert_agrees
+from tests.support.models import random_prompts, tiny_model
+from tests.support.processes import overlay_on
+from tests.support.server import serve
+
+pytestmark = pytest.mark.serving
+
+POISON = 7
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Sound in float32. In float16, one token's embedding is infinite."""
+    tiny = tiny_model("qwen3")
+    with torch.no_grad():
+        tiny.model.embed_tokens.weight[POISON, 0] = 1e6
+        tiny.lm_head.weight[POISON] = 0  # never drawn
+    folder = tmp_path_factory.mktemp("overflowing")
+    tiny.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim-310p"])
+def test_neighbours_and_successors_are_unharmed(driver, model, device):
+    shared, other = random_prompts([140, 30], seed=0)
+    # So few blocks that those full of NaN are used again.
+    options = {"dtype": "float16", "block_size": 16, "num_gpu_blocks_override": 16}
+    with offline.engine(driver(device), model, max_model_len=200, **options) as call:
+        failed, neighbour = call(offline.generate, [[*shared, POISON], other], 6)
+        (sampled,) = call(offline.generate, [[POISON, 20]], 4, temperature=1, top_p=0.5, top_k=9)
+        (scored,) = call(offline.generate, [[20, POISON, 21]], 1, prompt_logprobs=1)
+        successors = call(offline.generate, [shared, *random_prompts([3, 21], seed=1)], 6)
+
+    for answer in failed, sampled, scored:
+        assert (answer.finish_reason, answer.tokens) == ("error", [])
+    assert [answer.finish_reason for answer in (neighbour, *successors)] == ["length"] * 4
+    assert successors[0].cached_tokens == 0
+    assert_agrees(model, [neighbour, *successors], exact=False)
+
+
+def test_the_client_is_told_of_float16_overflow(model, tmp_path):
+    flags = "--skip-tokenizer-init", "--max-model-len=64", "--kv-cache-memory-bytes=4M"
+    with serve(model, *flags, env=overlay_on("sim-310p"), folder=tmp_path) as server:
+        whole = server.post("completions", prompt=[20, POISON])
+        stream = server.post("completions", prompt=[20, POISON], stream=True)
+        first_event = json.loads(next(stream.iter_lines()).removeprefix(b"data: "))
+        assert len(server.complete([20, 21], max_tokens=3, ignore_eos=True)["token_ids"]) == 3
+    assert whole.status_code == 500
+    assert "float16 overflow" in whole.json()["error"]["message"]
+    assert "float16 overflow" in first_event["error"]["message"]

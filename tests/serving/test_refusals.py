@@ -1,0 +1,108 @@
+"""What cannot be served is refused at start-up, by name."""
+
+import json
+
+import pytest
+from transformers import AutoConfig
+
+from ascend_overlay.errors import OverlayError
+from tests.support import offline
+from tests.support.models import tiny_config
+from tests.support.processes import BIN, overlay_on, refusal, run
+
+pytestmark = pytest.mark.serving
+
+QWEN3 = ["Qwen3ForCausalLM"]
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+
+
+def _refused(driver, model, expected, **options):
+    with pytest.raises(OverlayError, match=expected):
+        driver("sim-310p")(offline.start, str(model), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"block_size": 24}, "--block-size 24 at head size 128.*one of 16, 32, .*128"),
+        ({"block_size": 256}, "--block-size 256"),
+        ({"dtype": "bfloat16"}, "310P cannot compute in bfloat16.*use float16"),
+        ({"dtype": "float32"}, "310P cannot compute in float32"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"kv_cache_dtype": "bfloat16"}, "--kv-cache-dtype bfloat16"),
+        ({"quantization": "fp8"}, "--quantization"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ({"prefix_match_unit": 16}, "--prefix-match-unit"),
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"speculative_config": NGRAM}, "--speculative-config"),
+        ({"kv_transfer_config": CONNECTOR}, "--kv-transfer-config"),
+        ({"kv_offloading_size": 1}, "--kv-offloading-size"),
+        ({"runner": "pooling"}, "--runner pooling"),
+        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
+        ({"distributed_executor_backend": "ray"}, "--distributed-executor-backend ray"),
+        ({"enable_return_routed_experts": True}, "--enable-return-routed-experts"),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_flags(driver, checkpoint, options, expected):
+    _refused(driver, checkpoint("qwen3"), expected, **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "expected"),
+    [
+        ({"head_dim": 72}, {}, "head size is 72.*multiples of 16"),
+        ({"head_dim": 512}, {}, "head size is 512.*up to 256"),
+        ({"head_dim": 256}, {"block_size": 128}, "--block-size 128 at head size 256.* 48, 64"),
+        ({"num_attention_heads": 256}, {}, "256 attention heads of size 128.*takes 128"),
+        (
+            {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1},
+            {},
+            "Sliding-window.*--disable-sliding-window",
+        ),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, r"Quantization \(awq\)"),
+        ({"is_causal": False}, {}, "not supported yet"),
+    ],
+)
+def test_model_shapes(driver, tmp_path, changes, options, expected):
+    tiny_config("qwen3", architectures=QWEN3, **changes).save_pretrained(tmp_path)
+    _refused(driver, tmp_path, expected, **options)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture"),
+    [("gemma2", "Gemma2ForCausalLM"), ("qwen3_moe", "Qwen3MoeForCausalLM"), ("qwen3", "Nonesuch")],
+)
+def test_other_architectures(driver, tmp_path, model_type, architecture):
+    config = AutoConfig.for_model(model_type, architectures=[architecture], dtype="bfloat16")
+    config.save_pretrained(tmp_path)
+    _refused(driver, tmp_path, f"is a {architecture}, which is not supported yet.*Qwen3")
+
+
+def test_a_modelslim_export_is_not_read_as_floats(driver, tmp_path):
+    tiny_config("qwen3", architectures=QWEN3).save_pretrained(tmp_path)
+    (tmp_path / "quant_model_description.json").write_text(json.dumps({"lm_head.weight": "FLOAT"}))
+    _refused(driver, tmp_path, r"Quantization \(ModelSlim\)")
+
+
+def test_a_worker_with_other_patches_than_its_driver(driver, checkpoint):
+    drivers = {"additional_config": {"ascend_overlay": {"patches": "host-ops"}}}
+    _refused(driver, checkpoint("qwen3"), "differs from its driver.*'host-ops' there", **drivers)
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"),
+    [
+        pytest.param("--block-size=24", "cannot take --block-size 24", id="front-end"),
+        pytest.param("--kv-cache-memory-bytes=9G", "Lower or drop the flag", id="spawned-engine"),
+    ],
+)
+def test_vllm_serve_prints_one_message_and_no_traceback(checkpoint, flag, expected):
+    flags = "--host=127.0.0.1", "--port=0", "--skip-tokenizer-init", "--max-model-len=64", flag
+    result = run(BIN / "vllm", "serve", checkpoint("qwen3"), *flags, env=overlay_on("sim-310p"))
+    assert expected in refusal(result)
