@@ -28,12 +28,11 @@ def _send(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _probe() -> Evidence:
-    from vllm.config import DeviceConfig, VllmConfig
     from vllm.v1.engine.utils import EngineZmqAddresses, launch_core_engines
 
-    from ascend_overlay.patches.probing import RefusingExecutor
+    from ascend_overlay.patches.probing import RefusingExecutor, tiny_config
 
-    config = VllmConfig(device_config=DeviceConfig("cpu"))
+    config = tiny_config()
     try:
         with launch_core_engines(config, RefusingExecutor, False, EngineZmqAddresses([], [])):
             pass

@@ -34,8 +34,8 @@ class Npu(Device):
         torch_npu.npu.set_device(self.torch_device)
         if (soc := torch_npu.npu.get_soc_version()) not in self.soc_versions:
             raise OverlayError(
-                f"The card is a {torch_npu.npu.get_device_name(index)} (SoC version {soc}), which is "
-                f"not supported yet. Use an {self.name}, or set ASCEND_OVERLAY_DEVICE=cpu."
+                f"The card is a {torch_npu.npu.get_device_name(index)} (SoC version {soc}), which "
+                f"is not supported yet. Use an {self.name}, or set ASCEND_OVERLAY_DEVICE=cpu."
             )
         torch_npu.npu.set_compile_mode(jit_compile=False)
         torch_npu.npu.config.allow_internal_format = True
