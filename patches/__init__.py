@@ -9,6 +9,7 @@ INDEX = (
     "platform.host_empty_cache",
     "platform.early_refusals",
     "platform.startup_refusals",
+    "platform.ray_on_host",
     "runner_310p.host_ops",
     "runner_310p.non_finite_logits",
     "runner_310p.norm_kernels",
