@@ -11,6 +11,7 @@ from ascend_overlay.errors import OverlayError, hide_tracebacks
 from ascend_overlay.patching.apply import Patcher
 from ascend_overlay.patching.index import load_index, select
 from ascend_overlay.settings import Settings, is_switched_on, read_settings
+from ascend_overlay.torch_npu_loading import early_patches
 from ascend_overlay.version_gates.gate import Admission, admit
 from ascend_overlay.version_gates.source import Folder
 
@@ -22,11 +23,11 @@ class Overlay:
     patcher: Patcher
 
     def identity(self) -> dict[str, str]:
-        """What every process of one server must agree on."""
+        """What every process of one server must agree on. Hosts may differ in their torch builds."""
         return {
             "overlay": __version__,
             "vllm": self.admission.version,
-            "patches": ",".join(patch.id for patch in self.patcher.patches),
+            "patches": ",".join(patch.id for patch in self.patcher.patches if not patch.only_if),
         }
 
 
@@ -60,4 +61,6 @@ def _prepare(vllm_parent: Path) -> Overlay:
     admission = admit(Folder(vllm_parent), index, settings.assume_vllm)
     if admission.warning:
         warnings.warn(f"ascend-overlay: {admission.warning}", RuntimeWarning, stacklevel=1)
-    return Overlay(settings, admission, Patcher(select(index, admission.release, settings.skip)))
+    patches = select(index, admission.release, settings.skip)
+    early_patches.prepare()
+    return Overlay(settings, admission, Patcher(patches, early_patches.APPLIED))

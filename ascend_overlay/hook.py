@@ -1,4 +1,4 @@
-"""Waits for vLLM to be imported, then switches the overlay on.
+"""Waits for vLLM to be imported, then switches the overlay on. A few patches need only torch.
 
 `ascend_overlay.pth` runs this in every Python that has ASCEND_OVERLAY set, so it loads nothing
 that the interpreter has not loaded already. That rules out wrapt's post-import hooks, which also
@@ -18,12 +18,16 @@ if TYPE_CHECKING:
 
 _before: "dict[str, Callback]" = {}
 _after: "dict[str, Callback]" = {}
+_before_loading: "dict[str, Callable[[ModuleSpec], None]]" = {}
 
 
 def install() -> None:
     """Switch the overlay on when vLLM is imported, or now if it has been. Safe to repeat."""
     _before["vllm"] = _activate
+    _before["torch"] = _prepare_for_torch
     _install_finder()
+    if "torch" in sys.modules:
+        _prepare_for_torch(sys.modules["torch"])
     if "vllm" in sys.modules:
         _activate(sys.modules["vllm"])
 
@@ -32,6 +36,18 @@ def after_import(name: str, callback: "Callback") -> None:
     """Call `callback` whenever module `name` has run. If it raises, that import fails."""
     _after[name] = callback
     _install_finder()
+
+
+def before_loading(name: str, callback: "Callable[[ModuleSpec], None]") -> None:
+    """Call `callback` before module `name` is created, which is when a C++ one is loaded."""
+    _before_loading[name] = callback
+    _install_finder()
+
+
+def _prepare_for_torch(torch: "ModuleType") -> None:
+    from ascend_overlay.torch_npu_loading import prepare
+
+    prepare()
 
 
 def _activate(vllm: "ModuleType") -> None:
@@ -53,7 +69,9 @@ class _Finder:
         cls, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
         # Other hooks of this kind search sys.meta_path too, and so come back here.
-        if name in cls.searching or (name not in _before and name not in _after):
+        if name in cls.searching or not (
+            name in _before or name in _after or name in _before_loading
+        ):
             return None
         cls.searching.add(name)
         try:
@@ -76,6 +94,11 @@ class _Loader:
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
+
+    def create_module(self, spec: "ModuleSpec") -> "Any":
+        if spec.name in _before_loading:
+            _before_loading[spec.name](spec)
+        return self._loader.create_module(spec)
 
     def exec_module(self, module: "ModuleType") -> None:
         assert module.__spec__ is not None

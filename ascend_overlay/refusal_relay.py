@@ -34,8 +34,11 @@ def sending() -> Iterator[None]:
     """Around a child's start-up. With nobody receiving, the error takes its usual course."""
     try:
         yield
-    except OverlayError as error:
+    except Exception as error:
         if not (path := Path(os.environ.get(_VARIABLE, ""))).is_file():
             raise
-        path.write_bytes(str(error).encode())
+        if isinstance(error, OverlayError):
+            path.write_bytes(str(error).encode())
+        elif not path.stat().st_size:  # otherwise it follows from a worker's refusal
+            raise
         raise SystemExit(1) from None

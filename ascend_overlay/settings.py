@@ -11,11 +11,11 @@ SWITCH = "ASCEND_OVERLAY"
 DEVICE = "ASCEND_OVERLAY_DEVICE"
 SKIP = "ASCEND_OVERLAY_SKIP"
 ASSUME_VLLM = "ASCEND_OVERLAY_ASSUME_VLLM"
-_SUFFIXES = ("DEVICE", "SKIP", "ASSUME_VLLM", "SIM_MEMORY_GIB", "SIM_MISSING_OPS")
+_SUFFIXES = ("DEVICE", "SKIP", "ASSUME_VLLM", "SIM_MEMORY_GIB", "SIM_MISSING_OPS", "SIM_WRONG_OPS")
 
 ON = ("1", "true", "yes", "on")
 OFF = ("", "0", "false", "no", "off")  # ascend_overlay.pth repeats these
-DEVICES = ("auto", "npu", "cpu", "sim-310p")
+DEVICES = ("auto", "npu", "cpu", "sim-310p", "sim-a2")
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ def _read_device(environ: Mapping[str, str]) -> str:
     device = environ.get(DEVICE, "").strip().lower() or "auto"
     if device in DEVICES:
         return device
-    problem = (
-        "is not supported yet." if device == "sim-a2" else f"is unknown.{nearest(device, DEVICES)}"
+    raise OverlayError(
+        f"{DEVICE}={environ[DEVICE]!r} is unknown.{nearest(device, DEVICES)} "
+        f"Use one of {', '.join(DEVICES)}."
     )
-    raise OverlayError(f"{DEVICE}={environ[DEVICE]!r} {problem} Use one of {', '.join(DEVICES)}.")
 
 
 def _refuse_mistyped_names(environ: Mapping[str, str]) -> None:

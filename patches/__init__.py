@@ -3,8 +3,16 @@
 Loading a patch's file must import neither torch nor vLLM. Its functions do that when called.
 """
 
+# Armed when torch is imported, which may be before vLLM is, or without it.
+EARLY = (
+    "platform.torch_npu_autoload",
+    "platform.torch_npu_allocator_keys",
+    "platform.transformers_npu_check",
+)
+
 INDEX = (
     "platform.platform_plugin",
+    *EARLY,
     "platform.no_triton",
     "platform.host_empty_cache",
     "platform.early_refusals",

@@ -9,6 +9,7 @@ from importlib import metadata
 
 import pytest
 
+from ascend_overlay.version_gates.records import load_record, supported_releases
 from tests.support.models import SMOLLM2
 from tests.support.processes import BIN, ROOT, overlay_on, succeed
 from tests.support.server import serve
@@ -88,3 +89,14 @@ def test_list_patches_works_with_no_vllm_installed(sources, tmp_path):
     as_json = json.loads(succeed(*listing, "--json", **options))
     assert as_json["vllm"] is None
     assert {patch["status"] for patch in as_json["patches"]} == {"no-vllm"}
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("release", supported_releases())
+def test_vllm_resolves_with_the_npu_extra(sources, tmp_path, release, machine):
+    (tmp_path / "wanted.in").write_text(f"vllm=={release}\n{sources['wheel']}[npu]\n")
+    target = "--python-platform", f"{machine}-manylinux_2_34", "--python", sys.executable
+    pins = succeed(BIN / "uv", "pip", "compile", "wanted.in", *target, cwd=tmp_path).split()
+    record = load_record(release)
+    assert f"torch=={record.torch}" in pins
+    assert any(pin.startswith(f"torch-npu=={record.torch_npu}") for pin in pins)

@@ -28,7 +28,7 @@ class _Situation:
     def status(self, patch: Patch) -> str:
         if self.release is None:
             return "unsupported-vllm" if self.refusal else "no-vllm"
-        if not patch.covers(self.release):
+        if not patch.covers(self.release) or not patch.fits_installation():
             return "not-needed"
         return "skipped" if patch.id in self.skip else "applies"
 

@@ -27,6 +27,10 @@ class Cpu(Device):
     torch_type = "cpu"
     dispatch_key = "CPU"
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    auto_dtypes = (torch.float32,)
+    collective_backend = "gloo"
+    ray_resource = "CPU"
+    memory_is_shared = True
     workspace_share = 0.0
     default_cache_limit = 4 * 2**30  # the host's memory is not ours alone
 
@@ -62,9 +66,3 @@ class Cpu(Device):
         # Left untouched, so that the system commits pages only as they fill.
         size = (num_blocks, shape.block_size, shape.num_kv_heads * shape.head_size)
         return torch.empty(size, dtype=shape.dtype, device="cpu")
-
-    def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
-        return blocks.flatten(0, 1).index_select(0, slots)
-
-    def write_slots(self, blocks: Tensor, slots: Tensor, rows: Tensor) -> None:
-        blocks.flatten(0, 1).index_copy_(0, slots, rows)

@@ -24,9 +24,17 @@ class Device(ABC):
     name: str  # for messages
     torch_type: str
     dispatch_key: str
-    dtypes: Sequence[torch.dtype]  # the first is what `--dtype auto` gives
+    dtypes: Sequence[torch.dtype]
+    auto_dtypes: Sequence[torch.dtype]  # `--dtype auto` turns any other into the first of these
     workspace_share: float  # of total memory, kept free for what profiling cannot see
     default_cache_limit: int | None  # in bytes, when no memory flag is given
+
+    # For several workers.
+    collective_backend: str
+    ray_resource: str
+    has_all_collectives = True
+    memory_is_shared = False  # between the workers of one host
+    visibility_variable = ""
 
     torch_device: torch.device  # set by `open`
     kernels: Kernels  # set by the worker, once confirmed
@@ -64,13 +72,14 @@ class Device(ABC):
     def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
         """One layer's K or V, with blocks along the first dimension."""
 
-    @abstractmethod
+    # These two assume that the second dimension of `blocks` is the slot within a block.
+
     def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
         """One row of all heads for each int64 slot, by plain indexing."""
+        return blocks.flatten(2).flatten(0, 1).index_select(0, slots)
 
-    @abstractmethod
     def write_slots(self, blocks: Tensor, slots: Tensor, rows: Tensor) -> None:
-        """The reverse of `read_slots`."""
+        blocks.flatten(2).flatten(0, 1).index_copy_(0, slots, rows)
 
     def upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
         """A copy on the device, converted on the host."""

@@ -55,6 +55,7 @@ class Candidate(NamedTuple):
 
     name: str
     kernel: Any
+    documented: bool = True  # False for sizes on which the maker is silent: the trial decides
 
 
 @dataclass(frozen=True)
@@ -76,3 +77,4 @@ class Kernels:
 
 
 MAX_PREFILL_LEN = 2048  # bounds the square mask that a prefill kernel may need
+MAX_REQUESTS = 2000  # in one batch; the lowest of any attention operator's limits

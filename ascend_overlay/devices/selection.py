@@ -9,8 +9,12 @@ from typing import NamedTuple
 from ascend_overlay import simulator
 from ascend_overlay.devices.cpu import Cpu
 from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.npu.detection import chip_of, detect_card
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.settings import DEVICE, read_settings
+
+# Saves the engine and each worker from asking again. A worker still checks its own card.
+_DETECTED = "_ASCEND_OVERLAY_CHIP"
 
 
 class Selection(NamedTuple):
@@ -28,15 +32,16 @@ def current_selection() -> Selection:
     if choice == "cpu":
         return Selection(Cpu(), choice)
     if choice.startswith("sim-"):
+        chip = choice.removeprefix("sim-")
         try:
-            simulator.install(choice.removeprefix("sim-"))
+            simulator.install(chip)
         except ValueError as error:
             raise OverlayError(str(error)) from None
-        return Selection(_npu(f"{DEVICE}={choice}"), f"{choice} (simulated, no card)")
+        return Selection(_npu(chip), f"{choice} (simulated, no card)")
     sign = f"{DEVICE}=npu" if choice == "npu" else _sign_of_ascend()
     if sign is None:
         return Selection(Cpu(), "cpu (no Ascend device found)")
-    device = _npu(sign)
+    device = _npu(_detect_chip(sign))
     return Selection(device, f"npu ({device.name})")
 
 
@@ -48,13 +53,18 @@ def _sign_of_ascend() -> str | None:
     return "torch-npu is installed" if find_spec("torch_npu") else None
 
 
-def _npu(why: str) -> Device:
-    try:
-        from ascend_overlay.devices.npu.ascend_310p import Ascend310P
-    except (ImportError, OSError, RuntimeError) as error:
-        raise OverlayError(
-            f"An NPU is expected ({why}), but torch_npu does not load: {error}. Install "
-            "'ascend-overlay[npu]' and source CANN's set_env.sh, or, to do without a card, set "
-            f"{DEVICE} to cpu or sim-310p."
-        ) from error
-    return Ascend310P()
+def _detect_chip(why: str) -> str:
+    if _DETECTED not in os.environ:
+        try:
+            card = detect_card()
+        except OverlayError as error:
+            raise OverlayError(f"An NPU is expected ({why}). {error}") from None
+        os.environ[_DETECTED] = chip_of(card.soc_version, card.name)
+    return os.environ[_DETECTED]
+
+
+def _npu(chip: str) -> Device:
+    from ascend_overlay.devices.npu.ascend_310p import Ascend310P
+    from ascend_overlay.devices.npu.ascend_a2 import AscendA2
+
+    return Ascend310P() if chip == Ascend310P.chip else AscendA2()

@@ -1,4 +1,4 @@
-"""Applies each patch as soon as its target's module has run."""
+"""Applies each patch as soon as its target's module has run, or just before it is loaded."""
 
 import functools
 import inspect
@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -17,23 +18,34 @@ from ascend_overlay.patching.record import Kind, Patch, Target
 
 
 class Patcher:
-    def __init__(self, patches: Sequence[Patch]) -> None:
+    def __init__(self, patches: Sequence[Patch], applied: set[str] | None = None) -> None:
+        """`applied` holds the targets that are in place, where another Patcher came first."""
         self.patches = patches
+        self._preceding: dict[str, tuple[Patch, str]] = {}
         self._by_module: dict[str, list[tuple[Patch, str]]] = defaultdict(list)
         for patch in patches:
             for target in patch.targets:
-                self._by_module[Target.parse(target).module].append((patch, target))
-        self._applied: set[str] = set()
+                module, qualname, _ = Target.parse(target)
+                if patch.kind is Kind.PRECEDE:
+                    self._preceding[f"{module}.{qualname}"] = patch, target
+                else:
+                    self._by_module[module].append((patch, target))
+        self._applied = set() if applied is None else applied
 
     def arm(self) -> None:
         """Patch the modules that are loaded, and watch for the rest. Safe to repeat."""
+        for name in self._preceding:
+            hook.before_loading(name, self._precede)
         for name in self._by_module:
             hook.after_import(name, self._patch_fresh_module)
         for name in self._by_module.keys() & sys.modules.keys():
             self._patch_module(sys.modules[name], importers=list(sys.modules.values()))
 
     def apply_all(self) -> None:
-        """Import every target, so that no patch is left waiting and none failed unseen."""
+        """Import every target, so that no patch is left waiting and none failed unseen.
+
+        But for those of `precede` patches, which matter only if something else loads them.
+        """
         for name in self._by_module:
             import_module(name)
         self.arm()
@@ -41,6 +53,18 @@ class Patcher:
     def applied(self) -> list[Patch]:
         """The patches that are wholly in place in this process."""
         return [patch for patch in self.patches if self._applied.issuperset(patch.targets)]
+
+    def _precede(self, spec: ModuleSpec) -> None:
+        patch, target = self._preceding[spec.name]
+        if target in self._applied:
+            return
+        try:
+            patch.targets[target](spec)
+        except OverlayError:
+            raise
+        except Exception as error:
+            raise OverlayError(_describe_failure(patch, target, error)) from error
+        self._applied.add(target)
 
     def _patch_fresh_module(self, module: ModuleType) -> None:
         self._applied -= {target for _, target in self._by_module[module.__name__]}

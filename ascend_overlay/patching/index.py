@@ -11,7 +11,16 @@ _PACKAGE = "ascend_overlay.patches"
 
 
 def load_index() -> list[Patch]:
-    return [import_module(f"{_PACKAGE}.{name}").PATCH for name in import_module(_PACKAGE).INDEX]
+    return _load(import_module(_PACKAGE).INDEX)
+
+
+def load_early_patches() -> list[Patch]:
+    """Those of the index that are armed when torch is imported."""
+    return _load(import_module(_PACKAGE).EARLY)
+
+
+def _load(names: Iterable[str]) -> list[Patch]:
+    return [import_module(f"{_PACKAGE}.{name}").PATCH for name in names]
 
 
 def find(index: Sequence[Patch], patch_id: str) -> Patch:
@@ -26,7 +35,7 @@ def find(index: Sequence[Patch], patch_id: str) -> Patch:
 
 def select(index: Sequence[Patch], release: str, skip: Collection[str]) -> list[Patch]:
     check_skips(index, skip)
-    chosen = [patch for patch in index if patch.covers(release) and patch.id not in skip]
+    chosen = [p for p in index if p.covers(release) and p.fits_installation() and p.id not in skip]
     _check_one_owner(chosen)
     return chosen
 

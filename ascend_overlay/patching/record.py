@@ -26,6 +26,7 @@ class Kind(StrEnum):
     WRAP = "wrap"  # the replacement calls the original
     REPLACE = "replace"  # it does not
     REGISTER = "register"  # through a public hook; nothing is overwritten
+    PRECEDE = "precede"  # runs before a submodule is loaded
 
 
 class UpstreamState(StrEnum):
@@ -76,6 +77,7 @@ class Patch:
     Each of `targets` maps to a function that is given the object found there. It returns the
     replacement or, in a registration, uses the object to register. It runs while the target's
     module is being imported, so it must leave other vLLM imports until the replacement is called.
+    The target of a `precede` patch is `package:submodule`, and its function is given the spec.
     """
 
     id: str
@@ -88,6 +90,7 @@ class Patch:
     upstream: Upstream
     probe: Callable[[], Evidence]  # on stock vLLM: is the patch still needed?
     indispensable: bool = True  # ASCEND_OVERLAY_SKIP refuses it
+    only_if: Callable[[], bool] | None = None  # is what it mends installed? Imports nothing.
 
     def __post_init__(self) -> None:
         if not _ID.fullmatch(self.id):
@@ -103,6 +106,9 @@ class Patch:
 
     def covers(self, release: str) -> bool:
         return SpecifierSet(self.versions).contains(release, prereleases=True)
+
+    def fits_installation(self) -> bool:
+        return self.only_if is None or self.only_if()
 
     def vllm_symbols(self) -> list[str]:
         """The targets that lie in vLLM itself, which the version gates fingerprint."""

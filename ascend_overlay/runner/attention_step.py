@@ -9,6 +9,7 @@ from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import (
     MAX_PREFILL_LEN,
+    MAX_REQUESTS,
     Attend,
     AttentionInputs,
     AttentionKernel,
@@ -38,10 +39,14 @@ def _divide(kernels: Kernels, batch: Batch) -> Iterator[tuple[AttentionKernel, B
     # vLLM puts the requests with one token first.
     longer = np.flatnonzero(batch.query_lens > 1)
     decodes = int(longer[0]) if len(longer) else len(batch)
-    if decodes:
-        yield kernels.decode, batch.take(slice(decodes))
-    if decodes < len(batch):
-        rest = batch.take(slice(decodes, None))
-        fresh = np.array_equal(rest.query_lens, rest.context_lens)
-        short = rest.query_lens.max() <= MAX_PREFILL_LEN
-        yield kernels.prefill if fresh and short else kernels.chunked_prefill, rest
+    for part in _in_parts(batch, 0, decodes):
+        yield kernels.decode, part
+    for part in _in_parts(batch, decodes, len(batch)):
+        fresh = np.array_equal(part.query_lens, part.context_lens)
+        short = part.query_lens.max() <= MAX_PREFILL_LEN
+        yield kernels.prefill if fresh and short else kernels.chunked_prefill, part
+
+
+def _in_parts(batch: Batch, start: int, stop: int) -> Iterator[Batch]:
+    for first in range(start, stop, MAX_REQUESTS):
+        yield batch.take(slice(first, min(first + MAX_REQUESTS, stop)))

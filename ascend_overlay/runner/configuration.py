@@ -11,6 +11,7 @@ from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner import support
 from ascend_overlay.runner.log import logger
+from ascend_overlay.runner.placement import prepare_ray
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -44,6 +45,8 @@ def configure(config: "VllmConfig", device: Device) -> None:
     if config.model_config is None:  # vLLM builds such a configuration for its defaults
         return
     support.check_configuration(config, device)
+    if config.parallel_config.use_ray:
+        prepare_ray(config.parallel_config)
     if not config.cache_config.user_specified_block_size:
         head_size = config.model_config.get_head_size()
         config.cache_config.block_size = device.default_block_size(head_size)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from ascend_overlay.devices.interface import Device
@@ -41,13 +42,20 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         super().__init__(vllm_config, torch.device("cpu"))
         self._compute_device = device
         self._non_finite: set[str] = set()
+        if self.pp_handler is not None:  # it passes sampled tokens on, which are the host's
+            self.pp_handler.broadcast_group = get_pp_group().cpu_group
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         # A head in another dtype is cast at each call, which needs the plain layout.
         with_head = self.model_config.head_dtype == self.model_config.dtype
         prepare_linear_layers(self.model, self._compute_device.kernels.linear, with_head)
-        self.model = ModelOnDevice(self.model, self._compute_device.torch_device)
+        device = self._compute_device.torch_device
+        if not self.is_first_pp_rank:
+            self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
+                batch_size=self.max_num_tokens, dtype=self.dtype, device=device
+            )
+        self.model = ModelOnDevice(self.model, device)
 
     def get_model(self) -> nn.Module:
         return self.model.inner

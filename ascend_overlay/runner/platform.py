@@ -23,13 +23,17 @@ class OverlayPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = _device.torch_type
     dispatch_key = _device.dispatch_key
-    dist_backend = "gloo"
+    dist_backend = _device.collective_backend
+    ray_device_key = _device.ray_resource
+    device_control_env_var = _device.visibility_variable or Platform.device_control_env_var
+    # vLLM picks each worker's card itself, which takes all of a host's cards being visible.
+    ray_noset_device_env_vars = (f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}",)
     simple_compile_backend = "eager"
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """What `--dtype auto` may give. `check_model` rules on a dtype that is asked for."""
-        return [_device.dtypes[0]]
+        """What `--dtype auto` may give. `check_dtype` rules on a dtype that is asked for."""
+        return list(_device.auto_dtypes)
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -60,6 +64,12 @@ class OverlayPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         return "ascend_overlay.runner.attention.OverlayAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        if _device.has_all_collectives:
+            return super().get_device_communicator_cls()
+        return "ascend_overlay.runner.communicator.GatheringCommunicator"
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> Any:

@@ -17,9 +17,10 @@ from ascend_overlay.runner.attention_step import AttentionStep
 def profile_memory(runner: Any, device: Device, shape: ModelShape) -> Memory:
     device.reset_peak_memory()
     runner.profile_run()
-    # Prompt logprobs ask for more rows of logits at once than any batch does.
-    rows = min(CHUNK_SIZE, runner.max_num_tokens, runner.max_model_len)
-    runner.model.compute_logits(_zeros(device, shape, rows, shape.hidden_size))
+    if runner.is_last_pp_rank:
+        # Prompt logprobs ask for more rows of logits at once than any batch does.
+        rows = min(CHUNK_SIZE, runner.max_num_tokens)
+        runner.model.compute_logits(_zeros(device, shape, rows, shape.hidden_size))
     model = device.memory()
 
     device.reset_peak_memory()

@@ -43,17 +43,13 @@ _SWITCHES = (
     "weight_transfer_config",
 )
 _SIZES = (
-    "data_parallel_size",
     "decode_context_parallel_size",
-    "nnodes",
-    "pipeline_parallel_size",
     "prefill_context_parallel_size",
-    "tensor_parallel_size",
     "ubatch_size",
 )
 _CHOICES = {
     "convert": ("auto", "none"),
-    "distributed_executor_backend": (None, "uni", "mp"),
+    "distributed_executor_backend": (None, "uni", "mp", "ray"),
     "kv_cache_dtype": ("auto",),
     "runner": ("auto", "generate"),
 }
@@ -103,7 +99,6 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     _refuse_used(
         {
             f"--runner {model.runner_type}": model.runner_type != "generate",
-            "--data-parallel-size": config.parallel_config.data_parallel_size > 1,
             "--attention-backend": config.attention_config.backend,
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         }

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -15,29 +14,37 @@ from ascend_overlay.activation import active_overlay
 from ascend_overlay.devices.confirmation import confirm_kernels
 from ascend_overlay.devices.selection import current_device, current_selection
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.refusal_relay import sending
 from ascend_overlay.runner.configuration import check_same_as_driver, model_shape
 from ascend_overlay.runner.log import logger, without_cast_warnings
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.non_finite import describe_non_finite
+from ascend_overlay.runner.placement import claim_card
 from ascend_overlay.runner.profiling import profile_memory
 
 
 class OverlayWorker(Worker):
     """vLLM's GPU worker serves the engine's calls; this replaces the parts that assume CUDA."""
 
+    @sending()
     def init_device(self) -> None:
         device = current_device()
         check_same_as_driver(self.vllm_config, device)
-        _finish_patching()
-        device.open(self.local_rank)
+        active_overlay().patcher.apply_all()
+        if self.rank == 0:
+            _log_start_up()
+        self.local_rank, card = claim_card(self.parallel_config, self.local_rank, device)
+        device.open(card)
         self.device = device.torch_device
+        logger.info("Worker %d runs on %s.", self.rank, self.device)
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
             self.distributed_init_method,
             self.local_rank,
-            current_platform.dist_backend,
+            # A lone worker has no collectives, so need not depend on the card's library for them.
+            device.collective_backend if self.parallel_config.world_size > 1 else "gloo",
         )
         self._confirm_kernels()
         set_random_seed(self.model_config.seed)
@@ -57,6 +64,7 @@ class OverlayWorker(Worker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()  # the pools belong to sleep mode
 
+    @sending()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         threads = torch.get_num_threads()
         try:
@@ -67,6 +75,7 @@ class OverlayWorker(Worker):
         if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU
             torch.set_num_threads(threads)
 
+    @sending()
     def determine_available_memory(self) -> int:
         device, cache = current_device(), self.cache_config
         try:
@@ -74,6 +83,9 @@ class OverlayWorker(Worker):
         except torch.OutOfMemoryError as error:
             advice = "Lower --max-num-batched-tokens or --max-num-seqs."
             raise _out_of_memory("The largest step does", advice) from error
+        if device.memory_is_shared:
+            workers = self.parallel_config.local_world_size
+            memory = memory._replace(total=memory.total // workers, free=memory.free // workers)
         flags = MemoryFlags(
             cache.kv_cache_memory_bytes,
             cache.resolved_gpu_memory_utilization,
@@ -83,6 +95,10 @@ class OverlayWorker(Worker):
         sizes = budget, memory.total, memory.held, memory.transient
         logger.info("KV cache: %s of %s; the model holds %s and a step needs %s.", *map(gib, sizes))
         return budget
+
+    @sending()
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Real prefill and decode steps: what would kill the first request kills start-up."""
@@ -107,9 +123,8 @@ class OverlayWorker(Worker):
         )
 
 
-def _finish_patching() -> None:
+def _log_start_up() -> None:
     overlay = active_overlay()
-    overlay.patcher.apply_all()
     applied = [patch.id for patch in overlay.patcher.applied()]
     logger.info(
         "ascend-overlay %s: vLLM %s, device %s, %d patches applied: %s",

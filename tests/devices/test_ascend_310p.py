@@ -29,8 +29,11 @@ def test_the_cache_is_born_nz_and_never_held_twice(npu, torch_npu):
     assert "npu_format_cast" not in counts["launches"]
 
 
-def test_another_chip_is_refused_by_name(npu, torch_npu, monkeypatch):
-    monkeypatch.setattr(torch_npu.npu, "get_soc_version", lambda: 223)
-    monkeypatch.setattr(torch_npu.npu, "get_device_name", lambda index: "Ascend910B3")
-    with pytest.raises(OverlayError, match=r"Ascend910B3 \(SoC version 223\).*not supported yet"):
+def test_a_card_of_another_kind_is_refused_by_name(npu, a2):
+    with pytest.raises(OverlayError, match=r"Card 0 is an Ascend910B3.*set up for an Ascend 310P"):
         npu.open(0)
+
+
+def test_a_card_that_is_not_there_is_refused(npu):
+    with pytest.raises(OverlayError, match="needs card 8, and torch_npu sees 8"):
+        npu.open(8)

@@ -18,6 +18,8 @@ from tests.devices.shapes import shape_for
 
 def _assert_all_agree(device, shape, role, query_lens, context_lens):
     for candidate in device.candidates(shape)[role]:
+        if not candidate.documented:  # the simulator refuses it
+            continue
         outcome = Trials(device, shape).attention(candidate.kernel, query_lens, context_lens)
         assert largest_error(outcome) <= TOLERANCE[shape.dtype], candidate.name
 
@@ -32,7 +34,7 @@ def test_random_batches(device, role, seed):
         num_heads=kv_heads * int(random.integers(1, 4)),
         num_kv_heads=kv_heads,
         head_size=int(random.choice([16, 64, 80, 128])),
-        block_size=int(random.choice([16, 48, 128])),
+        block_size=int(random.choice([128] if device.name == "Ascend A2/A3" else [16, 48, 128])),
     )
     contexts = (2 ** random.uniform(0, 9.5, random.integers(1, 9))).astype(int)
     queries = {
@@ -51,12 +53,9 @@ def test_batches_that_take_several_calls(device, monkeypatch):
 
         monkeypatch.setattr(attention_310p, "_MAX_MASK_ELEMENTS", 48 * 112)
     queries, contexts = [70, 2, 3, 33, 1, 40], [100, 2, 50, 40, 60, 60]
-    _assert_all_agree(device, shape_for(device), "chunked_prefill", queries, contexts)
-
-
-def test_more_requests_than_one_splitfuse_call_takes(npu):
-    shape = shape_for(npu, num_heads=1, num_kv_heads=1, head_size=16)
-    _assert_all_agree(npu, shape, "chunked_prefill", [2] * 2003, [3] * 2003)
+    _assert_all_agree(
+        device, shape_for(device, block_size=128), "chunked_prefill", queries, contexts
+    )
 
 
 class _Operators(TorchDispatchMode):
@@ -101,6 +100,18 @@ def test_a_decode_step_is_one_kernel_on_the_310p(npu):
     counters.reset()
     _decode(npu, shape, range(1, 128))
     assert counters.snapshot()["launches"]["_npu_paged_attention"] == 1
+
+
+def test_more_requests_than_an_operator_takes(npu):
+    shape = shape_for(npu, num_heads=1, num_kv_heads=1, head_size=16)
+    npu.kernels = confirm_kernels(npu, shape).kernels
+
+    def whole_step(batch):
+        positions = batch.positions().reshape(-1, 2)
+        return AttentionStep(npu, batch, batch.slots(positions).ravel()).run
+
+    outcome = Trials(npu, shape).attention(whole_step, [2] * 2003, [3] * 2003)
+    assert largest_error(outcome) <= TOLERANCE[shape.dtype]
 
 
 def test_stale_nan_beyond_the_context_is_never_read(device):

@@ -73,3 +73,16 @@ def test_with_no_kernel_left_start_up_stops(npu, change_settings, monkeypatch):
     monkeypatch.setattr(plain, "swiglu", lambda x: x.chunk(2, -1)[0] * torch.nan)
     with pytest.raises(OverlayError, match=r"No swiglu kernel.*npu_swiglu raised.*torch is off"):
         confirm_kernels(npu, shape_for(npu))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_a2_tries_what_is_not_documented_and_falls_back(a2, dtype):
+    def attention(head_size):
+        names = confirm_kernels(
+            a2, shape_for(a2, dtype=dtype, head_size=head_size, block_size=128)
+        ).names
+        return names["decode"], names["prefill"], names["chunked_prefill"]
+
+    fused = "npu_fused_infer_attention_score"
+    assert attention(128) == ("_npu_paged_attention", fused, fused)
+    assert attention(64) == ("_npu_paged_attention", f"{fused} (padded)", "torch")

@@ -5,7 +5,7 @@ from importlib import metadata
 import pytest
 
 from ascend_overlay.patches import INDEX
-from ascend_overlay.patching.index import find, load_index
+from ascend_overlay.patching.index import find, load_index, select
 from ascend_overlay.version_gates.records import release_of, supported_releases
 from tests.support.processes import ROOT, child, command, overlay_on
 
@@ -38,8 +38,9 @@ def vllm(request):
         yield request.param, call
 
 
+# Those that need torch-npu are probed in tests/real_torch_npu/.
 @pytest.mark.serving
-@pytest.mark.parametrize("patch_id", [patch.id for patch in load_index() if patch.covers(RELEASE)])
+@pytest.mark.parametrize("patch_id", [patch.id for patch in select(load_index(), RELEASE, ())])
 def test_the_probe_sees_the_fault_on_stock_vllm_and_not_once_patched(vllm, patch_id):
     state, call = vllm
     evidence = call(_probe, patch_id)

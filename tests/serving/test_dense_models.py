@@ -23,7 +23,7 @@ def _case(device, name, implementation="auto", full=False):
 
 CASES = [
     case
-    for device in ("cpu", "sim-310p")
+    for device in ("cpu", "sim-310p", "sim-a2")
     for case in (
         _case(device, "llama"),
         _case(device, "qwen2"),
@@ -38,7 +38,9 @@ CASES = [
 @pytest.fixture(scope="module", params=CASES)
 def llm(request, driver, checkpoint):
     device, name, implementation = request.param
-    block_size = 16 if device == "cpu" else 64 if name == "head-256" else 128
+    block_size = (
+        16 if device == "cpu" else 64 if (device, name) == ("sim-310p", "head-256") else 128
+    )
     options = {
         "model_impl": implementation,
         "max_model_len": 512,
@@ -110,17 +112,21 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
     fits_kernels = llm.name != "head-80"
     expected = {
         "_npu_reshape_and_cache": steps * layers,
-        "_npu_flash_attention_v3": layers,
-        "_npu_paged_attention_splitfuse_v2": layers,
         "_npu_paged_attention": 2 * layers,
         "npu_rms_norm": steps * (2 * layers + 1 + head_norms - fused_norms),
         "npu_add_rms_norm": steps * fused_norms,
         "npu_swiglu": steps * layers * fits_kernels,
         "npu_apply_rotary_pos_emb": steps * layers * (fits_kernels and llm.name != "head-256"),
     }
+    if llm.device == "sim-310p":
+        expected |= {"_npu_flash_attention_v3": layers, "_npu_paged_attention_splitfuse_v2": layers}
+    else:
+        # Head size 128 has it for both chunks; a smaller one, padded, for the first.
+        chunks = {"qwen3": 2, "head-256": 0}.get(llm.name, 1)
+        expected["npu_fused_infer_attention_score"] = chunks * layers
     ran = {name: count for name, count in counts["launches"].items() if "aten::" not in name}
     assert ran == {name: count for name, count in expected.items() if count}
-    assert counts["nz_matmuls"] == steps * (4 * layers + 1)
+    assert counts["nz_matmuls"] == steps * (4 * layers + 1) * (llm.device == "sim-310p")
     assert counts["format_conversions"] == 0
 
 

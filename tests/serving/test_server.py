@@ -10,7 +10,6 @@ import torch
 
 from tests.support.agreement import assert_agrees
 from tests.support.models import SMOLLM2, reference_logits, reference_logprobs
-from tests.support.offline import Answer
 from tests.support.processes import command, overlay_on
 from tests.support.server import serve, wait_until
 
@@ -53,14 +52,10 @@ def test_a_bfloat16_checkpoint_is_converted_with_a_warning_not_a_flood(server):
 
 
 def test_concurrent_clients_get_transformers_tokens(server):
-    def ask(prompt):
-        choice = server.complete(prompt, max_tokens=12, logprobs=0)
-        logprobs = choice["logprobs"]["token_logprobs"]
-        return Answer(choice["prompt_token_ids"], choice["token_ids"], logprobs, [], 0, "")
-
     prompts = [FRANCE, COUNTING, "def fibonacci(n):", "It was a dark and stormy night. " * 40]
     with ThreadPoolExecutor(len(prompts)) as clients:
-        assert_agrees(SMOLLM2, list(clients.map(ask, prompts)), exact=not server.simulated)
+        answers = list(clients.map(lambda prompt: server.answer(prompt, 12), prompts))
+    assert_agrees(SMOLLM2, answers, exact=not server.simulated)
 
 
 def test_streaming(server):

@@ -42,7 +42,7 @@ def stop():
     """The exit codes of the engine's processes."""
     global _llm
     processes = _llm.llm_engine.engine_core.resources.engine_manager.processes
-    _llm.llm_engine.engine_core.shutdown()
+    _llm.llm_engine.engine_core.shutdown(timeout=120)  # by default it is killed after 5 s
     _llm = None
     gc.collect()
     for process in processes:
@@ -87,8 +87,12 @@ def preemptions():
     return next(m.value for m in _llm.get_metrics() if m.name == "vllm:num_preemptions")
 
 
+def in_workers(function, *args):
+    return _llm.collective_rpc(partial(_call_with, function, args))
+
+
 def in_worker(function, *args):
-    (result,) = _llm.collective_rpc(partial(_call_with, function, args))
+    (result,) = in_workers(function, *args)
     return result
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import requests
 
+from tests.support.offline import Answer
 from tests.support.processes import BIN
 
 
@@ -44,9 +45,18 @@ class Server:
         messages = [{"role": "user", "content": text}]
         return self.choices("chat/completions", messages=messages, **body)[0]["message"]["content"]
 
-    def metric(self, name):
+    def answer(self, prompt, max_tokens):
+        choice = self.complete(prompt, max_tokens=max_tokens, ignore_eos=True, logprobs=0)
+        logprobs = choice["logprobs"]["token_logprobs"]
+        return Answer(choice["prompt_token_ids"], choice["token_ids"], logprobs, [], 0, "")
+
+    def metrics(self, name):
+        """One value for each engine."""
         lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+        return [float(line.split()[-1]) for line in lines if line.startswith(name + "{")]
+
+    def metric(self, name):
+        return sum(self.metrics(name))
 
 
 def wait_until(condition, seconds=600):
@@ -56,27 +66,38 @@ def wait_until(condition, seconds=600):
         time.sleep(0.2)
 
 
-@contextmanager
-def serve(model, *flags, env, folder, vllm=BIN / "vllm"):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    server = Server(port, str(model), folder / "server.log")
-    with (folder / "server.log").open("w") as log:
+        return free.getsockname()[1]
+
+
+@contextmanager
+def background(command, env, log_path):
+    with log_path.open("w") as log:
         process = subprocess.Popen(
-            [vllm, "serve", model, "--host=127.0.0.1", f"--port={port}", *flags],
+            command,
             env=os.environ | env,
-            cwd=folder,
+            cwd=log_path.parent,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
     try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextmanager
+def serve(model, *flags, env, folder, vllm=BIN / "vllm"):
+    port, log_path = free_port(), folder / "server.log"
+    server = Server(port, str(model), log_path)
+    command = [vllm, "serve", model, "--host=127.0.0.1", f"--port={port}", *flags]
+    with background(command, env, log_path) as process:
         wait_until(lambda: process.poll() is not None or server.is_healthy())
         assert process.poll() is None, server.log()
         yield server
         process.terminate()
         assert process.wait(120) in (0, -signal.SIGTERM), server.log()
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()

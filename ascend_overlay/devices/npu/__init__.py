@@ -1,1 +1,1 @@
-"""The Ascend chips. Importing a module of this package imports torch_npu."""
+"""The Ascend chips. All modules here but `detection` import torch_npu."""

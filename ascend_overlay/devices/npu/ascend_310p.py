@@ -5,55 +5,57 @@ from collections.abc import Mapping, Sequence
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
 from ascend_overlay.devices import plain
-from ascend_overlay.devices.kernels import Candidate, ModelShape
+from ascend_overlay.devices.kernels import Candidate, LinearKernel, ModelShape
 from ascend_overlay.devices.npu.attention_310p import attention_candidates
 from ascend_overlay.devices.npu.layers import layer_candidates
-from ascend_overlay.devices.npu.runtime import NZ, TILE, Npu
+from ascend_overlay.devices.npu.runtime import NZ, TILE, Npu, to_nz
 from ascend_overlay.devices.plain_attention import PlainAttention, matmul_softmax
 from ascend_overlay.errors import OverlayError
 
 # The limits of ATB's attention operators.
-_MAX_HEAD_SIZE = 256
 _MAX_HEADS = 256
 _MAX_BLOCK_SIZE = 128
 _MAX_ELEMENTS = 16384  # of block size times head size, and of heads times head size
 
 
+def _nz_weight(weight: Tensor) -> Tensor:
+    return weight if 1 in weight.shape else to_nz(weight)  # NZ takes no side of 1
+
+
 class Ascend310P(Npu):
     name = "Ascend 310P"
-    dtypes = (torch.float16,)
-    soc_versions = range(200, 206)
+    chip = "310p"
+    dtypes = auto_dtypes = (torch.float16,)
+    has_all_collectives = False
 
     def default_block_size(self, head_size: int) -> int:
         # The two sizes that vllm-ascend runs on cards.
         return 128 if 128 * head_size <= _MAX_ELEMENTS else 64
 
+    def block_sizes(self, head_size: int) -> Sequence[int]:
+        return range(TILE, min(_MAX_BLOCK_SIZE, _MAX_ELEMENTS // head_size) + 1, TILE)
+
     def check_shape(self, shape: ModelShape) -> None:
-        heads, head_size = shape.num_heads, shape.head_size
-        elsewhere = "Serve another model, or this one with ASCEND_OVERLAY_DEVICE=cpu."
-        if head_size % TILE or head_size > _MAX_HEAD_SIZE:
+        super().check_shape(shape)
+        if shape.num_heads > (most := min(_MAX_HEADS, _MAX_ELEMENTS // shape.head_size)):
             raise OverlayError(
-                f"The model's head size is {head_size}, and the {self.name} takes multiples of "
-                f"{TILE} up to {_MAX_HEAD_SIZE}. {elsewhere}"
+                f"The model has {shape.num_heads} attention heads of size {shape.head_size}, and "
+                f"one {self.name} takes {most}. Raise --tensor-parallel-size."
             )
-        if heads > (most := min(_MAX_HEADS, _MAX_ELEMENTS // head_size)):
-            raise OverlayError(
-                f"The model has {heads} attention heads of size {head_size}, and one {self.name} "
-                f"takes {most}. {elsewhere}"
-            )
-        sizes = range(TILE, min(_MAX_BLOCK_SIZE, _MAX_ELEMENTS // head_size) + 1, TILE)
-        if shape.block_size not in sizes:
-            raise OverlayError(
-                f"The {self.name} cannot take --block-size {shape.block_size} at head size "
-                f"{head_size}. Leave the flag out, or use one of {', '.join(map(str, sizes))}."
-            )
+
+    def open(self, index: int) -> None:
+        super().open(index)
+        torch_npu.npu.config.allow_internal_format = True
 
     def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
         # Torch's fused attention has no kernel on this chip.
         fallback = PlainAttention(self, shape, matmul_softmax, 2**19)
-        return plain.after(layer_candidates(shape) | attention_candidates(self), self, fallback)
+        preferred = layer_candidates(shape) | attention_candidates(self)
+        preferred["linear"] = [Candidate("nz_matmul", LinearKernel(_nz_weight, functional.linear))]
+        return plain.after(preferred, self, fallback)
 
     def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
         # Born NZ, since a cast would hold the cache twice. Zeroed, since a kernel may load a whole

@@ -6,7 +6,6 @@ query lengths belong on the host, context lengths and block tables on the card. 
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +14,11 @@ from torch import Tensor
 
 from ascend_overlay.devices.batch import MAX_KEPT_BYTES, Batch, keep_if_small
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Attend, AttentionInputs, Candidate, Pair
+from ascend_overlay.devices.kernels import MAX_REQUESTS, Attend, AttentionInputs, Candidate
+from ascend_overlay.devices.npu import atb
 from ascend_overlay.devices.npu.masks_310p import Masks, padded
 from ascend_overlay.devices.npu.runtime import TILE
 
-_MAX_SPLITFUSE_REQUESTS = 2000
 _MAX_MASK_ELEMENTS = MAX_KEPT_BYTES // 2
 _FLASH_V3_CAUSAL = 3  # mask_type values
 _SPLITFUSE_V2_CAUSAL = 5
@@ -27,51 +26,47 @@ _SPLITFUSE_V2_CAUSAL = 5
 
 def attention_candidates(device: Device) -> dict[str, list[Candidate]]:
     """The fixed-mask operators come first; an NNAL from before mid-2026 lacks them."""
-    atb = _Atb(device)
+    attention = _Attention(device)
     return {
-        "write_cache": [Candidate("_npu_reshape_and_cache", _write_cache)],
-        "decode": [Candidate("_npu_paged_attention", atb.decode)],
+        "write_cache": [Candidate("_npu_reshape_and_cache", atb.write_cache)],
+        "decode": [Candidate("_npu_paged_attention", attention.decode)],
         "prefill": [
-            Candidate("_npu_flash_attention_v3", atb.flash_v3),
-            Candidate("_npu_flash_attention", atb.flash),
+            Candidate("_npu_flash_attention_v3", attention.flash_v3),
+            Candidate("_npu_flash_attention", attention.flash),
         ],
         "chunked_prefill": [
-            Candidate("_npu_paged_attention_splitfuse_v2", atb.splitfuse_v2),
-            Candidate("_npu_paged_attention_splitfuse", atb.splitfuse),
+            Candidate("_npu_paged_attention_splitfuse_v2", attention.splitfuse_v2),
+            Candidate("_npu_paged_attention_splitfuse", attention.splitfuse),
         ],
     }
 
 
-def _write_cache(key: Tensor, value: Tensor, cache: Pair, slots: Tensor) -> None:
-    torch_npu._npu_reshape_and_cache(
-        key=key, value=value, key_cache=cache[0], value_cache=cache[1], slot_indices=slots
-    )
-
-
-class _Atb:
+class _Attention:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._masks = Masks(device)
 
     def decode(self, batch: Batch) -> Attend:
-        return partial(_attend_paged, torch_npu._npu_paged_attention, self._context(batch))
+        return partial(atb.attend_paged, torch_npu._npu_paged_attention, self._context(batch))
 
     def flash_v3(self, batch: Batch) -> Attend:
         operator = partial(torch_npu._npu_flash_attention_v3, mask_type=_FLASH_V3_CAUSAL)
-        return partial(_attend_fresh, operator, self._masks.square, _query_lens(batch))
+        return partial(
+            atb.attend_fresh, operator, self._masks.square, atb.host_lengths(batch.query_lens)
+        )
 
     def flash(self, batch: Batch) -> Attend:
         operator = torch_npu._npu_flash_attention
-        return partial(_attend_fresh, operator, self._masks.square, _query_lens(batch))
+        return partial(
+            atb.attend_fresh, operator, self._masks.square, atb.host_lengths(batch.query_lens)
+        )
 
     def splitfuse_v2(self, batch: Batch) -> Attend:
         mask = self._masks.splitfuse_v2
         operator = partial(
             torch_npu._npu_paged_attention_splitfuse_v2, mask_type=_SPLITFUSE_V2_CAUSAL
         )
-        starts = range(0, len(batch), _MAX_SPLITFUSE_REQUESTS)
-        calls = [batch.take(slice(start, start + _MAX_SPLITFUSE_REQUESTS)) for start in starts]
-        return self._in_calls(operator, calls, lambda _: mask, mask_bytes=0)
+        return self._in_calls(operator, [batch], lambda _: mask, mask_bytes=0)
 
     def splitfuse(self, batch: Batch) -> Attend:
         """This kernel's mask is query tokens by context, so a long batch takes several calls."""
@@ -90,13 +85,15 @@ class _Atb:
         mask_bytes: int,
     ) -> Attend:
         masks = keep_if_small([partial(make_mask, call) for call in calls], mask_bytes)
-        arguments = [self._context(call) | {"seq_len": _query_lens(call)} for call in calls]
+        arguments = [
+            self._context(call) | {"seq_len": atb.host_lengths(call.query_lens)} for call in calls
+        ]
         bounds = np.cumsum([0] + [call.num_tokens for call in calls]).tolist()
 
         def attend(inputs: AttentionInputs) -> None:
             for number, mask in enumerate(masks()):
                 part = inputs.take(slice(bounds[number], bounds[number + 1]))
-                _attend_paged(operator, arguments[number] | {"mask": mask}, part)
+                atb.attend_paged(operator, arguments[number] | {"mask": mask}, part)
 
         return attend
 
@@ -113,33 +110,7 @@ def _pack_under_mask_limit(pieces: Batch) -> Iterator[slice]:
     for row, (query_len, context_len) in enumerate(lengths):
         tokens, longest = tokens + query_len, max(longest, context_len)
         too_large = padded(tokens) * padded(longest) > _MAX_MASK_ELEMENTS
-        if row > start and (too_large or row - start == _MAX_SPLITFUSE_REQUESTS):
+        if row > start and (too_large or row - start == MAX_REQUESTS):
             yield slice(start, row)
             start, tokens, longest = row, query_len, context_len
     yield slice(start, len(pieces))
-
-
-def _query_lens(batch: Batch) -> Tensor:
-    return torch.tensor(batch.query_lens, dtype=torch.int32, device="cpu")
-
-
-def _common(inputs: AttentionInputs) -> dict[str, Any]:
-    return {
-        "query": inputs.query,
-        "num_heads": inputs.query.shape[1],
-        "num_kv_heads": inputs.key.shape[1],
-        "scale_value": inputs.scale,
-        "out": inputs.out,
-    }
-
-
-def _attend_paged(
-    operator: Callable[..., None], arguments: dict[str, Tensor], inputs: AttentionInputs
-) -> None:
-    operator(key_cache=inputs.cache[0], value_cache=inputs.cache[1], **arguments, **_common(inputs))
-
-
-def _attend_fresh(
-    operator: Callable[..., None], mask: Tensor, lengths: Tensor, inputs: AttentionInputs
-) -> None:
-    operator(key=inputs.key, value=inputs.value, mask=mask, seq_len=lengths, **_common(inputs))

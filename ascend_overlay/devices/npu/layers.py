@@ -2,14 +2,8 @@
 
 import torch_npu
 from torch import Tensor
-from torch.nn import functional
 
-from ascend_overlay.devices.kernels import Candidate, LinearKernel, ModelShape, Pair
-from ascend_overlay.devices.npu.runtime import to_nz
-
-
-def _nz_weight(weight: Tensor) -> Tensor:
-    return weight if 1 in weight.shape else to_nz(weight)  # NZ takes no side of 1
+from ascend_overlay.devices.kernels import Candidate, ModelShape, Pair
 
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -35,7 +29,7 @@ def _rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
 
 def layer_candidates(shape: ModelShape) -> dict[str, list[Candidate]]:
     """Only those that take this model's sizes."""
-    found = {"linear": [Candidate("nz_matmul", LinearKernel(_nz_weight, functional.linear))]}
+    found = {}
     if shape.hidden_size * shape.dtype.itemsize >= 32:
         found["rms_norm"] = [Candidate("npu_rms_norm", _rms_norm)]
         found["add_rms_norm"] = [Candidate("npu_add_rms_norm", _add_rms_norm)]

@@ -1,13 +1,19 @@
 """What all Ascend chips share: opening a card, and its memory."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
+
 import torch
 import torch_npu
 
 from ascend_overlay.devices.interface import Device, Memory
+from ascend_overlay.devices.kernels import ModelShape
+from ascend_overlay.devices.npu.detection import chip_of
 from ascend_overlay.errors import OverlayError
 
 NZ = 29  # torch_npu's number for the tiled format FRACTAL_NZ
 TILE = 16  # the side of an NZ tile of float16
+_MAX_HEAD_SIZE = 256
 
 
 def to_nz(tensor: torch.Tensor) -> torch.Tensor:
@@ -21,24 +27,43 @@ class Npu(Device):
     # The figure is a judgement: no card has been measured.
     workspace_share = 0.1
     default_cache_limit = None
+    collective_backend = "hccl"
+    ray_resource = "NPU"
+    visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
 
-    soc_versions: range
+    chip: str  # a key of detection.CHIPS
+
+    @abstractmethod
+    def block_sizes(self, head_size: int) -> Sequence[int]: ...
+
+    def check_shape(self, shape: ModelShape) -> None:
+        if shape.head_size % TILE or shape.head_size > _MAX_HEAD_SIZE:
+            raise OverlayError(
+                f"The model's head size is {shape.head_size}, and the {self.name} takes multiples "
+                f"of {TILE} up to {_MAX_HEAD_SIZE}. Serve another model, or this one with "
+                "ASCEND_OVERLAY_DEVICE=cpu."
+            )
+        if shape.block_size not in (sizes := self.block_sizes(shape.head_size)):
+            raise OverlayError(
+                f"The {self.name} cannot take --block-size {shape.block_size} at head size "
+                f"{shape.head_size}. Leave the flag out; it takes {', '.join(map(str, sizes))}."
+            )
 
     def open(self, index: int) -> None:
-        if not torch_npu.npu.is_available():
+        if index >= (count := torch_npu.npu.device_count()):
             raise OverlayError(
-                "torch_npu sees no Ascend card. Check `npu-smi info` and "
-                "ASCEND_RT_VISIBLE_DEVICES, or set ASCEND_OVERLAY_DEVICE to cpu or sim-310p."
+                f"A worker needs card {index}, and torch_npu sees {count}. Check `npu-smi info` "
+                f"and {self.visibility_variable}, or lower the parallel sizes."
             )
         self.torch_device = torch.device("npu", index)
         torch_npu.npu.set_device(self.torch_device)
-        if (soc := torch_npu.npu.get_soc_version()) not in self.soc_versions:
+        name = torch_npu.npu.get_device_name(index)
+        if chip_of(torch_npu.npu.get_soc_version(), name) != self.chip:
             raise OverlayError(
-                f"The card is a {torch_npu.npu.get_device_name(index)} (SoC version {soc}), which "
-                f"is not supported yet. Use an {self.name}, or set ASCEND_OVERLAY_DEVICE=cpu."
+                f"Card {index} is an {name}, and the server was set up for an {self.name}. Give "
+                f"it cards of one kind, with {self.visibility_variable}."
             )
         torch_npu.npu.set_compile_mode(jit_compile=False)
-        torch_npu.npu.config.allow_internal_format = True
         self._free_when_opened: int = torch_npu.npu.mem_get_info()[0]
 
     def seed(self, seed: int) -> None:

@@ -1,0 +1,21 @@
+"""Collectives for a chip that has neither broadcast nor an int64 all-reduce."""
+
+import torch
+from torch import Tensor
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+
+
+class GatheringCommunicator(DeviceCommunicatorBase):
+    """Rebuilds both from all-gather."""
+
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        if input_.dtype != torch.int64:
+            return super().all_reduce(input_)
+        # Summed on the host: what the chip can do with int64 is not documented.
+        return input_.copy_(self._from_each_rank(input_).cpu().sum(0))
+
+    def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
+        return tensor.copy_(self._from_each_rank(tensor)[src])
+
+    def _from_each_rank(self, tensor: Tensor) -> Tensor:
+        return self.all_gather(tensor.contiguous()[None], dim=0)

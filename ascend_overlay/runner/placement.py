@@ -1,0 +1,39 @@
+"""Puts each worker on its card, with the overlay switched on."""
+
+import os
+from typing import Any
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.settings import SWITCH
+
+_RAY_COPY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+
+
+def prepare_ray(parallel: Any) -> None:
+    """vLLM hands Ray's workers the driver's variables only after they have imported it."""
+    ours = {name: value for name, value in os.environ.items() if name.startswith(SWITCH)}
+    environment = dict(parallel.ray_runtime_env or {})
+    environment["env_vars"] = environment.get("env_vars", {}) | ours
+    parallel.ray_runtime_env = environment
+    # Data-parallel engines get a list of their own.
+    listed = filter(None, os.environ.get(_RAY_COPY_LIST, "").split(","))
+    os.environ[_RAY_COPY_LIST] = ",".join(sorted({*listed, *ours}))
+
+
+def claim_card(parallel: Any, local_rank: int, device: Device) -> tuple[int, int]:
+    """The worker's rank on this host, across data-parallel engines, and its card's index."""
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import set_assigned_physical_gpu_ids
+
+    local_rank = parallel.get_local_gpu_index(local_rank)
+    if parallel.assigned_physical_gpu_ids is not None:
+        set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+    try:
+        return local_rank, current_platform.logical_device_id_to_visible_device_id(local_rank)
+    except (IndexError, RuntimeError, ValueError) as error:
+        listed = os.environ.get(device.visibility_variable)
+        raise OverlayError(
+            f"Worker {local_rank} has no card, with {device.visibility_variable}={listed} "
+            f"({error}). List a card's number for each worker, or lower the parallel sizes."
+        ) from None

@@ -1,0 +1,41 @@
+"""The outcome of a trial, kept in one small file for each pair of builds."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ascend_overlay import __version__
+from ascend_overlay.torch_npu_loading.trial import Outcome, Verdict
+
+_LASTING = (Verdict.WORKS, Verdict.FAILS)
+
+
+def file_for(torch: Path, torch_npu: Path) -> Path:
+    """Reinstalling either package changes the name, as does another version of the overlay."""
+    libraries = [*torch.glob("lib/libc10*.so"), *torch_npu.glob("lib/libtorch_npu.so")]
+    builds = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in libraries]
+    key = hashlib.sha256(repr((__version__, sorted(builds))).encode()).hexdigest()[:16]
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "ascend-overlay", f"allocator-keys-{key}.json")
+
+
+def recall(file: Path) -> Outcome | None:
+    try:
+        stored = json.loads(file.read_bytes())
+        outcome = Outcome(Verdict(stored["verdict"]), str(stored["detail"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return outcome if outcome.verdict in _LASTING else None
+
+
+def remember(file: Path, outcome: Outcome) -> None:
+    """Where nothing can be written, every process runs the trial again."""
+    if outcome.verdict not in _LASTING:
+        return
+    draft = file.with_suffix(f".{os.getpid()}")  # several workers may be here at once
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(json.dumps(outcome._asdict()) + "\n")
+        draft.replace(file)

@@ -1,0 +1,46 @@
+import signal
+import subprocess
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+from ascend_overlay.torch_npu_loading.installation import (
+    has_torch_npu_and_cuda_torch,
+    package_folder,
+)
+
+
+def _cure(extension: ModuleSpec) -> None:
+    from ascend_overlay.torch_npu_loading.cure import cure
+
+    torch = package_folder("torch")  # torch_npu has imported it by now
+    assert torch is not None
+    cure(torch, Path(str(extension.origin)).parent)
+
+
+def _probe() -> Evidence:
+    code = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); import torch_npu"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
+    if ended.returncode > 0:
+        return Evidence(True, "not known, as torch_npu fails to load for another reason")
+    aborted = ended.returncode == -signal.SIGABRT
+    return Evidence(aborted, f"`import torch_npu` ends its process with {ended.returncode}")
+
+
+PATCH = Patch(
+    id="torch-npu-allocator-keys",
+    family=Family.PLATFORM,
+    kind=Kind.PRECEDE,
+    targets={"torch_npu:_C": _cure},
+    versions=">=0.34.0",
+    only_if=has_torch_npu_and_cuda_torch,
+    reason=(
+        "Beside the CUDA build of torch that vLLM brings, loading torch-npu aborts the process: "
+        "both register two allocator settings under the same names."
+    ),
+    remove_when="torch-npu loads beside a CUDA build of torch, or vLLM no longer brings one.",
+    upstream=Upstream(UpstreamState.NOT_REPORTED, "torch-npu asks for the CPU build of torch."),
+    probe=_probe,
+    indispensable=False,
+)

@@ -1,0 +1,115 @@
+/* The part of the stand-in CANN that does something. Memory and copies are real; kernels are not.
+ * cann.py adds every other function, as one that succeeds. No header of Huawei's is used: the
+ * arguments are as torch-npu's own open source passes them. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define TOTAL_MEMORY (4UL << 30)
+#define PAGE 4096
+
+/* What reached the runtime: a line of name and size for each kernel and copy, while tests listen. */
+static char notes[1 << 20];
+static size_t noted;
+
+static long note(const char *name, size_t bytes) {
+    if (noted + 200 < sizeof notes) noted += sprintf(notes + noted, "%.150s %zu\n", name, bytes);
+    return 0;
+}
+
+const char *stand_in_take_notes(void) {
+    notes[noted] = 0;
+    noted = 0;
+    return notes;
+}
+
+/* Stands for any handle, and for a C++ object whose every virtual method returns 0. */
+static long nothing(void) { return 0; }
+static long (*methods[32])(void) = {[0 ... 31] = nothing};
+static void *object = methods;
+
+static long make_object(void **made) { *made = &object; return 0; }
+static long make_handle(void **made) { *made = malloc(1); return 0; }
+
+long _ZN3atb13CreateContextEPPNS_7ContextE(void **made) { return make_object(made); }
+long aclrtCreateStream(void **made) { return make_handle(made); }
+long aclrtCreateStreamWithConfig(void **made) { return make_handle(made); }
+long aclrtCreateEventWithFlag(void **made) { return make_handle(made); }
+long aclrtCreateEventExWithFlag(void **made) { return make_handle(made); }
+long aclrtQueryEventStatus(void *event, int *done) { *done = 1; return 0; }
+long aclrtQueryEventWaitStatus(void *event, int *waiting) { *waiting = 0; return 0; }
+long aclrtStreamQuery(void *stream, int *busy) { *busy = 0; return 0; }
+
+/* The card. */
+static int current_card = -1;
+
+const char *aclrtGetSocName(void) { return getenv("STAND_IN_SOC_NAME"); }
+long aclrtGetDeviceCount(unsigned *count) { *count = 1; return 0; }
+long aclrtSetDevice(int card) { current_card = card; return 0; }
+long aclrtGetCurrentContext(void **context) { return make_object(context); }
+
+long aclrtGetDevice(int *card) {
+    if (current_card < 0) return 107002; /* torch-npu reads this as "no context yet" */
+    *card = current_card;
+    return 0;
+}
+
+/* Operators are never compiled at run time. */
+size_t aclGetCompileoptSize(void) { return sizeof "disable"; }
+long aclGetCompileopt(int option, char *value) { strcpy(value, "disable"); return 0; }
+long aclSetCompileopt(void) { return 0; }
+
+/* Kernels of the older kind, which go by name. TransData, which converts formats, is one. */
+long aclopCompileAndExecute(const char *name) { return note(name, 0); }
+long aclopCompileAndExecuteV2(const char *name) { return note(name, 0); }
+
+/* Memory comes zeroed. A page in front of each allocation holds its size. */
+static size_t used;
+
+long aclrtMalloc(void **address, size_t size) {
+    if (used + size > TOTAL_MEMORY) return 207001; /* torch-npu's "out of memory" */
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    char *start = mmap(0, PAGE + size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (start == MAP_FAILED) return 207001;
+    used += *(size_t *)start = size;
+    *address = start + PAGE;
+    return 0;
+}
+
+long aclrtMallocAlign32(void **address, size_t size) { return aclrtMalloc(address, size); }
+
+long aclrtFree(char *address) {
+    size_t size = *(size_t *)(address - PAGE);
+    used -= size;
+    return munmap(address - PAGE, PAGE + size);
+}
+
+long aclrtGetMemInfo(int kind, size_t *free, size_t *total) {
+    *total = TOTAL_MEMORY;
+    *free = TOTAL_MEMORY - used;
+    return 0;
+}
+
+long aclrtMallocHost(void **address, size_t size) { return !(*address = calloc(1, size)); }
+long aclrtFreeHost(void *address) { free(address); return 0; }
+
+long aclrtMemcpy(void *to, size_t room, const void *from, size_t size) {
+    if (size > room) return 1;
+    memmove(to, from, size);
+    return note("memcpy", size);
+}
+
+long aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size) {
+    return aclrtMemcpy(to, room, from, size);
+}
+
+long aclrtMemset(void *to, size_t room, int value, size_t size) {
+    if (size > room) return 1;
+    memset(to, value, size);
+    return note("memset", size);
+}
+
+long aclrtMemsetAsync(void *to, size_t room, int value, size_t size) {
+    return aclrtMemset(to, room, value, size);
+}

@@ -1,0 +1,148 @@
+"""Several workers give what one gives."""
+
+import json
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from ascend_overlay.errors import OverlayError
+from tests.support import offline
+from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
+from tests.support.models import random_prompts
+from tests.support.network import isolated
+from tests.support.processes import BIN, ROOT, overlay_on, refusal, run, succeed
+from tests.support.server import background, free_port, serve
+
+pytestmark = pytest.mark.serving
+
+OPTIONS = {"max_model_len": 512, "max_num_batched_tokens": 160, "kv_cache_memory_bytes": 2**23}
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+FLAGS += "--skip-tokenizer-init", "--max-num-seqs=8"
+RAY = "--distributed-executor-backend=ray"
+RAY_DATA = "--data-parallel-backend=ray", "--api-server-count=1"
+SIZES = {
+    "tp": {"tensor_parallel_size": 2},
+    "pp": {"pipeline_parallel_size": 2},
+    "tp-pp": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+}
+# Between them, each device splits both ways, and so do a native model and a Transformers one.
+IN_CI = {
+    ("cpu", "tp", "llama-one-kv"),
+    ("cpu", "pp", "qwen3-one-kv"),
+    ("sim-310p", "tp", "qwen3-one-kv"),
+    ("sim-310p", "pp", "llama-one-kv"),
+    ("sim-a2", "tp", "llama-one-kv"),
+    ("sim-a2", "pp", "qwen3-one-kv"),
+}
+MATRIX = [
+    (device, split, name)
+    for device in ("cpu", "sim-310p", "sim-a2")
+    for split, name in (
+        *(("tp", name) for name in ("llama-one-kv", "qwen3-one-kv", "qwen2")),
+        *(("pp", name) for name in ("llama-one-kv", "qwen3-one-kv")),
+        ("tp-pp", "qwen3-one-kv"),
+    )
+]
+PROMPTS = random_prompts([1, 17, 129, 200], seed=0)
+
+
+@pytest.mark.parametrize(
+    ("device", "split", "name"),
+    [pytest.param(*case, marks=[] if case in IN_CI else [pytest.mark.full]) for case in MATRIX],
+)
+def test_a_split_model_gives_the_single_workers_result(driver, checkpoint, device, split, name):
+    model, exact = checkpoint(name), device == "cpu"
+    with offline.engine(driver(device), model, **OPTIONS, **SIZES[split]) as call:
+        answers = call(offline.generate, PROMPTS, 8)
+        (warm,) = call(offline.generate, PROMPTS[-1:], 8)
+        sampled = call(offline.generate, PROMPTS, 8, temperature=1)
+        workers = None if exact else call(offline.in_workers, offline.take_counters)
+        if split == "tp":
+            assert call(offline.in_workers, _collectives) == [[[2**41 + 1, 2], [1.0, 1.0]]] * 2
+    assert warm.cached_tokens >= 128
+    assert_agrees(model, [*answers, warm], exact)
+
+    # One worker scores the same tokens. Ranks that had drawn different ones would not match it.
+    with offline.engine(driver(device), model, **OPTIONS) as call:
+        whole = [answer.prompt + answer.tokens for answer in answers + sampled]
+        scored = call(offline.generate, whole, 1, prompt_logprobs=0)
+    alone = torch.tensor([answer.prompt_logprobs[-8:] for answer in scored])
+    together = torch.tensor([answer.logprobs for answer in answers + sampled])
+    assert (alone - together).abs().mean(1).max() < (1e-4 if exact else MEAN_LOGPROB_ERROR)
+
+    if workers:
+        assert [counts["card"] for counts in workers] == list(range(len(workers)))
+        for counts in workers:
+            assert counts["collectives"]
+            assert counts["launches"]["_npu_paged_attention"] > 20
+
+
+def _collectives(worker):
+    """The two that the 310P lacks."""
+    from vllm.distributed import get_tp_group
+
+    communicator, rank = get_tp_group().device_communicator, worker.rank
+    total = communicator.all_reduce(torch.tensor([2**40 + rank, 1]).to(worker.device))
+    sent = communicator.broadcast(torch.full((2,), float(rank)).half().to(worker.device), src=1)
+    return [total.tolist(), sent.tolist()]
+
+
+def test_workers_take_the_visible_cards(driver, checkpoint):
+    call = driver("sim-310p", ASCEND_RT_VISIBLE_DEVICES="3,5")
+    with offline.engine(call, checkpoint("qwen3"), **OPTIONS, **SIZES["tp"]):
+        workers = call(offline.in_workers, offline.take_counters)
+    assert [counts["card"] for counts in workers] == [3, 5]
+    with pytest.raises(OverlayError, match=r"has no card, with ASCEND_RT_VISIBLE_DEVICES=3,5"):
+        call(offline.start, str(checkpoint("qwen3")), **OPTIONS, tensor_parallel_size=4)
+
+
+def test_a_refusal_from_one_of_several_workers_is_one_message(checkpoint):
+    flags = *FLAGS, "--host=127.0.0.1", "--port=0", "-tp=2", "--kv-cache-memory-bytes=9G"
+    env = overlay_on("sim-310p", VLLM_WORKER_MULTIPROC_METHOD="fork")
+    result = run(BIN / "vllm", "serve", checkpoint("qwen3"), *flags, env=env)
+    assert "Lower or drop the flag" in refusal(result)
+
+
+def test_data_parallelism_serves_from_two_cards(checkpoint, tmp_path):
+    model, env = checkpoint("qwen3"), overlay_on("sim-310p", ASCEND_RT_VISIBLE_DEVICES="3,5")
+    flags = *FLAGS, "--data-parallel-size=2", "--api-server-count=1"
+    with serve(model, *flags, env=env, folder=tmp_path) as server, ThreadPoolExecutor(8) as clients:
+        answers = list(clients.map(lambda prompt: server.answer(prompt, 24), PROMPTS * 2))
+        served = server.metrics("vllm:generation_tokens_total")
+    assert_agrees(model, answers, exact=False)
+    assert len(served) == 2
+    assert min(served) > 0
+    assert sorted(re.findall(r"Worker 0 runs on (npu:\d)", server.log())) == ["npu:0", "npu:1"]
+
+
+@pytest.mark.parametrize(
+    ("device", "flags"),
+    [
+        pytest.param("sim-310p", ["-tp=2", RAY], id="310p-tp"),
+        pytest.param("cpu", ["-tp=2", RAY], id="cpu-tp", marks=pytest.mark.full),
+        pytest.param("sim-a2", ["-pp=2", RAY], id="a2-pp", marks=pytest.mark.full),
+        pytest.param("sim-a2", ["-dp=2", *RAY_DATA], id="a2-dp", marks=pytest.mark.full),
+    ],
+)
+def test_a_ray_cluster_started_without_the_overlay(checkpoint, tmp_path, device, flags):
+    model, answers = checkpoint("qwen3-one-kv"), tmp_path / "answers.json"
+    script = sys.executable, "-m", "tests.support.on_ray", device, model, answers, *FLAGS, *flags
+    succeed(*isolated(*script), cwd=ROOT)
+    found = [offline.Answer(*fields) for fields in json.loads(answers.read_text())]
+    assert_agrees(model, found, exact=device == "cpu")
+    assert re.search(r"RayWorkerProc.*patches applied", (tmp_path / "server.log").read_text())
+
+
+@pytest.mark.full
+def test_two_hosts_through_the_multiprocessing_executor(checkpoint, tmp_path):
+    model, env = checkpoint("qwen3"), overlay_on("sim-a2")
+    flags = *FLAGS, "-tp=2", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    second = [BIN / "vllm", "serve", model, *flags, "--node-rank=1", "--headless"]
+    with (
+        background(second, env | {"ASCEND_RT_VISIBLE_DEVICES": "1"}, tmp_path / "second.log"),
+        serve(model, *flags, env=env, folder=tmp_path) as server,
+    ):
+        assert_agrees(model, [server.answer(prompt, 6) for prompt in PROMPTS], exact=False)
