@@ -30,7 +30,8 @@ def build(package, home):
     libraries = [*package.glob("lib/*.so"), *package.glob("_C*.so")]
     wanted = _linked(libraries) | _looked_up(libraries)
     (folder := home / "lib64").mkdir()
-    (home / "opp").mkdir()
+    for name in ("compiler", "opp", "runtime"):  # torch-npu checks that they exist
+        (home / name).mkdir()
     (stubs := home / "stubs.c").write_text(
         '#include "runtime.c"\n' + "".join(_stub(name) for name in sorted(wanted - _written()))
     )
