@@ -72,6 +72,25 @@ class Device(ABC):
     def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
         """One layer's K or V, with blocks along the first dimension."""
 
+    # Whole blocks of a tensor from `allocate_blocks`. No block may be written twice in one call.
+
+    def read_blocks(self, blocks: Tensor, ids: Sequence[int]) -> Tensor:
+        """A copy on the device, in the plain format, with one block for each id."""
+        return blocks.index_select(0, _index(blocks, ids))
+
+    def write_blocks(self, blocks: Tensor, ids: Sequence[int], data: Tensor) -> None:
+        """`data` is shaped as `read_blocks` gives it, and may be on the host."""
+        blocks.index_copy_(0, _index(blocks, ids), data.to(blocks.device))
+
+    def copy_blocks(
+        self, blocks: Tensor, sources: Sequence[int], destinations: Sequence[int]
+    ) -> None:
+        """All are read before any is written."""
+        self.write_blocks(blocks, destinations, self.read_blocks(blocks, sources))
+
+    def zero_blocks(self, blocks: Tensor, ids: Sequence[int]) -> None:
+        blocks.index_fill_(0, _index(blocks, ids), 0)
+
     # These two assume that the second dimension of `blocks` is the slot within a block.
 
     def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
@@ -84,3 +103,7 @@ class Device(ABC):
     def upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
         """A copy on the device, converted on the host."""
         return torch.tensor(array, dtype=dtype, device="cpu").contiguous().to(self.torch_device)
+
+
+def _index(blocks: Tensor, ids: Sequence[int]) -> Tensor:
+    return torch.tensor(ids, dtype=torch.int64, device="cpu").to(blocks.device)

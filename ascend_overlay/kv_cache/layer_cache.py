@@ -28,12 +28,13 @@ def allocate_layer(device: Device, shape: ModelShape, num_blocks: int) -> LayerC
     return LayerCache(*(device.allocate_blocks(num_blocks, shape) for _ in LayerCache._fields))
 
 
-def copy_blocks(caches: Iterable[LayerCache], copies: Sequence[tuple[int, int]]) -> None:
+def copy_blocks(
+    device: Device, caches: Iterable[LayerCache], copies: Sequence[tuple[int, int]]
+) -> None:
     """`copies` holds (source, destination) blocks. All are read before any is written."""
-    tensors = [tensor for cache in caches for tensor in cache]
-    if not copies or not tensors:
+    if not copies:
         return
-    ids = torch.tensor(copies, dtype=torch.int64, device="cpu").T.contiguous()
-    sources, destinations = ids.to(tensors[0].device)
-    for blocks in tensors:
-        blocks.index_copy_(0, destinations, blocks.index_select(0, sources))
+    sources, destinations = zip(*copies, strict=True)
+    for cache in caches:
+        for blocks in cache:
+            device.copy_blocks(blocks, sources, destinations)

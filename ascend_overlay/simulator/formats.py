@@ -14,6 +14,7 @@ from ascend_overlay.simulator.refusals import require
 
 ND = 2
 NZ = 29
+_MOVABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def get_npu_format(self: torch.Tensor) -> int:
@@ -46,6 +47,45 @@ def empty_with_format(
     layout = _layout(size, dtype, acl_format)
     memory.require_room(math.prod(size) * dtype.itemsize)
     return memory.adopt(memory.poison(torch.empty(size, dtype=dtype, device=memory.CPU)), layout)
+
+
+def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int:
+    """Point `dst` at `src`'s storage, from element `index` on. Its format stays its own."""
+    _require_plain_bytes(dst)
+    require(memory.on_device(src), "the tensors must be on the device")
+    require(dst.dtype == src.dtype, f"the dtypes must match, got {dst.dtype} and {src.dtype}")
+    require(dst.dtype in _MOVABLE, f"it takes float16, bfloat16 or float32, not {dst.dtype}")
+    require(dst.nbytes == dst.untyped_storage().nbytes(), "`dst` must be all of its storage")
+    source = memory.allocation_of(src)
+    # In any other NZ tensor a card's bytes are in another order than the simulator's.
+    require(
+        source.nz is None or (source.nz.shape[-1] == 16 and source.nz.shape[-2] % 16 == 0),
+        "an NZ `src` must be one tile wide, with no padding",
+    )
+    start, end = index * dst.itemsize, index * dst.itemsize + dst.nbytes
+    require(start >= 0 and end <= source.host.nbytes(), f"index {index} is out of range")
+    part = source.host[start:end]
+    storage = torch._C._construct_storage_from_data_pointer(part.data_ptr(), dst.device, dst.nbytes)
+    vars(storage)["allocation"] = memory.Allocation(part, None, charged=False)
+    memory.point_at(dst, storage, dst)
+    return 0
+
+
+def copy_memory_(self: torch.Tensor, src: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """A copy of bytes. A card's checks neither sizes nor strides, and takes all of an NZ tensor."""
+    _require_plain_bytes(self)
+    _require_plain_bytes(src)
+    require(self.dtype == src.dtype, f"the dtypes must match, got {self.dtype} and {src.dtype}")
+    require(self.nbytes == src.nbytes, f"the sizes must match, got {self.nbytes} and {src.nbytes}")
+    memory.host_alias(self).view(-1).copy_(memory.host_alias(src).view(-1))
+    TALLY.launches["copy_memory_"] += 1
+    TALLY.synchronizations += not non_blocking
+    return self
+
+
+def _require_plain_bytes(tensor: torch.Tensor) -> None:
+    require(get_npu_format(tensor) == ND, "the tensor must be ND")
+    require(tensor.is_contiguous(), "the tensor must be contiguous")
 
 
 def keeps_tiles(tensor: torch.Tensor) -> bool:

@@ -8,9 +8,10 @@ def _copy_pairs(original: Callable[..., None]) -> Callable[..., None]:
     def copy_kv_cache_blocks_inplace(
         kv_caches: Any, num_blocks: int, kv_cache_block_copies: Any
     ) -> None:
+        from ascend_overlay.devices.selection import current_device
         from ascend_overlay.kv_cache.layer_cache import copy_blocks
 
-        copy_blocks(kv_caches, kv_cache_block_copies)
+        copy_blocks(current_device(), kv_caches, kv_cache_block_copies)
 
     return copy_kv_cache_blocks_inplace
 

@@ -114,3 +114,50 @@ def test_without_internal_formats_a_tensor_stays_plain(torch_npu):
     torch.npu.config.allow_internal_format = False
     with pytest.warns(UserWarning, match="allow_internal_format"):
         assert torch_npu.get_npu_format(nz(halves(16, 16))) == 2
+
+
+def test_a_plain_tensor_pointed_into_an_nz_one_shares_its_values(torch_npu):
+    values, new = halves(4, 32, 16), halves(32, 16)
+    cache, window = nz(values), halves(32, 16).npu()
+    torch_npu.npu_change_data_ptr(window, cache, 2 * 32 * 16)
+    assert torch.equal(window.cpu(), values[2])
+    torch_npu.copy_memory_(window, new.npu())
+    assert format_counts() == (0, 0)
+    values[2] = new
+    assert torch.equal(cache.cpu(), values)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rule"),
+    [
+        (lambda w: (w, nz(halves(2, 16, 32)), 0), "one tile wide"),
+        (lambda w: (w, nz(halves(2, 24, 16)), 0), "no padding"),
+        (lambda w: (w, nz(halves(2, 16, 16)), 257), "out of range"),
+        (lambda w: (w, nz(halves(2, 16, 16)), -1), "out of range"),
+        (lambda w: (w, halves(2, 16, 16), 0), "on the device"),
+        (lambda w: (w.float(), nz(halves(2, 16, 16)), 0), "dtypes must match"),
+        (lambda w: (w.char(), w.char(), 0), "not torch.int8"),
+        (lambda w: (w[:8], nz(halves(2, 16, 16)), 0), "all of its storage"),
+        (lambda w: (nz(w), nz(halves(2, 16, 16)), 0), "must be ND"),
+    ],
+)
+def test_a_window_that_would_misread_is_refused(torch_npu, arguments, rule):
+    with pytest.raises(RuntimeError, match=f"^npu_change_data_ptr: .*{rule}"):
+        torch_npu.npu_change_data_ptr(*arguments(halves(16, 16).npu()))
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        (nz, "must be ND"),
+        (lambda t: t.t(), "contiguous"),
+        (lambda t: t[:8], "sizes must match"),
+        (lambda t: t.short(), "dtypes must match"),
+        (lambda t: t.cpu(), "on the device"),
+    ],
+)
+def test_a_copy_of_bytes_takes_only_plain_tensors_that_are_alike(torch_npu, change, rule):
+    plain, changed = halves(16, 16).npu(), change(halves(16, 16).npu())
+    for pair in (plain, changed), (changed, plain):
+        with pytest.raises(RuntimeError, match=f"^copy_memory_: .*{rule}"):
+            torch_npu.copy_memory_(*pair)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ascend_overlay.devices import plain
 from ascend_overlay.devices.kernels import Candidate, LinearKernel, ModelShape
+from ascend_overlay.devices.npu import nz_blocks
 from ascend_overlay.devices.npu.attention_310p import attention_candidates
 from ascend_overlay.devices.npu.layers import layer_candidates
 from ascend_overlay.devices.npu.runtime import NZ, TILE, Npu, to_nz
@@ -64,6 +65,15 @@ class Ascend310P(Npu):
         return torch_npu.empty_with_format(
             size=size, dtype=shape.dtype, device=self.torch_device, acl_format=NZ
         ).zero_()
+
+    def read_blocks(self, blocks: Tensor, ids: Sequence[int]) -> Tensor:
+        return nz_blocks.read(blocks, ids)
+
+    def write_blocks(self, blocks: Tensor, ids: Sequence[int], data: Tensor) -> None:
+        nz_blocks.write(blocks, ids, data)
+
+    def zero_blocks(self, blocks: Tensor, ids: Sequence[int]) -> None:
+        nz_blocks.zero(blocks, ids)
 
     # Indexing converts the whole NZ tensor, so these two serve only checks and fallbacks.
 

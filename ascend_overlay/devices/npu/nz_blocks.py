@@ -1,0 +1,48 @@
+"""Moves whole blocks of an NZ cache, as bytes. Indexing would convert all of the cache.
+
+A cache's last dimension is one tile wide, and its rows fill whole tiles. So its bytes lie as a
+plain tensor's would, and a plain tensor that is pointed at one block holds that block's values.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch_npu
+from torch import Tensor
+
+
+def read(blocks: Tensor, ids: Sequence[int]) -> Tensor:
+    data = _plain(blocks, len(ids))
+    for row, window in enumerate(_windows(blocks, ids)):
+        torch_npu.copy_memory_(data[row], window, non_blocking=True)
+    return data
+
+
+def write(blocks: Tensor, ids: Sequence[int], data: Tensor) -> None:
+    # The copy checks neither sizes nor strides.
+    if data.shape != (size := (len(ids), *blocks.shape[1:])) or data.dtype != blocks.dtype:
+        raise ValueError(f"expected {blocks.dtype} {size}, not {data.dtype} {tuple(data.shape)}")
+    data = data.contiguous().to(blocks.device)
+    for row, window in enumerate(_windows(blocks, ids)):
+        torch_npu.copy_memory_(window, data[row], non_blocking=True)
+
+
+def zero(blocks: Tensor, ids: Sequence[int]) -> None:
+    zeros = _plain(blocks, 1).zero_()
+    for window in _windows(blocks, ids):
+        torch_npu.copy_memory_(window, zeros, non_blocking=True)
+
+
+def _windows(blocks: Tensor, ids: Sequence[int]) -> Iterator[Tensor]:
+    """One tensor, pointed at each block in turn. A queued copy keeps the address it was given."""
+    # torch_npu's own check lets through offsets up to twice the cache's size.
+    if outside := [block for block in ids if not 0 <= block < len(blocks)]:
+        raise IndexError(f"block {outside[0]} is out of range for a cache of {len(blocks)}")
+    window = _plain(blocks, 1)
+    for block in ids:
+        torch_npu.npu_change_data_ptr(window, blocks, int(block) * window.numel())
+        yield window
+
+
+def _plain(blocks: Tensor, count: int) -> Tensor:
+    return torch.empty((count, *blocks.shape[1:]), dtype=blocks.dtype, device=blocks.device)
