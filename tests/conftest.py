@@ -6,6 +6,7 @@ import pytest
 from ascend_overlay import simulator
 from ascend_overlay.simulator import counters
 from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.chips import CHIPS
 from ascend_overlay.simulator.settings import read_settings
 from tests.support.processes import LOOPBACK_ONLY
 
@@ -24,9 +25,16 @@ def torch_npu(monkeypatch):
 
     monkeypatch.setattr(CARD, "settings", read_settings({}))
     monkeypatch.setattr(CARD, "allow_internal_format", True)
+    torch.npu.set_device(0)
     torch.manual_seed(0)
     counters.reset()
     return torch_npu
+
+
+@pytest.fixture
+def a2_chip(torch_npu, monkeypatch):
+    monkeypatch.setattr(CARD, "chip", CHIPS["a2"])
+    monkeypatch.setattr(CARD, "allow_internal_format", False)
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
-"""The state of this process's one simulated card."""
+"""The state of the one simulated card that this process uses."""
+
+import os
 
 from ascend_overlay.simulator.chips import Chip
-from ascend_overlay.simulator.settings import Settings
+from ascend_overlay.simulator.settings import Settings, visible_cards
 
 
 class Card:
@@ -13,6 +15,9 @@ class Card:
         self.allocated = 0
         # torch's peak. The counters keep their own, so that neither reset disturbs the other.
         self.peak = 0
+        self.index = 0  # among the visible cards
+        self.number = 0  # on the host
+        self._started_by: int | None = None
 
     def configure(self, chip: Chip, settings: Settings) -> None:
         self.chip = chip
@@ -22,6 +27,30 @@ class Card:
     @property
     def free(self) -> int:
         return self.settings.memory_bytes - self.allocated
+
+    @property
+    def is_started(self) -> bool:
+        return self._started_by == os.getpid()
+
+    @property
+    def is_in_bad_fork(self) -> bool:
+        return self._started_by not in (None, os.getpid())
+
+    def start(self, index: int | None = None) -> None:
+        """Whatever needs the runtime starts it, on card 0 unless one has been chosen."""
+        if self.is_in_bad_fork:
+            raise RuntimeError(
+                "Cannot re-initialize NPU in forked subprocess. Use the 'spawn' start method "
+                "(simulated NPU)"
+            )
+        if self.is_started and index in (None, self.index):
+            return
+        index, visible = index or 0, visible_cards(os.environ)
+        if not 0 <= index < len(visible):
+            raise RuntimeError(f"{len(visible)} cards are visible, and no npu:{index}")
+        if self.is_started:
+            raise RuntimeError(f"this process uses npu:{self.index}, and no npu:{index}")
+        self.index, self.number, self._started_by = index, visible[index], os.getpid()
 
 
 CARD = Card()

@@ -2,23 +2,35 @@
 
 from dataclasses import dataclass
 
+_EVERY_CHIP = (
+    "_npu_paged_attention",
+    "_npu_reshape_and_cache",
+    "npu_add_rms_norm",
+    "npu_apply_rotary_pos_emb",
+    "npu_rms_norm",
+    "npu_swiglu",
+)
+
 
 @dataclass(frozen=True)
 class Chip:
     device_name: str
     soc_version: int
     has_bfloat16: bool
+    has_all_collectives: bool
     internal_format_by_default: bool
+    tiled_cache: bool
+    context_lens_on_device: bool
     operators: tuple[str, ...]
-    max_head_size: int
-    max_block_elements: int  # block size times head size
-    splitfuse_max_block_size: int
-    splitfuse_max_requests: int
-    splitfuse_max_heads: int
-    splitfuse_max_width: int  # query heads times head size
-    rotary_head_sizes: tuple[int, ...]
-    min_norm_bytes: int
-    swiglu_alignment: int
+    max_head_size: int = 256
+    max_block_elements: int | None = None  # block size times head size
+    splitfuse_max_block_size: int = 128
+    splitfuse_max_requests: int = 2000
+    splitfuse_max_heads: int = 256
+    splitfuse_max_width: int = 16384  # query heads times head size
+    rotary_head_sizes: tuple[int, ...] = (64, 128)
+    min_norm_bytes: int = 1
+    swiglu_alignment: int = 2
 
 
 CHIPS = {
@@ -26,27 +38,29 @@ CHIPS = {
         device_name="Ascend310P3",
         soc_version=202,
         has_bfloat16=False,
+        has_all_collectives=False,
         internal_format_by_default=True,
+        tiled_cache=True,
+        context_lens_on_device=True,
         operators=(
+            *_EVERY_CHIP,
             "_npu_flash_attention",
             "_npu_flash_attention_v3",
-            "_npu_paged_attention",
             "_npu_paged_attention_splitfuse",
             "_npu_paged_attention_splitfuse_v2",
-            "_npu_reshape_and_cache",
-            "npu_add_rms_norm",
-            "npu_apply_rotary_pos_emb",
-            "npu_rms_norm",
-            "npu_swiglu",
         ),
-        max_head_size=256,
         max_block_elements=16384,
-        splitfuse_max_block_size=128,
-        splitfuse_max_requests=2000,
-        splitfuse_max_heads=256,
-        splitfuse_max_width=16384,
-        rotary_head_sizes=(64, 128),
         min_norm_bytes=32,
         swiglu_alignment=32,
+    ),
+    "a2": Chip(
+        device_name="Ascend910B3",
+        soc_version=223,
+        has_bfloat16=True,
+        has_all_collectives=True,
+        internal_format_by_default=False,
+        tiled_cache=False,
+        context_lens_on_device=False,
+        operators=(*_EVERY_CHIP, "npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache"),
     ),
 }

@@ -10,6 +10,7 @@ from ascend_overlay.simulator.card import CARD
 @dataclass
 class Tally:
     launches: Counter[str] = field(default_factory=Counter)
+    collectives: Counter[str] = field(default_factory=Counter)
     nz_matmuls: int = 0
     copies_to_device: int = 0
     copies_to_host: int = 0
@@ -36,7 +37,8 @@ TALLY = Tally()
 
 def snapshot() -> dict[str, Any]:
     """The counts since the last reset, as plain data."""
-    return {**vars(TALLY), "launches": dict(TALLY.launches), "memory_allocated": CARD.allocated}
+    by_name = {"launches": dict(TALLY.launches), "collectives": dict(TALLY.collectives)}
+    return vars(TALLY) | by_name | {"memory_allocated": CARD.allocated, "card": CARD.number}
 
 
 def reset() -> None:

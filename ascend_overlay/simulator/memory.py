@@ -73,6 +73,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def require_room(nbytes: int) -> None:
+    CARD.start()
     if nbytes > CARD.free:
         raise torch.OutOfMemoryError(
             f"NPU out of memory. Tried to allocate {nbytes:,} bytes, with {CARD.free:,} of "
@@ -87,8 +88,9 @@ def require_dtype(dtype: torch.dtype) -> None:
 
 
 def require_this_card(device: torch.device | None) -> None:
-    if device is not None and device.index not in (None, 0):
-        raise Refusal(f"there is one card, npu:0, and no {device}")
+    """Every tensor reports index 0, whichever card it is on, so that index always passes."""
+    if device is not None and device.index not in (None, 0, CARD.index):
+        raise Refusal(f"this process uses npu:{CARD.index}, and no {device}")
 
 
 def on_device(tensor: torch.Tensor) -> bool:

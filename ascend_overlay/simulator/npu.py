@@ -1,5 +1,6 @@
 """Plays `torch.npu`, which is also `torch_npu.npu`."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from ascend_overlay.simulator.aten.compute import GENERATOR
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.settings import visible_cards
 
 _Device = torch.device | str | int | None
 
@@ -25,6 +27,7 @@ config = _Config()
 
 
 def get_soc_version() -> int:
+    CARD.start()
     return CARD.chip.soc_version
 
 
@@ -34,11 +37,11 @@ def get_device_name(device_name: _Device = None) -> str:
 
 
 def is_available() -> bool:
-    return True
+    return device_count() > 0
 
 
 def is_initialized() -> bool:
-    return True
+    return CARD.is_started
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:
@@ -50,15 +53,16 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def device_count() -> int:
-    return 1
+    return len(visible_cards(os.environ))
 
 
 def current_device() -> int:
-    return 0
+    CARD.start()
+    return CARD.index
 
 
 def set_device(device: _Device) -> None:
-    _require_this_card(device)
+    CARD.start(_index(device))
 
 
 def device(device: _Device) -> AbstractContextManager[None]:
@@ -135,12 +139,17 @@ def set_rng_state(new_state: torch.Tensor, device: _Device = "npu") -> None:
 
 def _is_in_bad_fork() -> bool:
     """`torch.manual_seed` asks before it seeds the device."""
-    return False
+    return CARD.is_in_bad_fork
 
 
 def _require_this_card(device: _Device) -> None:
-    if device is None:
-        return
-    place = torch.device("npu", device) if isinstance(device, int) else torch.device(device)
-    if place.type != "npu" or place.index not in (None, 0):
-        raise RuntimeError(f"torch.npu: there is one card, npu:0, and no {place} (simulated NPU)")
+    # Tensors and torch.accelerator give index 0, whichever card is in use.
+    CARD.start(_index(device) or None)
+
+
+def _index(device: _Device) -> int | None:
+    if device is None or isinstance(device, int):
+        return device
+    if (place := torch.device(device)).type != "npu":
+        raise RuntimeError(f"torch.npu: expected an NPU, and no {place} (simulated NPU)")
+    return place.index

@@ -9,21 +9,38 @@ from ascend_overlay.simulator.chips import CHIPS
 
 MEMORY_GIB = "ASCEND_OVERLAY_SIM_MEMORY_GIB"
 MISSING_OPS = "ASCEND_OVERLAY_SIM_MISSING_OPS"
+WRONG_OPS = "ASCEND_OVERLAY_SIM_WRONG_OPS"
+VISIBLE_CARDS = "ASCEND_RT_VISIBLE_DEVICES"
 DEFAULT_MEMORY_GIB = 4
+CARDS_ON_THE_HOST = 8
 
 
 @dataclass(frozen=True)
 class Settings:
     memory_bytes: int
     missing_ops: frozenset[str]
+    wrong_ops: frozenset[str]
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings:
-    """Parse both variables, or raise ValueError. An empty variable counts as unset."""
+    """Parse the variables, or raise ValueError. An empty variable counts as unset."""
     return Settings(
         memory_bytes=_memory_bytes(environ.get(MEMORY_GIB, "").strip()),
-        missing_ops=_missing_ops(environ.get(MISSING_OPS, "")),
+        missing_ops=_kernel_names(MISSING_OPS, environ),
+        wrong_ops=_kernel_names(WRONG_OPS, environ),
     )
+
+
+def visible_cards(environ: Mapping[str, str]) -> list[int]:
+    """The list ends before the first entry that names no card, or names one again."""
+    if VISIBLE_CARDS not in environ:
+        return list(range(CARDS_ON_THE_HOST))
+    cards: list[int] = []
+    for entry in map(str.strip, environ[VISIBLE_CARDS].split(",")):
+        if not entry.isdecimal() or int(entry) >= CARDS_ON_THE_HOST or int(entry) in cards:
+            break
+        cards.append(int(entry))
+    return cards
 
 
 def describe_choices(found: str, allowed: Collection[str]) -> str:
@@ -44,13 +61,13 @@ def _memory_bytes(text: str) -> int:
     return int(size)
 
 
-def _missing_ops(text: str) -> frozenset[str]:
+def _kernel_names(variable: str, environ: Mapping[str, str]) -> frozenset[str]:
     known = {name for chip in CHIPS.values() for name in chip.operators}
-    names = [name.strip() for name in text.split(",") if name.strip()]
+    names = [name.strip() for name in environ.get(variable, "").split(",") if name.strip()]
     for name in names:
         if name not in known:
             raise ValueError(
-                f"{MISSING_OPS} names {name!r}, which is not a simulated kernel. "
+                f"{variable} names {name!r}, which is not a simulated kernel. "
                 + describe_choices(name, known)
             )
     return frozenset(names)

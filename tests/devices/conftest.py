@@ -1,8 +1,6 @@
 import pytest
 
 from ascend_overlay.devices.cpu import Cpu
-from ascend_overlay.simulator.card import CARD
-from ascend_overlay.simulator.chips import CHIPS
 
 
 @pytest.fixture
@@ -22,10 +20,9 @@ def npu(torch_npu):
 
 
 @pytest.fixture
-def a2(torch_npu, monkeypatch):
+def a2(a2_chip):
     from ascend_overlay.devices.npu.ascend_a2 import AscendA2
 
-    monkeypatch.setattr(CARD, "chip", CHIPS["a2"])
     device = AscendA2()
     device.open(0)
     return device

@@ -6,6 +6,7 @@ import torch
 from ascend_overlay.devices import plain
 from ascend_overlay.devices.confirmation import confirm_kernels
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.simulator.chips import CHIPS
 from tests.devices.shapes import shape_for
 
 BEST = {
@@ -86,3 +87,19 @@ def test_the_a2_tries_what_is_not_documented_and_falls_back(a2, dtype):
     fused = "npu_fused_infer_attention_score"
     assert attention(128) == ("_npu_paged_attention", fused, fused)
     assert attention(64) == ("_npu_paged_attention", f"{fused} (padded)", "torch")
+
+
+@pytest.mark.parametrize("role", OPERATOR_ROLES)
+def test_a_kernel_that_misses_one_tile_gives_way(npu, change_settings, role):
+    change_settings(wrong_ops=frozenset([BEST[role]]))
+    _assert_gave_way(npu, role, "is off by")
+
+
+@pytest.mark.parametrize("operator", CHIPS["a2"].operators)
+def test_bfloat16s_tolerance_does_not_hide_a_missed_tile(a2, change_settings, operator):
+    change_settings(
+        wrong_ops=frozenset([operator]), missing_ops=frozenset({BEST["write_cache"]} - {operator})
+    )
+    confirmed = confirm_kernels(a2, shape_for(a2, head_size=128, block_size=128))
+    assert operator not in confirmed.names.values()
+    assert f"{operator} is off by" in "".join(confirmed.warnings)

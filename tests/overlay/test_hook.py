@@ -89,7 +89,6 @@ print(*(function.__code__.co_filename.rpartition("/")[2] for function in functio
     [
         ({"ASCEND_OVERLAY": "ture"}, "ASCEND_OVERLAY='ture' is neither on nor off. Set it to"),
         ({"ASCEND_OVERLAY_DEVICE": "sim310p"}, "Did you mean sim-310p?"),
-        ({"ASCEND_OVERLAY_DEVICE": "sim-a2"}, "not supported yet"),
         ({"ASCEND_OVERLAY_DEVCE": "cpu"}, "Did you mean ASCEND_OVERLAY_DEVICE?"),
         ({"ASCEND_OVERLAY_SKIP": "norm-kernel"}, "Did you mean norm-kernels"),
         ({"ASCEND_OVERLAY_SKIP": "norm-kernels, host-ops"}, "host-ops is indispensable"),

@@ -16,17 +16,26 @@ assert "torch" not in sys.modules
 simulator.install("310p")
 import torch, torch_npu
 
-kept = torch.ones(2, 32, device="npu")
+def in_a_fork():
+    if (child := os.fork()) == 0:
+        try:
+            sys.exit(0 if torch.ones(2, device="npu").sum().item() == 2 else 1)
+        except RuntimeError as error:
+            sys.exit(2 if "forked subprocess" in str(error) else 1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+assert in_a_fork() == 0 and not torch.npu.is_initialized()
+torch.npu.set_device(1)
+assert counters.snapshot()["card"] == 6 and torch.npu.is_initialized()
+assert in_a_fork() == 2
+
+kept = torch.ones(2, 32, device="npu:1")
 assert torch.npu.mem_get_info()[1] == 2**29
 try:
     torch_npu.npu_swiglu(kept)
 except RuntimeError as error:
     print(error, flush=True)
 assert "npu_swiglu" not in counters.snapshot()["launches"]
-
-if (child := os.fork()) == 0:
-    sys.exit(0 if (kept + 1).sum().item() == 128 else 1)
-assert os.waitpid(child, 0)[1] == 0
 torch.accelerator.empty_host_cache()
 """
 
@@ -60,6 +69,7 @@ def test_a_process_reads_its_settings_forks_and_exits_cleanly(path_with_real_tor
     done = run(
         LIFE_OF_A_PROCESS,
         PYTHONPATH=path_with_real_torch_npu,
+        ASCEND_RT_VISIBLE_DEVICES="4,6",
         ASCEND_OVERLAY_SIM_MEMORY_GIB="0.5",
         ASCEND_OVERLAY_SIM_MISSING_OPS="npu_swiglu",
     )
@@ -86,7 +96,7 @@ def test_the_stand_in_describes_a_310p(torch_npu):
     torch.npu.set_device("npu:0")
     torch.npu.set_compile_mode(jit_compile=False)
     assert (torch.npu.get_soc_version(), torch.npu.get_device_name(0)) == (202, "Ascend310P3")
-    assert (torch.npu.device_count(), torch.npu.current_device()) == (1, 0)
+    assert (torch.npu.device_count(), torch.npu.current_device()) == (8, 0)
     assert torch.npu.is_available()
     assert not torch.npu.is_bf16_supported()
 

@@ -79,5 +79,5 @@ def test_a_norm_wants_floats_of_one_dtype_on_the_device(torch_npu):
         torch_npu.npu_rms_norm(x, gamma.float())
     with pytest.raises(RuntimeError, match="`gamma` must be a tensor on the device"):
         torch_npu.npu_rms_norm(x, gamma.cpu())
-    with pytest.raises(RuntimeError, match="`input` must be float16 or float32"):
+    with pytest.raises(RuntimeError, match="`input` must be a float of 16 or 32 bits"):
         torch_npu.npu_rms_norm(x.int(), gamma)

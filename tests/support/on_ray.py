@@ -26,8 +26,6 @@ if __name__ == "__main__":
         subprocess.run(
             [BIN / "ray", "start", *cluster, *quiet, '--resources={"NPU": 2}'], check=True
         )
-        with serve(
-            model, *flags, env=overlay_on(device), folder=Path(answers).parent
-        ) as server:
+        with serve(model, *flags, env=overlay_on(device), folder=Path(answers).parent) as server:
             found = [server.answer(prompt, 6) for prompt in random_prompts([5, 140], seed=0)]
             Path(answers).write_text(json.dumps(found))

@@ -35,14 +35,15 @@ class Matmul(Operator):
             formats.count_conversion(tensor)
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
-        if any(getattr(arg, "dtype", None) is not torch.float16 for arg in args):
+        dtype, *others = {getattr(arg, "dtype", None) for arg in args}
+        if others or dtype not in (torch.float16, torch.bfloat16):
             return super().compute(*args, **kwargs)
-        # Most hosts are very slow at float16 products.
+        # Most hosts are very slow at 16-bit products.
         out = kwargs.pop("out", None)
         if self.name == "aten::mm":
-            result = _mm(*args).half()
+            result = _mm(*args).to(dtype)
         else:
-            result = self.functional(*(arg.float() for arg in args), **kwargs).half()
+            result = self.functional(*(arg.float() for arg in args), **kwargs).to(dtype)
         return result if out is None else out.resize_(result.shape).copy_(result)
 
 
@@ -55,4 +56,4 @@ def _mm(left: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     if weight.numel() <= _PIECE_ELEMENTS or weight.dim() != 2:
         return torch.mm(left, weight.float())
     pieces = weight.split(max(_PIECE_ELEMENTS // len(weight), 64), dim=1)
-    return torch.cat([torch.mm(left, piece.float()).half() for piece in pieces], dim=1)
+    return torch.cat([torch.mm(left, piece.float()).to(piece.dtype) for piece in pieces], dim=1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.refusals import Refusal, require
 
 # A dimension is its required size, or a word for one that may have any size.
@@ -37,6 +38,13 @@ def read(
     return memory.host_alias(tensor)
 
 
+def read_half(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """An input in either 16-bit type that the chip has. The call's others follow it."""
+    require_on_device(name, tensor)
+    is_bfloat16 = tensor.dtype is torch.bfloat16 and CARD.chip.has_bfloat16
+    return read(name, tensor, shape, torch.bfloat16 if is_bfloat16 else torch.float16)
+
+
 def read_nz(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
     """A cache or mask, which the kernel addresses tile by tile where it lies."""
     require_on_device(name, tensor)
@@ -46,19 +54,26 @@ def read_nz(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
     return memory.host_alias(tensor)
 
 
-def output(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
-    values = read(name, tensor, shape)
+def output(
+    name: str, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype = torch.float16
+) -> torch.Tensor:
+    values = read(name, tensor, shape, dtype)
     require(tensor.is_contiguous(), f"`{name}` must be contiguous")
     require(not memory.allocation_of(tensor).nz, f"`{name}` must be in format ND")
     return values
 
 
+def host_lengths(name: str, tensor: torch.Tensor, count: int | str) -> list[int]:
+    """ATB reads these as raw int32 in host memory."""
+    on_host = isinstance(tensor, torch.Tensor) and tensor.is_cpu
+    require(on_host, f"`{name}` must be a tensor on the host")
+    require_tensor(name, tensor, torch.int32, [count])
+    return tensor.tolist()
+
+
 def query_lengths(seq_len: torch.Tensor, tokens: int) -> list[int]:
-    """Lengths are per request, not cumulative. ATB reads them as raw int32 in host memory."""
-    on_host = isinstance(seq_len, torch.Tensor) and seq_len.is_cpu
-    require(on_host, "`seq_len` must be a tensor on the host")
-    require_tensor("seq_len", seq_len, torch.int32, ["requests"])
-    lengths = seq_len.tolist()
+    """Lengths are per request, not cumulative."""
+    lengths = host_lengths("seq_len", seq_len, "requests")
     require(lengths and min(lengths) > 0, "each `seq_len` must be above 0")
     require(sum(lengths) == tokens, f"`seq_len` sums to {sum(lengths)}, not the {tokens} tokens")
     return lengths

@@ -1,24 +1,39 @@
 """The paged KV cache.
 
-K and V are each [blocks, kv_heads * head_size / 16, block_size, 16]. Channel c of a slot, where
-c = head * head_size + d, is at [slot // block_size, c // 16, slot % block_size, c % 16].
+On the 310P, K and V are each [blocks, kv_heads * head_size / 16, block_size, 16]. Channel c of a
+slot, where c = head * head_size + d, is at [slot // block_size, c // 16, slot % block_size,
+c % 16]. On the A2 they are [blocks, block_size, kv_heads, head_size].
 """
 
 import torch
 
+from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernels import arguments, limits
 from ascend_overlay.simulator.refusals import Refusal, require
 
 
 class Cache:
     def __init__(
-        self, key_cache: torch.Tensor, value_cache: torch.Tensor, kv_heads: int, head_size: int
+        self,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        kv_heads: int,
+        head_size: int,
+        dtype: torch.dtype,
     ) -> None:
         limits.check_head_size(head_size)
-        shape: arguments.Shape = ["blocks", kv_heads * head_size // 16, "block size", 16]
-        self.keys = arguments.read_nz("key_cache", key_cache, shape)
-        self.values = arguments.read_nz("value_cache", value_cache, key_cache.shape)
-        self.blocks, _, self.block_size, _ = key_cache.shape
+        shape: arguments.Shape
+        if CARD.chip.tiled_cache:
+            shape = ["blocks", kv_heads * head_size // 16, "block size", 16]
+            self.keys = arguments.read_nz("key_cache", key_cache, shape)
+            self.values = arguments.read_nz("value_cache", value_cache, key_cache.shape)
+        else:
+            shape = ["blocks", "block size", kv_heads, head_size]
+            keys = arguments.output("key_cache", key_cache, shape, dtype)
+            values = arguments.output("value_cache", value_cache, key_cache.shape, dtype)
+            # Seen in the tiled order, with tiles a head wide.
+            self.keys, self.values = keys.transpose(1, 2), values.transpose(1, 2)
+        self.blocks, _, self.block_size, _ = self.keys.shape
         self.kv_heads = kv_heads
         self.head_size = head_size
         limits.check_block(self.block_size, head_size)
@@ -30,7 +45,7 @@ class Cache:
         slots = slots[kept].long()
         blocks, offsets = slots // self.block_size, slots % self.block_size
         for cache, tokens in ((self.keys, key), (self.values, value)):
-            cache[blocks, :, offsets] = tokens[kept].reshape(len(slots), cache.shape[1], 16)
+            cache[blocks, :, offsets] = tokens[kept].reshape(len(slots), *cache.shape[1::2])
 
     def context(self, table_row: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         """One request's keys and values, each float32 [kv_heads, length, head_size]."""
@@ -61,8 +76,33 @@ def _npu_reshape_and_cache(
     slot_indices: torch.Tensor,
 ) -> None:
     """Store each token in its slot. A negative slot is skipped."""
-    keys = arguments.read("key", key, ["tokens", "KV heads", "head size"])
-    values = arguments.read("value", value, key.shape)
+    _store(key, value, key_cache, value_cache, "slot_indices", slot_indices)
+
+
+def npu_scatter_pa_kv_cache(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    *,
+    cache_mode: str = "PA_NZ",
+) -> None:
+    """The same, from CANN itself."""
+    require(cache_mode == "Norm", f"`cache_mode` {cache_mode!r} does not fit a plain cache")
+    _store(key, value, key_cache, value_cache, "slot_mapping", slot_mapping)
+
+
+def _store(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots_name: str,
+    slots: torch.Tensor,
+) -> None:
+    keys = arguments.read_half("key", key, ["tokens", "KV heads", "head size"])
+    values = arguments.read("value", value, key.shape, key.dtype)
     tokens, kv_heads, head_size = key.shape
-    slots = arguments.read("slot_indices", slot_indices, [tokens], torch.int32)
-    Cache(key_cache, value_cache, kv_heads, head_size).write(slots, keys, values)
+    slots = arguments.read(slots_name, slots, [tokens], torch.int32)
+    Cache(key_cache, value_cache, kv_heads, head_size, key.dtype).write(slots, keys, values)

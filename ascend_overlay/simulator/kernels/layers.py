@@ -20,7 +20,7 @@ def npu_add_rms_norm(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     total = _read_floats("x1", x1).float() + arguments.read("x2", x2, x1.shape, x1.dtype)
     normed, rstd = _rms_norm(total, gamma, x1.dtype, epsilon)
-    # On the 310P this operator's rstd means nothing.
+    # On the 310P this operator's rstd means nothing, so nothing may rely on it.
     memory.poison(rstd)
     return memory.adopt(normed), memory.adopt(rstd), memory.adopt(_rounded(total, x1.dtype))
 
@@ -62,8 +62,8 @@ def npu_apply_rotary_pos_emb(
 
 def _read_floats(name: str, tensor: torch.Tensor) -> torch.Tensor:
     arguments.require_on_device(name, tensor)
-    is_float = tensor.dtype in (torch.float16, torch.float32)
-    require(is_float, f"`{name}` must be float16 or float32, not {tensor.dtype}")
+    is_float = tensor.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    require(is_float, f"`{name}` must be a float of 16 or 32 bits, not {tensor.dtype}")
     require(tensor.dim(), f"`{name}` must have at least one dimension")
     return arguments.read(name, tensor, tensor.shape, tensor.dtype)
 

@@ -16,7 +16,8 @@ def check_head_size(head_size: int) -> None:
 
 def check_block(block_size: int, head_size: int) -> None:
     _aligned("the block size", block_size)
-    _at_most("block size times head size", block_size * head_size, CARD.chip.max_block_elements)
+    if most := CARD.chip.max_block_elements:
+        _at_most("block size times head size", block_size * head_size, most)
 
 
 def check_splitfuse(requests: int, heads: int, head_size: int, block_size: int) -> None:

@@ -1,4 +1,4 @@
-"""Attention masks: float16, and added to the scores.
+"""Attention masks. The 310P's are float16, and added to the scores.
 
 A tiled mask is [1, columns / 16, rows, 16] in format NZ, with the entry of row r and column c at
 [0, c // 16, r, c % 16].
@@ -55,6 +55,18 @@ def check_fixed_tiled(mask: torch.Tensor) -> None:
     )
 
 
+def check_fixed_flags(mask: torch.Tensor | None) -> None:
+    """The A2's, in which 1 hides."""
+    arguments.require_on_device("atten_mask", mask)
+    assert mask is not None
+    _note(mask)
+    flags = arguments.read("atten_mask", mask, [FIXED_SIDE, FIXED_SIDE], torch.int8)
+    require(
+        torch.equal(flags.contiguous().view(torch.int64), _fixed_flags().view(torch.int64)),
+        "`atten_mask` must hold 1 above the diagonal and 0 elsewhere",
+    )
+
+
 def rows_of(tiles: torch.Tensor, first: int, count: int, columns: int) -> torch.Tensor:
     """Part of a tiled mask, as float32 [count, columns]."""
     part = tiles[0, : -(-columns // 16), first : first + count].transpose(0, 1)
@@ -83,6 +95,11 @@ def _tile(plain: torch.Tensor) -> torch.Tensor:
 def _fixed_mask(hidden: float, tiled: bool) -> torch.Tensor:
     plain = torch.full((FIXED_SIDE, FIXED_SIDE), hidden, dtype=torch.float16).triu_(1)
     return _tile(plain).contiguous() if tiled else plain
+
+
+@functools.cache
+def _fixed_flags() -> torch.Tensor:
+    return torch.ones(FIXED_SIDE, FIXED_SIDE, dtype=torch.int8).triu_(1)
 
 
 def _require_causal(mask: torch.Tensor, hidden: float) -> None:

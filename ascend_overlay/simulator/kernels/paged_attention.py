@@ -2,6 +2,7 @@
 
 import torch
 
+from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernels import arguments, limits, masks
 from ascend_overlay.simulator.kernels.attend import attend, attend_masked, mask_source
 from ascend_overlay.simulator.kernels.cache import Cache
@@ -22,12 +23,13 @@ class _Batch:
         out: torch.Tensor,
     ) -> None:
         limits.check_heads(heads, kv_heads)
-        self.query = arguments.read("query", query, ["tokens", heads, "head size"])
-        self.out = arguments.output("out", out, query.shape)
-        self.cache = Cache(*caches, kv_heads, query.shape[2])
+        self.query = arguments.read_half("query", query, ["tokens", heads, "head size"])
+        self.out = arguments.output("out", out, query.shape, query.dtype)
+        self.cache = Cache(*caches, kv_heads, query.shape[2], query.dtype)
         self.table = arguments.read("block_table", block_table, ["requests", "blocks"], torch.int32)
-        lengths = arguments.read("context_lens", context_lens, [len(self.table)], torch.int32)
-        self.contexts: list[int] = lengths.tolist()
+        if CARD.chip.context_lens_on_device:
+            context_lens = arguments.read("context_lens", context_lens, ["requests"], torch.int32)
+        self.contexts = arguments.host_lengths("context_lens", context_lens, len(self.table))
 
     def decode(self, scale: float) -> None:
         tokens, requests = len(self.query), len(self.contexts)

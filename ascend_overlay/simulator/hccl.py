@@ -1,0 +1,79 @@
+"""Plays the process group backend `hccl`, by running gloo on the host memory behind each tensor."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.counters import TALLY
+
+NAME = "hccl"
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _Group, devices=["npu"])
+
+
+class _Group(dist.ProcessGroup):
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._name = ""
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
+        if tensors[0].dtype is torch.int64:
+            _require_all_collectives("an int64 all-reduce")
+        return self._gloo.allreduce(_buffers("all_reduce", tensors), options)
+
+    def broadcast(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
+        _require_all_collectives("broadcast")
+        return self._gloo.broadcast(_buffers("broadcast", tensors), options)
+
+    def allgather(  # type: ignore[override]
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any
+    ) -> Any:
+        sent, *received = _buffers("all_gather", inputs + outputs[0])
+        return self._gloo.allgather([received], [sent], options)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, options: Any) -> Any:  # type: ignore[override]
+        parts = list(output.view(self.size(), *input.shape))
+        # torch_npu makes this input contiguous.
+        return self.allgather([parts], [input.contiguous()], options)
+
+    def send(self, tensors: list[Tensor], destination: int, tag: int) -> Any:  # type: ignore[override]
+        return self._gloo.send(_buffers("send", tensors), destination, tag)
+
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> Any:  # type: ignore[override]
+        return self._gloo.recv(_buffers("recv", tensors), source, tag)
+
+    def barrier(self, opts: Any = None) -> Any:
+        return self._gloo.barrier()
+
+
+def _buffers(collective: str, tensors: list[Tensor]) -> list[Tensor]:
+    for tensor in tensors:
+        if not memory.on_device(tensor) or not tensor.is_contiguous():
+            raise RuntimeError(
+                f"hccl: {collective} takes contiguous tensors on the device (simulated NPU)"
+            )
+        formats.count_conversion(tensor)
+    TALLY.collectives[collective] += 1
+    return [memory.host_alias(tensor) for tensor in tensors]
+
+
+def _require_all_collectives(wanted: str) -> None:
+    if not CARD.chip.has_all_collectives:
+        raise RuntimeError(f"hccl: the {CARD.chip.device_name} lacks {wanted} (simulated NPU)")
