@@ -1,9 +1,11 @@
 """Parses the command line. Exits 0 when all is well, 1 on failure and 2 on wrong usage."""
 
 import argparse
+import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 
 from ascend_overlay import __version__
@@ -23,7 +25,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`; Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except KeyboardInterrupt:
+        return 1
     return status
+
+
+def _lazily(command: str) -> Callable[[argparse.Namespace], int]:
+    return lambda arguments: import_module(f"ascend_overlay.cli.{command}").run(arguments)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86400:
+        raise argparse.ArgumentTypeError(f"give seconds, above 0 and up to 86400, not {text!r}")
+    return seconds
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,6 +75,29 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.set_defaults(run=gate.run)
 
-    for command in formats, show, generate:
+    doctor = commands.add_parser("doctor", help="can this host serve, and if not, what to do")
+    doctor.set_defaults(run=_lazily("doctor"))
+
+    selftest = commands.add_parser(
+        "selftest", help="every kernel against its reference, on the chosen device"
+    )
+    selftest.add_argument(
+        "--report",
+        type=Path,
+        default=Path("ascend-overlay-selftest.json"),
+        metavar="FILE",
+        help="where to write the report for a bug; default: %(default)s",
+    )
+    selftest.set_defaults(run=_lazily("selftest"))
+
+    for waiting, step in (doctor, "a check"), (selftest, "a kernel"):
+        waiting.add_argument(
+            "--timeout",
+            type=_seconds,
+            default=180,
+            metavar="SECONDS",
+            help=f"when {step} counts as hung; default: %(default)s",
+        )
+    for command in formats, show, generate, doctor, selftest:
         command.add_argument("--json", action="store_true", help="print JSON and nothing else")
     return parser

@@ -1,0 +1,58 @@
+"""The selftest's report, fit to attach to a bug: nothing in it names a user, a host or a home."""
+
+import getpass
+import os
+import platform
+import re
+from contextlib import suppress
+from typing import Any
+
+from ascend_overlay import __version__
+from ascend_overlay.checks.host import VISIBLE_DEVICES, Host
+from ascend_overlay.checks.kernels import KernelRun
+from ascend_overlay.checks.versions import installed_version
+from ascend_overlay.settings import DEVICE, SKIP
+
+_VARIABLES = (
+    *(DEVICE, SKIP, "ASCEND_OVERLAY_SIM_MISSING_OPS", "ASCEND_OVERLAY_SIM_WRONG_OPS"),
+    *(VISIBLE_DEVICES, "ASCEND_LAUNCH_BLOCKING", "PYTORCH_NPU_ALLOC_CONF", "TASK_QUEUE_ENABLE"),
+)
+_FOLDERS = re.compile(r"(?<![\w/])/(?:[^\s/'\"]+/)+")
+
+
+def build_report(run: KernelRun, error: str | None, host: Host) -> dict[str, Any]:
+    """`error` is what kept the run from its end."""
+    kernels = [
+        row | {"problem": row["problem"] and anonymous(row["problem"])} for row in run.results
+    ]
+    variables = {name: anonymous(host.environ[name]) for name in _VARIABLES if name in host.environ}
+    return {
+        "ok": error is None and bool(kernels) and all(row["ok"] for row in kernels),
+        **(run.device or {"device": None, "description": None, "chip": None}),
+        "error": error and anonymous(error),
+        "versions": {
+            "ascend-overlay": __version__,
+            **{name: installed_version(name) for name in ("vllm", "torch", "torch-npu")},
+            "driver": host.driver_version(),
+            "cann": host.cann_version(),
+            "nnal": host.nnal_version(),
+            "python": platform.python_version(),
+            "system": f"{platform.system()} {platform.machine()}",
+        },
+        "variables": variables,
+        "kernels": kernels,
+    }
+
+
+def anonymous(text: str) -> str:
+    """Of a path, only the last name is left: any folder may be named after someone."""
+    if home := os.path.expanduser("~").rstrip("/"):
+        text = re.sub(rf"{re.escape(home)}(?![\w-])", "/<home>", text)  # it may hold spaces
+    text = _FOLDERS.sub(".../", text)
+    names = {platform.node(): "<host>", platform.node().partition(".")[0]: "<host>"}
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        names[getpass.getuser()] = "<user>"
+    for name in sorted(filter(None, names), key=len, reverse=True):
+        whole_word = rf"(?<![a-z0-9<]){re.escape(name)}(?![a-z0-9>])"
+        text = re.sub(whole_word, names[name], text, flags=re.IGNORECASE)
+    return text

@@ -1,0 +1,81 @@
+"""vLLM, torch and torch-npu against the gate records."""
+
+from importlib import metadata
+
+from ascend_overlay.checks.check import Check, failed, noted, passed, refused, sentence
+from ascend_overlay.checks.child import ChildFailed, ask
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.index import load_index
+from ascend_overlay.torch_npu_loading.installation import has_torch_npu, package_folder
+from ascend_overlay.version_gates.gate import admit, installed_vllm
+from ascend_overlay.version_gates.records import Record, load_record, supported_releases
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def check_vllm(assume: str | None) -> tuple[Check, Record]:
+    """Also gives the record to judge the rest by: the newest, when no vLLM is admitted."""
+    release = supported_releases()[-1]
+    install = f"Run `pip install vllm=={release}`."
+    if (source := installed_vllm()) is None:
+        return failed("vllm", "vLLM is not installed.", install), load_record(release)
+    try:
+        version, release, warning = admit(source, load_index(), assume)
+    except OverlayError as error:
+        return refused("vllm", error), load_record(release)
+    check = noted("vllm", warning, install) if warning else passed("vllm", f"vLLM {version}.")
+    return check, load_record(release)
+
+
+def check_torch(record: Record, timeout: float) -> Check:
+    if package_folder("torch") is None:
+        install = f"Run `pip install vllm=={record.vllm}`, which brings torch {record.torch}."
+        return failed("torch", "torch is not installed.", install)
+    try:
+        version = ask("import_torch", timeout)
+    except ChildFailed as failure:
+        reinstall = f"Run `pip install --force-reinstall torch=={record.torch}`."
+        patience = " On a slow disk, first try a longer --timeout." if failure.how == "hung" else ""
+        return failed("torch", sentence(f"`import torch` fails: {failure}"), reinstall + patience)
+    if _series(version) != _series(record.torch):
+        detail = f"torch {version} is installed, and vLLM {record.vllm} needs {record.torch}."
+        return failed("torch", detail, f"Run `pip install torch=={record.torch}`.")
+    return passed("torch", f"torch {version}.")
+
+
+def check_torch_npu(record: Record) -> Check:
+    install = f"Run `pip install torch-npu=={record.torch_npu}`."
+    if not has_torch_npu():
+        return failed("torch-npu", "torch-npu is not installed.", install)
+    if (version := installed_version("torch-npu")) is None:
+        return noted(
+            "torch-npu", "torch_npu is on the path, with no record of its version.", install
+        )
+    if _series(version) != _series(record.torch_npu):
+        detail = (
+            f"torch-npu {version} is built for torch {_series(version)}, and vLLM {record.vllm} "
+            f"needs torch {record.torch}."
+        )
+        return failed("torch-npu", detail, install)
+    return passed("torch-npu", f"torch-npu {version}.")
+
+
+def check_autoload(timeout: float) -> Check:
+    """Never a failure: with the overlay on, torch-npu is not loaded this way."""
+    try:
+        ask("import_torch_bare", timeout)
+    except ChildFailed as failure:
+        detail = f"With the overlay off, torch-npu's autoload breaks `import torch`: {failure}"
+        fix = "For programs that run without the overlay, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        return noted("autoload", sentence(detail), fix)
+    return passed("autoload", "`import torch` works with the overlay off too.")
+
+
+def _series(version: str) -> str:
+    """2.14 for 2.14.0+cu130. torch-npu takes these two numbers from the torch it is built for."""
+    return ".".join(version.split(".")[:2])

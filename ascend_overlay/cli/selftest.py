@@ -1,0 +1,116 @@
+"""The `selftest` command."""
+
+import json
+import sys
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from ascend_overlay.checks.child import ChildFailed
+from ascend_overlay.checks.host import Host
+from ascend_overlay.checks.kernels import KernelRun, Row
+from ascend_overlay.checks.report import build_report
+from ascend_overlay.errors import OverlayError, print_error
+
+
+def run(arguments: Namespace) -> int:
+    _write(arguments.report, "", "a")  # a bad path should not cost a whole run
+    kernels = KernelRun(arguments.timeout, _print_progress)
+    error = _run_to_end(kernels)
+    _print_status("")
+    report = build_report(kernels, error, Host())
+    text = json.dumps(report, indent=2)
+    if arguments.json:
+        print(text, flush=True)
+    elif report["kernels"]:
+        _print_results(report)
+    if error:
+        print_error(OverlayError(error))
+    _write(arguments.report, text + "\n", "w")
+    print(f"Wrote {arguments.report}, to attach to a bug report.", file=sys.stderr)
+    return 0 if report["ok"] else 1
+
+
+def _run_to_end(kernels: KernelRun) -> str | None:
+    """Or else gives the reason."""
+    _print_status("Opening the device")
+    try:
+        kernels.run()
+    except ChildFailed as failure:
+        reason = f"The device cannot be opened: {str(failure).rstrip('.')}."
+        advice = "`ascend-overlay doctor` says what is missing."
+        return reason if advice in reason else f"{reason} {advice}"
+    except KeyboardInterrupt:
+        return "Interrupted: the report holds the kernels that had run."
+    return None
+
+
+def _write(path: Path, text: str, mode: str) -> None:
+    try:
+        with open(path, mode) as file:
+            file.write(text)
+    except OSError as error:
+        raise OverlayError(
+            f"Cannot write {path}: {error.strerror}. Name another file with --report."
+        ) from None
+
+
+def _print_progress(case: Row, number: int, total: int) -> None:
+    _print_status(f"[{number}/{total}] {case['role']} {case['name']}, {_shape(case)}")
+
+
+def _print_status(line: str) -> None:
+    """A terminal shows the latest line only."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{line[: Console(stderr=True).width - 1]}", end="", file=sys.stderr)
+    elif line:
+        print(line, file=sys.stderr)
+    sys.stderr.flush()
+
+
+def _shape(row: Row) -> str:
+    form = (
+        "{dtype}, hidden {hidden_size}, heads {num_heads}/{num_kv_heads} x {head_size}, "
+        "block {block_size}"
+    )
+    return form.format_map(row["shape"])
+
+
+def _print_results(report: dict[str, Any]) -> None:
+    kernels: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in report["kernels"]:
+        kernels[row["role"], row["name"]].append(row)
+    console = Console(markup=False, highlight=False)
+    console.print(_table(kernels))
+    for (role, name), rows in kernels.items():
+        if faulty := [row for row in rows if row["problem"]]:
+            console.print(f"\n{name} ({role}):")
+        for row in faulty:
+            aside = "" if row["documented"] else " (undocumented size: no failure)"
+            console.print(f"  {_shape(row)}{aside}: {row['problem']}", soft_wrap=True)
+    total, failures = len(report["kernels"]), sum(not row["ok"] for row in report["kernels"])
+    console.print(f"\n{total} trials on {report['description']}: {failures or 'none'} failed.")
+
+
+def _table(kernels: dict[tuple[str, str], list[Row]]) -> Table:
+    headings = "role", "kernel", "agree", "max error", "result"
+    table = Table(*(Column(name, overflow="fold") for name in headings), box=box.SIMPLE_HEAD)
+    table.pad_edge = table.show_edge = False
+    table.padding = (0, 1, 0, 0)
+    roles = list(dict.fromkeys(role for role, _ in kernels))
+    for role, name in sorted(kernels, key=lambda kernel: roles.index(kernel[0])):
+        table.add_row(role, name, *_summary(kernels[role, name]))
+    return table
+
+
+def _summary(rows: Sequence[Row]) -> tuple[str, str, str]:
+    agreeing = sum(row["outcome"] == "agrees" for row in rows)
+    errors = [row["max_error"] for row in rows if row["max_error"] is not None]
+    result = "ok" if agreeing == len(rows) else "noted" if all(r["ok"] for r in rows) else "failed"
+    return f"{agreeing}/{len(rows)}", f"{max(errors):.1e}" if errors else "-", result
