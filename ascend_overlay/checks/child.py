@@ -96,6 +96,13 @@ def start(task: str, *arguments: Any, overlay_on: bool = False) -> Iterator[Chil
                 process.wait(_EXIT_SECONDS)
 
 
+def end_children_with_us() -> None:
+    """Treat these signals as Ctrl-C. Or a hung child would outlive us, and keep its card."""
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+
+
 def ask(task: str, timeout: float, overlay_on: bool = False) -> Any:
     """The answer of a task that has just one."""
     with start(task, overlay_on=overlay_on) as child:

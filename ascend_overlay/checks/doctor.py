@@ -43,7 +43,9 @@ def examine(host: Host, timeout: float) -> Iterator[Check]:
 def _device(choice: str, sign: str | None) -> tuple[str, str]:
     if choice != "auto":
         return choice, f"{DEVICE} says so"
-    return ("npu", sign) if sign else ("cpu", "there is no sign of an Ascend device")
+    if sign is None:
+        return "cpu", "there is no sign of an Ascend device"
+    return "npu", f"{sign}. To do without a card, set {DEVICE} to cpu or a simulator"
 
 
 def _stack(host: Host, record: Record) -> list[Check]:

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ascend_overlay.checks.check import Check, Status
+from ascend_overlay.checks.child import end_children_with_us
 from ascend_overlay.checks.doctor import examine
 from ascend_overlay.checks.host import Host
 
@@ -16,6 +17,7 @@ _STATUS_WIDTH, _NAME_WIDTH = 9, 17
 
 
 def run(arguments: Namespace) -> int:
+    end_children_with_us()
     console = Console(markup=False, highlight=False, soft_wrap=True)
     checks = []
     for check in examine(Host(), arguments.timeout):

@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from ascend_overlay.checks.child import ChildFailed
+from ascend_overlay.checks.child import ChildFailed, end_children_with_us
 from ascend_overlay.checks.host import Host
 from ascend_overlay.checks.kernels import KernelRun, Row
 from ascend_overlay.checks.report import build_report
@@ -21,18 +21,21 @@ from ascend_overlay.errors import OverlayError, print_error
 
 def run(arguments: Namespace) -> int:
     _write(arguments.report, "", "a")  # a bad path should not cost a whole run
+    end_children_with_us()
     kernels = KernelRun(arguments.timeout, _print_progress)
     error = _run_to_end(kernels)
     _print_status("")
     report = build_report(kernels, error, Host())
     text = json.dumps(report, indent=2)
-    if arguments.json:
-        print(text, flush=True)
-    elif report["kernels"]:
-        _print_results(report)
+    try:
+        if arguments.json:
+            print(text, flush=True)
+        elif report["kernels"]:
+            _print_results(report)
+    finally:  # also when a reader such as `head` has left
+        _write(arguments.report, text + "\n", "w")
     if error:
         print_error(OverlayError(error))
-    _write(arguments.report, text + "\n", "w")
     print(f"Wrote {arguments.report}, to attach to a bug report.", file=sys.stderr)
     return 0 if report["ok"] else 1
 
@@ -89,13 +92,22 @@ def _print_results(report: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
     console.print(_table(kernels))
     for (role, name), rows in kernels.items():
-        if faulty := [row for row in rows if row["problem"]]:
-            console.print(f"\n{name} ({role}):")
-        for row in faulty:
-            aside = "" if row["documented"] else " (undocumented size: no failure)"
-            console.print(f"  {_shape(row)}{aside}: {row['problem']}", soft_wrap=True)
+        if problems := _problems(rows):
+            console.print("\n".join([f"\n{name} ({role})", *problems]), soft_wrap=True)
     total, failures = len(report["kernels"]), sum(not row["ok"] for row in report["kernels"])
     console.print(f"\n{total} trials on {report['description']}: {failures or 'none'} failed.")
+
+
+def _problems(rows: Sequence[Row]) -> list[str]:
+    """Each failure once, above the shapes that show it."""
+    shapes: dict[str, list[str]] = defaultdict(list)
+    for row in rows:
+        if not row["ok"]:
+            shapes[row["problem"]].append(f"    {_shape(row)}")
+    lines = [line for problem in shapes for line in (f"  {problem}", *shapes[problem])]
+    if noted := sum(row["ok"] and row["outcome"] != "agrees" for row in rows):
+        lines.append(f"  No failure: unusable at {noted} undocumented shapes. See the report.")
+    return lines
 
 
 def _table(kernels: dict[tuple[str, str], list[Row]]) -> Table:
