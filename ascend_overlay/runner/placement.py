@@ -21,16 +21,17 @@ def prepare_ray(parallel: Any) -> None:
     os.environ[_RAY_COPY_LIST] = ",".join(sorted({*listed, *ours}))
 
 
-def claim_card(parallel: Any, local_rank: int, device: Device) -> tuple[int, int]:
-    """The worker's rank on this host, across data-parallel engines, and its card's index."""
+def claim_card(parallel: Any, local_rank: int, device: Device) -> int:
+    """The index of the worker's card, among those visible."""
     from vllm.platforms import current_platform
     from vllm.platforms.interface import set_assigned_physical_gpu_ids
 
-    local_rank = parallel.get_local_gpu_index(local_rank)
-    if parallel.assigned_physical_gpu_ids is not None:
+    if parallel.assigned_physical_gpu_ids is None:
+        local_rank = parallel.get_local_gpu_index(local_rank)
+    else:  # already this data-parallel engine's share
         set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
     try:
-        return local_rank, current_platform.logical_device_id_to_visible_device_id(local_rank)
+        return current_platform.logical_device_id_to_visible_device_id(local_rank)
     except (IndexError, RuntimeError, ValueError) as error:
         listed = os.environ.get(device.visibility_variable)
         raise OverlayError(

@@ -34,8 +34,7 @@ class OverlayWorker(Worker):
         active_overlay().patcher.apply_all()
         if self.rank == 0:
             _log_start_up()
-        self.local_rank, card = claim_card(self.parallel_config, self.local_rank, device)
-        device.open(card)
+        device.open(claim_card(self.parallel_config, self.local_rank, device))
         self.device = device.torch_device
         logger.info("Worker %d runs on %s.", self.rank, self.device)
         init_worker_distributed_environment(

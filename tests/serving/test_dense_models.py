@@ -101,18 +101,18 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
         assert llm.call(offline.in_worker, _linear_layouts) == ["torch._mkldnn"]
         return
     llm.call(offline.in_worker, offline.take_counters)
-    llm.check(random_prompts([CHUNK + 20], seed=5), 3)
+    llm.check(random_prompts([CHUNK + 20], seed=5), 16)
     counts = llm.call(offline.in_worker, offline.take_counters)
     native = llm.call(offline.in_worker, offline.model_class) != "TransformersForCausalLM"
 
-    steps, layers = 4, 30 if llm.name == "smollm2" else 2
+    steps, layers = 17, 30 if llm.name == "smollm2" else 2
     head_norms = 0 if llm.name in ("llama", "qwen2", "smollm2") else 2 * layers
     # The Transformers backend adds the residual itself.
     fused_norms = 2 * layers if native else 0
     fits_kernels = llm.name != "head-80"
     expected = {
         "_npu_reshape_and_cache": steps * layers,
-        "_npu_paged_attention": 2 * layers,
+        "_npu_paged_attention": (steps - 2) * layers,
         "npu_rms_norm": steps * (2 * layers + 1 + head_norms - fused_norms),
         "npu_add_rms_norm": steps * fused_norms,
         "npu_swiglu": steps * layers * fits_kernels,

@@ -46,7 +46,8 @@ class Server:
         return self.choices("chat/completions", messages=messages, **body)[0]["message"]["content"]
 
     def answer(self, prompt, max_tokens):
-        choice = self.complete(prompt, max_tokens=max_tokens, ignore_eos=True, logprobs=0)
+        options = {"ignore_eos": True, "logprobs": 0, "return_tokens_as_token_ids": True}
+        choice = self.complete(prompt, max_tokens=max_tokens, **options)
         logprobs = choice["logprobs"]["token_logprobs"]
         return Answer(choice["prompt_token_ids"], choice["token_ids"], logprobs, [], 0, "")
 
