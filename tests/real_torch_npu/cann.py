@@ -1,5 +1,6 @@
 """Builds stand-ins for CANN's libraries, from the names that torch-npu's own files ask for."""
 
+import ctypes
 import mmap
 import re
 from pathlib import Path
@@ -38,6 +39,13 @@ def build(package, home):
     _compile(folder, "ascendcl", stubs, f"-I{RUNTIME.parent}")
     for name in _OTHER_LIBRARIES:
         _compile(folder, name, "/dev/null", f"-L{folder}", "-Wl,--no-as-needed", "-lascendcl")
+
+
+def take_notes():
+    """(name, bytes) for what has reached this process's runtime since the last call."""
+    take = ctypes.CDLL("libascendcl.so").stand_in_take_notes
+    take.restype = ctypes.c_char_p
+    return [(name, int(size)) for name, size in map(str.split, take().decode().splitlines())]
 
 
 def _linked(libraries):

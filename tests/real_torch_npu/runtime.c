@@ -44,6 +44,7 @@ long aclrtStreamQuery(void *stream, int *busy) { *busy = 0; return 0; }
 /* The card. */
 static int current_card = -1;
 
+long aclInit(void) { return note("aclInit", 0); }
 const char *aclrtGetSocName(void) { return getenv("STAND_IN_SOC_NAME"); }
 long aclrtGetDeviceCount(unsigned *count) { *count = 1; return 0; }
 long aclrtSetDevice(int card) { current_card = card; return 0; }
@@ -60,9 +61,21 @@ size_t aclGetCompileoptSize(void) { return sizeof "disable"; }
 long aclGetCompileopt(int option, char *value) { strcpy(value, "disable"); return 0; }
 long aclSetCompileopt(void) { return 0; }
 
-/* Kernels of the older kind, which go by name. TransData, which converts formats, is one. */
-long aclopCompileAndExecute(const char *name) { return note(name, 0); }
-long aclopCompileAndExecuteV2(const char *name) { return note(name, 0); }
+/* Kernels of the older kind go by name, and are noted with their largest argument's size.
+ * Those that convert formats, Identity and TransData, are of this kind. */
+static size_t largest_buffer;
+
+void *aclCreateDataBuffer(void *address, size_t size) {
+    if (size > largest_buffer) largest_buffer = size;
+    return &object;
+}
+
+long aclopCompileAndExecute(const char *name) {
+    note(name, largest_buffer);
+    return largest_buffer = 0;
+}
+
+long aclopCompileAndExecuteV2(const char *name) { return aclopCompileAndExecute(name); }
 
 /* Memory comes zeroed. A page in front of each allocation holds its size. */
 static size_t used;

@@ -1,0 +1,90 @@
+"""What reaches the runtime when single blocks of an NZ cache are moved.
+
+The stand-in's copies are real, so values can be checked, though its kernels do nothing.
+"""
+
+import ctypes
+
+import pytest
+import torch
+
+from ascend_overlay.devices.selection import current_device
+from tests.devices.shapes import shape_for
+from tests.real_torch_npu.cann import take_notes
+
+BLOCKS, BLOCK_SHAPE = 64, (8, 16, 16)
+BLOCK_BYTES = 8 * 16 * 16 * 2
+ONE_BLOCK = ("memcpy", BLOCK_BYTES)
+NZ = 29
+
+WAYS = {
+    "read": lambda npu, blocks, data: npu.read_blocks(blocks, [63, 3]),
+    "write": lambda npu, blocks, data: npu.write_blocks(blocks, [63, 3], data),
+    "copy": lambda npu, blocks, data: npu.copy_blocks(blocks, [63, 3, 3], [3, 63, 0]),
+    "zero": lambda npu, blocks, data: npu.zero_blocks(blocks, [63, 3]),
+    "index": lambda npu, blocks, data: blocks[[63, 3]],
+    "assign": lambda npu, blocks, data: blocks[3].copy_(data[0]),
+    "fill": lambda npu, blocks, data: blocks[3].zero_(),
+}
+
+
+def values(count):
+    generator = torch.Generator().manual_seed(count)
+    return torch.randn(count, *BLOCK_SHAPE, generator=generator).half()
+
+
+def _watch(way):
+    """The runtime's notes, the result, and the cache's bytes afterwards."""
+    import torch_npu
+
+    npu = current_device()
+    blocks, data = npu.allocate_blocks(BLOCKS, shape_for(npu)), values(2).npu()
+    # The stand-in's memory is the host's, so the cache can be reached past torch_npu.
+    memory = (ctypes.c_char * blocks.nbytes).from_address(blocks.data_ptr())
+    raw = torch.frombuffer(memory, dtype=blocks.dtype).view(blocks.shape).copy_(values(BLOCKS))
+    take_notes()
+    result = WAYS[way](npu, blocks, data)
+    notes = take_notes()
+    assert torch_npu.get_npu_format(blocks) == NZ
+    assert torch_npu.get_storage_size(blocks) == blocks.numel()  # no padding
+    return notes, result.cpu().numpy() if way == "read" else None, raw.numpy().copy()
+
+
+@pytest.fixture
+def watch(with_card):
+    def run(way):
+        notes, result, cache = with_card("310p").on_card(_watch, way)
+        return notes, result, torch.from_numpy(cache)
+
+    return run
+
+
+def test_reading_moves_the_bytes_of_those_blocks(watch):
+    notes, result, cache = watch("read")
+    assert notes == [ONE_BLOCK] * 2
+    assert torch.equal(torch.from_numpy(result), values(BLOCKS)[[63, 3]])
+    assert torch.equal(cache, values(BLOCKS))
+
+
+def test_writing_moves_the_bytes_of_those_blocks(watch):
+    notes, _, cache = watch("write")
+    assert notes == [ONE_BLOCK] * 2
+    assert torch.equal(cache, values(BLOCKS).index_copy(0, torch.tensor([63, 3]), values(2)))
+
+
+def test_copying_reads_each_block_and_then_writes_it(watch):
+    notes, _, cache = watch("copy")
+    assert notes == [ONE_BLOCK] * 6
+    assert torch.equal(cache, values(BLOCKS)[[3, 1, 2, 63, *range(4, 63), 3]])
+
+
+def test_zeroing_fills_one_block_and_copies_it(watch):
+    notes, _, cache = watch("zero")
+    assert notes == [("aclnnInplaceZero", 0), ONE_BLOCK, ONE_BLOCK]
+    assert (cache != values(BLOCKS)).flatten(1).any(1).nonzero().flatten().tolist() == [3, 63]
+
+
+@pytest.mark.parametrize("way", ["index", "assign", "fill"])
+def test_plain_indexing_converts_the_whole_cache(watch, way):
+    notes, _, _ = watch(way)
+    assert ("Identity", BLOCKS * BLOCK_BYTES) in notes
