@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -34,7 +35,7 @@ class Host:
         return self.call(offline.generate, PROMPTS, NEW_TOKENS)
 
     def ask_worker(self, method):
-        return self.call(offline.in_worker, _call_method, method)
+        return pickle.loads(self.call(offline.in_worker, _call_method, method))
 
     def on_card(self, function, *args):
         """In a fork that has opened the card: this interpreter must be able to fork again."""
@@ -69,7 +70,8 @@ def _log_to(file):
 
 
 def _call_method(worker, method):
-    return getattr(worker, method)()
+    # vLLM's own encoding turns tuples into lists, and waits for ever on a set of them.
+    return pickle.dumps(getattr(worker, method)())
 
 
 def _in_fork(function, args):

@@ -1,0 +1,68 @@
+"""Our worker on the real torch_npu, whose host code checks devices, formats and contiguity."""
+
+import itertools
+
+import pytest
+import torch
+
+from ascend_overlay.errors import OverlayError
+from tests.real_torch_npu.hosts import NEW_TOKENS, PROMPTS
+from tests.support import offline
+
+pytestmark = pytest.mark.serving
+
+# Between them: biases, a norm of each head, and head sizes 128 and 64. At 64 an A2 has one more
+# candidate.
+MODELS = {"310p": "qwen3", "a2": "qwen2"}
+
+
+@pytest.mark.parametrize("chip", MODELS)
+def test_every_candidate_serves_with_no_error_and_no_cpu_fallback(with_card, checkpoint, chip):
+    host, tried = with_card(chip), set()
+    host.take_log()
+    for choice in itertools.count():
+        model = checkpoint(MODELS[chip])
+        with host.engine(model, "Unconfirmed", additional_config={"choice": choice}):
+            answers = host.generate()
+            report = host.ask_worker("report")
+        assert [len(answer.tokens) for answer in answers] == [NEW_TOKENS] * len(PROMPTS)
+        assert set(report["steps"]) == {"prefill", "chunked_prefill", "decode"}
+        assert host.take_fallbacks() == [], report["chosen"]
+        tried |= report["chosen"].items()
+        if tried == report["offered"]:
+            break
+
+
+def _exercise():
+    from ascend_overlay.devices.selection import current_device
+    from tests.devices.shapes import shape_for
+    from tests.real_torch_npu.exercise import exercise
+
+    device = current_device()
+    exercise(device, shape_for(device, block_size=device.default_block_size(64)))
+
+
+@pytest.mark.parametrize("chip", MODELS)
+def test_every_trial_runs_with_no_error_and_no_cpu_fallback(with_card, chip):
+    host = with_card(chip)
+    host.take_log()
+    host.on_card(_exercise)
+    assert host.take_fallbacks() == []
+
+
+def _fall_back():
+    torch.special.bessel_j0(torch.ones(4, device="npu"))
+
+
+def test_a_cpu_fallback_would_be_seen(with_card):
+    host = with_card("310p")
+    host.take_log()
+    host.on_card(_fall_back)
+    (warning,) = host.take_fallbacks()
+    assert "special_bessel_j0" in warning
+
+
+def test_our_own_worker_refuses_kernels_that_do_nothing(with_card, checkpoint):
+    refusal = "No linear kernel works on this Ascend 310P: nz_matmul is off by .* torch is off by"
+    with pytest.raises(OverlayError, match=refusal):
+        with_card("310p").call(offline.start, str(checkpoint("qwen3")), max_model_len=256)

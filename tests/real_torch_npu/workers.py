@@ -1,0 +1,62 @@
+"""Our worker with what these tests add to it, for vLLM's `worker_cls`."""
+
+from dataclasses import fields
+
+from ascend_overlay.devices.kernels import Kernels
+from ascend_overlay.devices.selection import current_device
+from ascend_overlay.runner.configuration import model_shape
+from ascend_overlay.runner.worker import OverlayWorker
+from tests.real_torch_npu import calls
+from tests.real_torch_npu.exercise import exercise
+
+ATTENTION = ("prefill", "chunked_prefill", "decode")
+
+
+class Recording(OverlayWorker):
+    """For the simulator."""
+
+    def init_device(self):
+        self.calls = calls.record()
+        super().init_device()
+        exercise(current_device(), model_shape(self.vllm_config))
+
+    def recorded_calls(self):
+        return self.calls
+
+
+class Unconfirmed(OverlayWorker):
+    """For kernels that do nothing. Each role takes its candidate number `choice`, or its last."""
+
+    def _confirm_kernels(self):
+        device, choice = current_device(), self.vllm_config.additional_config["choice"]
+        offered = device.candidates(model_shape(self.vllm_config))
+        offered = {role.name: offered[role.name] for role in fields(Kernels)}
+        chosen = {role: row[min(choice, len(row) - 1)] for role, row in offered.items()}
+        kernels = {role: candidate.kernel for role, candidate in chosen.items()}
+        self.steps = []
+        kernels |= {role: self._noting(role, kernels[role]) for role in ATTENTION}
+        device.kernels = Kernels(**kernels)
+        self.chosen = {role: candidate.name for role, candidate in chosen.items()}
+        self.offered = {(role, c.name) for role, row in offered.items() for c in row}
+
+    def _noting(self, role, kernel):
+        def prepare(batch):
+            self.steps.append(role)
+            return kernel(batch)
+
+        return prepare
+
+    def load_model(self, **options):
+        super().load_model(**options)
+        # What is left in memory may read as NaN, which would end a request before its decode.
+        model = self.get_model()
+        compute_logits = model.compute_logits
+        model.compute_logits = lambda hidden: compute_logits(hidden).cpu().zero_()
+
+    def compile_or_warm_up_model(self):
+        times = super().compile_or_warm_up_model()
+        self.steps.clear()
+        return times
+
+    def report(self):
+        return {name: getattr(self, name) for name in ("chosen", "offered", "steps")}
