@@ -40,6 +40,8 @@ def record():
     calls, format_of = set(), torch_npu.get_npu_format
 
     def describe(value):
+        if isinstance(value, torch.device):  # pytest's own torch may not know an npu
+            return str(value)
         if not torch.is_tensor(value):
             return value
         layout = tuple(value.shape), value.stride(), value.dtype

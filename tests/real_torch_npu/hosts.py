@@ -7,6 +7,7 @@ import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from unittest import mock
 
 from tests.support import offline
@@ -27,6 +28,7 @@ class Host:
         self._log = log
 
     def engine(self, model, worker=None, **options):
+        self.call(_import_for_engines)
         if worker:
             options["worker_cls"] = f"tests.real_torch_npu.workers.{worker}"
         return offline.engine(self.call, model, **LIMITS | options)
@@ -67,6 +69,12 @@ def _log_to(file):
     log = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
+
+
+def _import_for_engines():
+    """Once here, rather than in each fork."""
+    import_module("tests.real_torch_npu.workers")
+    import_module("vllm.model_executor.models.qwen3")
 
 
 def _call_method(worker, method):

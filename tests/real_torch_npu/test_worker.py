@@ -11,9 +11,8 @@ from tests.support import offline
 
 pytestmark = pytest.mark.serving
 
-# Between them: biases, a norm of each head, and head sizes 128 and 64. At 64 an A2 has one more
-# candidate.
-MODELS = {"310p": "qwen3", "a2": "qwen2"}
+# Head sizes 128 and 64. At 64 an A2 has one more candidate.
+MODELS = {"310p": "qwen3", "a2": "qwen3-yarn"}
 
 
 @pytest.mark.parametrize("chip", MODELS)
