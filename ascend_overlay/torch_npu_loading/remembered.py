@@ -35,7 +35,10 @@ def remember(file: Path, outcome: Outcome) -> None:
     if outcome.verdict not in _LASTING:
         return
     draft = file.with_suffix(f".{os.getpid()}")  # several workers may be here at once
-    with suppress(OSError):
+    try:
         file.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(json.dumps(outcome._asdict()) + "\n")
         draft.replace(file)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
