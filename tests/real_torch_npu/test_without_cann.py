@@ -1,0 +1,58 @@
+"""A host where torch-npu is installed and CANN is not."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.agreement import assert_agrees
+from tests.support.processes import command, overlay_on, python, refusal
+from tests.support.real_torch_npu import without_cann
+
+
+def test_import_torch_is_broken_with_the_overlay_off_and_works_with_it_on():
+    stock = python("import torch", env=without_cann())
+    assert stock.returncode == 1
+    assert "Failed to load the backend extension: torch_npu" in stock.stderr
+    patched = python("import torch; print(torch.ones(2).sum())", env=overlay_on(**without_cann()))
+    assert (patched.stdout, patched.stderr) == ("tensor(2.)\n", "")
+
+
+@pytest.mark.parametrize("switch", [{}, overlay_on()], ids=["off", "on"])
+def test_the_listing_shows_the_patches_that_torch_npu_brings_in(switch):
+    def statuses(env):
+        listing = command("list-patches", "--json", env=switch | env)
+        assert listing.returncode == 0, listing.stderr
+        return {patch["id"]: patch["status"] for patch in json.loads(listing.stdout)["patches"]}
+
+    assert dict(statuses(without_cann()).items() - statuses({}).items()) == {
+        "torch-npu-autoload": "applies",
+        "torch-npu-allocator-keys": "applies",
+        "transformers-npu-check": "applies",
+    }
+
+
+def _installed_and_loaded():
+    from importlib.machinery import PathFinder
+
+    return PathFinder.find_spec("torch_npu") is not None, "torch_npu._C" in sys.modules
+
+
+@pytest.mark.serving
+@pytest.mark.parametrize("device", ["cpu", "sim-310p"])
+def test_the_host_and_the_simulator_serve(with_no_cann, checkpoint, device):
+    host = with_no_cann(device)
+    # That backend imports transformers' models, which look for an NPU.
+    with host.engine(checkpoint("qwen3"), model_impl="transformers"):
+        answers = host.generate()
+    assert_agrees(checkpoint("qwen3"), answers, exact=device == "cpu")
+    assert host.call(_installed_and_loaded) == (True, False)
+
+
+@pytest.mark.serving
+def test_auto_is_refused_with_the_cause(checkpoint):
+    code = f"from vllm import LLM; LLM({str(checkpoint('qwen3'))!r})"
+    message = refusal(python(code, env=overlay_on("auto", **without_cann())))
+    assert "An NPU is expected (torch-npu is installed)" in message
+    assert "libhccl.so: cannot open shared object file" in message
+    assert "ASCEND_OVERLAY_DEVICE" in message
