@@ -1,5 +1,6 @@
 """Long-lived interpreters that have the real torch-npu. Engines and cards are forked from them."""
 
+import atexit
 import multiprocessing
 import os
 import pickle
@@ -11,11 +12,10 @@ from importlib import import_module
 from unittest import mock
 
 from tests.support import offline
-from tests.support.models import random_prompts
 from tests.support.processes import child
 
 # The first two are one prefill. The third outgrows the step, and so goes on as a chunked one.
-PROMPTS = random_prompts([3, 20, 200], seed=0)
+PROMPTS = [list(range(length, 2 * length)) for length in (3, 20, 200)]
 NEW_TOKENS = 3
 LIMITS = {"max_model_len": 256, "max_num_batched_tokens": 160, "kv_cache_memory_bytes": 2**22}
 
@@ -63,12 +63,18 @@ def host(env, log):
             call = stack.enter_context(child(env))
         call(_log_to, log)
         yield Host(call, log)
+        call(_exit_without_unloading)
 
 
 def _log_to(file):
     log = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
+
+
+def _exit_without_unloading():
+    """Unloading torch and vLLM takes seconds. Engines have their exit codes checked."""
+    atexit.register(os._exit, 0)
 
 
 def _import_for_engines():

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 from importlib import metadata
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,7 +14,7 @@ from ascend_overlay.torch_npu_loading.installation import package_folder
 from tests.support.processes import last_line, overlay_on, python, refusal
 from tests.support.real_torch_npu import stand_in_cann, torch_npu_folder, without_cann
 
-# Prints how many trials ran, and a sum that has been to the card and back.
+# Prints how many trials ran, and the sum of a tensor that has been to the card and back.
 LOAD = """
     import sys
     started = []
@@ -68,7 +67,7 @@ def test_a_failed_trial_stops_with_the_way_to_a_cpu_torch_and_is_remembered(tmp_
     )
     path = os.pathsep.join([str(tmp_path), without_cann()["PYTHONPATH"]])
     message = refusal(python("import torch_npu", env=on_a_card(tmp_path, PYTHONPATH=path)))
-    (file,) = Path(tmp_path, "ascend-overlay").iterdir()
+    (file,) = (tmp_path / "ascend-overlay").iterdir()
     assert "failed in a trial process: it died of SIGABRT" in message
     assert "Install the CPU build of torch: `pip install" in message
     assert f" torch=={metadata.version('torch').partition('+')[0]} torchvision==" in message

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from importlib import import_module
+from importlib.machinery import PathFinder
 
 import pytest
 
@@ -33,17 +35,14 @@ def test_the_listing_shows_the_patches_that_torch_npu_brings_in(switch):
 
 
 def _installed_and_loaded():
-    from importlib.machinery import PathFinder
-
+    import_module("transformers.models.qwen3.modeling_qwen3")  # which looks for an NPU
     return PathFinder.find_spec("torch_npu") is not None, "torch_npu._C" in sys.modules
 
 
-@pytest.mark.serving
 @pytest.mark.parametrize("device", ["cpu", "sim-310p"])
 def test_the_host_and_the_simulator_serve(with_no_cann, checkpoint, device):
     host = with_no_cann(device)
-    # That backend imports transformers' models, which look for an NPU.
-    with host.engine(checkpoint("qwen3"), model_impl="transformers"):
+    with host.engine(checkpoint("qwen3")):
         answers = host.generate()
     assert_agrees(checkpoint("qwen3"), answers, exact=device == "cpu")
     assert host.call(_installed_and_loaded) == (True, False)

@@ -9,13 +9,11 @@ from ascend_overlay.errors import OverlayError
 from tests.real_torch_npu.hosts import NEW_TOKENS, PROMPTS
 from tests.support import offline
 
-pytestmark = pytest.mark.serving
-
 # Head sizes 128 and 64. At 64 an A2 has one more candidate.
 MODELS = {"310p": "qwen3", "a2": "qwen3-yarn"}
 
 
-@pytest.mark.parametrize("chip", MODELS)
+@pytest.mark.parametrize("chip", [pytest.param("310p", marks=pytest.mark.serving), "a2"])
 def test_every_candidate_serves_with_no_error_and_no_cpu_fallback(with_card, checkpoint, chip):
     host, tried = with_card(chip), set()
     host.take_log()
