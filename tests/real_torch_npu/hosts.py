@@ -1,6 +1,7 @@
 """Long-lived interpreters that have the real torch-npu. Engines and cards are forked from them."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -81,6 +82,7 @@ def _import_for_engines():
     """Once here, rather than in each fork."""
     import_module("tests.real_torch_npu.workers")
     import_module("vllm.model_executor.models.qwen3")
+    gc.freeze()  # or vLLM's collections take most of a tiny engine's start-up
 
 
 def _call_method(worker, method):
