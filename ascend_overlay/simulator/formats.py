@@ -65,7 +65,7 @@ def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int
     start, end = index * dst.itemsize, index * dst.itemsize + dst.nbytes
     require(start >= 0 and end <= source.host.nbytes(), f"index {index} is out of range")
     part = source.host[start:end]
-    storage = torch._C._construct_storage_from_data_pointer(part.data_ptr(), dst.device, dst.nbytes)
+    storage = memory._storage_at(part.data_ptr(), dst.device, dst.nbytes)
     vars(storage)["allocation"] = memory.Allocation(part, None, charged=False)
     memory.point_at(dst, storage, dst)
     return 0

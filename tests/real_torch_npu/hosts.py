@@ -68,7 +68,7 @@ def host(env, log):
 
 
 def _log_to(file):
-    log = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    log = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     for stream in (1, 2):
         os.dup2(log, stream)
 
