@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -28,11 +29,15 @@ class Host:
         self.call = call
         self._log = log
 
+    @contextmanager
     def engine(self, model, worker=None, **options):
         self.call(_import_for_engines)
         if worker:
             options["worker_cls"] = f"tests.real_torch_npu.workers.{worker}"
-        return offline.engine(self.call, model, **LIMITS | options)
+        with offline.engine(self.call, model, **LIMITS | options):
+            yield
+            # vLLM's engine sleeps through a SIGTERM that comes just as it goes idle.
+            time.sleep(0.5)
 
     def generate(self):
         return self.call(offline.generate, PROMPTS, NEW_TOKENS)
