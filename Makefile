@@ -7,8 +7,11 @@ DEVICE ?= auto
 ARGS ?=
 
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+POOLING_MODELS := sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
 UV := .venvs/uv/bin/uv
 BIN := .venvs/vllm-$(VLLM)/bin
+# Much of a test is one core importing vLLM. A file stays in one process, to share its engines.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: serve test test-serving test-full lint bench generate constraints env model
 
@@ -17,11 +20,11 @@ serve: env
 		$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 test: model
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The tests whose outcome depends on the vLLM release.
 test-serving: model
-	$(BIN)/pytest -m "serving and not full" $(ARGS)
+	$(PYTEST) -m "serving and not full" $(ARGS)
 
 test-full:
 	for release in $(RELEASES); do $(MAKE) test VLLM=$$release ARGS='-m "" $(ARGS)' || exit; done
@@ -48,7 +51,8 @@ env: .venvs/vllm-$(VLLM)/ready
 
 # Fetched here, so that the tests can stay offline.
 model: env
-	$(BIN)/hf download $(TEST_MODEL) --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
+	for name in $(TEST_MODEL) $(POOLING_MODELS); do $(BIN)/hf download $$name --quiet \
+		--include '*.json' --include model.safetensors --include '*.txt' || exit; done
 
 $(UV):
 	PYTHON=$(PYTHON) scripts/install-system-packages

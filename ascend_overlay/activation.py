@@ -23,7 +23,7 @@ class Overlay:
     patcher: Patcher
 
     def identity(self) -> dict[str, str]:
-        """What every process of one server must agree on. Hosts may differ in their torch builds."""
+        """What every process of one server must agree on. Their torch builds may differ."""
         return {
             "overlay": __version__,
             "vllm": self.admission.version,

@@ -1,11 +1,15 @@
-"""Refuses surroundings in which vLLM would run without our platform, or with a rival's patches."""
+"""The surroundings: whether they look like an Ascend host, shut us out, or hold a rival."""
 
 import os
+from collections.abc import Mapping
 from importlib import metadata
+from pathlib import Path
 
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.torch_npu_loading.installation import has_torch_npu
 
 PLUGIN_NAME = "ascend_overlay"
+VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 
 
 def check_environment() -> None:
@@ -28,6 +32,15 @@ def check_environment() -> None:
             f"vllm-ascend is active (plugins: {', '.join(rivals)}) and patches the same code as "
             f"the overlay. Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}"
         )
+
+
+def sign_of_ascend(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> str | None:
+    """What makes `auto` insist on an NPU."""
+    if node := next(root.glob("dev/davinci*"), None):
+        return f"{node} exists"
+    if VISIBLE_DEVICES in environ:
+        return f"{VISIBLE_DEVICES} is set"
+    return "torch-npu is installed" if has_torch_npu() else None
 
 
 def _is_allowed(plugin: str) -> bool:

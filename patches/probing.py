@@ -8,6 +8,7 @@ from typing import Any
 
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.patches.cache_probing import attention_group
 from ascend_overlay.patching.record import Evidence
 
 
@@ -25,6 +26,14 @@ def has_provider(*operators: Any) -> Evidence:
     providers = {operator.name: sorted(operator.impls) for operator in operators}
     needed = any(PLUGIN_NAME not in names for names in providers.values())
     return Evidence(needed, f"providers: {providers}")
+
+
+def has_layer(layer: type) -> Evidence:
+    """Whether something is registered to take the place of one of vLLM's layers."""
+    from vllm.model_executor.custom_op import op_registry_oot
+
+    needed = layer.__name__ not in op_registry_oot
+    return Evidence(needed, f"layers registered out of tree: {sorted(op_registry_oot)}")
 
 
 @contextmanager
@@ -76,18 +85,10 @@ def tiny_config() -> Any:
 
 
 def tiny_cache_plan(config: Any) -> Any:
-    import torch
-    from vllm.v1 import kv_cache_interface as interface
     from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-    page = {"block_size": 16, "num_kv_heads": 1, "head_size": 128, "dtype": torch.float32}
-    if hasattr(interface, "KVCacheGroup"):  # from vLLM 0.35
-        layer = FullAttentionManager.layer_config(interface.AttentionSpec(**page))
-        group = interface.KVCacheGroup.from_layers({"layers.0.attn": layer})
-    else:
-        group = interface.KVCacheGroupSpec(["layers.0.attn"], interface.FullAttentionSpec(**page))
-    return get_kv_cache_config_from_groups(config, [group], config.cache_config.num_gpu_blocks)
+    groups = [attention_group("layers.0.attn")]
+    return get_kv_cache_config_from_groups(config, groups, config.cache_config.num_gpu_blocks)
 
 
 def tiny_scheduler() -> Any:

@@ -14,6 +14,8 @@ from tests.support.processes import LOOPBACK_ONLY
 for name in [name for name in os.environ if name.startswith("ASCEND_")]:
     del os.environ[name]
 os.environ.update(LOOPBACK_ONLY)
+# Several processes share few cores, where threads that spin while they wait slow all of them.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 @pytest.fixture
@@ -43,3 +45,35 @@ def change_settings(torch_npu, monkeypatch):
         monkeypatch.setattr(CARD, "settings", dataclasses.replace(CARD.settings, **fields))
 
     return change
+
+
+@pytest.fixture
+def cpu():
+    from ascend_overlay.devices.cpu import Cpu
+
+    device = Cpu()
+    device.open(0)
+    return device
+
+
+@pytest.fixture
+def npu(torch_npu):
+    from ascend_overlay.devices.npu.ascend_310p import Ascend310P
+
+    device = Ascend310P()
+    device.open(0)
+    return device
+
+
+@pytest.fixture
+def a2(a2_chip):
+    from ascend_overlay.devices.npu.ascend_a2 import AscendA2
+
+    device = AscendA2()
+    device.open(0)
+    return device
+
+
+@pytest.fixture(params=["cpu", "npu", "a2"])
+def device(request):
+    return request.getfixturevalue(request.param)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ascend_overlay.checks.check import Check, failed, passed, sentence
 from ascend_overlay.checks.child import ChildFailed, ask
-from ascend_overlay.checks.host import CANN_HOME, CANN_OPERATORS, VISIBLE_DEVICES, Host
+from ascend_overlay.checks.host import CANN_HOME, CANN_OPERATORS, Host
+from ascend_overlay.environment import VISIBLE_DEVICES
 from ascend_overlay.settings import DEVICE
 
 # Left to itself, NNAL's script takes the ABI of the torch in whichever python3 comes first.

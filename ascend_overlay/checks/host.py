@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
+from ascend_overlay.environment import sign_of_ascend
 
-VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 CANN_HOME = "ASCEND_HOME_PATH"
 CANN_OPERATORS = "ASCEND_OPP_PATH"
 NNAL_HOME = "ATB_HOME_PATH"
@@ -20,12 +19,7 @@ class Host:
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
 
     def sign_of_ascend(self) -> str | None:
-        """What makes `auto` insist on an NPU. Agrees with devices.selection, which needs torch."""
-        if node := next(self.root.glob("dev/davinci*"), None):
-            return f"{node} exists"
-        if VISIBLE_DEVICES in self.environ:
-            return f"{VISIBLE_DEVICES} is set"
-        return "torch-npu is installed" if has_torch_npu() else None
+        return sign_of_ascend(self.root, self.environ)
 
     def card_nodes(self) -> list[Path]:
         return sorted(self.root.glob("dev/davinci[0-9]*"))

@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from ascend_overlay import __version__
-from ascend_overlay.checks.host import VISIBLE_DEVICES, Host
+from ascend_overlay.checks.host import Host
 from ascend_overlay.checks.kernels import KernelRun
 from ascend_overlay.checks.versions import installed_version
+from ascend_overlay.environment import VISIBLE_DEVICES
 from ascend_overlay.settings import DEVICE, SKIP
 
 _VARIABLES = (

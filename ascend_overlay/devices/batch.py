@@ -1,8 +1,8 @@
-"""The host's description of the requests that one attention call serves."""
+"""The host's description of the requests that one kernel call serves."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Batch:
     context_lens: np.ndarray  # the query tokens included
     block_table: np.ndarray
     block_size: int
+    window: int | None = None  # how many tokens each sees, itself included
+    causal: bool = True
 
     def __len__(self) -> int:
         return len(self.query_lens)
@@ -29,32 +31,74 @@ class Batch:
     def num_tokens(self) -> int:
         return int(self.query_lens.sum())
 
-    def take(self, rows: slice | np.ndarray) -> "Batch":
+    def take(self, rows: slice | np.ndarray) -> Self:
         """Those rows, with no more of the block table than they use."""
         context_lens = self.context_lens[rows]
         width = -(-int(context_lens.max()) // self.block_size)
         table = self.block_table[rows, :width]
-        return Batch(self.query_lens[rows], context_lens, table, self.block_size)
+        return self._with(self.query_lens[rows], context_lens, table)
 
-    def split_queries(self, max_lens: np.ndarray) -> "Batch":
-        """Cut each request into pieces, each a request whose context ends where the piece does."""
+    def split_queries(self, max_lens: np.ndarray) -> Self:
+        """Cut each request into pieces, each a request. A causal context ends with its piece."""
         counts = -(-self.query_lens // max_lens)
         rows = np.repeat(np.arange(len(self)), counts)
-        ends = np.minimum((_ordinals(counts) + 1) * max_lens[rows], self.query_lens[rows])
-        starts = _ordinals(counts) * max_lens[rows]
+        ends = np.minimum((ordinals(counts) + 1) * max_lens[rows], self.query_lens[rows])
+        starts = ordinals(counts) * max_lens[rows]
         cached = (self.context_lens - self.query_lens)[rows]
-        return Batch(ends - starts, cached + ends, self.block_table[rows], self.block_size)
+        context_lens = cached + ends if self.causal else self.context_lens[rows]
+        return self._with(ends - starts, context_lens, self.block_table[rows])
+
+    def within_window(self) -> Self:
+        """Without the leading blocks that no query sees. vLLM may have given those to others."""
+        if self.window is None:
+            return self
+        unseen = self.context_lens - self.query_lens - self.window + 1
+        dropped = unseen.clip(min=0) // self.block_size
+        context_lens = self.context_lens - dropped * self.block_size
+        columns = dropped[:, None] + np.arange(-(-context_lens.max() // self.block_size))
+        last = (self.context_lens[:, None] - 1) // self.block_size
+        table = np.take_along_axis(self.block_table, np.minimum(columns, last), axis=1)
+        return self._with(self.query_lens, context_lens, table)
 
     def positions(self) -> np.ndarray:
         """Where each query token stands in its context."""
         cached = self.context_lens - self.query_lens
-        return np.repeat(cached, self.query_lens) + _ordinals(self.query_lens)
+        return np.repeat(cached, self.query_lens) + ordinals(self.query_lens)
 
     def slots(self, positions: np.ndarray) -> np.ndarray:
         """The cache slots of `positions`, which has a row for each request."""
         blocks, offsets = np.divmod(positions, self.block_size)
         block_ids = np.take_along_axis(self.block_table, blocks, axis=1).astype(np.int64)
         return block_ids * self.block_size + offsets
+
+    def _with(self, query_lens: np.ndarray, context_lens: np.ndarray, table: np.ndarray) -> Self:
+        return replace(self, query_lens=query_lens, context_lens=context_lens, block_table=table)
+
+
+class PackedBatch(Batch):
+    """Requests with no cache. A request's one table entry is the row of K at which it starts."""
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, causal: bool) -> Self:
+        starts = lengths.cumsum() - lengths
+        return cls(lengths, lengths, starts[:, None], int(lengths.max()), causal=causal)
+
+    def slots(self, positions: np.ndarray) -> np.ndarray:
+        return self.block_table + positions
+
+
+@dataclass(frozen=True)
+class StateBatch:
+    """For recurrent layers: each request's tokens, and the block that holds its state."""
+
+    query_lens: np.ndarray
+    blocks: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.query_lens)
+
+    def take(self, rows: slice) -> "StateBatch":
+        return StateBatch(self.query_lens[rows], self.blocks[rows])
 
 
 def keep_if_small(builders: Sequence[Callable[[], T]], size: int) -> Callable[[], Iterable[T]]:
@@ -65,6 +109,6 @@ def keep_if_small(builders: Sequence[Callable[[], T]], size: int) -> Callable[[]
     return lambda: built
 
 
-def _ordinals(counts: np.ndarray) -> np.ndarray:
+def ordinals(counts: np.ndarray) -> np.ndarray:
     """0, 1, 0, 1, 2 for counts of 2 and 3."""
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

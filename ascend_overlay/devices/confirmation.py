@@ -1,13 +1,13 @@
 """Chooses each kernel by trying it on the device: none is trusted before it has agreed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import NamedTuple
 
 import torch
 
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Candidate, Kernels, ModelShape
+from ascend_overlay.devices.kernels import Candidate, Kernels
+from ascend_overlay.devices.shapes import ModelShape
 from ascend_overlay.devices.trials import Outcome, Trials
 from ascend_overlay.errors import OverlayError
 
@@ -24,20 +24,29 @@ class Confirmed(NamedTuple):
 
 @torch.inference_mode()
 def confirm_kernels(device: Device, shape: ModelShape) -> Confirmed:
-    trials, candidates = Trials(device, shape), device.candidates(shape)
+    trials = Trials(device, shape)
     chosen, warnings = {}, []
-    for role in (field.name for field in fields(Kernels)):
-        candidate, faults = _first_sound(candidates[role], getattr(trials, role), shape.dtype)
+    for role, candidates in device.candidates(shape).items():
+        candidate, faults = _first_sound(candidates, getattr(trials, role), tolerance(shape, role))
         if candidate is None:
             raise OverlayError(
                 f"No {role} kernel works on this {device.name}: {'; '.join(faults)}. Check that "
                 "the driver, CANN, NNAL and torch-npu belong together."
             )
         chosen[role] = candidate
+        if role == "blocks":  # at once, as later candidates read through it
+            device.blocks = candidate.kernel
         if faults:
             warnings.append(f"Using {candidate.name} for {role}, because {'; '.join(faults)}.")
     kernels = Kernels(**{role: candidate.kernel for role, candidate in chosen.items()})
     return Confirmed(kernels, {role: chosen[role].name for role in chosen}, warnings)
+
+
+def tolerance(shape: ModelShape, role: str) -> float:
+    """A recurrent state may be kept in a coarser type than the model's."""
+    if shape.recurrent and role.startswith("scan_"):
+        return max(TOLERANCE[shape.dtype], TOLERANCE[shape.recurrent.state_dtype])
+    return TOLERANCE[shape.dtype]
 
 
 def largest_error(outcome: Outcome) -> float:
@@ -52,7 +61,7 @@ def largest_error(outcome: Outcome) -> float:
 
 
 def _first_sound(
-    candidates: Sequence[Candidate], trial: Callable[..., Outcome], dtype: torch.dtype
+    candidates: Sequence[Candidate], trial: Callable[..., Outcome], allowed: float
 ) -> tuple[Candidate | None, list[str]]:
     faults: list[str] = []
     for candidate in candidates:
@@ -62,7 +71,7 @@ def _first_sound(
             summary = str(raised).strip().partition("\n")[0]
             faults.append(f"{candidate.name} raised {type(raised).__name__}: {summary}")
             continue
-        if error <= TOLERANCE[dtype]:
+        if error <= allowed:
             return candidate, faults
-        faults.append(f"{candidate.name} is off by {error:.2g} (allowed: {TOLERANCE[dtype]:g})")
+        faults.append(f"{candidate.name} is off by {error:.2g} (allowed: {allowed:g})")
     return None, faults

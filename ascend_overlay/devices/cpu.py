@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices import plain
 from ascend_overlay.devices.host_memory import host_memory, reset_host_peak
 from ascend_overlay.devices.interface import Device, Memory
-from ascend_overlay.devices.kernels import Candidate, LinearKernel, ModelShape
-from ascend_overlay.devices.plain_attention import PlainAttention, fused_softmax
+from ascend_overlay.devices.kernels import Candidate, LinearKernel
+from ascend_overlay.devices.plain_attention import fused_softmax
+from ascend_overlay.devices.plain_candidates import ending_in_plain_torch
+from ascend_overlay.devices.shapes import ModelShape, Page
 
 _TYPICAL_BATCH = 32  # a hint for oneDNN's choice of layout; any batch works with it
 
@@ -60,9 +61,9 @@ class Cpu(Device):
         # oneDNN has 16-bit kernels on some processors only.
         if torch.backends.mkldnn.is_available() and shape.dtype == torch.float32:
             preferred["linear"] = [Candidate("onednn", LinearKernel(_pack, _packed_linear))]
-        return plain.after(preferred, self, PlainAttention(self, shape, fused_softmax, 2**26))
+        return ending_in_plain_torch(preferred, self, shape, fused_softmax, 2**26)
 
-    def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
+    def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         # Left untouched, so that the system commits pages only as they fill.
-        size = (num_blocks, shape.block_size, shape.num_kv_heads * shape.head_size)
-        return torch.empty(size, dtype=shape.dtype, device="cpu")
+        size = (num_blocks, page.block_size, page.num_kv_heads * page.head_size)
+        return torch.empty(size, dtype=page.dtype, device="cpu")

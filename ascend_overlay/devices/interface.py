@@ -1,14 +1,16 @@
 """All that the runner knows of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.kernels import Candidate, Kernels, ModelShape
+from ascend_overlay.devices.kernels import BlockKernel, Candidate, Kernels
+from ascend_overlay.devices.plain_blocks import PLAIN_BLOCKS
+from ascend_overlay.devices.shapes import ModelShape, Page
 
 
 class Memory(NamedTuple):
@@ -28,16 +30,19 @@ class Device(ABC):
     auto_dtypes: Sequence[torch.dtype]  # `--dtype auto` turns any other into the first of these
     workspace_share: float  # of total memory, kept free for what profiling cannot see
     default_cache_limit: int | None  # in bytes, when no memory flag is given
+    has_latent_cache = True  # else MLA models keep full K and V
 
     # For several workers.
     collective_backend: str
     ray_resource: str
     has_all_collectives = True
+    has_expert_parallelism = True
     memory_is_shared = False  # between the workers of one host
     visibility_variable = ""
 
     torch_device: torch.device  # set by `open`
     kernels: Kernels  # set by the worker, once confirmed
+    blocks: BlockKernel = PLAIN_BLOCKS  # for tensors from `allocate_blocks`; set on confirming
 
     # These two run in the front end, and must not touch the device's runtime.
 
@@ -66,30 +71,11 @@ class Device(ABC):
 
     @abstractmethod
     def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
-        """For each field of Kernels, the ways to compute it for this model, best first."""
+        """For each field of Kernels that this model needs, the ways to compute it, best first."""
 
     @abstractmethod
-    def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
+    def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         """One layer's K or V, with blocks along the first dimension."""
-
-    # Whole blocks of a tensor from `allocate_blocks`. No block may be written twice in one call.
-
-    def read_blocks(self, blocks: Tensor, ids: Sequence[int]) -> Tensor:
-        """A copy on the device, in the plain format, with one block for each id."""
-        return blocks.index_select(0, _index(blocks, ids))
-
-    def write_blocks(self, blocks: Tensor, ids: Sequence[int], data: Tensor) -> None:
-        """`data` is shaped as `read_blocks` gives it, and may be on the host."""
-        blocks.index_copy_(0, _index(blocks, ids), data.to(blocks.device))
-
-    def copy_blocks(
-        self, blocks: Tensor, sources: Sequence[int], destinations: Sequence[int]
-    ) -> None:
-        """All are read before any is written."""
-        self.write_blocks(blocks, destinations, self.read_blocks(blocks, sources))
-
-    def zero_blocks(self, blocks: Tensor, ids: Sequence[int]) -> None:
-        blocks.index_fill_(0, _index(blocks, ids), 0)
 
     # These two assume that the second dimension of `blocks` is the slot within a block.
 
@@ -100,10 +86,18 @@ class Device(ABC):
     def write_slots(self, blocks: Tensor, slots: Tensor, rows: Tensor) -> None:
         blocks.flatten(2).flatten(0, 1).index_copy_(0, slots, rows)
 
+    # These two serve plain torch's attention in every step, so must not go over a whole cache.
+
+    def slot_reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
+        index = self.upload(slots, torch.int64)
+        return lambda blocks: self.read_slots(blocks, index)
+
+    def write_cache_plainly(
+        self, key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor
+    ) -> None:
+        for blocks, rows in zip(cache, (key, value), strict=True):
+            self.write_slots(blocks, slots.long(), rows.flatten(1))
+
     def upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
         """A copy on the device, converted on the host."""
         return torch.tensor(array, dtype=dtype, device="cpu").contiguous().to(self.torch_device)
-
-
-def _index(blocks: Tensor, ids: Sequence[int]) -> Tensor:
-    return torch.tensor(ids, dtype=torch.int64, device="cpu").to(blocks.device)

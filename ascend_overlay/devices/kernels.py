@@ -1,38 +1,26 @@
 """What the runner asks a device to compute. T is tokens, H heads and D the head size."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import Tensor
 
-from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.batch import Batch, StateBatch
 
 Pair = tuple[Tensor, Tensor]
 
-
-@dataclass(frozen=True)
-class ModelShape:
-    """The sizes that decide which kernels can serve a model, as one worker holds it."""
-
-    dtype: torch.dtype
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    block_size: int
+MAX_PREFILL_LEN = 2048  # bounds the square mask that a prefill kernel may need
+MAX_REQUESTS = 2000  # in one batch; the lowest of any attention operator's limits
 
 
 class AttentionInputs(NamedTuple):
-    """One layer's tensors, each [T, H, D]. The cache already holds `key` and `value`."""
+    """One layer's tensors, each [T, H, D]. The cache, if any, already holds `key` and `value`."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     out: Tensor
-    cache: Pair
+    cache: Sequence[Tensor]
     scale: float
 
     def take(self, tokens: slice) -> "AttentionInputs":
@@ -40,14 +28,73 @@ class AttentionInputs(NamedTuple):
         return AttentionInputs(query, key, value, out, self.cache, self.scale)
 
 
+class LatentInputs(NamedTuple):
+    """Attention whose keys are a latent and a rotated part, and whose values are that latent."""
+
+    query: Tensor  # [T, H, rank]
+    query_rope: Tensor
+    cache: Sequence[Tensor]  # the latents, and the rotated parts
+    scale: float
+    selected: Tensor | None = None  # the positions that each token sees, from `select_tokens`
+
+
+class ScanInputs(NamedTuple):
+    """For each token, state = exp(log_decay) * state + update x key, and state @ query comes out.
+
+    The update is `value` or, by the delta rule, beta * (value - the decayed state @ key).
+    """
+
+    query: Tensor  # [T, key heads, key size]
+    key: Tensor
+    value: Tensor  # [T, value heads, value size]
+    log_decay: Tensor  # [T, value heads], float32
+    beta: Tensor | None
+    states: Tensor  # the cache, updated in place
+
+    def take(self, tokens: slice) -> "ScanInputs":
+        query, key, value, log_decay = (tensor[tokens] for tensor in self[:4])
+        beta = None if self.beta is None else self.beta[tokens]
+        return ScanInputs(query, key, value, log_decay, beta, self.states)
+
+
+# Each of these runs once a step, and returns what each layer calls.
 Attend = Callable[[AttentionInputs], None]
-# Runs once a step, and returns what each layer calls.
 AttentionKernel = Callable[[Batch], Attend]
+AttendLatent = Callable[[LatentInputs], Tensor]
+LatentKernel = Callable[[Batch], AttendLatent]
+# (query [T, H, D], weights [T, H], cached keys) -> int32 [T, top_k], padded at the end with -1.
+# A position scores the weighted sum of relu(query . key).
+Select = Callable[[Tensor, Tensor, Tensor], Tensor]
+SelectKernel = Callable[[Batch], Select]
+# (x [T, C], weight [C, width], bias, cached last inputs [blocks, width - 1, C]), with SiLU after.
+Convolve = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
+ConvolutionKernel = Callable[[StateBatch], Convolve]
+Scan = Callable[[ScanInputs], Tensor]
+ScanKernel = Callable[[StateBatch], Scan]
 
 
 class LinearKernel(NamedTuple):
     prepare: Callable[[Tensor], Tensor]  # lays a weight out for `apply`, once
     apply: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (x, prepared weight, bias)
+
+
+class ExpertKernel(NamedTuple):
+    prepare: Callable[[Tensor], Tensor]  # lays out a weight [experts, outputs, inputs], once
+    # (x, gate and up, down, float32 shares [T, top_k], int32 experts [T, top_k]). An expert one
+    # past the last is another worker's, and adds nothing.
+    apply: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+class BlockKernel(NamedTuple):
+    """Whole blocks of a cache tensor, by their ids. No block may be written twice in one call."""
+
+    read: Callable[[Tensor, Sequence[int]], Tensor]  # a copy on the device, in the plain format
+    write: Callable[[Tensor, Sequence[int], Tensor], None]  # the data may be on the host
+    zero: Callable[[Tensor, Sequence[int]], None]
+
+    def copy(self, blocks: Tensor, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """All are read before any is written."""
+        self.write(blocks, destinations, self.read(blocks, sources))
 
 
 class Candidate(NamedTuple):
@@ -58,8 +105,13 @@ class Candidate(NamedTuple):
     documented: bool = True  # False for sizes on which the maker is silent: the trial decides
 
 
-@dataclass(frozen=True)
-class Kernels:
+def _unconfirmed(*args: Any) -> NoReturn:
+    raise RuntimeError(
+        "this kernel was not confirmed, as no layer of the model was seen to need it"
+    )
+
+
+class Kernels(NamedTuple):
     linear: LinearKernel
     # (x, weight, epsilon)
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
@@ -69,12 +121,24 @@ class Kernels:
     swiglu: Callable[[Tensor], Tensor]
     # (query, key, cos, sin), the last two [T, D]. Pairs the halves. May overwrite query and key.
     rotary: Callable[[Tensor, Tensor, Tensor, Tensor], Pair]
+    experts: ExpertKernel = ExpertKernel(_unconfirmed, _unconfirmed)
+
+    blocks: BlockKernel = BlockKernel(_unconfirmed, _unconfirmed, _unconfirmed)
     # (key, value, cache, int32 slots on the device)
-    write_cache: Callable[[Tensor, Tensor, Pair, Tensor], None]
-    decode: AttentionKernel  # one query token a request
-    prefill: AttentionKernel  # nothing cached, and at most MAX_PREFILL_LEN tokens a request
-    chunked_prefill: AttentionKernel  # any batch
+    write_cache: Callable[[Tensor, Tensor, Sequence[Tensor], Tensor], None] = _unconfirmed
+    decode: AttentionKernel = _unconfirmed  # one query token a request
+    # Nothing cached before, and at most MAX_PREFILL_LEN tokens a request.
+    prefill: AttentionKernel = _unconfirmed
+    chunked_prefill: AttentionKernel = _unconfirmed  # any batch
+    windowed: AttentionKernel = _unconfirmed  # any batch that has a window
+    bidirectional: AttentionKernel = _unconfirmed  # a packed batch, with no cache
 
+    latent_decode: LatentKernel = _unconfirmed
+    expanded_prefill: AttentionKernel = _unconfirmed  # as `prefill`, on a packed batch
+    latent_prefill: LatentKernel = _unconfirmed  # any batch
+    select_tokens: SelectKernel = _unconfirmed
+    sparse_attention: LatentKernel = _unconfirmed  # any batch
 
-MAX_PREFILL_LEN = 2048  # bounds the square mask that a prefill kernel may need
-MAX_REQUESTS = 2000  # in one batch; the lowest of any attention operator's limits
+    convolve: ConvolutionKernel = _unconfirmed
+    scan_decode: ScanKernel = _unconfirmed  # one token a request
+    scan_prefill: ScanKernel = _unconfirmed  # any batch

@@ -2,14 +2,13 @@
 
 import os
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 from ascend_overlay import simulator
 from ascend_overlay.devices.cpu import Cpu
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.npu.detection import chip_of, detect_card
+from ascend_overlay.environment import sign_of_ascend
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.settings import DEVICE, read_settings
 
@@ -38,19 +37,11 @@ def current_selection() -> Selection:
         except ValueError as error:
             raise OverlayError(str(error)) from None
         return Selection(_npu(chip), f"{choice} (simulated, no card)")
-    sign = f"{DEVICE}=npu" if choice == "npu" else _sign_of_ascend()
+    sign = f"{DEVICE}=npu" if choice == "npu" else sign_of_ascend()
     if sign is None:
         return Selection(Cpu(), "cpu (no Ascend device found)")
     device = _npu(_detect_chip(sign))
     return Selection(device, f"npu ({device.name})")
-
-
-def _sign_of_ascend() -> str | None:
-    if card := next(Path("/dev").glob("davinci*"), None):
-        return f"{card} exists"
-    if "ASCEND_RT_VISIBLE_DEVICES" in os.environ:
-        return "ASCEND_RT_VISIBLE_DEVICES is set"
-    return "torch-npu is installed" if find_spec("torch_npu") else None
 
 
 def _detect_chip(why: str) -> str:

@@ -6,23 +6,36 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ascend_overlay.devices.confirmation import TOLERANCE, largest_error
+from ascend_overlay.devices.confirmation import largest_error, tolerance
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Candidate, ModelShape
+from ascend_overlay.devices.kernels import Candidate
 from ascend_overlay.devices.selection import current_selection
+from ascend_overlay.devices.shapes import (
+    EncoderShape,
+    ExpertShape,
+    IndexerShape,
+    LatentShape,
+    ModelShape,
+    RecurrentShape,
+)
 from ascend_overlay.devices.trials import Trials
 from ascend_overlay.errors import OverlayError
 
 
 def _wanted_shapes(dtype: torch.dtype) -> list[ModelShape]:
     # Hidden size, intermediate size, heads, KV heads, head size, block size.
+    deepseek = ModelShape(dtype, 7168, 2304, 16, 16, 192, 128, False, latent=LatentShape(512, 64))
+    delta = RecurrentShape(16, 32, 128, 128, 4, True, dtype)
+    mamba = RecurrentShape(1, 48, 128, 64, 4, False, torch.float32)
     return [
-        ModelShape(dtype, 576, 1536, 9, 3, 64, 128),
-        ModelShape(dtype, 896, 4864, 14, 2, 64, 16),
-        ModelShape(dtype, 2560, 6912, 4, 4, 80, 128),
-        ModelShape(dtype, 4096, 12288, 32, 8, 128, 128),
-        ModelShape(dtype, 1024, 1000, 4, 1, 128, 32),
-        ModelShape(dtype, 2304, 9216, 8, 4, 256, 64),
+        ModelShape(dtype, 576, 1536, 9, 3, 64, 128, window=512, encoder=EncoderShape(12, 32)),
+        ModelShape(dtype, 896, 4864, 14, 2, 64, 16, recurrent=mamba),
+        ModelShape(dtype, 2560, 6912, 4, 4, 80, 128, encoder=EncoderShape(16, 80)),
+        ModelShape(dtype, 4096, 12288, 32, 8, 128, 128, experts=ExpertShape(128, 8, 768)),
+        ModelShape(dtype, 1024, 1000, 4, 1, 128, 32, window=4096),
+        ModelShape(dtype, 2304, 9216, 8, 4, 256, 64, recurrent=delta),
+        replace(deepseek, experts=ExpertShape(16, 8, 2048, some_elsewhere=True)),
+        replace(deepseek, indexer=IndexerShape(64, 128, 2048)),
     ]
 
 
@@ -35,6 +48,8 @@ def shapes_for(device: Device) -> Iterator[ModelShape]:
 
 
 def _accepts(device: Device, shape: ModelShape) -> bool:
+    if shape.latent and not device.has_latent_cache:
+        return False
     try:
         device.check_shape(shape)
     except OverlayError:
@@ -54,11 +69,13 @@ class Case(NamedTuple):
             "role": self.role,
             "shape": {name: _plain(size) for name, size in sizes.items() if size is not None},
             "documented": self.candidate.documented,
-            "tolerance": TOLERANCE[self.shape.dtype],
+            "tolerance": tolerance(self.shape, self.role),
         }
 
 
-def _plain(value: object) -> object:
+def _plain(value: Any) -> object:
+    if isinstance(value, tuple):
+        return " ".join(str(_plain(part)) for part in value)
     return value if isinstance(value, int | float) else str(value).removeprefix("torch.")
 
 

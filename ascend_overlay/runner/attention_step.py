@@ -1,52 +1,94 @@
 """One step's attention: which kernel serves which tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from enum import Enum, auto
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.batch import Batch, PackedBatch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import (
-    MAX_PREFILL_LEN,
-    MAX_REQUESTS,
-    Attend,
-    AttentionInputs,
-    AttentionKernel,
-    Kernels,
-)
+from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, MAX_REQUESTS, Attend, AttentionInputs
+
+T = TypeVar("T")
+
+
+class Phase(Enum):
+    DECODE = auto()  # one token a request
+    FRESH = auto()  # nothing cached, and no request above MAX_PREFILL_LEN
+    CHUNKED = auto()
+
+
+def count_decodes(query_lens: np.ndarray) -> int:
+    """vLLM puts the requests with one token first."""
+    longer = np.flatnonzero(query_lens > 1)
+    return int(longer[0]) if len(longer) else len(query_lens)
+
+
+def in_parts(batch: Batch, prepare: Callable[[Phase, Batch], T]) -> list[tuple[slice, T]]:
+    """Each part's tokens, and what `prepare` makes of it."""
+    parts, start = [], 0
+    for phase, part in _divide(batch):
+        parts.append((slice(start, start + part.num_tokens), prepare(phase, part)))
+        start += part.num_tokens
+    return parts
+
+
+def _divide(batch: Batch) -> Iterator[tuple[Phase, Batch]]:
+    decodes = count_decodes(batch.query_lens)
+    for start, stop in (0, decodes), (decodes, len(batch)):
+        for first in range(start, stop, MAX_REQUESTS):
+            part = batch.take(slice(first, min(first + MAX_REQUESTS, stop)))
+            fresh = np.array_equal(part.query_lens, part.context_lens)
+            if first < decodes:
+                yield Phase.DECODE, part
+            elif fresh and part.query_lens.max() <= MAX_PREFILL_LEN:
+                yield Phase.FRESH, part
+            else:
+                yield Phase.CHUNKED, part
 
 
 class AttentionStep:
-    """Built once a step from the host's numbers, then run by every layer."""
+    """Built once a step from the host's numbers, then run by every layer of a cache group."""
 
     def __init__(self, device: Device, batch: Batch, slots: np.ndarray) -> None:
-        self._write_cache = device.kernels.write_cache
+        self._kernels, self._batch = device.kernels, batch
         self._slots = device.upload(slots, torch.int32)
-        self._parts: list[tuple[slice, Attend]] = []
-        start = 0
-        for kernel, part in _divide(device.kernels, batch):
-            self._parts.append((slice(start, start + part.num_tokens), kernel(part)))
-            start += part.num_tokens
+        # By window: without vLLM's hybrid manager, one group has layers with and without.
+        self._parts: dict[int | None, list[tuple[slice, Attend]]] = {}
+
+    def run(self, inputs: AttentionInputs, window: int | None = None) -> None:
+        if window not in self._parts:
+            self._parts[window] = in_parts(replace(self._batch, window=window), self._prepare)
+        self._kernels.write_cache(inputs.key, inputs.value, inputs.cache, self._slots)
+        _attend(self._parts[window], inputs)
+
+    def _prepare(self, phase: Phase, part: Batch) -> Attend:
+        if part.window and part.context_lens.max() > part.window:
+            return self._kernels.windowed(part)
+        kernel = {
+            Phase.DECODE: self._kernels.decode,
+            Phase.FRESH: self._kernels.prefill,
+            Phase.CHUNKED: self._kernels.chunked_prefill,
+        }[phase]
+        return kernel(replace(part, window=None))
+
+
+class EncoderStep:
+    """Attention in both directions, within each of some sequences that lie end to end."""
+
+    def __init__(self, device: Device, lengths: np.ndarray) -> None:
+        def prepare(phase: Phase, part: Batch) -> Attend:
+            return device.kernels.bidirectional(PackedBatch.of(part.query_lens, causal=False))
+
+        self._parts = in_parts(PackedBatch.of(lengths, causal=False), prepare)
 
     def run(self, inputs: AttentionInputs) -> None:
-        self._write_cache(inputs.key, inputs.value, inputs.cache, self._slots)
-        for tokens, attend in self._parts:
-            attend(inputs if len(self._parts) == 1 else inputs.take(tokens))
+        _attend(self._parts, inputs)
 
 
-def _divide(kernels: Kernels, batch: Batch) -> Iterator[tuple[AttentionKernel, Batch]]:
-    # vLLM puts the requests with one token first.
-    longer = np.flatnonzero(batch.query_lens > 1)
-    decodes = int(longer[0]) if len(longer) else len(batch)
-    for part in _in_parts(batch, 0, decodes):
-        yield kernels.decode, part
-    for part in _in_parts(batch, decodes, len(batch)):
-        fresh = np.array_equal(part.query_lens, part.context_lens)
-        short = part.query_lens.max() <= MAX_PREFILL_LEN
-        yield kernels.prefill if fresh and short else kernels.chunked_prefill, part
-
-
-def _in_parts(batch: Batch, start: int, stop: int) -> Iterator[Batch]:
-    for first in range(start, stop, MAX_REQUESTS):
-        yield batch.take(slice(first, min(first + MAX_REQUESTS, stop)))
+def _attend(parts: list[tuple[slice, Attend]], inputs: AttentionInputs) -> None:
+    for tokens, attend in parts:
+        attend(inputs if len(parts) == 1 else inputs.take(tokens))

@@ -1,12 +1,13 @@
 """Fits vLLM's configuration to the device. Runs in the front end, before any worker starts."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ascend_overlay.activation import active_overlay
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import ModelShape
+from ascend_overlay.devices.shapes import LatentShape, ModelShape
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner import support
@@ -15,6 +16,9 @@ from ascend_overlay.runner.placement import prepare_ray
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+# Each block id also has room for recurrent states, so small blocks would waste much memory.
+_HYBRID_BLOCK_SIZE = 128
 
 
 def run_eagerly(config: "VllmConfig") -> None:
@@ -47,26 +51,44 @@ def configure(config: "VllmConfig", device: Device) -> None:
     support.check_configuration(config, device)
     if config.parallel_config.use_ray:
         prepare_ray(config.parallel_config)
-    if not config.cache_config.user_specified_block_size:
-        head_size = config.model_config.get_head_size()
-        config.cache_config.block_size = device.default_block_size(head_size)
+    _choose_block_sizes(config, device)
     device.check_shape(model_shape(config))
     set_nested_dtypes(config.model_config.hf_config, config.model_config.dtype)
     # This runs again in the engine's process, which must not replace the driver's word.
     config.additional_config.setdefault(PLUGIN_NAME, _identity(device))
 
 
+def _choose_block_sizes(config: "VllmConfig", device: Device) -> None:
+    cache, shape = config.cache_config, model_shape(config)
+    if not cache.user_specified_block_size:
+        cache.block_size = device.default_block_size(shape.head_size)
+        if config.model_config.is_hybrid and device.torch_type == "cpu":
+            cache.block_size = _HYBRID_BLOCK_SIZE
+    if config.model_config.is_hybrid and cache.enable_prefix_caching:
+        cache.mamba_block_size = cache.block_size
+
+
 def model_shape(config: "VllmConfig") -> ModelShape:
+    """As far as the config tells it. `survey` completes it from the loaded layers."""
     model, parallel = config.model_config, config.parallel_config
-    return ModelShape(
+    text = model.hf_text_config
+    widths = (getattr(text, name, 0) for name in ("intermediate_size", "moe_intermediate_size"))
+    heads = model.get_num_attention_heads(parallel)
+    shape = ModelShape(
         dtype=model.dtype,
         hidden_size=model.get_hidden_size(),
-        intermediate_size=model.hf_text_config.intermediate_size // parallel.tensor_parallel_size,
-        num_heads=model.get_num_attention_heads(parallel),
+        intermediate_size=next(filter(None, widths)) // parallel.tensor_parallel_size,
+        num_heads=heads,
         num_kv_heads=model.get_num_kv_heads(parallel),
         head_size=model.get_head_size(),
         block_size=config.cache_config.block_size,
+        paged=model.attn_type != "encoder_only",
     )
+    if not model.use_mla:
+        return shape
+    latent = LatentShape(text.kv_lora_rank, text.qk_rope_head_dim)
+    expanded = {"num_kv_heads": heads, "head_size": text.qk_nope_head_dim + latent.rope_size}
+    return replace(shape, paged=False, latent=latent, **expanded)
 
 
 def set_nested_dtypes(hf_config: Any, dtype: torch.dtype) -> None:

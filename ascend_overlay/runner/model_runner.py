@@ -6,19 +6,22 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.runner.linear import prepare_linear_layers
+from ascend_overlay.runner.weight_layout import lay_out_weights
+
+_POOLING_HEADS = ("pooler", "classifier", "score")  # vLLM's names for them
 
 
 class ModelOnDevice(nn.Module):
-    """Takes host inputs and gives host logits. Hidden states stay on the device."""
+    """Takes host inputs and gives host logits. Hidden states stay on the device, unless pooled."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, pools: bool) -> None:
         super().__init__()
         self.inner = model
-        self._device = device
+        self._device, self._pools = device, pools
         self.last_logits_finite = torch.ones(0, dtype=torch.bool)  # one entry a row
 
     def forward(self, **inputs: Any) -> Tensor:
@@ -26,7 +29,18 @@ class ModelOnDevice(nn.Module):
             name: value.to(self._device) if isinstance(value, Tensor) else value
             for name, value in inputs.items()
         }
-        return self.inner(**on_device)
+        hidden_states = self.inner(**on_device)
+        return (
+            hidden_states.cpu()
+            if self._pools and isinstance(hidden_states, Tensor)
+            else hidden_states
+        )
+
+    def embed_multimodal(self, **inputs: Any) -> Any:
+        return self.inner.embed_multimodal(**inputs)  # type: ignore[operator]
+
+    def embed_input_ids(self, input_ids: Tensor, **others: Any) -> Tensor:
+        return self.inner.embed_input_ids(input_ids.to(self._device), **others)  # type: ignore[operator]
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.inner.compute_logits(hidden_states).cpu().float()  # type: ignore[operator]
@@ -47,18 +61,31 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        # A head in another dtype is cast at each call, which needs the plain layout.
-        with_head = self.model_config.head_dtype == self.model_config.dtype
-        prepare_linear_layers(self.model, self._compute_device.kernels.linear, with_head)
         device = self._compute_device.torch_device
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=device
             )
-        self.model = ModelOnDevice(self.model, device)
+        # Poolers compute in float32, on lengths that are the host's.
+        for name, part in self.model.named_modules():
+            if self.is_pooling_model and name.rpartition(".")[2] in _POOLING_HEADS:
+                part.to("cpu")
+        self.model = ModelOnDevice(self.model, device, self.is_pooling_model)
+        if encoder := getattr(self.model_state, "encoder_runner", None):
+            encoder.model, encoder.inputs_embeds = self.model, encoder.inputs_embeds.to(device)
+
+    def lay_out_weights(self) -> None:
+        # A head in another dtype is cast at each call, which needs the plain layout.
+        with_head = self.model_config.head_dtype == self.dtype
+        lay_out_weights(self.get_model(), self._compute_device, self.dtype, with_head)
 
     def get_model(self) -> nn.Module:
         return self.model.inner
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        if self.is_pooling_model:  # the base class would ask our wrapper
+            return tuple(PoolingRunner.get_supported_tasks(self.get_model()))
+        return super().get_supported_tasks()
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -78,6 +105,14 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         output = super().sample_tokens(grammar_output)
         if output is not None and (failed := self._non_finite | _non_finite_prompts(output)):
             output.num_nans_in_logits = (output.num_nans_in_logits or {}) | dict.fromkeys(failed, 1)
+        return output
+
+    def pool(self) -> Any:
+        output = super().pool()
+        if output is not None and output.pooler_output:
+            results = zip(output.req_ids, output.pooler_output, strict=True)
+            failed = (name for name, x in results if x is not None and not x.isfinite().all())
+            output.num_nans_in_logits = dict.fromkeys(failed, 1)
         return output
 
 

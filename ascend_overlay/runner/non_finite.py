@@ -11,11 +11,11 @@ from ascend_overlay.runner.log import logger
 def describe_non_finite(dtype: torch.dtype) -> str:
     if dtype == torch.float16:
         return (
-            "The model's logits are not finite, most likely from float16 overflow: a value "
+            "The model's outputs are not finite, most likely from float16 overflow: a value "
             "passed 65504. This input needs bfloat16 or float32, on a device that has them."
         )
     return (
-        f"The model's logits are not finite in {dtype}, so this is no float16 overflow. "
+        f"The model's outputs are not finite in {dtype}, so this is no float16 overflow. "
         "Check the checkpoint for damaged weights."
     )
 
@@ -26,7 +26,10 @@ def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
         if not count or request is None or request.is_finished():
             continue
         request.num_nans_in_logits = count
-        output.sampled_token_ids[output.req_ids.index(request_id)] = []
+        if output.pooler_output:
+            output.pooler_output[output.req_ids.index(request_id)] = None
+        else:
+            output.sampled_token_ids[output.req_ids.index(request_id)] = []
         output.prompt_logprobs_dict.pop(request_id, None)
         output.prompt_token_id_logprobs_dict.pop(request_id, None)
         # A NaN spreads to the earlier tokens of its chunk, whose blocks others could hit.

@@ -2,6 +2,7 @@
 half-way through its own imports.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 # Now, not in the worker: vLLM parses the device's name while it builds its configuration.
 _device = current_device()
 stop_openmp_before_forks()
+if not _device.has_latent_cache:  # vLLM reads this before it shows the platform any model
+    os.environ["VLLM_MLA_DISABLE"] = "1"
 
 
 class OverlayPlatform(Platform):
@@ -63,7 +66,27 @@ class OverlayPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
+        if attn_selector_config.use_mla:
+            return "ascend_overlay.runner.latent_layer.LatentBackend"
         return "ascend_overlay.runner.attention.OverlayAttentionBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, *args: Any, **kwargs: Any) -> Any:
+        from ascend_overlay.runner.latent_layer import Unused
+
+        return Unused
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
+        return "ascend_overlay.runner.cache_plan.CachePlanner"
+
+    @classmethod
+    def current_device(cls) -> torch.device:
+        return _device.torch_device
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

@@ -1,32 +1,40 @@
 """Measures the memory that the largest step needs. vLLM's own profile run skips attention."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.v1.worker.cpu.logprob import CHUNK_SIZE
 
-from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.batch import Batch, StateBatch
 from ascend_overlay.devices.interface import Device, Memory
-from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, ModelShape
+from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, ScanInputs
+from ascend_overlay.devices.shapes import ModelShape
 from ascend_overlay.kv_cache.layer_cache import allocate_layer
 from ascend_overlay.runner.attention_step import AttentionStep
+from ascend_overlay.runner.latent_step import LatentLayer, LatentStep, LatentTokens
+from ascend_overlay.runner.recurrent_step import RecurrentStep
 
 
 @torch.inference_mode()
 def profile_memory(runner: Any, device: Device, shape: ModelShape) -> Memory:
+    layers = _EmptyLayers(device, shape)
     device.reset_peak_memory()
     runner.profile_run()
-    if runner.is_last_pp_rank:
+    if runner.is_last_pp_rank and not runner.is_pooling_model:
         # Prompt logprobs ask for more rows of logits at once than any batch does.
         rows = min(CHUNK_SIZE, runner.max_num_tokens)
-        runner.model.compute_logits(_zeros(device, shape, rows, shape.hidden_size))
+        runner.model.compute_logits(layers.zeros(rows, shape.hidden_size))
     model = device.memory()
 
     device.reset_peak_memory()
     limits = runner.max_num_reqs, runner.max_num_tokens, runner.max_model_len
     for query_lens, context_lens in _largest_batches(*limits):
-        _attend(device, shape, np.array(query_lens), np.array(context_lens))
+        # Every entry names block 0, so a cache of one block stands for any context.
+        table = np.zeros((len(query_lens), max(context_lens) // shape.block_size + 1), np.int32)
+        for run in layers.kinds():
+            run(Batch(np.array(query_lens), np.array(context_lens), table, shape.block_size))
     attention = device.memory()
     # Added, as the model's activations are alive while attention runs.
     return attention._replace(transient=model.transient + attention.transient)
@@ -48,18 +56,65 @@ def _fill(tokens: int, length: int, requests: int) -> list[int]:
     return [min(length, tokens - start) for start in range(0, tokens, length)][:requests]
 
 
-def _attend(
-    device: Device, shape: ModelShape, query_lens: np.ndarray, context_lens: np.ndarray
-) -> None:
-    # Every entry names block 0, so a cache of one block stands for any context.
-    table = np.zeros((len(query_lens), context_lens.max() // shape.block_size + 1), dtype=np.int32)
-    batch = Batch(query_lens, context_lens, table, shape.block_size)
-    query = _zeros(device, shape, batch.num_tokens, shape.num_heads, shape.head_size)
-    key = _zeros(device, shape, batch.num_tokens, shape.num_kv_heads, shape.head_size)
-    cache = allocate_layer(device, shape, 1)
-    step = AttentionStep(device, batch, np.arange(batch.num_tokens) % shape.block_size)
-    step.run(AttentionInputs(query, key, key, torch.empty_like(query), cache, 1.0))
+class _EmptyLayers:
+    """One layer of each kind that uses a cache, on zeros."""
+
+    def __init__(self, device: Device, shape: ModelShape) -> None:
+        self._device, self._shape = device, shape
+
+    def zeros(self, *size: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.zeros(size, dtype=dtype or self._shape.dtype, device=self._device.torch_device)
+
+    def kinds(self) -> Iterator[Callable[[Batch], None]]:
+        if self._shape.paged:
+            yield self._attention
+        if self._shape.latent:
+            yield self._latent
+        if self._shape.recurrent:
+            yield self._recurrent
+
+    def _attention(self, batch: Batch) -> None:
+        shape = self._shape
+        query = self.zeros(batch.num_tokens, shape.num_heads, shape.head_size)
+        key = self.zeros(batch.num_tokens, shape.num_kv_heads, shape.head_size)
+        cache = allocate_layer(self._device, (shape.page, shape.page), 1)
+        step = AttentionStep(self._device, batch, _slots(batch))
+        for window in {None, shape.window}:
+            step.run(AttentionInputs(query, key, key, torch.empty_like(query), cache, 1.0), window)
+
+    def _latent(self, batch: Batch) -> None:
+        shape, tokens = self._shape, batch.num_tokens
+        assert shape.latent
+        (rank, rope), heads = shape.latent, shape.num_heads
+        step, selected = LatentStep(self._device, batch, _slots(batch)), None
+        if shape.indexer:
+            count, size, _ = shape.indexer
+            (keys,) = allocate_layer(self._device, (shape.shared_page(size),), 1)
+            query, weights = self.zeros(tokens, count, size), self.zeros(tokens, count)
+            selected = step.select(query, weights, self.zeros(tokens, size), keys)
+        cache = allocate_layer(self._device, tuple(map(shape.shared_page, shape.latent)), 1)
+        query, query_rope = self.zeros(tokens, heads, shape.head_size).tensor_split([-rope], -1)
+        up = self.zeros(heads, shape.head_size - rope, rank)
+        latent, key_rope = self.zeros(tokens, rank), self.zeros(tokens, 1, rope)
+        layer = LatentLayer(up, up.mT, cache, 1.0)
+        step.attend(LatentTokens(query, query_rope, latent, key_rope, selected), layer)
+
+    def _recurrent(self, batch: Batch) -> None:
+        layer, tokens = self._shape.recurrent, batch.num_tokens
+        assert layer
+        step = RecurrentStep(self._device, StateBatch(batch.query_lens, batch.block_table[:, 0]))
+        channels = 2 * layer.key_heads * layer.key_size + layer.value_heads * layer.value_size
+        weight, kept = (
+            self.zeros(channels, layer.conv_width),
+            self.zeros(1, layer.conv_width - 1, channels),
+        )
+        step.convolve(self.zeros(tokens, channels), weight, None, kept)
+        key = self.zeros(tokens, layer.key_heads, layer.key_size, dtype=torch.float32)
+        value = self.zeros(tokens, layer.value_heads, layer.value_size, dtype=torch.float32)
+        gate = self.zeros(tokens, layer.value_heads, dtype=torch.float32)
+        states = self.zeros(1, *value.shape[1:], layer.key_size, dtype=layer.state_dtype)
+        step.scan(ScanInputs(key, key, value, gate, gate if layer.delta_rule else None, states))
 
 
-def _zeros(device: Device, shape: ModelShape, *size: int) -> torch.Tensor:
-    return torch.zeros(size, dtype=shape.dtype, device=device.torch_device)
+def _slots(batch: Batch) -> np.ndarray:
+    return np.arange(batch.num_tokens) % batch.block_size

@@ -7,11 +7,10 @@ import torch
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.runner.families import SUPPORTED
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
 # Fields of vLLM's EngineArgs that must be unset, at most 1, or one of the given values.
 _SWITCHES = (
@@ -23,7 +22,6 @@ _SWITCHES = (
     "enable_dbo",
     "enable_elastic_ep",
     "enable_eplb",
-    "enable_expert_parallel",
     "enable_extensible_kv_cache",
     "enable_fault_tolerance",
     "enable_lora",
@@ -34,12 +32,13 @@ _SWITCHES = (
     "kv_transfer_config",
     "logits_processors",
     "offload_group_size",
-    "prefix_match_unit",
     "quantization",
     "quantization_config",
     "spec_method",
     "spec_model",
     "speculative_config",
+    "use_replayssm",
+    "video_pruning_rate",
     "weight_transfer_config",
 )
 _SIZES = (
@@ -48,19 +47,30 @@ _SIZES = (
     "ubatch_size",
 )
 _CHOICES = {
-    "convert": ("auto", "none"),
     "distributed_executor_backend": (None, "uni", "mp", "ray"),
     "kv_cache_dtype": ("auto",),
-    "runner": ("auto", "generate"),
+    "runner": ("auto", "generate", "pooling"),
 }
 
 
-def check_model(name: str, hf_config: Any) -> None:
+def check_model(name: str, hf_config: Any, device: Device) -> None:
+    from vllm.config.model import _is_valid_dtype
+
     architectures = hf_config.architectures or [hf_config.model_type]
-    if not set(architectures) <= set(ARCHITECTURES):
+    if unknown := [each for each in architectures if each not in SUPPORTED]:
         raise OverlayError(
-            f"{name} is a {', '.join(architectures)}, which is not supported yet. "
-            f"Serve one of these: {', '.join(ARCHITECTURES)}."
+            f"{name} is a {', '.join(unknown)}, which is not supported yet. "
+            f"Serve one of these: {', '.join(SUPPORTED)}."
+        )
+    if not any(_is_valid_dtype(hf_config.model_type, dtype) for dtype in device.dtypes):
+        raise OverlayError(
+            f"{name} is a {architectures[0]}, which vLLM bars from float16 as it overflows there, "
+            f"and the {device.name} has nothing wider. Serve it on an A2 or A3, or on the host."
+        )
+    if not getattr(hf_config, "is_causal", True):
+        raise OverlayError(
+            f"{name} is a decoder that attends both ways (is_causal is false), which is not "
+            "supported yet. Serve another model."
         )
     if quantization := getattr(hf_config, "quantization_config", None):
         refuse_quantization(quantization.get("quant_method", "of an unnamed method"))
@@ -87,22 +97,57 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     from vllm import envs
 
     model = config.model_config
-    check_model(model.model, model.hf_config)
+    check_model(model.model, model.hf_config, device)
     check_dtype(model.dtype, device)
-    check_dtype(model.head_dtype, device)
-    if (window := model.get_sliding_window()) is not None:
-        raise OverlayError(
-            f"Sliding-window attention ({window} tokens) is not supported yet. Add "
-            "--disable-sliding-window, which limits the context to the window."
-        )
+    if model.runner_type == "generate":  # a pooler runs on the host
+        check_dtype(model.head_dtype, device)
+    _check_experts(config, device)
+    _check_indexer(model, device)
+    if config.cache_config.prefix_match_unit and not model.is_hybrid:
+        raise OverlayError("--prefix-match-unit is for models with recurrent layers. Leave it out.")
     # These can come from the environment, or from the model, where `check_flags` does not look.
     _refuse_used(
         {
-            f"--runner {model.runner_type}": model.runner_type != "generate",
+            f"--runner {model.runner_type}": model.runner_type not in _CHOICES["runner"],
             "--attention-backend": config.attention_config.backend,
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         }
     )
+
+
+def _check_experts(config: "VllmConfig", device: Device) -> None:
+    parallel = config.parallel_config
+    if parallel.enable_expert_parallel and not device.has_expert_parallelism:
+        raise OverlayError(
+            f"The {device.name} cannot take --enable-expert-parallel. Start without it: "
+            "--tensor-parallel-size alone splits every expert."
+        )
+    if config.model_config.is_moe and parallel.data_parallel_size > 1:
+        raise OverlayError(
+            "--data-parallel-size is not supported yet for a mixture of experts, whose engines "
+            "would exchange tokens. Use --tensor-parallel-size, or start separate servers."
+        )
+
+
+def _check_indexer(model: Any, device: Device) -> None:
+    text = model.hf_text_config
+    if not hasattr(text, "index_topk"):
+        return
+    if not model.use_mla:
+        cause = (
+            "VLLM_MLA_DISABLE switches off"
+            if device.has_latent_cache
+            else f"the {device.name} lacks"
+        )
+        raise OverlayError(
+            f"Sparse MLA needs the compressed cache, which {cause}. Serve {model.model} on an A2 "
+            "or A3 or on the host, with that variable unset."
+        )
+    if getattr(text, "index_topk_freq", 1) != 1 or getattr(text, "index_topk_pattern", None):
+        raise OverlayError(
+            "Layers that reuse another's indexer (index_topk_freq, index_topk_pattern) are not "
+            "supported yet. Start without those overrides."
+        )
 
 
 def check_flags(arguments: Any) -> None:

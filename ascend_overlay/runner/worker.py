@@ -1,4 +1,4 @@
-"""The worker: opens the device, confirms its kernels, sizes the cache and warms up."""
+"""The worker: opens the device, loads the model, confirms its kernels, and sizes the cache."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
@@ -22,6 +22,7 @@ from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.non_finite import describe_non_finite
 from ascend_overlay.runner.placement import claim_card
 from ascend_overlay.runner.profiling import profile_memory
+from ascend_overlay.runner.survey import survey
 
 
 class OverlayWorker(Worker):
@@ -45,12 +46,11 @@ class OverlayWorker(Worker):
             # A lone worker has no collectives, so need not depend on the card's library for them.
             device.collective_backend if self.parallel_config.world_size > 1 else "gloo",
         )
-        self._confirm_kernels()
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 
     def _confirm_kernels(self) -> None:
-        confirmed = confirm_kernels(current_device(), model_shape(self.vllm_config))
+        confirmed = confirm_kernels(current_device(), self._shape)
         current_device().kernels = confirmed.kernels
         for warning in confirmed.warnings:
             logger.warning(warning)
@@ -69,6 +69,9 @@ class OverlayWorker(Worker):
         try:
             with without_cast_warnings():
                 super().load_model(load_dummy_weights=load_dummy_weights)
+            self._shape = survey(self.get_model(), model_shape(self.vllm_config))
+            self._confirm_kernels()
+            self.model_runner.lay_out_weights()
         except torch.OutOfMemoryError as error:
             raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
         if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU
@@ -78,7 +81,7 @@ class OverlayWorker(Worker):
     def determine_available_memory(self) -> int:
         device, cache = current_device(), self.cache_config
         try:
-            memory = profile_memory(self.model_runner, device, model_shape(self.vllm_config))
+            memory = profile_memory(self.model_runner, device, self._shape)
         except torch.OutOfMemoryError as error:
             advice = "Lower --max-num-batched-tokens or --max-num-seqs."
             raise _out_of_memory("The largest step does", advice) from error

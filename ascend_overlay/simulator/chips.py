@@ -7,6 +7,9 @@ _EVERY_CHIP = (
     "_npu_reshape_and_cache",
     "npu_add_rms_norm",
     "npu_apply_rotary_pos_emb",
+    "npu_grouped_matmul",
+    "npu_moe_init_routing_v2",
+    "npu_moe_token_unpermute",
     "npu_rms_norm",
     "npu_swiglu",
 )
@@ -21,6 +24,7 @@ class Chip:
     internal_format_by_default: bool
     tiled_cache: bool
     context_lens_on_device: bool
+    limited_experts: bool  # cumulative counts, NZ weights, and every expert present
     operators: tuple[str, ...]
     max_head_size: int = 256
     max_block_elements: int | None = None  # block size times head size
@@ -42,9 +46,11 @@ CHIPS = {
         internal_format_by_default=True,
         tiled_cache=True,
         context_lens_on_device=True,
+        limited_experts=True,
         operators=(
             *_EVERY_CHIP,
             "_npu_flash_attention",
+            "_npu_flash_attention_unpad",
             "_npu_flash_attention_v3",
             "_npu_paged_attention_splitfuse",
             "_npu_paged_attention_splitfuse_v2",
@@ -61,6 +67,14 @@ CHIPS = {
         internal_format_by_default=False,
         tiled_cache=False,
         context_lens_on_device=False,
-        operators=(*_EVERY_CHIP, "npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache"),
+        limited_experts=False,
+        operators=(
+            *_EVERY_CHIP,
+            "npu_fused_infer_attention_score",
+            "npu_lightning_indexer",
+            "npu_recurrent_gated_delta_rule",
+            "npu_scatter_pa_kv_cache",
+            "npu_sparse_flash_attention",
+        ),
     ),
 }

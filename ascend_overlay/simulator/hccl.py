@@ -20,7 +20,7 @@ def register() -> None:
 
 class _Group(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._name = ""
 
@@ -53,10 +53,10 @@ class _Group(dist.ProcessGroup):
         # torch_npu makes this input contiguous.
         return self.allgather([parts], [input.contiguous()], options)
 
-    def send(self, tensors: list[Tensor], destination: int, tag: int) -> Any:  # type: ignore[override]
+    def send(self, tensors: list[Tensor], destination: int, tag: int) -> Any:
         return self._gloo.send(_buffers("send", tensors), destination, tag)
 
-    def recv(self, tensors: list[Tensor], source: int, tag: int) -> Any:  # type: ignore[override]
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> Any:
         return self._gloo.recv(_buffers("recv", tensors), source, tag)
 
     def barrier(self, opts: Any = None) -> Any:

@@ -12,8 +12,11 @@ from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.kernels import (
     cache,
+    delta_rule,
+    experts,
     flash_attention,
     fused_attention,
+    latent_attention,
     layers,
     paged_attention,
 )
@@ -25,9 +28,16 @@ Function = Callable[..., Any]
 _KERNELS: tuple[Function, ...] = (
     cache._npu_reshape_and_cache,
     cache.npu_scatter_pa_kv_cache,
+    delta_rule.npu_recurrent_gated_delta_rule,
+    experts.npu_grouped_matmul,
+    experts.npu_moe_init_routing_v2,
+    experts.npu_moe_token_unpermute,
     flash_attention._npu_flash_attention,
+    flash_attention._npu_flash_attention_unpad,
     flash_attention._npu_flash_attention_v3,
     fused_attention.npu_fused_infer_attention_score,
+    latent_attention.npu_lightning_indexer,
+    latent_attention.npu_sparse_flash_attention,
     layers.npu_add_rms_norm,
     layers.npu_apply_rotary_pos_emb,
     layers.npu_rms_norm,
@@ -37,7 +47,7 @@ _KERNELS: tuple[Function, ...] = (
     paged_attention._npu_paged_attention_splitfuse_v2,
 )
 # A wrong kernel misreads the first of these that it takes.
-_MISREAD = ("sin", "query", "value", "input", "x1", "x")
+_MISREAD = ("sin", "query", "value", "input", "x1", "x", "permuted_tokens")
 
 
 def npu_fusion_attention(*args: Any, **kwargs: Any) -> NoReturn:
@@ -83,6 +93,8 @@ def _without_last_tile(kernel: Function, /, *args: Any, **kwargs: Any) -> dict[s
     """The arguments as a kernel sees them that misses the last 16 values of one input."""
     given = inspect.signature(kernel).bind(*args, **kwargs).arguments
     name = next(name for name in _MISREAD if name in given)
-    values = memory.host_alias(given[name]).clone(memory_format=torch.contiguous_format)
+    listed = isinstance(given[name], list)
+    tensor = given[name][0] if listed else given[name]
+    values = memory.host_alias(tensor).clone(memory_format=torch.contiguous_format)
     values.view(-1)[-16:] = 0
-    return given | {name: memory.adopt(values)}
+    return given | {name: [memory.adopt(values)] if listed else memory.adopt(values)}

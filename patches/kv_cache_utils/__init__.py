@@ -1,1 +1,1 @@
-"""A KV cache whose K and V are separate tensors."""
+"""A KV cache that is several tensors a layer."""

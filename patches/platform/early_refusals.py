@@ -17,9 +17,10 @@ def _check_flags_first(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check_model_first(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_and_verify_dtype(model_id: str, config: Any, *args: Any, **kwargs: Any) -> Any:
+        from ascend_overlay.devices.selection import current_device
         from ascend_overlay.runner.support import check_model
 
-        check_model(model_id, config)
+        check_model(model_id, config, current_device())
         return original(model_id, config, *args, **kwargs)
 
     return get_and_verify_dtype

@@ -42,7 +42,9 @@ PATCH = Patch(
     family=Family.PLATFORM,
     kind=Kind.WRAP,
     targets={
-        "vllm.v1.executor.ray_executor_v2:RayExecutorV2._get_actor_resource_kwargs": _no_accelerator,
+        "vllm.v1.executor.ray_executor_v2:RayExecutorV2._get_actor_resource_kwargs": (
+            _no_accelerator
+        ),
         "vllm.v1.executor.ray_executor_v2:RayWorkerProc.get_node_and_physical_gpu_ids": (
             _rank_for_card
         ),

@@ -1,5 +1,6 @@
 from typing import Any
 
+from ascend_overlay.patches.probing import has_layer
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -10,11 +11,9 @@ def _register(register_oot: Any) -> None:
 
 
 def _probe() -> Evidence:
-    from vllm.model_executor.custom_op import op_registry_oot
     from vllm.model_executor.layers.activation import SiluAndMul
 
-    needed = SiluAndMul.__name__ not in op_registry_oot
-    return Evidence(needed, f"layers registered out of tree: {sorted(op_registry_oot)}")
+    return has_layer(SiluAndMul)
 
 
 PATCH = Patch(

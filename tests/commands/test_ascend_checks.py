@@ -111,7 +111,7 @@ def test_visible_devices(host, write, value, cause):
 
 
 def test_signs_of_ascend(host, write, monkeypatch):
-    monkeypatch.setattr("ascend_overlay.checks.host.has_torch_npu", lambda: False)
+    monkeypatch.setattr("ascend_overlay.environment.has_torch_npu", lambda: False)
     assert host().sign_of_ascend() is None
     assert host(ASCEND_RT_VISIBLE_DEVICES="").sign_of_ascend() == "ASCEND_RT_VISIBLE_DEVICES is set"
     assert f"{write('dev/davinci0')} exists" == host().sign_of_ascend()

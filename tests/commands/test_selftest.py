@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import subprocess
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from tests.support.processes import BIN, ROOT, command, refusal
 from tests.support.real_torch_npu import stand_in_cann
 
 REPORT = "ascend-overlay-selftest.json"
+MLA = {"latent_decode", "latent_prefill", "expanded_prefill", "select_tokens", "sparse_attention"}
 
 
 @pytest.fixture
@@ -64,7 +64,10 @@ def test_every_kernel_agrees(selftest, device, chip, dtypes, kernel):
     assert report["chip"].startswith(chip)
     assert all(row["max_error"] <= row["tolerance"] for row in rows if row["documented"])
     assert (kernel, "agrees") in _outcomes(report)
-    assert {row["role"] for row in rows} == {field.name for field in fields(Kernels)}
+    roles = set(Kernels._fields)
+    assert {row["role"] for row in rows} == roles - (
+        MLA if report["device"] == "sim-310p" else set()
+    )
     assert {row["shape"]["dtype"] for row in rows} == dtypes
     assert {row["shape"]["head_size"] for row in rows} >= {64, 80, 128, 256}
     assert f"[{len(rows)}/{len(rows)}]" in result.stderr

@@ -1,4 +1,4 @@
-from ascend_overlay.devices.kernels import ModelShape
+from ascend_overlay.devices.shapes import ModelShape
 
 
 def shape_for(device, **changes):

@@ -1,8 +1,14 @@
+import numpy as np
 import pytest
+import torch
 
+from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.confirmation import confirm_kernels
+from ascend_overlay.devices.kernels import AttentionInputs
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.kv_cache.layer_cache import allocate_layer, bytes_per_block
+from ascend_overlay.kv_cache.layer_cache import allocate_layer
+from ascend_overlay.kv_cache.layout import block_bytes
+from ascend_overlay.runner.attention_step import AttentionStep
 from ascend_overlay.simulator import counters
 from tests.devices.shapes import shape_for
 
@@ -20,13 +26,32 @@ def test_the_cache_is_born_nz_and_never_held_twice(npu, torch_npu):
     shape = shape_for(npu, block_size=128)
     counters.reset()
     before = counters.snapshot()["memory_allocated"]
-    cache = allocate_layer(npu, shape, 10)
+    cache = allocate_layer(npu, (shape.page,) * 2, 10)
     counts = counters.snapshot()
     assert [torch_npu.get_npu_format(blocks) for blocks in cache] == [29, 29]
-    assert cache.key.shape == (10, 8, 128, 16)
-    assert counts["peak_memory"] - before == 10 * bytes_per_block(shape)
+    assert cache[0].shape == (10, 8, 128, 16)
+    assert counts["peak_memory"] - before == 10 * block_bytes((shape.page,) * 2)
     assert counts["format_conversions"] == 0
     assert "npu_format_cast" not in counts["launches"]
+
+
+def test_plain_torch_converts_no_cache_unless_the_block_copy_fails_too(npu, torch_npu, monkeypatch):
+    for name in "_npu_reshape_and_cache", "_npu_paged_attention":
+        monkeypatch.delattr(torch_npu, name)
+    shape = shape_for(npu)
+
+    def conversions():
+        npu.kernels = confirm_kernels(npu, shape).kernels
+        cache, rows = allocate_layer(npu, (shape.page,) * 2, 4), torch.ones(1, 2, 64).half().npu()
+        batch = Batch(np.array([1]), np.array([18]), np.array([[3, 1]]), shape.block_size)
+        counters.reset()
+        inputs = AttentionInputs(rows, rows, rows, rows.clone(), cache, 1.0)
+        AttentionStep(npu, batch, np.array([17])).run(inputs)
+        return counters.snapshot()["format_conversions"]
+
+    assert conversions() == 0
+    monkeypatch.delattr(torch_npu, "npu_change_data_ptr")
+    assert conversions() > 0
 
 
 def test_a_card_of_another_kind_is_refused_by_name(npu, a2):

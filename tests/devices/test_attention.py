@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_overlay.devices import batch as batch_module
-from ascend_overlay.devices import plain_attention
+from ascend_overlay.devices import grouping
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.confirmation import TOLERANCE, confirm_kernels, largest_error
 from ascend_overlay.devices.kernels import AttentionInputs
@@ -47,7 +47,7 @@ def test_random_batches(device, role, seed):
 
 def test_batches_that_take_several_calls(device, monkeypatch):
     monkeypatch.setattr(batch_module, "MAX_KEPT_BYTES", 0)
-    monkeypatch.setattr(plain_attention, "_MAX_GATHERED", 128 * 100)
+    monkeypatch.setattr(grouping, "_MAX_GATHERED", 128 * 100)
     if device.torch_type == "npu":
         from ascend_overlay.devices.npu import attention_310p
 
@@ -71,7 +71,7 @@ def _decode(device, shape, contexts, stale=0.0):
     count = len(contexts)
     table = np.arange(count * 8, dtype=np.int32).reshape(count, 8)
     batch = Batch(np.ones(count, int), np.array(contexts), table, shape.block_size)
-    cache = allocate_layer(device, shape, count * 8)
+    cache = allocate_layer(device, (shape.page,) * 2, count * 8)
     used = np.concatenate([128 * row + np.arange(n) for row, n in enumerate(contexts)])
     query, key, rows = (
         torch.ones(size, dtype=shape.dtype, device=device.torch_device)

@@ -13,7 +13,7 @@ BLOCKS, BLOCK_SIZE = 6, 32
 def filled(device):
     """A cache, and its rows as [block, slot, channel]. Slots go another way than blocks do."""
     shape = shape_for(device, block_size=BLOCK_SIZE)
-    blocks = device.allocate_blocks(BLOCKS, shape)
+    blocks = device.allocate_blocks(BLOCKS, shape.page)
     rows = torch.randn(BLOCKS, BLOCK_SIZE, shape.num_kv_heads * shape.head_size).to(shape.dtype)
     device.write_slots(blocks, all_slots(device), rows.flatten(0, 1).to(device.torch_device))
     counters.reset()
@@ -40,9 +40,9 @@ def assert_no_conversion():
 )
 def test_blocks_read_from_one_cache_can_be_written_to_another(device, carry):
     (source, source_rows), (target, rows) = filled(device), filled(device)
-    data = device.read_blocks(source, [5, 0, 5])
-    device.zero_blocks(source, [5])  # what was read is a copy
-    device.write_blocks(target, [0, 5, 2], carry(data))
+    data = device.blocks.read(source, [5, 0, 5])
+    device.blocks.zero(source, [5])  # what was read is a copy
+    device.blocks.write(target, [0, 5, 2], carry(data))
     assert_no_conversion()
     rows[[0, 5, 2]] = source_rows[[5, 0, 5]]
     assert_holds(device, target, rows)
@@ -50,7 +50,7 @@ def test_blocks_read_from_one_cache_can_be_written_to_another(device, carry):
 
 def test_zeroing_leaves_the_other_blocks(device):
     blocks, rows = filled(device)
-    device.zero_blocks(blocks, range(1, BLOCKS, 2))
+    device.blocks.zero(blocks, range(1, BLOCKS, 2))
     assert_no_conversion()
     rows[1::2] = 0
     assert_holds(device, blocks, rows)
@@ -67,27 +67,27 @@ def test_copies_read_every_block_before_writing_any(device):
 
 def test_no_ids_change_nothing(device):
     blocks, rows = filled(device)
-    assert device.read_blocks(blocks, []).shape == (0, *blocks.shape[1:])
-    device.copy_blocks(blocks, [], [])
-    device.zero_blocks(blocks, [])
+    assert device.blocks.read(blocks, []).shape == (0, *blocks.shape[1:])
+    device.blocks.copy(blocks, [], [])
+    device.blocks.zero(blocks, [])
     copy_blocks(device, [LayerCache(blocks, blocks)], [])
     assert_holds(device, blocks, rows)
 
 
 def test_an_nz_cache_is_moved_without_waiting_for_the_card(npu):
     blocks, _ = filled(npu)
-    npu.copy_blocks(blocks, [0, 1], [2, 3])
+    npu.blocks.copy(blocks, [0, 1], [2, 3])
     counts = counters.snapshot()
     assert (counts["launches"], counts["synchronizations"]) == ({"copy_memory_": 4}, 0)
 
 
 def test_a_bad_call_leaves_an_nz_cache_as_it_was(npu):
     blocks, rows = filled(npu)
-    data = npu.read_blocks(blocks, [0, 1])
+    data = npu.blocks.read(blocks, [0, 1])
     for outside in (-1, BLOCKS):
         with pytest.raises(IndexError, match=f"block {outside} is out of range"):
-            npu.write_blocks(blocks, [2, outside], data)
+            npu.blocks.write(blocks, [2, outside], data)
     for unfit in (data[:1], data.float(), data.mT):
         with pytest.raises(ValueError, match=r"expected torch.float16 \(2, 8, 32, 16\)"):
-            npu.write_blocks(blocks, [2, 3], unfit)
+            npu.blocks.write(blocks, [2, 3], unfit)
     assert_holds(npu, blocks, rows)

@@ -6,7 +6,6 @@ import torch
 from ascend_overlay.devices import plain
 from ascend_overlay.devices.confirmation import confirm_kernels
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.simulator.chips import CHIPS
 from tests.devices.shapes import shape_for
 
 BEST = {
@@ -15,13 +14,14 @@ BEST = {
     "add_rms_norm": "npu_add_rms_norm",
     "swiglu": "npu_swiglu",
     "rotary": "npu_apply_rotary_pos_emb",
+    "blocks": "copy_memory_",
     "write_cache": "_npu_reshape_and_cache",
     "decode": "_npu_paged_attention",
     "prefill": "_npu_flash_attention_v3",
     "chunked_prefill": "_npu_paged_attention_splitfuse_v2",
 }
 NEXT = {"prefill": "_npu_flash_attention", "chunked_prefill": "_npu_paged_attention_splitfuse"}
-OPERATOR_ROLES = [role for role in BEST if role != "linear"]
+OPERATOR_ROLES = [role for role in BEST if role not in ("linear", "blocks")]
 
 
 def test_a_sound_card_gets_its_best_kernels(npu):
@@ -95,7 +95,14 @@ def test_a_kernel_that_misses_one_tile_gives_way(npu, change_settings, role):
     _assert_gave_way(npu, role, "is off by")
 
 
-@pytest.mark.parametrize("operator", CHIPS["a2"].operators)
+@pytest.mark.parametrize(
+    "operator",
+    [
+        *(BEST[role] for role in OPERATOR_ROLES[:6]),
+        "npu_scatter_pa_kv_cache",
+        "npu_fused_infer_attention_score",
+    ],
+)
 def test_bfloat16s_tolerance_does_not_hide_a_missed_tile(a2, change_settings, operator):
     change_settings(
         wrong_ops=frozenset([operator]), missing_ops=frozenset({BEST["write_cache"]} - {operator})

@@ -1,16 +1,13 @@
 """Long-lived interpreters that have the real torch-npu. Engines and cards are forked from them."""
 
 import atexit
-import gc
 import multiprocessing
 import os
 import pickle
 import re
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from unittest import mock
 
 from tests.support import offline
@@ -29,15 +26,10 @@ class Host:
         self.call = call
         self._log = log
 
-    @contextmanager
     def engine(self, model, worker=None, **options):
-        self.call(_import_for_engines)
         if worker:
             options["worker_cls"] = f"tests.real_torch_npu.workers.{worker}"
-        with offline.engine(self.call, model, **LIMITS | options):
-            yield
-            # vLLM's engine sleeps through a SIGTERM that comes just as it goes idle.
-            time.sleep(0.5)
+        return offline.engine(self.call, model, **LIMITS | options)
 
     def generate(self):
         return self.call(offline.generate, PROMPTS, NEW_TOKENS)
@@ -81,13 +73,6 @@ def _log_to(file):
 def _exit_without_unloading():
     """Unloading torch and vLLM takes seconds. Engines have their exit codes checked."""
     atexit.register(os._exit, 0)
-
-
-def _import_for_engines():
-    """Once here, rather than in each fork."""
-    import_module("tests.real_torch_npu.workers")
-    import_module("vllm.model_executor.models.qwen3")
-    gc.freeze()  # or vLLM's collections take most of a tiny engine's start-up
 
 
 def _call_method(worker, method):

@@ -34,6 +34,9 @@ def _fault(call, find, make):
 
 
 def _has_meta_kernel(name):
+    # That one gives the A2's results on any chip, unlike the operator itself.
+    if name == "npu_moe_init_routing_v2" and "310P" in torch.npu.get_device_name(0):
+        return False
     operator = getattr(torch.ops.npu, name, None)
     return operator is not None and operator.default.has_kernel_for_dispatch_key("Meta")
 

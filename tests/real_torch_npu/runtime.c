@@ -56,6 +56,10 @@ long aclrtGetDevice(int *card) {
     return 0;
 }
 
+/* torch-npu chooses some paths by version. This is the one that its README asks for. */
+long aclsysGetVersionStr(const char *package, char *version) { strcpy(version, "9.1.0"); return 0; }
+long aclsysGetCANNVersion(int package, char *text_first) { return aclsysGetVersionStr("", text_first); }
+
 /* Operators are never compiled at run time. */
 size_t aclGetCompileoptSize(void) { return sizeof "disable"; }
 long aclGetCompileopt(int option, char *value) { strcpy(value, "disable"); return 0; }

@@ -18,10 +18,10 @@ ONE_BLOCK = ("memcpy", BLOCK_BYTES)
 NZ = 29
 
 WAYS = {
-    "read": lambda npu, blocks, data: npu.read_blocks(blocks, [63, 3]),
-    "write": lambda npu, blocks, data: npu.write_blocks(blocks, [63, 3], data),
-    "copy": lambda npu, blocks, data: npu.copy_blocks(blocks, [63, 3, 3], [3, 63, 0]),
-    "zero": lambda npu, blocks, data: npu.zero_blocks(blocks, [63, 3]),
+    "read": lambda npu, blocks, data: npu.blocks.read(blocks, [63, 3]),
+    "write": lambda npu, blocks, data: npu.blocks.write(blocks, [63, 3], data),
+    "copy": lambda npu, blocks, data: npu.blocks.copy(blocks, [63, 3, 3], [3, 63, 0]),
+    "zero": lambda npu, blocks, data: npu.blocks.zero(blocks, [63, 3]),
     "index": lambda npu, blocks, data: blocks[[63, 3]],
     "assign": lambda npu, blocks, data: blocks[3].copy_(data[0]),
     "fill": lambda npu, blocks, data: blocks[3].zero_(),
@@ -38,7 +38,7 @@ def _watch(way):
     import torch_npu
 
     npu = current_device()
-    blocks, data = npu.allocate_blocks(BLOCKS, shape_for(npu)), values(2).npu()
+    blocks, data = npu.allocate_blocks(BLOCKS, shape_for(npu).page), values(2).npu()
     # The stand-in's memory is the host's, so the cache can be reached past torch_npu.
     memory = (ctypes.c_char * blocks.nbytes).from_address(blocks.data_ptr())
     raw = torch.frombuffer(memory, dtype=blocks.dtype).view(blocks.shape).copy_(values(BLOCKS))

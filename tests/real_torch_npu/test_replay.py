@@ -8,20 +8,16 @@ from tests.real_torch_npu.replay import replay
 from tests.real_torch_npu.source_uses import operators_in_devices
 
 CHIPS = ("310p", "a2")
-# Each of a model's candidates is recorded. Add a model here when only its shape brings one out.
-MODELS = ("qwen3", "qwen3-yarn")
 
 
 @pytest.fixture(scope="module")
 def recorded(with_no_cann, checkpoint):
     @cache
     def record(chip):
-        host, calls = with_no_cann(f"sim-{chip}"), set()
-        for model in MODELS:
-            with host.engine(checkpoint(model), "Recording"):
-                host.generate()
-                calls |= host.ask_worker("recorded_calls")
-        return calls
+        host = with_no_cann(f"sim-{chip}")
+        with host.engine(checkpoint("qwen3"), "Recording"):
+            host.generate()
+            return host.ask_worker("recorded_calls")
 
     return record
 
@@ -39,7 +35,7 @@ def test_the_real_operators_take_our_calls_and_answer_alike(recorded, with_card,
 
 def test_the_replay_covers_every_operator_that_the_devices_name(recorded):
     replayed = {call.name for chip in CHIPS for call in recorded(chip)}
-    assert replayed == operators_in_devices(), "add to MODELS above, or to exercise.py"
+    assert replayed == operators_in_devices(), "add a shape to the selftest's"
 
 
 @pytest.mark.parametrize("chip", CHIPS)

@@ -30,13 +30,29 @@ def test_every_candidate_serves_with_no_error_and_no_cpu_fallback(with_card, che
             break
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    [
+        *(("310p", name) for name in ("ministral", "qwen3-next", "granite", "deepseek-v3")),
+        *(("a2", name) for name in ("gemma3", "qwen3-next", "deepseek-v3", "deepseek-v3.2")),
+    ],
+)
+def test_other_families_serve_with_no_error_and_no_cpu_fallback(with_card, checkpoint, chip, name):
+    host = with_card(chip)
+    host.take_log()
+    options = {"additional_config": {"choice": 0}, "kv_cache_memory_bytes": 2**25}
+    with host.engine(checkpoint(name), "Unconfirmed", **options):
+        answers = host.generate()
+    assert [len(answer.tokens) for answer in answers] == [NEW_TOKENS] * len(PROMPTS)
+    assert host.take_fallbacks() == []
+
+
 def _exercise():
     from ascend_overlay.devices.selection import current_device
-    from tests.devices.shapes import shape_for
     from tests.real_torch_npu.exercise import exercise
 
-    device = current_device()
-    exercise(device, shape_for(device, block_size=device.default_block_size(64)))
+    exercise(current_device())
 
 
 @pytest.mark.parametrize("chip", MODELS)

@@ -1,10 +1,7 @@
 """Our worker with what these tests add to it, for vLLM's `worker_cls`."""
 
-from dataclasses import fields
-
 from ascend_overlay.devices.kernels import Kernels
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.runner.configuration import model_shape
 from ascend_overlay.runner.worker import OverlayWorker
 from tests.real_torch_npu import calls
 from tests.real_torch_npu.exercise import exercise
@@ -18,7 +15,7 @@ class Recording(OverlayWorker):
     def init_device(self):
         self.calls = calls.record()
         super().init_device()
-        exercise(current_device(), model_shape(self.vllm_config))
+        exercise(current_device())
 
     def recorded_calls(self):
         return self.calls
@@ -29,12 +26,14 @@ class Unconfirmed(OverlayWorker):
 
     def _confirm_kernels(self):
         device, choice = current_device(), self.vllm_config.additional_config["choice"]
-        offered = device.candidates(model_shape(self.vllm_config))
-        offered = {role.name: offered[role.name] for role in fields(Kernels)}
+        offered = device.candidates(self._shape)
         chosen = {role: row[min(choice, len(row) - 1)] for role, row in offered.items()}
         kernels = {role: candidate.kernel for role, candidate in chosen.items()}
         self.steps = []
-        kernels |= {role: self._noting(role, kernels[role]) for role in ATTENTION}
+        kernels |= {
+            role: self._noting(role, kernels[role]) for role in ATTENTION if role in kernels
+        }
+        device.blocks = kernels["blocks"]
         device.kernels = Kernels(**kernels)
         self.chosen = {role: candidate.name for role, candidate in chosen.items()}
         self.offered = {(role, c.name) for role, row in offered.items() for c in row}

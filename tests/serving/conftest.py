@@ -4,7 +4,9 @@ from functools import cache
 import pytest
 
 from tests.support.models import SMOLLM2, tiny_model
+from tests.support.pooling import POOLING, save_pooling_model
 from tests.support.processes import child, overlay_on
+from tests.support.vision import VISION, save_vision_model
 
 
 @pytest.fixture(scope="package")
@@ -14,8 +16,12 @@ def checkpoint(tmp_path_factory):
         if name == "smollm2":
             return SMOLLM2
         folder = tmp_path_factory.mktemp(name)
-        # In bfloat16, as real ones are.
-        tiny_model(name).bfloat16().save_pretrained(folder)
+        if name in VISION:
+            save_vision_model(name, folder)
+        elif name in POOLING:
+            save_pooling_model(name, folder)
+        else:  # in bfloat16, as real ones are
+            tiny_model(name).bfloat16().save_pretrained(folder)
         return folder
 
     return save

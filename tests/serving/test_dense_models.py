@@ -1,36 +1,24 @@
 """Dense decoders through the offline LLM class, against transformers."""
 
-from types import SimpleNamespace
-
 import pytest
-import torch
 
+from tests.serving.scenarios import CHUNK, DEVICES, Scenarios, case, running
 from tests.support import offline
-from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
-from tests.support.models import random_prompts, reference_logprobs
+from tests.support.models import random_prompts
 
 pytestmark = pytest.mark.serving
 
-CHUNK = 160
 CACHE_TOKENS = 1152
-
-
-def _case(device, name, implementation="auto", full=False):
-    marks = [pytest.mark.full] if full else []
-    label = f"{device}-{name}-{implementation}"
-    return pytest.param((device, name, implementation), id=label, marks=marks)
-
-
 CASES = [
-    case
-    for device in ("cpu", "sim-310p", "sim-a2")
-    for case in (
-        _case(device, "llama"),
-        _case(device, "qwen2"),
-        _case(device, "qwen3"),
-        _case(device, "smollm2", full=device != "cpu"),
-        *(_case(device, name, "transformers", full=True) for name in ("llama", "qwen2", "qwen3")),
-        *(_case(device, name, full=True) for name in ("qwen3-yarn", "head-256", "head-80")),
+    each
+    for device in DEVICES
+    for each in (
+        case(device, "llama", "auto"),
+        case(device, "qwen2", "auto", full=device != "sim-310p"),
+        case(device, "qwen3", "auto"),
+        case(device, "smollm2", "auto", full=device != "cpu"),
+        *(case(device, name, "transformers", full=True) for name in ("llama", "qwen2", "qwen3")),
+        *(case(device, name, "auto", full=True) for name in ("qwen3-yarn", "head-256", "head-80")),
     )
 ]
 
@@ -38,55 +26,15 @@ CASES = [
 @pytest.fixture(scope="module", params=CASES)
 def llm(request, driver, checkpoint):
     device, name, implementation = request.param
-    block_size = (
-        16 if device == "cpu" else 64 if (device, name) == ("sim-310p", "head-256") else 128
-    )
-    options = {
-        "model_impl": implementation,
-        "max_model_len": 512,
-        "max_num_batched_tokens": CHUNK,
-        "num_gpu_blocks_override": CACHE_TOKENS // block_size + 1,
-    }
-    model = checkpoint(name)
-    with offline.engine(driver(device), model, **options) as call:
-
-        def check(prompts, max_tokens):
-            answers = call(offline.generate, prompts, max_tokens)
-            assert [len(answer.tokens) for answer in answers] == [max_tokens] * len(prompts)
-            assert_agrees(model, answers, exact=device == "cpu")
-            return answers
-
-        yield SimpleNamespace(
-            call=call, check=check, device=device, name=name, model=model, block_size=block_size
-        )
+    size = 16 if device == "cpu" else 64 if (device, name) == ("sim-310p", "head-256") else 128
+    options = {"model_impl": implementation, "num_gpu_blocks_override": CACHE_TOKENS // size + 1}
+    with running(driver(device), device, name, checkpoint(name), **options) as engine:
+        engine.block_size = size
+        yield engine
 
 
-def test_concurrent_prompts_across_block_and_chunk_boundaries(llm):
-    lengths = [1, 2, 15, 16, 17, 127, 128, 129, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK + 1]
-    llm.check(random_prompts(lengths, seed=1), 8)
-
-
-def test_cold_then_warm_prefix_cache(llm):
-    prefix, first, second = random_prompts([260, 9, 30], seed=2)
-    (cold,) = llm.check([prefix + first], 8)
-    warm = llm.check([prefix + first, prefix + second], 8)
-    assert cold.cached_tokens == 0
-    assert [answer.cached_tokens for answer in warm] == [256, 256]
-
-
-def test_forced_preemption(llm):
-    before = llm.call(offline.preemptions)
-    # All eight fit at first, and then outgrow the cache together.
-    llm.check(random_prompts([118] * 8, seed=3), 40)
-    assert llm.call(offline.preemptions) > before
-
-
-def test_prompt_logprobs_across_chunks(llm):
-    (prompt,) = random_prompts([CHUNK + 40], seed=4)
-    (answer,) = llm.call(offline.generate, [prompt], 1, prompt_logprobs=0)
-    expected = reference_logprobs(llm.model, prompt, len(prompt) - 1)
-    error = expected[range(len(expected)), prompt[1:]] - torch.tensor(answer.prompt_logprobs)
-    assert error.abs().mean() < (1e-3 if llm.device == "cpu" else MEAN_LOGPROB_ERROR)
+class TestDense(Scenarios):
+    pass
 
 
 def test_cache_is_separate_k_and_v_of_the_planned_size(llm):

@@ -37,7 +37,7 @@ def _refused(driver, model, expected, **options):
         ({"speculative_config": NGRAM}, "--speculative-config"),
         ({"kv_transfer_config": CONNECTOR}, "--kv-transfer-config"),
         ({"kv_offloading_size": 1}, "--kv-offloading-size"),
-        ({"runner": "pooling"}, "--runner pooling"),
+        ({"use_replayssm": True}, "--use-replayssm"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
         ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
@@ -57,13 +57,8 @@ def test_flags(driver, checkpoint, options, expected):
         ({"head_dim": 512}, {}, "head size is 512.*up to 256"),
         ({"head_dim": 256}, {"block_size": 128}, "--block-size 128 at head size 256.* 48, 64"),
         ({"num_attention_heads": 256}, {}, "256 attention heads of size 128.*takes 128"),
-        (
-            {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1},
-            {},
-            "Sliding-window.*--disable-sliding-window",
-        ),
+        ({"is_causal": False}, {}, "is_causal"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, r"Quantization \(awq\)"),
-        ({"is_causal": False}, {}, "not supported yet"),
     ],
 )
 def test_model_shapes(driver, tmp_path, changes, options, expected):
@@ -73,12 +68,52 @@ def test_model_shapes(driver, tmp_path, changes, options, expected):
 
 @pytest.mark.parametrize(
     ("model_type", "architecture"),
-    [("gemma2", "Gemma2ForCausalLM"), ("qwen3_moe", "Qwen3MoeForCausalLM"), ("qwen3", "Nonesuch")],
+    [("gemma2", "Gemma2ForCausalLM"), ("mixtral", "MixtralForCausalLM"), ("qwen3", "Nonesuch")],
 )
 def test_other_architectures(driver, tmp_path, model_type, architecture):
     config = AutoConfig.for_model(model_type, architectures=[architecture], dtype="bfloat16")
     config.save_pretrained(tmp_path)
     _refused(driver, tmp_path, f"is a {architecture}, which is not supported yet.*Qwen3")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("gemma3", {}, "Gemma3ForCausalLM, which vLLM bars from float16.*310P has nothing wider"),
+        ("gemma3", {"dtype": "float16"}, "vLLM bars from float16"),
+        ("deepseek-v3.2", {}, "Sparse MLA needs the compressed cache, which the Ascend 310P lacks"),
+        ("qwen3-moe", {"enable_expert_parallel": True}, "310P cannot take --enable-expert-par"),
+    ],
+)
+def test_what_a_family_cannot_do_on_the_310p(driver, checkpoint, name, options, expected):
+    _refused(driver, checkpoint(name), expected, **options)
+
+
+def test_data_parallel_experts(driver, checkpoint):
+    with pytest.raises(OverlayError, match="--data-parallel-size is not supported yet for a mix"):
+        driver("sim-a2")(_configure, str(checkpoint("qwen3-moe")), data_parallel_size=2)
+
+
+def _configure(model, **options):
+    from vllm import EngineArgs
+
+    EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def test_a_layer_that_no_kernel_of_ours_serves(driver):
+    with pytest.raises(OverlayError, match="Layer 0 is a ShortConv, which is not supported yet"):
+        driver("sim-310p")(_survey_short_convolution)
+
+
+def _survey_short_convolution():
+    import torch
+    from vllm.model_executor.layers.mamba.short_conv import ShortConv
+
+    from ascend_overlay.runner.survey import survey
+
+    layer = object.__new__(ShortConv)
+    torch.nn.Module.__init__(layer)
+    survey(torch.nn.Sequential(layer), None)
 
 
 def test_a_modelslim_export_is_not_read_as_floats(driver, tmp_path):

@@ -20,7 +20,8 @@ RANK = """
     dist.broadcast(sent := mine(torch.int64), src=1)
     dist.all_gather_into_tensor(both := mine(torch.half).repeat(2), mine(torch.half))
     (dist.recv if rank else dist.send)(passed := mine(torch.half), 1 - rank)
-    assert [x.tolist() for x in (total, sent, both, passed)] == [[3, 3], [2, 2], [1, 1, 2, 2], [1, 1]]
+    found = [x.tolist() for x in (total, sent, both, passed)]
+    assert found == [[3, 3], [2, 2], [1, 1, 2, 2], [1, 1]]
 
     card.CARD.chip = chips.CHIPS["310p"]
     for rule, call in (

@@ -1,14 +1,19 @@
 """Tiny random-weight checkpoints, and transformers in float32 as the reference for any model."""
 
+import copy
 from functools import cache
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer
+
+from tests.support.families import FAMILIES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 512
+MARKS = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -47,21 +52,39 @@ TINY = {
         "qwen3",
         {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 131072},
     ),
+    **FAMILIES,
 }
 
 
 def tiny_config(name, **changes):
     model_type, own = TINY[name]
-    return AutoConfig.for_model(model_type, **_COMMON | own | changes)
+    return AutoConfig.for_model(model_type, **copy.deepcopy(COMMON | own | changes))
 
 
 def tiny_model(name):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(name))
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide faults
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    return unsettle(model)
+
+
+def unsettle(model):
+    """Norms start at one and biases at zero, and states fade at once, which would hide faults."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):
+            tensor.uniform_(-6, -1)
+        elif name.endswith("dt_bias"):
+            tensor.uniform_(-2, 0)
+        elif tensor.dim() == 1:
+            tensor += 0.2 * torch.randn_like(tensor)
     return model
+
+
+def letter_tokenizer():
+    """One token a byte, after Qwen's marks."""
+    pieces = MARKS + sorted(ByteLevel.alphabet())
+    pieces += (f"unused{number}" for number in range(len(pieces), VOCABULARY))
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    return Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=MARKS[1:])
 
 
 @cache

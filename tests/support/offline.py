@@ -2,11 +2,12 @@
 
 import gc
 import multiprocessing
+import time
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-_llm = None
+_engines = []  # the newest is in use
 
 
 class Answer(NamedTuple):
@@ -29,21 +30,29 @@ def engine(call, model, **options):
 
 
 def start(model, **options):
-    global _llm
     from vllm import LLM
 
+    _import_what_workers_need()
     # A spawned child spawns by default. Forking, as a user's script does, saves the imports.
     multiprocessing.set_start_method("fork", force=True)
     defaults = {"skip_tokenizer_init": True, "disable_log_stats": False, "max_num_seqs": 16}
-    _llm = LLM(model, **defaults | options)
+    _engines.append(LLM(model, **defaults | options))
+
+
+def _import_what_workers_need():
+    """Once here, not again in each engine that is forked. `vllm serve` tests the cold start."""
+    import ascend_overlay.runner.worker  # noqa: F401
+    from ascend_overlay.activation import active_overlay
+
+    active_overlay().patcher.apply_all()
 
 
 def stop():
     """The exit codes of the engine's processes."""
-    global _llm
-    processes = _llm.llm_engine.engine_core.resources.engine_manager.processes
-    _llm.llm_engine.engine_core.shutdown(timeout=120)  # by default it is killed after 5 s
-    _llm = None
+    time.sleep(0.3)  # vLLM's engine sleeps through a SIGTERM that comes just as it goes idle
+    processes = _engines[-1].llm_engine.engine_core.resources.engine_manager.processes
+    _engines[-1].llm_engine.engine_core.shutdown(timeout=120)  # by default it is killed after 5 s
+    _engines.pop()
     gc.collect()
     for process in processes:
         process.join(60)
@@ -55,15 +64,22 @@ def generate(prompts, max_tokens, **options):
 
     defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "detokenize": False}
     params = SamplingParams(max_tokens=max_tokens, **defaults | options)
+    inputs = [p if isinstance(p, dict) else {"prompt_token_ids": p} for p in prompts]
+    return [_answer(output) for output in _engines[-1].generate(inputs, params, use_tqdm=False)]
+
+
+def pool(prompts, task):
+    """Each prompt's values, and its cached tokens."""
     inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
-    return [_answer(output) for output in _llm.generate(inputs, params, use_tqdm=False)]
+    outputs = _engines[-1].encode(inputs, pooling_task=task, use_tqdm=False)
+    return [o.outputs.data.tolist() for o in outputs], [o.num_cached_tokens for o in outputs]
 
 
 def generate_whole(prompt, **options):
     """vLLM's own RequestOutput."""
     from vllm import SamplingParams
 
-    return _llm.generate(prompt, SamplingParams(**options), use_tqdm=False)[0]
+    return _engines[-1].generate(prompt, SamplingParams(**options), use_tqdm=False)[0]
 
 
 def _answer(output):
@@ -84,11 +100,11 @@ def _chosen(tokens, logprobs):
 
 
 def preemptions():
-    return next(m.value for m in _llm.get_metrics() if m.name == "vllm:num_preemptions")
+    return next(m.value for m in _engines[-1].get_metrics() if m.name == "vllm:num_preemptions")
 
 
 def in_workers(function, *args):
-    return _llm.collective_rpc(partial(_call_with, function, args))
+    return _engines[-1].collective_rpc(partial(_call_with, function, args))
 
 
 def in_worker(function, *args):
@@ -110,11 +126,12 @@ def take_counters(worker):
 
 def cache_facts(worker):
     caches = [tensor for pair in worker.model_runner.kv_caches for tensor in pair]
+    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in caches}
     return {
         "block_size": worker.cache_config.block_size,
         "shapes": sorted({tuple(tensor.shape) for tensor in caches}),
-        "allocations": len({tensor.untyped_storage().data_ptr() for tensor in caches}),
-        "bytes": sum(tensor.nbytes for tensor in caches),
+        "allocations": len(storages),
+        "bytes": sum(storages.values()),
         "planned_bytes": worker.model_runner.kv_cache_config.kv_cache_tensors[0].size,
     }
 

@@ -1,36 +1,48 @@
 """The Ascend 310P (Atlas 300I Duo and the other Atlas inference cards)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_overlay.devices import plain
-from ascend_overlay.devices.kernels import Candidate, LinearKernel, ModelShape
+from ascend_overlay.devices.kernels import BlockKernel, Candidate, LinearKernel
 from ascend_overlay.devices.npu import nz_blocks
 from ascend_overlay.devices.npu.attention_310p import attention_candidates
+from ascend_overlay.devices.npu.experts import expert_candidates
 from ascend_overlay.devices.npu.layers import layer_candidates
 from ascend_overlay.devices.npu.runtime import NZ, TILE, Npu, to_nz
-from ascend_overlay.devices.plain_attention import PlainAttention, matmul_softmax
+from ascend_overlay.devices.plain_attention import matmul_softmax
+from ascend_overlay.devices.plain_candidates import ending_in_plain_torch
+from ascend_overlay.devices.shapes import ExpertShape, ModelShape, Page
 from ascend_overlay.errors import OverlayError
 
 # The limits of ATB's attention operators.
 _MAX_HEADS = 256
 _MAX_BLOCK_SIZE = 128
 _MAX_ELEMENTS = 16384  # of block size times head size, and of heads times head size
+_MAX_EXPERTS = 1024  # of the grouped matmul
+
+_NZ_BLOCKS = BlockKernel(nz_blocks.read, nz_blocks.write, nz_blocks.zero)
 
 
 def _nz_weight(weight: Tensor) -> Tensor:
     return weight if 1 in weight.shape else to_nz(weight)  # NZ takes no side of 1
 
 
+def _takes_experts(layer: ExpertShape, hidden_size: int) -> bool:
+    aligned = hidden_size % TILE == layer.width % TILE == 0
+    return aligned and layer.experts <= _MAX_EXPERTS and not layer.some_elsewhere
+
+
 class Ascend310P(Npu):
     name = "Ascend 310P"
     chip = "310p"
     dtypes = auto_dtypes = (torch.float16,)
-    has_all_collectives = False
+    has_latent_cache = has_all_collectives = has_expert_parallelism = False
+    blocks = _NZ_BLOCKS
 
     def default_block_size(self, head_size: int) -> int:
         # The two sizes that vllm-ascend runs on cards.
@@ -41,7 +53,8 @@ class Ascend310P(Npu):
 
     def check_shape(self, shape: ModelShape) -> None:
         super().check_shape(shape)
-        if shape.num_heads > (most := min(_MAX_HEADS, _MAX_ELEMENTS // shape.head_size)):
+        most = min(_MAX_HEADS, _MAX_ELEMENTS // shape.head_size)
+        if shape.paged and shape.num_heads > most:
             raise OverlayError(
                 f"The model has {shape.num_heads} attention heads of size {shape.head_size}, and "
                 f"one {self.name} takes {most}. Raise --tensor-parallel-size."
@@ -52,30 +65,41 @@ class Ascend310P(Npu):
         torch_npu.npu.config.allow_internal_format = True
 
     def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
-        # Torch's fused attention has no kernel on this chip.
-        fallback = PlainAttention(self, shape, matmul_softmax, 2**19)
-        preferred = layer_candidates(shape) | attention_candidates(self)
+        preferred = layer_candidates(shape) | attention_candidates(self, shape)
         preferred["linear"] = [Candidate("nz_matmul", LinearKernel(_nz_weight, functional.linear))]
-        return plain.after(preferred, self, fallback)
+        preferred["blocks"] = [Candidate("copy_memory_", _NZ_BLOCKS)]
+        if shape.experts and _takes_experts(shape.experts, shape.hidden_size):
+            preferred["experts"] = expert_candidates(shape.experts, to_nz, cumulative=True)
+        # Torch's fused attention has no kernel on this chip.
+        return ending_in_plain_torch(preferred, self, shape, matmul_softmax, 2**19)
 
-    def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
+    def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         # Born NZ, since a cast would hold the cache twice. Zeroed, since a kernel may load a whole
         # block and mask the rest, which a leftover NaN survives.
-        size = (num_blocks, shape.num_kv_heads * shape.head_size // TILE, shape.block_size, TILE)
+        size = (num_blocks, page.num_kv_heads * page.head_size // TILE, page.block_size, TILE)
         return torch_npu.empty_with_format(
-            size=size, dtype=shape.dtype, device=self.torch_device, acl_format=NZ
+            size=size, dtype=page.dtype, device=self.torch_device, acl_format=NZ
         ).zero_()
 
-    def read_blocks(self, blocks: Tensor, ids: Sequence[int]) -> Tensor:
-        return nz_blocks.read(blocks, ids)
+    def slot_reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
+        ids, index = self._among_own_blocks(slots, block_size)
+        return lambda blocks: self.read_slots(self.blocks.read(blocks, ids), index)
 
-    def write_blocks(self, blocks: Tensor, ids: Sequence[int], data: Tensor) -> None:
-        nz_blocks.write(blocks, ids, data)
+    def write_cache_plainly(
+        self, key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor
+    ) -> None:
+        ids, index = self._among_own_blocks(slots.cpu().numpy(), cache[0].shape[2])
+        for blocks, rows in zip(cache, (key, value), strict=True):
+            touched = self.blocks.read(blocks, ids)
+            self.write_slots(touched, index, rows.flatten(1))
+            self.blocks.write(blocks, ids, touched)
 
-    def zero_blocks(self, blocks: Tensor, ids: Sequence[int]) -> None:
-        nz_blocks.zero(blocks, ids)
+    def _among_own_blocks(self, slots: np.ndarray, block_size: int) -> tuple[list[int], Tensor]:
+        """The blocks that hold `slots`, and where those slots are in a copy of just them."""
+        ids, places = np.unique(slots // block_size, return_inverse=True)
+        return ids.tolist(), self.upload(places * block_size + slots % block_size, torch.int64)
 
-    # Indexing converts the whole NZ tensor, so these two serve only checks and fallbacks.
+    # Indexing converts all of an NZ tensor, so these two are for trials and plain copies.
 
     def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
         block_size = blocks.shape[2]

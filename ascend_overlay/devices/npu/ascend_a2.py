@@ -5,12 +5,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices import plain
-from ascend_overlay.devices.kernels import Candidate, ModelShape
+from ascend_overlay.devices.kernels import Candidate
 from ascend_overlay.devices.npu.attention_a2 import attention_candidates
+from ascend_overlay.devices.npu.experts import expert_candidates
+from ascend_overlay.devices.npu.latent_a2 import latent_candidates
 from ascend_overlay.devices.npu.layers import layer_candidates
+from ascend_overlay.devices.npu.recurrent_a2 import recurrent_candidates
 from ascend_overlay.devices.npu.runtime import Npu
-from ascend_overlay.devices.plain_attention import PlainAttention, matmul_softmax
+from ascend_overlay.devices.plain_attention import matmul_softmax
+from ascend_overlay.devices.plain_candidates import ending_in_plain_torch
+from ascend_overlay.devices.shapes import ModelShape, Page
 
 _BLOCK_SIZE = 128  # the one size on which Huawei's documents and vllm-ascend agree
 
@@ -27,10 +31,12 @@ class AscendA2(Npu):
         return (_BLOCK_SIZE,)
 
     def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
-        fallback = PlainAttention(self, shape, matmul_softmax, 2**21)
         preferred = layer_candidates(shape) | attention_candidates(self, shape)
-        return plain.after(preferred, self, fallback)
+        preferred |= latent_candidates(self, shape) | recurrent_candidates(self, shape)
+        if shape.experts:
+            preferred["experts"] = expert_candidates(shape.experts, Tensor.detach, cumulative=False)
+        return ending_in_plain_torch(preferred, self, shape, matmul_softmax, 2**21)
 
-    def allocate_blocks(self, num_blocks: int, shape: ModelShape) -> Tensor:
-        size = (num_blocks, shape.block_size, shape.num_kv_heads, shape.head_size)
-        return torch.zeros(size, dtype=shape.dtype, device=self.torch_device)
+    def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
+        size = (num_blocks, page.block_size, page.num_kv_heads, page.head_size)
+        return torch.zeros(size, dtype=page.dtype, device=self.torch_device)

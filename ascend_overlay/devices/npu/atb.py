@@ -3,18 +3,19 @@
 Argument order differs between its operators, so all go by keyword.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
-from ascend_overlay.devices.kernels import AttentionInputs, Pair
+from ascend_overlay.devices.kernels import AttentionInputs
 
 
-def write_cache(key: Tensor, value: Tensor, cache: Pair, slots: Tensor) -> None:
+def write_cache(key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor) -> None:
     torch_npu._npu_reshape_and_cache(
         key=key, value=value, key_cache=cache[0], value_cache=cache[1], slot_indices=slots
     )
@@ -35,6 +36,19 @@ def attend_fresh(
     operator: Callable[..., None], mask: Tensor, lengths: Tensor, inputs: AttentionInputs
 ) -> None:
     operator(key=inputs.key, value=inputs.value, mask=mask, seq_len=lengths, **_common(inputs))
+
+
+def attend_unmasked(width: int, lengths: Tensor, inputs: AttentionInputs) -> None:
+    """Heads are padded with zeros to `width`, which changes no score."""
+    size = inputs.query.shape[2]
+    query, key, value = (
+        functional.pad(x, (0, width - size)) if width > size else x for x in inputs[:3]
+    )
+    out = inputs.out if width == size else torch.empty_like(query)
+    wide = AttentionInputs(query, key, value, out, (), inputs.scale)
+    torch_npu._npu_flash_attention_unpad(key=key, value=value, seq_len=lengths, **_common(wide))
+    if width > size:
+        inputs.out.copy_(out[..., :size])
 
 
 def _common(inputs: AttentionInputs) -> dict[str, Any]:

@@ -18,13 +18,14 @@ from ascend_overlay.devices.kernels import MAX_REQUESTS, Attend, AttentionInputs
 from ascend_overlay.devices.npu import atb
 from ascend_overlay.devices.npu.masks_310p import Masks, padded
 from ascend_overlay.devices.npu.runtime import TILE
+from ascend_overlay.devices.shapes import ModelShape
 
 _MAX_MASK_ELEMENTS = MAX_KEPT_BYTES // 2
 _FLASH_V3_CAUSAL = 3  # mask_type values
 _SPLITFUSE_V2_CAUSAL = 5
 
 
-def attention_candidates(device: Device) -> dict[str, list[Candidate]]:
+def attention_candidates(device: Device, shape: ModelShape) -> dict[str, list[Candidate]]:
     """The fixed-mask operators come first; an NNAL from before mid-2026 lacks them."""
     attention = _Attention(device)
     return {
@@ -38,7 +39,20 @@ def attention_candidates(device: Device) -> dict[str, list[Candidate]]:
             Candidate("_npu_paged_attention_splitfuse_v2", attention.splitfuse_v2),
             Candidate("_npu_paged_attention_splitfuse", attention.splitfuse),
         ],
+        # No operator takes a window. The card must show that this one honours it in a mask.
+        "windowed": [Candidate("_npu_paged_attention_splitfuse", attention.splitfuse, False)],
+        "bidirectional": _unmasked_candidates(shape.encoder.head_size) if shape.encoder else [],
     }
+
+
+def _unmasked_candidates(head_size: int) -> list[Candidate]:
+    # vllm-ascend pads the sizes from 65 to 127, though 80 and 96 fill whole tiles.
+    width = 128 if 64 < head_size < 128 else padded(head_size)
+
+    def kernel(batch: Batch) -> Attend:
+        return partial(atb.attend_unmasked, width, atb.host_lengths(batch.query_lens))
+
+    return [Candidate("_npu_flash_attention_unpad", kernel)]
 
 
 class _Attention:
@@ -70,12 +84,16 @@ class _Attention:
 
     def splitfuse(self, batch: Batch) -> Attend:
         """This kernel's mask is query tokens by context, so a long batch takes several calls."""
+        batch = batch.within_window()
         columns = -(-batch.context_lens // TILE) * TILE
-        pieces = batch.split_queries(np.maximum(_MAX_MASK_ELEMENTS // columns // TILE, 1) * TILE)
+        max_lens = np.maximum(_MAX_MASK_ELEMENTS // columns // TILE, 1) * TILE
+        pieces = batch.split_queries(max_lens).within_window()
         calls = [pieces.take(rows) for rows in _pack_under_mask_limit(pieces)]
         size = sum(2 * padded(call.num_tokens) * padded(call.context_lens.max()) for call in calls)
         operator = torch_npu._npu_paged_attention_splitfuse
-        return self._in_calls(operator, calls, lambda c: self._masks.rows(c.positions()), size)
+        return self._in_calls(
+            operator, calls, lambda call: self._masks.rows(call.positions(), call.window), size
+        )
 
     def _in_calls(
         self,

@@ -3,7 +3,13 @@
 import torch_npu
 from torch import Tensor
 
-from ascend_overlay.devices.kernels import Candidate, ModelShape, Pair
+from ascend_overlay.devices import plain
+from ascend_overlay.devices.kernels import Candidate, Pair
+from ascend_overlay.devices.shapes import ModelShape
+
+# A model's other layers may not fit where its main ones do, so each call checks again.
+_SWIGLU_ALIGNMENT = 32
+_ROTARY_HEAD_SIZES = (64, 128)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -15,11 +21,13 @@ def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -
     return normed, total
 
 
-def _swiglu(x: Tensor) -> Tensor:
-    return torch_npu.npu_swiglu(x)
+def swiglu(x: Tensor) -> Tensor:
+    return plain.swiglu(x) if x.shape[-1] % _SWIGLU_ALIGNMENT else torch_npu.npu_swiglu(x)
 
 
 def _rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    if query.shape[-1] not in _ROTARY_HEAD_SIZES:
+        return plain.rotary(query, key, cos, sin)
     # Not _npu_rotary_embedding: it keeps the first cos/sin table that it sees for good.
     query, key = query.contiguous(), key.contiguous()
     cos, sin = (x.contiguous()[None, :, None] for x in (cos, sin))
@@ -33,8 +41,8 @@ def layer_candidates(shape: ModelShape) -> dict[str, list[Candidate]]:
     if shape.hidden_size * shape.dtype.itemsize >= 32:
         found["rms_norm"] = [Candidate("npu_rms_norm", _rms_norm)]
         found["add_rms_norm"] = [Candidate("npu_add_rms_norm", _add_rms_norm)]
-    if 2 * shape.intermediate_size % 32 == 0:
-        found["swiglu"] = [Candidate("npu_swiglu", _swiglu)]
-    if shape.head_size in (64, 128):
+    if 2 * shape.intermediate_size % _SWIGLU_ALIGNMENT == 0:
+        found["swiglu"] = [Candidate("npu_swiglu", swiglu)]
+    if shape.head_size in _ROTARY_HEAD_SIZES:
         found["rotary"] = [Candidate("npu_apply_rotary_pos_emb", _rotary)]
     return found

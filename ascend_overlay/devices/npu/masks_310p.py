@@ -20,11 +20,14 @@ class Masks:
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def rows(self, positions: np.ndarray) -> Tensor:
-        """A row for each position, hiding all after it, as NZ [1, columns / 16, rows, 16]."""
+    def rows(self, positions: np.ndarray, window: int | None = None) -> Tensor:
+        """A row for each position, hiding all it does not see: NZ [1, columns / 16, rows, 16]."""
         last_seen = np.pad(positions, (0, padded(len(positions)) - len(positions)))
         columns = self._arange(padded(int(positions.max()) + 1)).view(1, -1, 1, TILE)
-        hidden = columns > self._device.upload(last_seen, torch.int32).view(-1, 1)
+        last = self._device.upload(last_seen, torch.int32).view(-1, 1)
+        hidden = columns > last
+        if window:
+            hidden |= columns <= last - window
         return to_nz(self._fill(hidden, -torch.inf))
 
     @cached_property

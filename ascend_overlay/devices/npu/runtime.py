@@ -7,8 +7,8 @@ import torch
 import torch_npu
 
 from ascend_overlay.devices.interface import Device, Memory
-from ascend_overlay.devices.kernels import ModelShape
 from ascend_overlay.devices.npu.detection import chip_of
+from ascend_overlay.devices.shapes import ModelShape
 from ascend_overlay.errors import OverlayError
 
 NZ = 29  # torch_npu's number for the tiled format FRACTAL_NZ
@@ -37,6 +37,8 @@ class Npu(Device):
     def block_sizes(self, head_size: int) -> Sequence[int]: ...
 
     def check_shape(self, shape: ModelShape) -> None:
+        if not shape.paged and not shape.latent:
+            return
         if shape.head_size % TILE or shape.head_size > _MAX_HEAD_SIZE:
             raise OverlayError(
                 f"The model's head size is {shape.head_size}, and the {self.name} takes multiples "

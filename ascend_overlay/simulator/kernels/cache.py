@@ -49,23 +49,24 @@ class Cache:
 
     def context(self, table_row: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         """One request's keys and values, each float32 [kv_heads, length, head_size]."""
-        blocks = self._blocks_in_use(table_row, length)
+        blocks = blocks_in_use(table_row, length, self.blocks, self.block_size)
         return self._gather(self.keys, blocks, length), self._gather(self.values, blocks, length)
-
-    def _blocks_in_use(self, table_row: torch.Tensor, length: int) -> torch.Tensor:
-        room = len(table_row) * self.block_size
-        if not 0 < length <= room:
-            raise Refusal(f"`context_lens` holds {length}; `block_table` has room for 1 to {room}")
-        blocks = table_row[: -(-length // self.block_size)]
-        for block in blocks.tolist():
-            if not 0 <= block < self.blocks:
-                raise Refusal(f"block {block} is out of range for a cache of {self.blocks} blocks")
-        return blocks
 
     def _gather(self, cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:
         tiles = cache.index_select(0, blocks).unflatten(1, (self.kv_heads, -1))
         by_head = tiles.permute(1, 0, 3, 2, 4).reshape(self.kv_heads, -1, self.head_size)
         return by_head[:, :length].float()
+
+
+def blocks_in_use(table_row: torch.Tensor, length: int, total: int, size: int) -> torch.Tensor:
+    room = len(table_row) * size
+    if not 0 < length <= room:
+        raise Refusal(f"`context_lens` holds {length}; `block_table` has room for 1 to {room}")
+    blocks = table_row[: -(-length // size)]
+    for block in blocks.tolist():
+        if not 0 <= block < total:
+            raise Refusal(f"block {block} is out of range for a cache of {total} blocks")
+    return blocks
 
 
 def _npu_reshape_and_cache(

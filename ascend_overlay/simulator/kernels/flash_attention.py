@@ -1,14 +1,16 @@
 """Prefill with no cache, over sequences packed end to end."""
 
+from collections.abc import Iterator
+
 import torch
 
 from ascend_overlay.simulator.kernels import arguments, limits, masks
-from ascend_overlay.simulator.kernels.attend import attend_masked, mask_source
+from ascend_overlay.simulator.kernels.attend import attend, attend_masked, mask_source
 from ascend_overlay.simulator.refusals import require
 
 
 class _Sequences:
-    """The checked arguments that the two kernels share."""
+    """The checked arguments that the kernels share."""
 
     def __init__(
         self,
@@ -29,10 +31,13 @@ class _Sequences:
         self.out = arguments.output("out", out, query.shape)
         self.lengths = arguments.query_lengths(seq_len, tokens)
 
-    def attend(self, tiles: torch.Tensor | None, scale: float) -> None:
+    def each(self) -> Iterator[tuple[torch.Tensor, ...]]:
         parts = (t.split(self.lengths) for t in (self.query, self.key, self.value, self.out))
         for query, key, value, out in zip(*parts, strict=True):
-            keys, values = key.float().transpose(0, 1), value.float().transpose(0, 1)
+            yield query, key.float().transpose(0, 1), value.float().transpose(0, 1), out
+
+    def attend(self, tiles: torch.Tensor | None, scale: float) -> None:
+        for query, keys, values, out in self.each():
             mask_rows = mask_source(tiles, 0, len(query), len(query))
             attend_masked(query, keys, values, scale, mask_rows, out)
 
@@ -71,3 +76,19 @@ def _npu_flash_attention_v3(
     sequences = _Sequences(query, key, value, seq_len, num_heads, num_kv_heads, out)
     masks.check_fixed_tiled(mask)
     sequences.attend(None, scale_value)
+
+
+def _npu_flash_attention_unpad(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    seq_len: torch.Tensor,
+    scale_value: float,
+    num_heads: int,
+    num_kv_heads: int,
+    out: torch.Tensor,
+) -> None:
+    """No mask: each token sees all of its sequence."""
+    sequences = _Sequences(query, key, value, seq_len, num_heads, num_kv_heads, out)
+    for queries, keys, values, target in sequences.each():
+        target.copy_(attend(queries, keys, values, scale_value))

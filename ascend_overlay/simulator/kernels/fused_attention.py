@@ -1,4 +1,4 @@
-"""CANN's fused attention on the A2, for tokens packed end to end (layout TND)."""
+"""CANN's fused attention on the A2, for tokens packed end to end (layout TND) and for MLA."""
 
 import functools
 import math
@@ -8,10 +8,10 @@ from itertools import pairwise
 import torch
 
 from ascend_overlay.simulator import memory
-from ascend_overlay.simulator.kernels import arguments, limits, masks
+from ascend_overlay.simulator.kernels import arguments, latent_attention, limits, masks
 from ascend_overlay.simulator.kernels.attend import attend_masked
 from ascend_overlay.simulator.kernels.cache import Cache
-from ascend_overlay.simulator.refusals import require
+from ascend_overlay.simulator.refusals import Refusal, require
 
 _HEAD_SIZES = (128, 192)
 _BLOCK_SIZES = (128, 256, 384, 512)
@@ -31,6 +31,8 @@ def npu_fused_infer_attention_score(
     actual_seq_lengths: Sequence[int] | None = None,
     actual_seq_lengths_kv: Sequence[int] | None = None,
     block_table: torch.Tensor | None = None,
+    query_rope: torch.Tensor | None = None,
+    key_rope: torch.Tensor | None = None,
     num_heads: int = 1,
     scale: float = 1.0,
     pre_tokens: int = _UNBOUNDED,
@@ -40,6 +42,16 @@ def npu_fused_infer_attention_score(
     sparse_mode: int = _NO_MASK,
     block_size: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    no_sums = memory.adopt(torch.empty(0, dtype=torch.float32))
+    totals = _listed("actual_seq_lengths_kv", actual_seq_lengths_kv)
+    if query_rope is not None or key_rope is not None:
+        given = input_layout, num_key_value_heads, sparse_mode, atten_mask is None
+        require(given == ("BSND", 1, _NO_MASK, True), "MLA takes 'BSND', one KV head and no mask")
+        if query_rope is None or key_rope is None or block_table is None:
+            raise Refusal("`query_rope`, `key_rope` and `block_table` go together")
+        tensors = (query, query_rope), (key, key_rope, value), block_table
+        return latent_attention.decode(*tensors, block_size, totals, num_heads, scale), no_sums
+
     require(input_layout == "TND", f"only `input_layout` 'TND' is simulated, not {input_layout!r}")
     kv_heads = num_key_value_heads or num_heads
     limits.check_heads(num_heads, kv_heads)
@@ -49,7 +61,6 @@ def npu_fused_infer_attention_score(
     lengths = _from_ends("actual_seq_lengths", actual_seq_lengths, len(query))
     behind, ahead = _reach(sparse_mode, atten_mask, pre_tokens, next_tokens)
 
-    totals = _listed("actual_seq_lengths_kv", actual_seq_lengths_kv)
     require(len(totals) == len(lengths), "the two lists of lengths must be equally long")
     if block_table is None:
         contexts = _packed(query, key, value, kv_heads, totals)
@@ -63,7 +74,7 @@ def npu_fused_infer_attention_score(
         require(cached >= 0 or sparse_mode == _NO_MASK, "a query is longer than its context")
         rows = functools.partial(_band, cached, keys.shape[1], behind, ahead)
         attend_masked(part, keys, values, scale, rows, target)
-    return memory.adopt(out), memory.adopt(torch.empty(0, dtype=torch.float32, device=memory.CPU))
+    return memory.adopt(out), no_sums
 
 
 def _packed(

@@ -1,0 +1,114 @@
+"""MLA on the A2 and A3, whose operators are made for DeepSeek's sizes."""
+
+from functools import partial
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+
+from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.kernels import AttendLatent, Candidate, LatentInputs, Select
+from ascend_overlay.devices.shapes import LatentShape, ModelShape
+
+_SIZES = LatentShape(rank=512, rope_size=64)
+_HEAD_COUNTS = (32, 64, 128)
+_INDEXER_HEAD_SIZE = 128
+_MAX_SELECTED = 2048
+_CAUSAL_FROM_THE_END = 3  # a sparse_mode
+_ABSORBED = 2  # an attention_mode: key and value are one latent
+
+
+def latent_candidates(device: Device, shape: ModelShape) -> dict[str, list[Candidate]]:
+    found = {}
+    if shape.latent == _SIZES and shape.num_heads <= _HEAD_COUNTS[-1]:
+        decode, sparse = partial(_decode, device), partial(_sparse, device)
+        found["latent_decode"] = [Candidate("npu_fused_infer_attention_score", decode)]
+        found["sparse_attention"] = [Candidate("npu_sparse_flash_attention", sparse)]
+    indexer = shape.indexer
+    if indexer and indexer.head_size == _INDEXER_HEAD_SIZE and indexer.top_k <= _MAX_SELECTED:
+        select = partial(_select, device, indexer.top_k)
+        found["select_tokens"] = [Candidate("npu_lightning_indexer", select)]
+    return found
+
+
+def _decode(device: Device, batch: Batch) -> AttendLatent:
+    table, lengths = device.upload(batch.block_table, torch.int32), batch.context_lens.tolist()
+
+    def attend(inputs: LatentInputs) -> Tensor:
+        heads = inputs.query.shape[1]
+        taken = next(count for count in _HEAD_COUNTS if count >= heads)
+        query, query_rope = (
+            functional.pad(x, (0, 0, 0, taken - heads)).contiguous()[:, None] for x in inputs[:2]
+        )
+        latents, rotated = (blocks.flatten(2) for blocks in inputs.cache)
+        result, _ = torch_npu.npu_fused_infer_attention_score(
+            query,
+            latents,
+            latents,
+            query_rope=query_rope,
+            key_rope=rotated,
+            actual_seq_lengths_kv=lengths,
+            block_table=table,
+            block_size=batch.block_size,
+            num_heads=taken,
+            num_key_value_heads=1,
+            scale=inputs.scale,
+            input_layout="BSND",
+        )
+        return result[:, 0, :heads]
+
+    return attend
+
+
+def _select(device: Device, top_k: int, batch: Batch) -> Select:
+    table, query_ends, context_lens = _upload(device, batch)
+
+    def select(query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+        positions, _ = torch_npu.npu_lightning_indexer(
+            query.contiguous(),
+            keys,
+            weights.contiguous(),
+            actual_seq_lengths_query=query_ends,
+            actual_seq_lengths_key=context_lens,
+            block_table=table,
+            layout_query="TND",
+            layout_key="PA_BSND",
+            sparse_count=top_k,
+            sparse_mode=_CAUSAL_FROM_THE_END,
+        )
+        return positions[:, 0]
+
+    return select
+
+
+def _sparse(device: Device, batch: Batch) -> AttendLatent:
+    table, query_ends, context_lens = _upload(device, batch)
+
+    def attend(inputs: LatentInputs) -> Tensor:
+        assert inputs.selected is not None
+        latents, rotated = inputs.cache
+        return torch_npu.npu_sparse_flash_attention(
+            inputs.query.contiguous(),
+            latents,
+            latents,
+            inputs.selected.contiguous()[:, None],
+            inputs.scale,
+            block_table=table,
+            actual_seq_lengths_query=query_ends,
+            actual_seq_lengths_kv=context_lens,
+            query_rope=inputs.query_rope.contiguous(),
+            key_rope=rotated,
+            layout_query="TND",
+            layout_kv="PA_BSND",
+            sparse_mode=_CAUSAL_FROM_THE_END,
+            attention_mode=_ABSORBED,
+        )[0]
+
+    return attend
+
+
+def _upload(device: Device, batch: Batch) -> list[Tensor]:
+    arrays = batch.block_table, batch.query_lens.cumsum(), batch.context_lens
+    return [device.upload(array, torch.int32) for array in arrays]

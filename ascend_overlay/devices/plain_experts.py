@@ -1,0 +1,67 @@
+"""A mixture of experts in plain torch: choosing the experts, and sending each its tokens."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# (rows in their experts' order, prepared weight, int64 row at which each expert ends)
+GroupedMatmul = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Routing(NamedTuple):
+    top_k: int
+    sigmoid: bool  # else softmax
+    renormalize: bool
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+
+
+def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's shares and experts. The bias sways the choice, and not the shares."""
+    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
+    merit = scores if bias is None else scores + bias
+    if routing.kept_groups < routing.groups:
+        by_group = merit.unflatten(1, (routing.groups, -1))
+        best = by_group.amax(-1) if bias is None else by_group.topk(2).values.sum(-1)
+        kept = best.topk(routing.kept_groups).indices
+        penalty = torch.full_like(best, -torch.inf).scatter_(1, kept, 0)
+        merit = (by_group + penalty[..., None]).flatten(1)
+    experts = merit.topk(routing.top_k).indices
+    shares = scores.gather(1, experts)
+    if routing.renormalize:
+        shares /= shares.sum(-1, keepdim=True) + 1e-20  # every sigmoid may underflow
+    return shares if routing.scale == 1 else shares * routing.scale, experts.int()
+
+
+def sort_and_apply(
+    matmul: GroupedMatmul,
+    swiglu: Callable[[Tensor], Tensor],
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    shares: Tensor,
+    experts: Tensor,
+) -> Tensor:
+    # As floats, which an NPU sorts on its fast cores.
+    chosen, order = experts.flatten().float().sort()
+    ours = torch.arange(len(down), dtype=torch.float32, device=x.device)
+    ends = (chosen <= ours[:, None]).sum(1, dtype=torch.int32).long()
+    rows = x.index_select(0, order.int() // experts.shape[1])
+    rows = matmul(swiglu(matmul(rows, gate_up, ends)), down, ends)
+    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, experts.shape)
+    # The rows of other workers' experts were never written.
+    by_token.masked_fill_((experts == len(down))[..., None], 0)
+    return (by_token * shares[..., None]).sum(1).to(x.dtype)
+
+
+def matmul_in_turn(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """One product for each expert that has rows."""
+    out, stops = rows.new_empty((len(rows), weight.shape[1])), ends.tolist()
+    for expert, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
+        if start < stop:
+            out[start:stop] = functional.linear(rows[start:stop], weight[expert])
+    return out

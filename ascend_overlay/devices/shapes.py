@@ -1,0 +1,80 @@
+"""The sizes that decide which kernels can serve a model, as one worker holds it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class Page(NamedTuple):
+    """One block of one cache tensor that holds a row for each token."""
+
+    block_size: int
+    num_kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+
+class ExpertShape(NamedTuple):
+    experts: int  # on this worker
+    top_k: int
+    width: int
+    some_elsewhere: bool = False  # expert parallelism
+
+
+class LatentShape(NamedTuple):
+    """MLA's compressed cache: what one token keeps, for all heads together."""
+
+    rank: int
+    rope_size: int
+
+
+class IndexerShape(NamedTuple):
+    heads: int
+    head_size: int
+    top_k: int
+
+
+class RecurrentShape(NamedTuple):
+    """A state is [value_heads, value_size, key_size], and the convolution's last inputs."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int
+    delta_rule: bool  # else Mamba 2's plain sum
+    state_dtype: torch.dtype
+
+
+class EncoderShape(NamedTuple):
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    dtype: torch.dtype
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    block_size: int
+
+    # What kinds of layer the model has.
+    paged: bool = True  # causal attention over cached K and V
+    window: int | None = None
+    encoder: EncoderShape | None = None
+    experts: ExpertShape | None = None
+    latent: LatentShape | None = None
+    indexer: IndexerShape | None = None
+    recurrent: RecurrentShape | None = None
+
+    @property
+    def page(self) -> Page:
+        return Page(self.block_size, self.num_kv_heads, self.head_size, self.dtype)
+
+    def shared_page(self, size: int) -> Page:
+        """For a row that all heads read."""
+        return Page(self.block_size, 1, size, self.dtype)

@@ -1,0 +1,63 @@
+"""What a layer keeps for each block, and which layers keep it in the same tensors."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ascend_overlay.devices.shapes import Page
+
+
+class State(NamedTuple):
+    """One block of a tensor that holds a recurrent layer's state, whatever the tokens."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+Layout = tuple[Page, ...] | tuple[State, ...]  # one entry for each of a layer's tensors
+
+
+class Shelf(NamedTuple):
+    """Tensors that several layers use, each of another group.
+
+    vLLM gives a block id to one group at a time, so those layers never meet in a block.
+    """
+
+    layout: Layout
+    layers: list[str]
+
+
+def block_bytes(layout: Layout) -> int:
+    return sum(map(_bytes, layout))
+
+
+def _bytes(part: Page | State) -> int:
+    return math.prod(part.shape if isinstance(part, State) else part[:3]) * part.dtype.itemsize
+
+
+def shelve(groups: Sequence[Mapping[str, Layout]]) -> list[Shelf]:
+    """Only equal layouts share: an NZ tensor cannot be viewed as anything else."""
+    shelves: dict[tuple[Layout, int], Shelf] = {}
+    for group in groups:
+        seen: Counter[Layout] = Counter()
+        for name, layout in group.items():
+            shelves.setdefault((layout, seen[layout]), Shelf(layout, [])).layers.append(name)
+            seen[layout] += 1
+    return list(shelves.values())
+
+
+def count_state_groups(layers: int, state_bytes: int, page_bytes: int, blocks: int) -> int:
+    """Into how many groups to divide the recurrent layers, so that least memory lies idle.
+
+    Every block id has room for attention's pages and for one group's states, and uses one of the
+    two. A request with `blocks` blocks of tokens idles that many groups' worth of states, and one
+    set of pages for each group. The sizes are for all layers together.
+    """
+
+    def idle(groups: int) -> int:
+        return blocks * -(-layers // groups) * state_bytes // layers + groups * page_bytes
+
+    return min(range(1, layers + 1), key=idle)

@@ -1,0 +1,68 @@
+"""Routed experts on the device's kernels. vLLM runs the gate and the shared experts itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+from ascend_overlay.devices.kernels import Kernels
+from ascend_overlay.devices.plain_experts import Routing, route
+from ascend_overlay.devices.selection import current_device
+from ascend_overlay.devices.shapes import ExpertShape
+from ascend_overlay.errors import OverlayError
+
+
+class DeviceExperts(UnquantizedFusedMoEMethod):
+    @property
+    def is_monolithic(self) -> bool:
+        """So that routing is ours too: vLLM's is compiled for CUDA."""
+        return True
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        unsupported = {
+            f"the activation {layer.activation.value}": layer.activation.value != "silu",
+            f"the scoring {layer.scoring_func}": layer.scoring_func not in ("softmax", "sigmoid"),
+            "biases": self.moe.has_bias,
+            "a clamped activation": layer.swiglu_limit is not None,
+            "shares applied to the input": layer.apply_router_weight_on_input,
+        }
+        if used := [name for name, is_used in unsupported.items() if is_used]:
+            raise OverlayError(
+                f"The experts of {layer.layer_name} use {', '.join(used)}, which is not supported "
+                "yet. Serve another model."
+            )
+        experts, _, width = layer.w2_weight.shape
+        self._shape = ExpertShape(experts, layer.top_k, width, layer.expert_map is not None)
+        groups = (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else ()
+        sigmoid, scale = layer.scoring_func == "sigmoid", layer.routed_scaling_factor
+        self._routing = Routing(layer.top_k, sigmoid, layer.renormalize, scale, *groups)
+
+    def kernel_shapes(self) -> dict[str, Any]:
+        return {"experts": self._shape}
+
+    def lay_out(self, layer: Any, kernels: Kernels) -> None:
+        for name in "w13_weight", "w2_weight":
+            weight = kernels.experts.prepare(getattr(layer, name).data)
+            setattr(layer, name, nn.Parameter(weight, requires_grad=False))
+        self._local_ids = None
+        if layer.expert_map is not None:
+            ids = torch.where(layer.expert_map < 0, self._shape.experts, layer.expert_map)
+            self._local_ids = ids.to(weight.device, torch.int32)
+
+    def apply_monolithic(
+        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Tensor:
+        if layer.custom_routing_function:  # the Transformers backend, whose model has routed
+            shares, experts = layer.custom_routing_function(
+                x, router_logits, layer.top_k, layer.renormalize
+            )
+            shares, experts = shares.float(), experts.int()
+        else:
+            shares, experts = route(router_logits, self._routing, layer.e_score_correction_bias)
+        if self._local_ids is not None:
+            experts = self._local_ids[experts]
+        apply = current_device().kernels.experts.apply
+        return apply(x, layer.w13_weight, layer.w2_weight, shares, experts)

@@ -1,0 +1,23 @@
+"""What our recurrent layers share."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+from ascend_overlay.runner.recurrent_step import RecurrentBackend, RecurrentStep
+
+
+class RecurrentLayer:
+    conv1d: Any
+    kv_cache: tuple[Tensor, ...]
+
+    def get_attn_backend(self) -> type[RecurrentBackend]:
+        return RecurrentBackend
+
+    def get_cache_checkpoint_alignment(self) -> None:
+        """We keep no state from within a step, so the scheduler ends steps on block boundaries."""
+
+    def convolved(self, step: RecurrentStep, x: Tensor) -> Tensor:
+        kept = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]
+        return step.convolve(x, self.conv1d.weight.flatten(1), self.conv1d.bias, kept)

@@ -1,0 +1,1 @@
+"""Handing each layer its cache."""

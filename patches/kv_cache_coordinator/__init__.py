@@ -1,0 +1,1 @@
+"""Faults in how the scheduler counts and finds blocks, on any device."""

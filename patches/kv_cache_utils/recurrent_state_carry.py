@@ -1,0 +1,48 @@
+from collections.abc import Callable
+from typing import Any
+
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+
+def _carry_on_device(original: Callable[..., None]) -> Callable[..., None]:
+    def preprocess_state(
+        self: Any,
+        input_batch: Any,
+        block_tables: Any,
+        kv_cache_config: Any,
+        num_computed_tokens: Any,
+    ) -> None:
+        from ascend_overlay.runner.recurrent_step import carry_states
+
+        layers = self.vllm_config.compilation_config.static_forward_context
+        carry_states(layers, kv_cache_config.kv_cache_groups, block_tables, input_batch)
+
+    return preprocess_state
+
+
+def _probe() -> Evidence:
+    from vllm.v1.worker.cpu.model_states.mamba_hybrid import MambaHybridModelState
+
+    # Read, not run: given a card's addresses, it would end the process.
+    by_address = "memmove" in MambaHybridModelState.preprocess_state.__code__.co_names
+    return Evidence(by_address, f"preprocess_state calls the host's memmove: {by_address}")
+
+
+PATCH = Patch(
+    id="recurrent-state-carry",
+    family=Family.KV_CACHE_UTILS,
+    kind=Kind.REPLACE,
+    targets={
+        "vllm.v1.worker.cpu.model_states.mamba_hybrid:MambaHybridModelState.preprocess_state": (
+            _carry_on_device
+        )
+    },
+    versions=">=0.34.0",
+    reason=(
+        "A hybrid model crashes its worker at the first block boundary: vLLM moves the recurrent "
+        "state with the host's memmove, on addresses that are the card's."
+    ),
+    remove_when="vLLM's Triton-free runner moves states with torch, and zeroes a new request's.",
+    upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM means that runner for host memory."),
+    probe=_probe,
+)

@@ -1,0 +1,37 @@
+from typing import Any
+
+from ascend_overlay.patches.probing import has_layer
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+
+def _register(register_oot: Any) -> None:
+    from ascend_overlay.runner.experts_layer import DeviceExperts
+
+    register_oot(DeviceExperts)
+
+
+def _probe() -> Evidence:
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+        UnquantizedFusedMoEMethod,
+    )
+
+    return has_layer(UnquantizedFusedMoEMethod)
+
+
+PATCH = Patch(
+    id="expert-kernels",
+    family=Family.RUNNER_310P,
+    kind=Kind.REGISTER,
+    targets={
+        "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:"
+        "UnquantizedFusedMoEMethod.register_oot[UnquantizedFusedMoEMethod]": _register
+    },
+    versions=">=0.34.0",
+    reason=(
+        "A mixture of experts dies at its first step: vLLM routes in CUDA code, and has no expert "
+        "kernel for a platform out of its tree."
+    ),
+    remove_when="vLLM's experts have an implementation for Ascend, and a plain one for the host.",
+    upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own layers."),
+    probe=_probe,
+)

@@ -1,0 +1,35 @@
+from typing import Any
+
+from ascend_overlay.patches.probing import has_layer
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+
+def _register(register_oot: Any) -> None:
+    from ascend_overlay.runner.latent_layer import DeviceLatentAttention
+
+    register_oot(DeviceLatentAttention)
+
+
+def _probe() -> Evidence:
+    from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+
+    return has_layer(MultiHeadLatentAttentionWrapper)
+
+
+PATCH = Patch(
+    id="latent-kernels",
+    family=Family.RUNNER_310P,
+    kind=Kind.REGISTER,
+    targets={
+        "vllm.model_executor.layers.mla:"
+        "MultiHeadLatentAttentionWrapper.register_oot[MultiHeadLatentAttentionWrapper]": _register
+    },
+    versions=">=0.34.0",
+    reason=(
+        "DeepSeek models cannot use their compressed cache: vLLM's MLA layer and sparse indexer "
+        "call CUDA kernels, the indexer in FP8."
+    ),
+    remove_when="vLLM's MLA layer and indexer leave all their kernels to the backend.",
+    upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own layers."),
+    probe=_probe,
+)

@@ -1,0 +1,190 @@
+"""Every candidate for windows, encoders, experts, MLA and recurrent layers, on random batches."""
+
+import numpy as np
+import pytest
+import torch
+
+from ascend_overlay.devices import plain_recurrent
+from ascend_overlay.devices.batch import Batch, StateBatch
+from ascend_overlay.devices.confirmation import confirm_kernels, largest_error, tolerance
+from ascend_overlay.devices.kernels import ScanInputs
+from ascend_overlay.devices.plain_experts import Routing, route
+from ascend_overlay.devices.shapes import (
+    EncoderShape,
+    ExpertShape,
+    IndexerShape,
+    LatentShape,
+    RecurrentShape,
+)
+from ascend_overlay.devices.trials import Trials
+from ascend_overlay.simulator import counters
+from tests.devices.shapes import shape_for
+
+SEEDS = range(4)
+LATENT = {"paged": False, "head_size": 192, "num_kv_heads": 4, "latent": LatentShape(512, 64)}
+
+
+def _assert_all_agree(device, sizes, role, trial):
+    shape = shape_for(device, **{"block_size": 128, "head_size": 128} | sizes)
+    for candidate in device.candidates(shape)[role]:
+        if candidate.documented or device.name != "Ascend A2/A3":  # which refuses the others
+            outcome = trial(Trials(device, shape), candidate.kernel)
+            assert largest_error(outcome) <= tolerance(shape, role), candidate.name
+
+
+def _lengths(seed):
+    random = np.random.default_rng(seed)
+    contexts = (2 ** random.uniform(0, 9.3, random.integers(2, 7))).astype(int)
+    return random.integers(1, contexts + 1).tolist(), contexts.tolist()
+
+
+@pytest.mark.parametrize(("seed", "window"), list(enumerate([1, 7, 128, 129, 300])))
+def test_windows(device, seed, window):
+    _assert_all_agree(
+        device, {"window": window}, "windowed", lambda t, k: t.attention(k, *_lengths(seed), window)
+    )
+
+
+def test_blocks_behind_a_window_are_never_named():
+    table = np.array([[-1, -1, 7, 8], [5, 6, -1, -1]])
+    batch = Batch(np.array([2, 20]), np.array([50, 20]), table, 16, window=17).within_window()
+    assert (batch.block_table.tolist(), batch.context_lens.tolist()) == ([[7, 8], [5, 6]], [18, 20])
+
+
+@pytest.mark.parametrize(("seed", "size"), list(enumerate([32, 64, 72, 80])))
+def test_encoders(device, seed, size):
+    sizes, lengths = {"encoder": EncoderShape(2, size)}, _lengths(seed)[1]
+    _assert_all_agree(
+        device, sizes, "bidirectional", lambda t, k: t.packed(k, lengths, 2, size, False)
+    )
+
+
+@pytest.mark.parametrize(
+    "layer", [(1, 1, 16), (24, 8, 48), (5, 2, 24), (4, 3, 32, True), (2, 1, 16, True)]
+)
+def test_experts(device, layer):
+    _assert_all_agree(device, {"experts": ExpertShape(*layer)}, "experts", Trials.experts)
+
+
+def test_an_overflow_or_an_idle_worker_spoils_no_other_token(a2):
+    shape = shape_for(a2, experts=ExpertShape(2, 2, 16, some_elsewhere=True))
+    x = torch.tensor([[torch.inf], [1], [1]]).expand(3, 128).bfloat16().npu()
+    weights = torch.ones(2, 32, 128), torch.ones(2, 128, 16)
+    shares = torch.ones(3, 2).npu()
+    for candidate in a2.candidates(shape)["experts"]:
+        prepared = [candidate.kernel.prepare(w.bfloat16().npu()) for w in weights]
+        for experts, expected in ([[0, 2], [2, 1], [2, 2]], [2**18, 0]), ([[2, 2]] * 3, [0, 0]):
+            out = candidate.kernel.apply(x, *prepared, shares, torch.tensor(experts).int().npu())
+            assert out[1:, 0].tolist() == expected, candidate.name
+
+
+def test_routing_keeps_to_the_best_groups_and_leaves_the_bias_out_of_the_shares():
+    scores = torch.tensor([[0.9, 0.1, 0.6, 0.5, 0.2, 0.3]])
+    routing = Routing(top_k=2, sigmoid=True, renormalize=True, scale=2.0, groups=3, kept_groups=1)
+    for bias, experts, shares in (
+        (None, [0, 1], [1.8, 0.2]),  # the group with the best expert
+        (torch.zeros(6), [2, 3], [1.2 / 1.1, 1 / 1.1]),  # that with the best two
+        (torch.tensor([0, 0, 0, 0, 1.0, 0]), [4, 5], [0.8, 1.2]),
+    ):
+        found = route(scores.logit(), routing, bias)
+        assert (found[0][0].tolist(), found[1][0].tolist()) == (pytest.approx(shares), experts)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", ["cpu", "a2"])
+def test_mla_dense_and_sparse(request, name, seed):
+    device, (queries, contexts) = request.getfixturevalue(name), _lengths(seed)
+    queries, ones = [min(length, 40) for length in queries], [1] * len(queries)
+    sparse = LATENT | {"indexer": IndexerShape(8, 128, 48)}
+    for sizes, role, trial in (
+        (LATENT, "latent_decode", lambda t, k: t.latent_attention(k, ones, contexts)),
+        (LATENT, "latent_prefill", lambda t, k: t.latent_attention(k, queries, contexts)),
+        (LATENT, "expanded_prefill", lambda t, k: t.packed(k, contexts, 2, 192, True)),
+        (sparse, "sparse_attention", lambda t, k: t.latent_attention(k, queries, contexts, 48)),
+        (sparse, "select_tokens", lambda t, k: t.selection(k, queries, contexts)),
+    ):
+        _assert_all_agree(device, sizes, role, trial)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("delta_rule", [True, False])
+def test_recurrent_layers(device, monkeypatch, delta_rule, seed):
+    monkeypatch.setattr(plain_recurrent, "_MAX_CHUNKS", 3)  # so that a batch takes several runs
+    sizes = {"recurrent": RecurrentShape(2, 4, 32, 16, 2 + seed, delta_rule, device.dtypes[0])}
+    lengths = [*_lengths(seed)[0], 64, 65]
+    _assert_all_agree(device, sizes, "convolve", lambda t, k: t.convolution(k, lengths))
+    _assert_all_agree(device, sizes, "scan_prefill", lambda t, k: t.scan(k, lengths))
+    _assert_all_agree(device, sizes, "scan_decode", lambda t, k: t.scan(k, [1] * 7))
+
+
+def _scan_equal_keys(device, tokens):
+    """With full strength and no decay, the state then recalls the last value alone."""
+    key, value = torch.ones(tokens, 1, 16) / 4, torch.randn(tokens, 1, 8)
+    tensors = (
+        key,
+        key,
+        value,
+        torch.zeros(tokens, 1),
+        torch.ones(tokens, 1),
+        torch.zeros(1, 1, 8, 16),
+    )
+    scan = plain_recurrent.scan_prefill(device, StateBatch(np.array([tokens]), np.array([0])))
+    return scan(ScanInputs(*(x.to(device.torch_device) for x in tensors))).cpu(), value
+
+
+def test_the_delta_rule_is_stable_on_equal_keys(cpu):
+    torch.testing.assert_close(*_scan_equal_keys(cpu, 200))
+
+
+def test_a_prefill_scan_goes_chunk_by_chunk_not_token_by_token(npu):
+    def launches(tokens):
+        counters.reset()
+        _scan_equal_keys(npu, tokens)
+        return sum(counters.snapshot()["launches"].values())
+
+    assert launches(66) == launches(128)
+    assert launches(1024) - launches(128) < (1024 - 128) / 2
+
+
+@pytest.mark.parametrize(
+    ("chip", "sizes", "operator", "role"),
+    [
+        ("npu", {"window": 64}, "_npu_paged_attention_splitfuse", "windowed"),
+        ("npu", {"encoder": EncoderShape(2, 64)}, "_npu_flash_attention_unpad", "bidirectional"),
+        ("npu", {"experts": ExpertShape(4, 2, 32)}, "npu_moe_init_routing_v2", "experts"),
+        ("npu", {"experts": ExpertShape(4, 2, 32)}, "npu_grouped_matmul", "experts"),
+        ("a2", LATENT, "npu_fused_infer_attention_score", "latent_decode"),
+        (
+            "a2",
+            LATENT | {"indexer": IndexerShape(2, 128, 16)},
+            "npu_lightning_indexer",
+            "select_tokens",
+        ),
+        (
+            "a2",
+            LATENT | {"indexer": IndexerShape(2, 128, 16)},
+            "npu_sparse_flash_attention",
+            "sparse_attention",
+        ),
+    ],
+)
+def test_a_missing_operator_gives_way(request, change_settings, chip, sizes, operator, role):
+    device = request.getfixturevalue(chip)
+    shape = shape_for(device, **{"block_size": 128, "head_size": 128} | sizes)
+    sound = confirm_kernels(device, shape)
+    change_settings(missing_ops=frozenset([operator]))
+    broken = confirm_kernels(device, shape)
+    assert sound.warnings == []
+    assert broken.names[role] != sound.names[role]
+    assert any(f"for {role}, because" in warning for warning in broken.warnings)
+
+
+def test_a_window_one_token_too_wide_is_caught(a2, torch_npu, monkeypatch):
+    sound = torch_npu.npu_fused_infer_attention_score
+
+    def wider(*args, pre_tokens=2**30, **kwargs):
+        return sound(*args, pre_tokens=pre_tokens + 1, **kwargs)
+
+    monkeypatch.setattr(torch_npu, "npu_fused_infer_attention_score", wider)
+    names = confirm_kernels(a2, shape_for(a2, block_size=128, head_size=128, window=4096)).names
+    assert (names["chunked_prefill"], names["windowed"]) == (sound.__name__, "torch")

@@ -1,0 +1,63 @@
+"""What every text decoder must get through, against transformers."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support import offline
+from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
+from tests.support.models import random_prompts, reference_logprobs
+
+DEVICES = ("cpu", "sim-310p", "sim-a2")
+CHUNK = 160
+
+
+def case(*parts, full=False):
+    return pytest.param(parts, id="-".join(parts), marks=[pytest.mark.full] if full else [])
+
+
+@contextmanager
+def running(call, device, name, model, **options):
+    options = {"max_model_len": 512, "max_num_batched_tokens": CHUNK} | options
+    with offline.engine(call, model, **options):
+
+        def check(prompts, max_tokens):
+            answers = call(offline.generate, prompts, max_tokens)
+            assert [len(answer.tokens) for answer in answers] == [max_tokens] * len(prompts)
+            assert_agrees(model, answers, exact=device == "cpu")
+            return answers
+
+        yield SimpleNamespace(call=call, check=check, device=device, name=name, model=model)
+
+
+class Scenarios:
+    """Needs a fixture `llm` from `running`, with a cache too small for eight requests."""
+
+    def test_concurrent_prompts_across_block_and_chunk_boundaries(self, llm):
+        lengths = [1, 2, 15, 16, 17, 127, 128, 129, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK + 1]
+        llm.check(random_prompts(lengths, seed=1), 8)
+
+    def test_cold_then_warm_prefix_cache(self, llm):
+        prefix, first, second = random_prompts([260, 9, 30], seed=2)
+        (cold,) = llm.check([prefix + first], 8)
+        warm = llm.check([prefix + first, prefix + second], 8)
+        assert cold.cached_tokens == 0
+        assert [answer.cached_tokens for answer in warm] == [256, 256]
+
+    def test_forced_preemption(self, llm):
+        before = llm.call(offline.preemptions)
+        # They fit at first, and then outgrow the cache together. A window may let the long through.
+        for length, growth in (118, 40), (30, 110):
+            llm.check(random_prompts([length] * 8, seed=3), growth)
+            if llm.call(offline.preemptions) > before:
+                return
+        pytest.fail("no request was preempted")
+
+    def test_prompt_logprobs_across_chunks(self, llm):
+        (prompt,) = random_prompts([CHUNK + 40], seed=4)
+        (answer,) = llm.call(offline.generate, [prompt], 1, prompt_logprobs=0)
+        expected = reference_logprobs(llm.model, prompt, len(prompt) - 1)
+        error = expected[range(len(expected)), prompt[1:]] - torch.tensor(answer.prompt_logprobs)
+        assert error.abs().mean() < (1e-3 if llm.device == "cpu" else MEAN_LOGPROB_ERROR)

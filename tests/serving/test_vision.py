@@ -1,0 +1,89 @@
+"""Vision-language models, with M-RoPE, against transformers."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.serving.scenarios import CHUNK, DEVICES, case
+from tests.support import offline
+from tests.support.agreement import assert_matches
+from tests.support.vision import VISION, picture, prompt, reference_logprobs
+
+pytestmark = pytest.mark.serving
+
+IN_CI = {("sim-310p", "qwen3-vl")}
+SERVED = [(device, name) for name in VISION for device in DEVICES]
+
+
+@pytest.fixture(scope="module", params=[case(*pair, full=pair not in IN_CI) for pair in SERVED])
+def llm(request, driver, checkpoint):
+    device, name = request.param
+    model, is_hybrid = checkpoint(name), name.startswith("qwen3.5")
+    block_size = 64 if is_hybrid and device == "sim-310p" else 128
+    options = {
+        "skip_tokenizer_init": False,
+        "max_model_len": 512,
+        "max_num_batched_tokens": CHUNK,
+        "limit_mm_per_prompt": {"image": 2, "video": 0},
+        "block_size": block_size,
+        "num_gpu_blocks_override": 768 // block_size + 1 + 5 * is_hybrid,
+    }
+    with offline.engine(driver(device), model, **options) as call:
+
+        def check(requests, max_tokens=8):
+            # Drawn as text, a picture's mark would be one to transformers.
+            answers = call(offline.generate, requests, max_tokens, logit_bias={3: -100, 4: -100})
+            for asked, answer in zip(requests, answers, strict=True):
+                expected = reference_logprobs(model, asked, answer).clone()
+                expected[:, 3:5] = -100
+                assert_matches(answer, expected, exact=device == "cpu")
+            return answers
+
+        yield SimpleNamespace(call=call, check=check, device=device)
+
+
+def test_pictures_of_several_sizes_beside_plain_text(llm):
+    wide, tall, small = picture(330, 130, 0), picture(100, 390, 1), picture(64, 64, 2)
+    across_chunks = prompt(CHUNK - 20, picture(380, 380, 3), 4, seed=0)
+    llm.check(
+        [
+            across_chunks,
+            prompt(wide, 5, tall, 3, seed=10),
+            prompt(9, seed=20),
+            prompt(2, small, 1, seed=30),
+        ]
+    )
+
+
+def test_the_prefix_cache_tells_pictures_apart(llm):
+    first, second = (prompt(4, picture(250, 250, seed), 220, seed=40) for seed in (4, 5))
+    answers = [llm.check([request])[0] for request in (first, first, second)]
+    assert [answer.cached_tokens for answer in answers] == [0, 256, 0]
+    assert answers[0].tokens != answers[2].tokens
+
+
+def test_forced_preemption(llm):
+    before = llm.call(offline.preemptions)
+    llm.check([prompt(3, picture(224, 224, 6 + n), 55, seed=50 + 5 * n) for n in range(6)], 40)
+    assert llm.call(offline.preemptions) > before
+
+
+def test_the_encoder_runs_on_the_chips_operator(llm):
+    if llm.device == "cpu":
+        assert llm.call(offline.in_worker, _encoder_layers) == ["DeviceEncoderAttention"] * 2
+        return
+    operator = {"sim-310p": "_npu_flash_attention_unpad"}.get(
+        llm.device, "npu_fused_infer_attention_score"
+    )
+
+    def launches(request):
+        llm.call(offline.in_worker, offline.take_counters)
+        llm.check([request])
+        return llm.call(offline.in_worker, offline.take_counters)["launches"].get(operator, 0)
+
+    assert launches(prompt(picture(90, 90, 20), 3, seed=90)) == launches(prompt(9, seed=95)) + 2
+
+
+def _encoder_layers(worker):
+    names = (type(layer).__name__ for layer in worker.get_model().modules())
+    return [name for name in names if name.endswith("EncoderAttention")]

@@ -1,0 +1,20 @@
+"""Reads vLLM's cache descriptions, whose classes differ between the supported releases."""
+
+from typing import Any
+
+
+def spec_of(layer: Any) -> Any:
+    """From 0.35 a layer's spec comes wrapped, with its manager's settings."""
+    return getattr(layer, "spec", layer)
+
+
+def specs_of(group: Any) -> dict[str, Any]:
+    """By layer name, for the layers that this worker holds."""
+    if hasattr(group, "kv_cache_specs"):  # from 0.35
+        return dict(group.kv_cache_specs)
+    each = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+    return {name: each.get(name, group.kv_cache_spec) for name in group.layer_names}
+
+
+def is_cacheable(group: Any) -> bool:
+    return bool(getattr(group, "kv_cache_spec", group).prefix_cacheable)
