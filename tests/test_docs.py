@@ -1,0 +1,48 @@
+"""Each cell of the table of models has a test, and the table lists what start-up admits."""
+
+import re
+
+from transformers.models.auto import modeling_auto as auto
+
+from ascend_overlay.runner.families import ARCHITECTURES
+from tests.serving import test_dense_models, test_families, test_pooling, test_vision
+from tests.serving.scenarios import DEVICES
+from tests.support.models import TINY
+from tests.support.pooling import POOLING
+from tests.support.processes import ROOT
+from tests.support.vision import VISION
+
+
+def _architecture(name):
+    if name in VISION:
+        return auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[VISION[name][0]]
+    if name.endswith("rerank"):
+        return auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[POOLING[name][0]]
+    if name in POOLING:
+        return auto.MODEL_MAPPING_NAMES[POOLING[name][0]]
+    return auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[TINY[name][0]]
+
+
+def _rows():
+    for line in (ROOT / "docs" / "models.md").read_text().splitlines():
+        family, names, *cells = (*(cell.strip() for cell in line.strip("|").split("|")), "")
+        if len(cells) == len(DEVICES) + 1:
+            yield from ((family, name, cells) for name in re.findall(r"`(\w+)`", names))
+
+
+def test_the_table_lists_the_architectures_that_are_admitted():
+    listed = {(family, name) for family, name, _ in _rows()}
+    assert listed == {(family, name) for family, names in ARCHITECTURES.items() for name in names}
+
+
+def test_each_cell_is_backed_by_a_test():
+    dense = [case.values[0][:2] for case in test_dense_models.CASES if "smollm2" not in case.id]
+    served = dense + test_families.SERVED + test_vision.SERVED + test_pooling.SERVED
+    tested = {(device, _architecture(name)): "Yes" for device, name in served}
+    tested |= {(device, _architecture(name)): "No" for device, name in test_families.REFUSED}
+    claimed = {
+        (device, name): re.match(r"\w+", cell)[0]
+        for _, name, cells in _rows()
+        for device, cell in zip(DEVICES, cells, strict=False)
+    }
+    assert claimed == tested
