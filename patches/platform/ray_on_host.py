@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
@@ -58,4 +59,5 @@ PATCH = Patch(
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM's own CPU platform does not use Ray."),
     probe=_probe,
     indispensable=False,
+    only_if=lambda: find_spec("ray") is not None,  # without it, the targets cannot be imported
 )
