@@ -22,7 +22,7 @@ serve: env
 test: model
 	$(PYTEST) $(ARGS)
 
-# The tests whose outcome depends on the vLLM release.
+# The tests that lean most on the vLLM release.
 test-serving: model
 	$(PYTEST) -m "serving and not full" $(ARGS)
 

@@ -43,8 +43,9 @@ def _readable_settings() -> Settings:
 
 def check_hook(timeout: float) -> Check:
     fix = (
-        f"Run `{sys.executable} -m pip install --force-reinstall --no-deps ascend-overlay`, which "
-        "puts ascend_overlay.pth in site-packages. Python reads no such file from PYTHONPATH."
+        f"Run `{sys.executable} -m pip install --force-reinstall --no-deps .` in the project's "
+        "clone, which puts ascend_overlay.pth in site-packages. Python reads no such file from "
+        "PYTHONPATH."
     )
     try:
         is_waiting = ask("hook_is_waiting", timeout, overlay_on=True)

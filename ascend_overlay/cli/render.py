@@ -28,7 +28,7 @@ def print_table(rows: Sequence[Row], vllm: str | None, note: str | None) -> None
     table.pad_edge = table.show_edge = False
     table.padding = (0, 1, 0, 0)
     for row in rows:
-        table.add_row(*(row[key] for key in keys))
+        table.add_row(*(row[key].replace(",", ",\n") for key in keys))  # a range takes two lines
     console = _console()
     console.print(table)
     if vllm:

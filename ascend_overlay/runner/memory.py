@@ -40,3 +40,11 @@ def cache_budget(device: Device, memory: Memory, flags: MemoryFlags) -> int:
     if device.default_cache_limit and not flags.utilization_given:
         return min(budget, device.default_cache_limit)
     return budget
+
+
+def describe_small_cache(device: Device, finding: str) -> str:
+    """`finding` is vLLM's, which has the length that would fit."""
+    message = f"The KV cache is too small. Lower --max-model-len, or set it to auto. {finding}"
+    if limit := device.default_cache_limit:
+        message += f" Without a memory flag, the {device.name}'s cache is at most {gib(limit)}."
+    return message

@@ -1,9 +1,11 @@
 """vLLM's Triton-free runner, with its bookkeeping on the host and the model on the device."""
 
+from collections import deque
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
@@ -37,6 +39,9 @@ class ModelOnDevice(nn.Module):
         )
 
     def embed_multimodal(self, **inputs: Any) -> Any:
+        for name, value in inputs.items():  # the grids stay, as the host reads them
+            if name.startswith("pixel_values") or name.endswith("_embeds"):
+                inputs[name] = tree_map_only(Tensor, lambda x: x.to(self._device), value)
         return self.inner.embed_multimodal(**inputs)  # type: ignore[operator]
 
     def embed_input_ids(self, input_ids: Tensor, **others: Any) -> Tensor:
@@ -58,6 +63,9 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         self._non_finite: set[str] = set()
         if self.pp_handler is not None:  # it passes sampled tokens on, which are the host's
             self.pp_handler.broadcast_group = get_pp_group().cpu_group
+            # vLLM holds them back a step for each stage, which only its asynchronous scheduler
+            # waits for. They have arrived by the next step.
+            self.pp_handler.queue = deque([None])
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -93,6 +101,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         layers = self.compilation_config.static_forward_context
         groups = self.kv_cache_config.kv_cache_groups
         self.kv_caches = [layers[name].kv_cache for group in groups for name in group.layer_names]
+        self._init_kv_zero_meta()  # in any model, for the blocks of a request that overflowed
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
         sampled = super().sample(hidden_states, input_batch, grammar_output)

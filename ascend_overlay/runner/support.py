@@ -103,6 +103,8 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         check_dtype(model.head_dtype, device)
     _check_experts(config, device)
     _check_indexer(model, device)
+    if model.use_mla and model.using_transformers_backend():
+        raise OverlayError("--model-impl transformers cannot serve MLA layers yet. Leave it out.")
     if config.cache_config.prefix_match_unit and not model.is_hybrid:
         raise OverlayError("--prefix-match-unit is for models with recurrent layers. Leave it out.")
     # These can come from the environment, or from the model, where `check_flags` does not look.

@@ -27,6 +27,19 @@ def _send(original: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
+def _refuse_small_cache(original: Callable[..., None]) -> Callable[..., None]:
+    def _check_enough_kv_cache_memory(*args: Any, **kwargs: Any) -> None:
+        from ascend_overlay.devices.selection import current_device
+        from ascend_overlay.runner.memory import describe_small_cache
+
+        try:
+            original(*args, **kwargs)
+        except ValueError as error:
+            raise OverlayError(describe_small_cache(current_device(), str(error))) from None
+
+    return _check_enough_kv_cache_memory
+
+
 def _probe() -> Evidence:
     from vllm.v1.engine.utils import EngineZmqAddresses, launch_core_engines
 
@@ -48,6 +61,7 @@ PATCH = Patch(
     targets={
         "vllm.v1.engine.utils:launch_core_engines": _receive,
         "vllm.v1.engine.core:EngineCoreProc.__init__": _send,
+        "vllm.v1.core.kv_cache_planning:_check_enough_kv_cache_memory": _refuse_small_cache,
     },
     versions=">=0.34.0",
     reason=(

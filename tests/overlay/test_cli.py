@@ -40,7 +40,9 @@ def test_the_table_fits_80_columns_without_cutting_anything():
     ]
     statuses = _statuses()
     for patch in load_index():
-        assert [patch.id, patch.family, patch.kind, patch.versions, statuses[patch.id]] in rows
+        first, *others = patch.versions.replace(",", ", ").split()
+        place = rows.index([patch.id, patch.family, patch.kind, first, statuses[patch.id]])
+        assert rows[place + 1 :][: len(others)] == [[clause] for clause in others]
 
 
 def test_show_prints_targets_and_reason():

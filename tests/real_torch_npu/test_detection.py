@@ -28,6 +28,17 @@ def test_the_chip_is_told_with_this_process_still_fit_to_fork(with_card, chip, n
     assert host.on_card(_is_initialised) == (True, True)
 
 
+def _start_method():
+    from vllm.utils.system_utils import get_mp_context
+
+    return get_mp_context().get_start_method()
+
+
+def test_a_process_that_has_used_the_card_spawns_its_workers(with_card):
+    host = with_card("310p")
+    assert (host.call(_start_method), host.on_card(_start_method)) == ("fork", "spawn")
+
+
 def test_an_unknown_chip_is_refused_by_name():
     code = "from ascend_overlay.devices.selection import current_device; current_device()"
     message = refusal(python(code, env=overlay_on("auto", **stand_in_cann("Ascend310B1"))))

@@ -9,8 +9,6 @@ from tests.support.agreement import assert_agrees
 from tests.support.families import FAMILIES
 from tests.support.models import random_prompts
 
-pytestmark = pytest.mark.serving
-
 REFUSED = {("sim-310p", "gemma3"), ("sim-310p", "deepseek-v3.2")}
 # Each family once, and each of a chip's operators once.
 IN_CI = {

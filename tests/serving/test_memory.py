@@ -46,12 +46,18 @@ def test_the_largest_step_stays_within_utilization_and_leaves_the_reserve(driver
         ({"gpu_memory_utilization": 0.05}, "No memory is left for the KV cache"),
         ({"kv_cache_memory_bytes": 2 * CARD}, "--kv-cache-memory-bytes asks for 8.00 GiB"),
         ({"num_gpu_blocks_override": 10**6}, "Lower or drop --num-gpu-blocks-override"),
+        (
+            {"kv_cache_memory_bytes": 2**20, "max_model_len": 4096},
+            "Lower --max-model-len.*maximum model length is 384",
+        ),
         ({"hf_overrides": {"vocab_size": 2**25}, "load_format": "dummy"}, "weights do not fit"),
     ],
 )
 def test_a_workers_refusal_reaches_the_caller(driver, checkpoint, options, expected):
     with pytest.raises(OverlayError, match=expected):
-        driver("sim-310p")(offline.start, str(checkpoint("qwen3")), max_model_len=64, **options)
+        driver("sim-310p")(
+            offline.start, str(checkpoint("qwen3")), **{"max_model_len": 64} | options
+        )
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim-310p"])

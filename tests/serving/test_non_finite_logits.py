@@ -38,12 +38,19 @@ def test_neighbours_and_successors_are_unharmed(driver, model, device):
         (sampled,) = call(offline.generate, [[POISON, 20]], 4, temperature=1, top_p=0.5, top_k=9)
         (scored,) = call(offline.generate, [[20, POISON, 21]], 1, prompt_logprobs=1)
         successors = call(offline.generate, [shared, *random_prompts([3, 21], seed=1)], 6)
+        call(offline.generate, [[*shared, POISON], [*shared, POISON, 20], other], 6)
+        assert call(offline.in_worker, _count_non_finite_in_cache) == 0
 
     for answer in failed, sampled, scored:
         assert (answer.finish_reason, answer.tokens) == ("error", [])
     assert [answer.finish_reason for answer in (neighbour, *successors)] == ["length"] * 4
     assert successors[0].cached_tokens == 0
     assert_agrees(model, [neighbour, *successors], exact=False)
+
+
+def _count_non_finite_in_cache(worker):
+    tensors = (tensor.cpu() for cache in worker.model_runner.kv_caches for tensor in cache)
+    return sum(int((~tensor.isfinite()).sum()) for tensor in tensors)
 
 
 def test_the_client_is_told_of_float16_overflow(model, tmp_path):

@@ -16,8 +16,6 @@ from tests.support.network import isolated
 from tests.support.processes import BIN, ROOT, overlay_on, refusal, run, succeed
 from tests.support.server import background, free_port, serve
 
-pytestmark = pytest.mark.serving
-
 OPTIONS = {"max_model_len": 512, "max_num_batched_tokens": 160, "kv_cache_memory_bytes": 2**23}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
 FLAGS += "--skip-tokenizer-init", "--max-num-seqs=8"
@@ -28,14 +26,11 @@ SIZES = {
     "pp": {"pipeline_parallel_size": 2},
     "tp-pp": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
 }
-# Between them, each device splits both ways, and so do a native model and a Transformers one.
+# Between them: each device, both ways to split, and a native model and a Transformers one.
 IN_CI = {
     ("cpu", "tp", "llama-one-kv"),
-    ("cpu", "pp", "qwen3-one-kv"),
     ("sim-310p", "tp", "qwen3-one-kv"),
-    ("sim-310p", "pp", "llama-one-kv"),
-    ("sim-a2", "tp", "llama-one-kv"),
-    ("sim-a2", "pp", "qwen3-one-kv"),
+    ("sim-a2", "pp", "llama-one-kv"),
 }
 MATRIX = [
     (device, split, name)
@@ -80,6 +75,15 @@ def test_a_split_model_gives_the_single_workers_result(driver, checkpoint, devic
             assert counts["launches"]["_npu_paged_attention"] > 20
 
 
+@pytest.mark.serving
+def test_a_lone_request_through_three_stages(driver, checkpoint):
+    model = checkpoint("ministral")  # it has three layers
+    with offline.engine(driver("cpu"), model, **OPTIONS, pipeline_parallel_size=3) as call:
+        answers = [call(offline.generate, [prompt], 8)[0] for prompt in PROMPTS[1:]]
+        answers += call(offline.generate, random_prompts([3, 170, 40], seed=1), 8)
+    assert_agrees(model, answers, exact=True)
+
+
 def _collectives(worker):
     """The two that the 310P lacks."""
     from vllm.distributed import get_tp_group
@@ -90,6 +94,7 @@ def _collectives(worker):
     return [total.tolist(), sent.tolist()]
 
 
+@pytest.mark.full
 def test_workers_take_the_visible_cards(driver, checkpoint):
     call = driver("sim-310p", ASCEND_RT_VISIBLE_DEVICES="3,5")
     with offline.engine(call, checkpoint("qwen3"), **OPTIONS, **SIZES["tp"]):

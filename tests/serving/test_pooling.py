@@ -15,8 +15,6 @@ from tests.support.pooling import MINILM, MS_MARCO, POOLING, reference, save_poo
 from tests.support.processes import overlay_on
 from tests.support.server import serve
 
-pytestmark = pytest.mark.serving
-
 IN_CI = {("sim-a2", "xlm-roberta-rerank"), ("cpu", "qwen3-embed")}
 SERVED = [(device, name) for name in POOLING for device in DEVICES]
 TEXTS = [

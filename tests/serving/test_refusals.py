@@ -94,6 +94,11 @@ def test_data_parallel_experts(driver, checkpoint):
         driver("sim-a2")(_configure, str(checkpoint("qwen3-moe")), data_parallel_size=2)
 
 
+def test_mla_through_the_transformers_backend(driver, checkpoint):
+    with pytest.raises(OverlayError, match="--model-impl transformers cannot serve MLA"):
+        driver("sim-a2")(_configure, str(checkpoint("deepseek-v3")), model_impl="transformers")
+
+
 def _configure(model, **options):
     from vllm import EngineArgs
 

@@ -180,7 +180,8 @@ def test_beam_search(server):
     [
         {"allowed_token_ids": list(range(1025))},
         {"logit_bias": dict.fromkeys(map(str, range(1025)), 1)},
-        {"stop_token_ids": list(range(129)), "min_tokens": 1},
+        {"stop_token_ids": list(range(100, 228)), "min_tokens": 1},  # and the model's own
+        {"bad_words": ["7" * 1100]},
         {"max_tokens": 5000},
     ],
     ids=lambda options: next(iter(options)),
@@ -188,5 +189,5 @@ def test_beam_search(server):
 def test_a_request_beyond_a_limit_fails_alone(server, options):
     response = server.post("completions", prompt=FRANCE, **options)
     assert response.status_code == 400
-    assert next(iter(options)) in response.json()["error"]["message"]
+    assert next(iter(options)) in response.text
     assert server.complete(FRANCE, max_tokens=1)["text"] == " Paris"

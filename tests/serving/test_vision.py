@@ -7,9 +7,7 @@ import pytest
 from tests.serving.scenarios import CHUNK, DEVICES, case
 from tests.support import offline
 from tests.support.agreement import assert_matches
-from tests.support.vision import VISION, picture, prompt, reference_logprobs
-
-pytestmark = pytest.mark.serving
+from tests.support.vision import VISION, picture, prompt, reference_logprobs, with_embeddings
 
 IN_CI = {("sim-310p", "qwen3-vl")}
 SERVED = [(device, name) for name in VISION for device in DEVICES]
@@ -87,3 +85,21 @@ def test_the_encoder_runs_on_the_chips_operator(llm):
 def _encoder_layers(worker):
     names = (type(layer).__name__ for layer in worker.get_model().modules())
     return [name for name in names if name.endswith("EncoderAttention")]
+
+
+@pytest.mark.full
+def test_an_encoder_on_each_rank_and_a_clients_own_embeddings(driver, checkpoint):
+    model, asked = checkpoint("qwen2.5-vl"), prompt(4, picture(120, 90, 7), 6, seed=99)
+    options = {
+        "skip_tokenizer_init": False,
+        "max_model_len": 512,
+        "kv_cache_memory_bytes": 2**23,
+        "limit_mm_per_prompt": {"image": 1, "video": 0},
+        "tensor_parallel_size": 2,
+        "mm_encoder_tp_mode": "data",
+        "enable_mm_embeds": True,
+    }
+    with offline.engine(driver("sim-a2"), model, **options) as call:
+        for request in asked, with_embeddings(model, asked):
+            (answer,) = call(offline.generate, [request], 4)
+            assert_matches(answer, reference_logprobs(model, asked, answer), exact=False)

@@ -26,6 +26,10 @@ if __name__ == "__main__":
         subprocess.run(
             [BIN / "ray", "start", *cluster, *quiet, '--resources={"NPU": 2}'], check=True
         )
-        with serve(model, *flags, env=overlay_on(device), folder=Path(answers).parent) as server:
+        # Ray hands out the cards, so the driver's own choice must not reach the workers.
+        cards = {} if any("-dp" in flag for flag in flags) else {"ASCEND_RT_VISIBLE_DEVICES": "2,3"}
+        with serve(
+            model, *flags, env=overlay_on(device, **cards), folder=Path(answers).parent
+        ) as server:
             found = [server.answer(prompt, 6) for prompt in random_prompts([5, 140], seed=0)]
             Path(answers).write_text(json.dumps(found))

@@ -100,3 +100,13 @@ def reference_logprobs(folder, request, answer):
     is_image = (tokens == _TOKEN_IDS["image_token_id"]).int()
     logits = model(input_ids=tokens, mm_token_type_ids=is_image, use_cache=False, **pictures).logits
     return logits[0, -len(answer.tokens) :].log_softmax(-1)
+
+
+@torch.inference_mode()
+def with_embeddings(folder, request):
+    """The same Qwen2.5-VL request from a client that has run the encoder itself."""
+    model, processor = _reference(str(folder))
+    inputs = processor.image_processor(request["multi_modal_data"]["image"], return_tensors="pt")
+    rows = torch.cat(model.model.get_image_features(**inputs).pooler_output)
+    image = {"image_embeds": rows, "image_grid_thw": inputs["image_grid_thw"]}
+    return request | {"multi_modal_data": {"image": image}}

@@ -64,6 +64,8 @@ class AttentionTrials(Samples):
         return [
             *self.attention(kernel, [1, 1, 1], [2, 9, far], window=3),
             *self.attention(kernel, [1, 20, 9], [far, 20, far], window=3),
+            # Its last rows see nothing of whole blocks, which a running softmax can turn to NaN.
+            *self.attention(kernel, [far], [far + 5], window=3),
             *self.attention(kernel, [1, 9], [5, wide + wide // 2 + 9], window=wide),
         ]
 
