@@ -13,17 +13,17 @@ BIN := .venvs/vllm-$(VLLM)/bin
 # Much of a test is one core importing vLLM. A file stays in one process, to share its engines.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: serve test test-serving test-full lint bench generate constraints env model
+.PHONY: serve test test-serving test-full lint bench generate constraints env model modelslim
 
 serve: env
 	ASCEND_OVERLAY=1 ASCEND_OVERLAY_DEVICE=$(DEVICE) VLLM_NO_USAGE_STATS=1 \
 		$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-test: model
+test: model modelslim
 	$(PYTEST) $(ARGS)
 
 # The tests that lean most on the vLLM release.
-test-serving: model
+test-serving: model modelslim
 	$(PYTEST) -m "serving and not full" $(ARGS)
 
 test-full:
@@ -35,7 +35,7 @@ lint: env
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: model
+bench: model modelslim
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.decode $(ARGS)
 
@@ -53,6 +53,14 @@ env: .venvs/vllm-$(VLLM)/ready
 model: env
 	for name in $(TEST_MODEL) $(POOLING_MODELS); do $(BIN)/hf download $$name --quiet \
 		--include '*.json' --include model.safetensors --include '*.txt' || exit; done
+
+# Huawei's quantizer makes the tests' exports. It runs on the environment's torch.
+modelslim: .venvs/modelslim/ready
+
+.venvs/modelslim/ready: constraints/modelslim.txt | env
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
+		--target $(@D) --requirement $<
+	touch $@
 
 $(UV):
 	PYTHON=$(PYTHON) scripts/install-system-packages

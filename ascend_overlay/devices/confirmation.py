@@ -7,7 +7,7 @@ import torch
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Candidate, Kernels
-from ascend_overlay.devices.shapes import ModelShape
+from ascend_overlay.devices.shapes import ModelShape, Scheme
 from ascend_overlay.devices.trials import Outcome, Trials
 from ascend_overlay.errors import OverlayError
 
@@ -43,7 +43,9 @@ def confirm_kernels(device: Device, shape: ModelShape) -> Confirmed:
 
 
 def tolerance(shape: ModelShape, role: str) -> float:
-    """A recurrent state may be kept in a coarser type than the model's."""
+    """A recurrent state may be coarser than the model's type, and a tie may round either way."""
+    if role in (Scheme.STATIC, Scheme.DYNAMIC, Scheme.INT4, Scheme.DYNAMIC_EXPERTS):
+        return max(TOLERANCE[shape.dtype], TOLERANCE[torch.float16])
     if shape.recurrent and role.startswith("scan_"):
         return max(TOLERANCE[shape.dtype], TOLERANCE[shape.recurrent.state_dtype])
     return TOLERANCE[shape.dtype]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.kernels import BlockKernel, Candidate, Kernels
+from ascend_overlay.devices.kernels import BlockKernel, Candidate, Kernels, Matrix
 from ascend_overlay.devices.plain_blocks import PLAIN_BLOCKS
 from ascend_overlay.devices.shapes import ModelShape, Page
 
@@ -31,6 +31,8 @@ class Device(ABC):
     workspace_share: float  # of total memory, kept free for what profiling cannot see
     default_cache_limit: int | None  # in bytes, when no memory flag is given
     has_latent_cache = True  # else MLA models keep full K and V
+    has_int8_cache = True
+    decodes_compressed_weights = False
 
     # For several workers.
     collective_backend: str
@@ -76,6 +78,10 @@ class Device(ABC):
     @abstractmethod
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         """One layer's K or V, with blocks along the first dimension."""
+
+    def compressed_linear(self, matrix: Matrix, index: Tensor) -> Callable[[Tensor], Tensor]:
+        """From host tensors. No trial confirms it, as nothing but the card can decode them."""
+        raise NotImplementedError
 
     # These two assume that the second dimension of `blocks` is the slot within a block.
 

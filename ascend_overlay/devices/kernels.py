@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, StateBatch
@@ -11,6 +12,27 @@ Pair = tuple[Tensor, Tensor]
 
 MAX_PREFILL_LEN = 2048  # bounds the square mask that a prefill kernel may need
 MAX_REQUESTS = 2000  # in one batch; the lowest of any attention operator's limits
+
+
+class Int8Range(NamedTuple):
+    """An int8 q stands for (q - offset) * scale. Both are float32, for each channel or for all."""
+
+    scale: Tensor
+    offset: Tensor
+
+
+class Matrix(NamedTuple):
+    """Quantized weights. The last three are for a fixed range of inputs."""
+
+    weight: Tensor  # int8 [outputs, inputs]
+    scale: Tensor  # float32 [outputs]: what one unit of a sum of products is worth
+    input_scale: Tensor | None = None
+    input_offset: Tensor | None = None
+    int_bias: Tensor | None = None  # int32, added to the sums
+
+    def to(self, device: torch.device) -> "Matrix":
+        weight, scale, *others = (x if x is None else x.to(device, copy=True) for x in self)
+        return Matrix(weight, scale, *others)  # type: ignore[arg-type]
 
 
 class AttentionInputs(NamedTuple):
@@ -22,10 +44,11 @@ class AttentionInputs(NamedTuple):
     out: Tensor
     cache: Sequence[Tensor]
     scale: float
+    ranges: Sequence[Int8Range] = ()  # of K and V, if the cache is int8
 
     def take(self, tokens: slice) -> "AttentionInputs":
         query, key, value, out = (tensor[tokens] for tensor in self[:4])
-        return AttentionInputs(query, key, value, out, self.cache, self.scale)
+        return AttentionInputs(query, key, value, out, self.cache, self.scale, self.ranges)
 
 
 class LatentInputs(NamedTuple):
@@ -36,6 +59,7 @@ class LatentInputs(NamedTuple):
     cache: Sequence[Tensor]  # the latents, and the rotated parts
     scale: float
     selected: Tensor | None = None  # the positions that each token sees, from `select_tokens`
+    latent_range: Int8Range | None = None  # if the latents are int8
 
 
 class ScanInputs(NamedTuple):
@@ -76,6 +100,12 @@ ScanKernel = Callable[[StateBatch], Scan]
 class LinearKernel(NamedTuple):
     prepare: Callable[[Tensor], Tensor]  # lays a weight out for `apply`, once
     apply: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (x, prepared weight, bias)
+
+
+class MatrixKernel(NamedTuple):
+    prepare: Callable[[Matrix], Matrix]
+    # (x [T, inputs], prepared), or for experts (prepared, sorted rows, where each one's rows end)
+    apply: Callable[..., Tensor]
 
 
 class ExpertKernel(NamedTuple):
@@ -122,6 +152,11 @@ class Kernels(NamedTuple):
     # (query, key, cos, sin), the last two [T, D]. Pairs the halves. May overwrite query and key.
     rotary: Callable[[Tensor, Tensor, Tensor, Tensor], Pair]
     experts: ExpertKernel = ExpertKernel(_unconfirmed, _unconfirmed)
+    static_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
+    dynamic_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
+    weight_only_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
+    int4_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
+    dynamic_experts: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
 
     blocks: BlockKernel = BlockKernel(_unconfirmed, _unconfirmed, _unconfirmed)
     # (key, value, cache, int32 slots on the device)
@@ -131,6 +166,7 @@ class Kernels(NamedTuple):
     prefill: AttentionKernel = _unconfirmed
     chunked_prefill: AttentionKernel = _unconfirmed  # any batch
     windowed: AttentionKernel = _unconfirmed  # any batch that has a window
+    int8_attention: AttentionKernel = _unconfirmed  # any batch, over an int8 cache
     bidirectional: AttentionKernel = _unconfirmed  # a packed batch, with no cache
 
     latent_decode: LatentKernel = _unconfirmed
@@ -138,6 +174,7 @@ class Kernels(NamedTuple):
     latent_prefill: LatentKernel = _unconfirmed  # any batch
     select_tokens: SelectKernel = _unconfirmed
     sparse_attention: LatentKernel = _unconfirmed  # any batch
+    int8_latent_attention: LatentKernel = _unconfirmed  # any batch, dense or sparse
 
     convolve: ConvolutionKernel = _unconfirmed
     scan_decode: ScanKernel = _unconfirmed  # one token a request

@@ -9,6 +9,7 @@ from torch.nn import functional
 from ascend_overlay.devices.batch import Batch, PackedBatch
 from ascend_overlay.devices.grouping import Grouping
 from ascend_overlay.devices.kernels import Attend, AttentionInputs
+from ascend_overlay.devices.plain_quantized import from_int8
 
 # (query [B, H, Q, D], key and value [B, Hk, L, D], additive mask [B, 1, Q, L], scale)
 Softmax = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
@@ -43,10 +44,10 @@ class PlainAttention:
             by_head = -1, inputs.query.shape[2]
             for group in groups():
                 query = group.queries(inputs.query).transpose(1, 2)
-                key, value = (
-                    group.context(source).unflatten(2, by_head).transpose(1, 2)
-                    for source in sources
-                )
+                rows = [group.context(source) for source in sources]
+                for place, steps in enumerate(inputs.ranges):
+                    rows[place] = from_int8(rows[place], steps, query.dtype)
+                key, value = (x.unflatten(2, by_head).transpose(1, 2) for x in rows)
                 result = self.softmax(query, key, value, group.mask, inputs.scale)
                 group.store(inputs.out, result.transpose(1, 2))
 

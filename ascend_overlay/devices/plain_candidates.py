@@ -1,23 +1,30 @@
 """Which kernels a model needs, and plain torch as the last candidate for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_overlay.devices import plain, plain_experts, plain_recurrent
+from ascend_overlay.devices import plain, plain_experts, plain_quantized, plain_recurrent
 from ascend_overlay.devices.grouping import Grouping
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Candidate, ExpertKernel, LinearKernel
+from ascend_overlay.devices.kernels import Candidate, ExpertKernel, LinearKernel, MatrixKernel
 from ascend_overlay.devices.plain_attention import PlainAttention, Softmax
 from ascend_overlay.devices.plain_blocks import PLAIN_BLOCKS
 from ascend_overlay.devices.plain_latent import PlainLatentAttention, PlainSelection
-from ascend_overlay.devices.shapes import ModelShape
+from ascend_overlay.devices.shapes import ModelShape, Scheme
 
 NAME = "torch"
 _MAX_INDEXER_SCORES = 2**25  # over all heads
+_QUANTIZED: dict[Scheme, Callable[..., Tensor]] = {
+    Scheme.STATIC: plain_quantized.static,
+    Scheme.DYNAMIC: plain_quantized.dynamic,
+    Scheme.WEIGHT_ONLY: plain_quantized.weight_only,
+    Scheme.INT4: partial(plain_quantized.unpacking, plain_quantized.dynamic, Tensor.detach),
+    Scheme.DYNAMIC_EXPERTS: plain_quantized.dynamic_experts,
+}
 
 
 def ending_in_plain_torch(
@@ -48,8 +55,11 @@ def _layers(shape: ModelShape) -> dict[str, Any]:
         "rotary": plain.rotary,
     }
     if shape.experts:
-        apply = partial(plain_experts.sort_and_apply, plain_experts.matmul_in_turn, plain.swiglu)
+        apply = partial(plain_experts.through_experts, plain_experts.matmul_in_turn, plain.swiglu)
         kernels["experts"] = ExpertKernel(_as_it_is, apply)
+    for scheme, product in _QUANTIZED.items():
+        if scheme in shape.schemes:
+            kernels[str(scheme)] = MatrixKernel(_as_it_is, product)
     return kernels
 
 
@@ -66,6 +76,8 @@ def _attention(
     if shape.paged:
         kernels["write_cache"] = device.write_cache_plainly
         kernels |= dict.fromkeys(("decode", "prefill", "chunked_prefill"), attention)
+        if shape.int8_cache:
+            kernels["int8_attention"] = attention
     if shape.window:
         kernels["windowed"] = attention
     if shape.encoder:
@@ -73,6 +85,8 @@ def _attention(
         kernels["bidirectional"] = PlainAttention(grouping(row_size), softmax)
     if shape.latent:
         latent = PlainLatentAttention(grouping(sum(shape.latent), min(max_scores, 2**22)), softmax)
+        if shape.int8_cache:
+            kernels["int8_latent_attention"] = latent
         if indexer := shape.indexer:
             scoring = grouping(indexer.head_size, _MAX_INDEXER_SCORES // indexer.heads)
             kernels["select_tokens"] = PlainSelection(scoring, indexer.top_k)
@@ -83,5 +97,5 @@ def _attention(
     return kernels
 
 
-def _as_it_is(weight: Tensor) -> Tensor:
+def _as_it_is(weight: Any) -> Any:
     return weight

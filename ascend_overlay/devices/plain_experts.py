@@ -37,7 +37,7 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
     return shares if routing.scale == 1 else shares * routing.scale, experts.int()
 
 
-def sort_and_apply(
+def through_experts(
     matmul: GroupedMatmul,
     swiglu: Callable[[Tensor], Tensor],
     x: Tensor,
@@ -46,22 +46,42 @@ def sort_and_apply(
     shares: Tensor,
     experts: Tensor,
 ) -> Tensor:
+    def compute(rows: Tensor, ends: Tensor) -> Tensor:
+        return matmul(swiglu(matmul(rows, gate_up, ends)), down, ends)
+
+    return sort_and_apply(compute, len(down), x, shares, experts)
+
+
+def sort_and_apply(
+    compute: Callable[[Tensor, Tensor], Tensor],
+    count: int,
+    x: Tensor,
+    shares: Tensor,
+    experts: Tensor,
+) -> Tensor:
+    """`compute` gets the rows in their experts' order, and where each of `count` experts' end."""
     # As floats, which an NPU sorts on its fast cores.
     chosen, order = experts.flatten().float().sort()
-    ours = torch.arange(len(down), dtype=torch.float32, device=x.device)
+    ours = torch.arange(count, dtype=torch.float32, device=x.device)
     ends = (chosen <= ours[:, None]).sum(1, dtype=torch.int32).long()
     rows = x.index_select(0, order.int() // experts.shape[1])
-    rows = matmul(swiglu(matmul(rows, gate_up, ends)), down, ends)
+    rows = compute(rows, ends)
     by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, experts.shape)
     # The rows of other workers' experts were never written.
-    by_token.masked_fill_((experts == len(down))[..., None], 0)
+    by_token.masked_fill_((experts == count)[..., None], 0)
     return (by_token * shares[..., None]).sum(1).to(x.dtype)
 
 
 def matmul_in_turn(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """One product for each expert that has rows."""
-    out, stops = rows.new_empty((len(rows), weight.shape[1])), ends.tolist()
+    return in_turn(lambda n, part: functional.linear(part, weight[n]), weight.shape[1], rows, ends)
+
+
+def in_turn(
+    apply: Callable[[int, Tensor], Tensor], width: int, rows: Tensor, ends: Tensor
+) -> Tensor:
+    """One call for each expert that has rows."""
+    out, stops = rows.new_empty((len(rows), width)), ends.tolist()
     for expert, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
         if start < stop:
-            out[start:stop] = functional.linear(rows[start:stop], weight[expert])
+            out[start:stop] = apply(expert, rows[start:stop])
     return out

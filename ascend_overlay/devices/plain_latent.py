@@ -10,6 +10,7 @@ from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.grouping import Grouping
 from ascend_overlay.devices.kernels import AttendLatent, LatentInputs, Select
 from ascend_overlay.devices.plain_attention import Softmax
+from ascend_overlay.devices.plain_quantized import from_int8
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,10 @@ class PlainLatentAttention:
             queries = torch.cat((inputs.query, inputs.query_rope), -1)
             out = inputs.query.new_empty(inputs.query.shape)
             for group in groups():
-                key = torch.cat([group.context(blocks) for blocks in inputs.cache], -1)[:, None]
+                latent, rotated = map(group.context, inputs.cache)
+                if inputs.latent_range:
+                    latent = from_int8(latent, inputs.latent_range, rotated.dtype)
+                key = torch.cat((latent, rotated), -1)[:, None]
                 mask = group.mask
                 if inputs.selected is not None:
                     mask = _only(group.queries(inputs.selected), mask)

@@ -17,6 +17,7 @@ from ascend_overlay.devices.shapes import (
     LatentShape,
     ModelShape,
     RecurrentShape,
+    Scheme,
 )
 from ascend_overlay.devices.trials import Trials
 from ascend_overlay.errors import OverlayError
@@ -29,13 +30,13 @@ def _wanted_shapes(dtype: torch.dtype) -> list[ModelShape]:
     mamba = RecurrentShape(1, 48, 128, 64, 4, False, torch.float32)
     return [
         ModelShape(dtype, 576, 1536, 9, 3, 64, 128, window=512, encoder=EncoderShape(12, 32)),
-        ModelShape(dtype, 896, 4864, 14, 2, 64, 16, recurrent=mamba),
+        ModelShape(dtype, 896, 4864, 14, 2, 64, 16, recurrent=mamba, schemes=frozenset(Scheme)),
         ModelShape(dtype, 2560, 6912, 4, 4, 80, 128, encoder=EncoderShape(16, 80)),
         ModelShape(dtype, 4096, 12288, 32, 8, 128, 128, experts=ExpertShape(128, 8, 768)),
-        ModelShape(dtype, 1024, 1000, 4, 1, 128, 32, window=4096),
+        ModelShape(dtype, 1024, 1000, 4, 1, 128, 32, window=4096, int8_cache=True),
         ModelShape(dtype, 2304, 9216, 8, 4, 256, 64, recurrent=delta),
         replace(deepseek, experts=ExpertShape(16, 8, 2048, some_elsewhere=True)),
-        replace(deepseek, indexer=IndexerShape(64, 128, 2048)),
+        replace(deepseek, indexer=IndexerShape(64, 128, 2048), int8_cache=True),
     ]
 
 
@@ -43,6 +44,7 @@ def shapes_for(device: Device) -> Iterator[ModelShape]:
     """A block size that the device refuses gives way to its default."""
     for dtype in device.dtypes:
         for wanted in _wanted_shapes(dtype):
+            wanted = replace(wanted, int8_cache=wanted.int8_cache and device.has_int8_cache)
             usual = replace(wanted, block_size=device.default_block_size(wanted.head_size))
             yield from [shape for shape in (wanted, usual) if _accepts(device, shape)][:1]
 
@@ -74,6 +76,8 @@ class Case(NamedTuple):
 
 
 def _plain(value: Any) -> object:
+    if isinstance(value, frozenset):
+        return " ".join(sorted(value))
     if isinstance(value, tuple):
         return " ".join(str(_plain(part)) for part in value)
     return value if isinstance(value, int | float) else str(value).removeprefix("torch.")

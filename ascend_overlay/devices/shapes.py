@@ -1,9 +1,21 @@
 """The sizes that decide which kernels can serve a model, as one worker holds it."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 import torch
+
+
+class Scheme(StrEnum):
+    """How a matrix is quantized. Each value is the field of Kernels that serves it."""
+
+    FLOAT = "linear"
+    STATIC = "static_linear"  # int8, and inputs in a fixed range
+    DYNAMIC = "dynamic_linear"  # int8, and each token's inputs in a range of its own
+    WEIGHT_ONLY = "weight_only_linear"
+    INT4 = "int4_linear"  # as DYNAMIC, with two rows of weights in one of bytes
+    DYNAMIC_EXPERTS = "dynamic_experts"
 
 
 class Page(NamedTuple):
@@ -70,6 +82,8 @@ class ModelShape:
     latent: LatentShape | None = None
     indexer: IndexerShape | None = None
     recurrent: RecurrentShape | None = None
+    schemes: frozenset[Scheme] = frozenset()
+    int8_cache: bool = False
 
     @property
     def page(self) -> Page:

@@ -1,11 +1,12 @@
 """The attention backend that vLLM's layers call."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, CommonAttentionMetadata
 
-from ascend_overlay.devices.kernels import AttentionInputs
+from ascend_overlay.devices.kernels import AttentionInputs, Int8Range
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import EncoderShape
 from ascend_overlay.errors import OverlayError
@@ -73,12 +74,17 @@ class OverlayAttention(AttentionImpl):
             )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
+        self._ranges: Sequence[Int8Range] = ()
+
+    def keep_in_int8(self, layer: Any, ranges: Sequence[Int8Range]) -> None:
+        layer.kv_cache_torch_dtype, self._ranges = torch.int8, ranges
 
     def kernel_shapes(self) -> dict[str, Any]:
         if not self._is_causal:
             return {"encoder": EncoderShape(self.num_heads, self.head_size)}
         sizes = {name: getattr(self, name) for name in ("num_heads", "num_kv_heads", "head_size")}
-        return {"paged": True} | sizes | ({"window": self._window} if self._window else {})
+        kinds = {"paged": True, "window": self._window, "int8_cache": bool(self._ranges)}
+        return sizes | {kind: value for kind, value in kinds.items() if value}
 
     def forward(
         self,
@@ -94,7 +100,7 @@ class OverlayAttention(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM's profile run, before there is a cache
             return output.zero_()
-        inputs = AttentionInputs(query, key, value, output, kv_cache, self.scale)
+        inputs = AttentionInputs(query, key, value, output, kv_cache, self.scale, self._ranges)
         if self._is_causal:
             attn_metadata.run(inputs, self._window)
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from ascend_overlay.devices.batch import Batch, PackedBatch
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, MAX_REQUESTS, Attend, AttentionInputs
+from ascend_overlay.devices.plain_quantized import to_int8
 
 T = TypeVar("T")
 
@@ -54,18 +56,26 @@ class AttentionStep:
     """Built once a step from the host's numbers, then run by every layer of a cache group."""
 
     def __init__(self, device: Device, batch: Batch, slots: np.ndarray) -> None:
-        self._kernels, self._batch = device.kernels, batch
+        self._device, self._kernels, self._batch = device, device.kernels, batch
         self._slots = device.upload(slots, torch.int32)
-        # By window: without vLLM's hybrid manager, one group has layers with and without.
-        self._parts: dict[int | None, list[tuple[slice, Attend]]] = {}
+        # One group may have layers with and without a window, or an int8 cache.
+        self._parts: dict[tuple[int | None, bool], list[tuple[slice, Attend]]] = {}
 
     def run(self, inputs: AttentionInputs, window: int | None = None) -> None:
-        if window not in self._parts:
-            self._parts[window] = in_parts(replace(self._batch, window=window), self._prepare)
-        self._kernels.write_cache(inputs.key, inputs.value, inputs.cache, self._slots)
-        _attend(self._parts[window], inputs)
+        if (kind := (window, bool(inputs.ranges))) not in self._parts:
+            prepare = partial(self._prepare, kind[1])
+            self._parts[kind] = in_parts(replace(self._batch, window=window), prepare)
+        if inputs.ranges:
+            pairs = zip((inputs.key, inputs.value), inputs.ranges, strict=True)
+            key, value = (to_int8(rows.flatten(1), *steps) for rows, steps in pairs)
+            self._device.write_cache_plainly(key, value, inputs.cache, self._slots)
+        else:
+            self._kernels.write_cache(inputs.key, inputs.value, inputs.cache, self._slots)
+        _attend(self._parts[kind], inputs)
 
-    def _prepare(self, phase: Phase, part: Batch) -> Attend:
+    def _prepare(self, is_int8: bool, phase: Phase, part: Batch) -> Attend:
+        if is_int8:  # also for a fresh prompt, so that a prefix hit changes nothing
+            return self._kernels.int8_attention(part)
         if part.window and part.context_lens.max() > part.window:
             return self._kernels.windowed(part)
         kernel = {

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.config import get_current_vllm_config
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheTensor, MambaSpec, MLAAttentionSpec
@@ -100,4 +101,6 @@ def _layout(config: Any, name: str, spec: Any) -> Layout:
             f"Layer {name} keeps a packed or compressed KV cache, which is not supported yet. "
             "Serve another model."
         )
+    if isinstance(spec, MLAAttentionSpec) and spec.dtype == torch.int8:  # the latents alone
+        return layout[0], layout[1]._replace(dtype=config.model_config.dtype)
     return layout

@@ -12,6 +12,7 @@ from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner import support
 from ascend_overlay.runner.log import logger
+from ascend_overlay.runner.modelslim_support import use_modelslim_loader
 from ascend_overlay.runner.placement import prepare_ray
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ def configure(config: "VllmConfig", device: Device) -> None:
     if config.model_config is None:  # vLLM builds such a configuration for its defaults
         return
     support.check_configuration(config, device)
+    if config.model_config.quantization:
+        use_modelslim_loader(config, device)
     if config.parallel_config.use_ray:
         prepare_ray(config.parallel_config)
     _choose_block_sizes(config, device)

@@ -1,5 +1,6 @@
 """DeepSeek's MLA layer on the device's kernels. vLLM's own inner layer only holds the cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.v1.attention.backend import AttentionImplBase, CommonAttentionMetadata
 
+from ascend_overlay.devices.kernels import Int8Range
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import IndexerShape, LatentShape
 from ascend_overlay.runner.backend import OverlayBackend, StepBuilder, current_step
@@ -50,13 +52,20 @@ class LatentBackend(OverlayBackend):
 class DeviceLatentAttention(MultiHeadLatentAttentionWrapper):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.rotations: Sequence[Tensor] = ()  # of the indexer's query and key
+        self._latent_range: Int8Range | None = None
         if self.indexer is not None:
             from ascend_overlay.runner.indexer_cache import give_float_cache
 
             give_float_cache(self.indexer)
 
+    def keep_in_int8(self, layer: Any, ranges: Sequence[Int8Range]) -> None:
+        self.mla_attn.kv_cache_dtype, (self._latent_range,) = "int8", ranges
+
     def kernel_shapes(self) -> dict[str, Any]:
         shapes: dict[str, Any] = {"latent": LatentShape(self.kv_lora_rank, self.qk_rope_head_dim)}
+        if self._latent_range:
+            shapes["int8_cache"] = True
         if indexer := self.indexer:
             shapes["indexer"] = IndexerShape(indexer.n_head, indexer.head_dim, indexer.topk_tokens)
         return shapes
@@ -89,7 +98,9 @@ class DeviceLatentAttention(MultiHeadLatentAttentionWrapper):
             )
             out = step.attend(
                 LatentTokens(query, query_rope, latent, key_rope, selected),
-                LatentLayer(inner.W_UK_T, inner.W_UV, inner.kv_cache, inner.scale),
+                LatentLayer(
+                    inner.W_UK_T, inner.W_UV, inner.kv_cache, inner.scale, self._latent_range
+                ),
             )
         return self.o_proj(out.flatten(1))[0]
 
@@ -107,5 +118,7 @@ class DeviceLatentAttention(MultiHeadLatentAttentionWrapper):
             torch.cat((first, whole[..., size:]), -1)
             for first, whole in zip(turned, (query, key), strict=True)
         )
+        if self.rotations:
+            query, key = query @ self.rotations[0], key @ self.rotations[1]
         cache = indexer.k_cache
         return current_step(cache.prefix).select(query, weights, key[:, 0], cache.kv_cache[0])

@@ -15,9 +15,11 @@ from ascend_overlay.devices.kernels import (
     Attend,
     AttendLatent,
     AttentionInputs,
+    Int8Range,
     LatentInputs,
     Select,
 )
+from ascend_overlay.devices.plain_quantized import to_int8
 from ascend_overlay.runner.attention_step import Phase, in_parts
 
 
@@ -39,6 +41,7 @@ class LatentLayer(NamedTuple):
     value_up: Tensor  # [H, rank, value size]
     cache: Sequence[Tensor]
     scale: float
+    latent_range: Int8Range | None = None
 
 
 _Part = Callable[[LatentTokens, LatentLayer], Tensor]
@@ -52,9 +55,12 @@ class LatentStep:
         self._slots = device.upload(slots, torch.int64)
 
     def attend(self, tokens: LatentTokens, layer: LatentLayer) -> Tensor:
-        for blocks, rows in zip(layer.cache, (tokens.latent, tokens.key_rope), strict=True):
+        if layer.latent_range:
+            latent, parts = to_int8(tokens.latent, *layer.latent_range), self._int8
+        else:
+            latent, parts = tokens.latent, self._dense if tokens.selected is None else self._sparse
+        for blocks, rows in zip(layer.cache, (latent, tokens.key_rope), strict=True):
             self._device.write_slots(blocks, self._slots, rows.flatten(1))
-        parts = self._dense if tokens.selected is None else self._sparse
         return _joined([attend(tokens.take(rows), layer) for rows, attend in parts])
 
     def select(self, query: Tensor, weights: Tensor, key: Tensor, keys: Tensor) -> Tensor:
@@ -80,6 +86,11 @@ class LatentStep:
         return in_parts(self._batch, lambda _, part: partial(_absorbed, kernel(part)))
 
     @cached_property
+    def _int8(self) -> list[tuple[slice, _Part]]:
+        kernel = self._device.kernels.int8_latent_attention
+        return in_parts(self._batch, lambda _, part: partial(_absorbed, kernel(part)))
+
+    @cached_property
     def _selectors(self) -> list[tuple[slice, Select]]:
         return in_parts(self._batch, lambda _, part: self._device.kernels.select_tokens(part))
 
@@ -88,7 +99,9 @@ def _absorbed(attend: AttendLatent, tokens: LatentTokens, layer: LatentLayer) ->
     """The query goes down to the latents, so the context is never expanded."""
     query = _by_head(tokens.query, layer.key_up)
     mixed = attend(
-        LatentInputs(query, tokens.query_rope, layer.cache, layer.scale, tokens.selected)
+        LatentInputs(
+            query, tokens.query_rope, layer.cache, layer.scale, tokens.selected, layer.latent_range
+        )
     )
     return _by_head(mixed, layer.value_up)
 

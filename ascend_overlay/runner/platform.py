@@ -100,7 +100,7 @@ class OverlayPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        support.refuse_quantization(quant)
+        support.check_quantization(quant)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

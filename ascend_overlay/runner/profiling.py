@@ -9,7 +9,7 @@ from vllm.v1.worker.cpu.logprob import CHUNK_SIZE
 
 from ascend_overlay.devices.batch import Batch, StateBatch
 from ascend_overlay.devices.interface import Device, Memory
-from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, ScanInputs
+from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, Int8Range, ScanInputs
 from ascend_overlay.devices.shapes import ModelShape
 from ascend_overlay.kv_cache.layer_cache import allocate_layer
 from ascend_overlay.runner.attention_step import AttentionStep
@@ -61,6 +61,7 @@ class _EmptyLayers:
 
     def __init__(self, device: Device, shape: ModelShape) -> None:
         self._device, self._shape = device, shape
+        self._range = Int8Range(*self.zeros(2, 1, dtype=torch.float32) + 1)
 
     def zeros(self, *size: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.zeros(size, dtype=dtype or self._shape.dtype, device=self._device.torch_device)
@@ -81,6 +82,13 @@ class _EmptyLayers:
         step = AttentionStep(self._device, batch, _slots(batch))
         for window in {None, shape.window}:
             step.run(AttentionInputs(query, key, key, torch.empty_like(query), cache, 1.0), window)
+        if shape.int8_cache:
+            cache = allocate_layer(self._device, (shape.page._replace(dtype=torch.int8),) * 2, 1)
+            step.run(
+                AttentionInputs(
+                    query, key, key, torch.empty_like(query), cache, 1.0, [self._range] * 2
+                )
+            )
 
     def _latent(self, batch: Batch) -> None:
         shape, tokens = self._shape, batch.num_tokens
@@ -92,11 +100,13 @@ class _EmptyLayers:
             (keys,) = allocate_layer(self._device, (shape.shared_page(size),), 1)
             query, weights = self.zeros(tokens, count, size), self.zeros(tokens, count)
             selected = step.select(query, weights, self.zeros(tokens, size), keys)
-        cache = allocate_layer(self._device, tuple(map(shape.shared_page, shape.latent)), 1)
+        steps = self._range if shape.int8_cache else None
+        latents = shape.shared_page(rank)._replace(dtype=torch.int8 if steps else shape.dtype)
+        cache = allocate_layer(self._device, (latents, shape.shared_page(rope)), 1)
         query, query_rope = self.zeros(tokens, heads, shape.head_size).tensor_split([-rope], -1)
         up = self.zeros(heads, shape.head_size - rope, rank)
         latent, key_rope = self.zeros(tokens, rank), self.zeros(tokens, 1, rope)
-        layer = LatentLayer(up, up.mT, cache, 1.0)
+        layer = LatentLayer(up, up.mT, cache, 1.0, steps)
         step.attend(LatentTokens(query, query_rope, latent, key_rope, selected), layer)
 
     def _recurrent(self, batch: Batch) -> None:

@@ -1,13 +1,13 @@
 """Refuses, by name, the models and flags that the overlay cannot serve correctly yet."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.families import SUPPORTED
+from ascend_overlay.weights.description import METHOD
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -32,7 +32,6 @@ _SWITCHES = (
     "kv_transfer_config",
     "logits_processors",
     "offload_group_size",
-    "quantization",
     "quantization_config",
     "spec_method",
     "spec_model",
@@ -49,6 +48,7 @@ _SIZES = (
 _CHOICES = {
     "distributed_executor_backend": (None, "uni", "mp", "ray"),
     "kv_cache_dtype": ("auto",),
+    "quantization": (None, METHOD),
     "runner": ("auto", "generate", "pooling"),
 }
 
@@ -73,9 +73,7 @@ def check_model(name: str, hf_config: Any, device: Device) -> None:
             "supported yet. Serve another model."
         )
     if quantization := getattr(hf_config, "quantization_config", None):
-        refuse_quantization(quantization.get("quant_method", "of an unnamed method"))
-    if (Path(name) / "quant_model_description.json").is_file():
-        refuse_quantization("ModelSlim")
+        check_quantization(quantization.get("quant_method", "of an unnamed method"))
 
 
 def check_dtype(dtype: torch.dtype, device: Device) -> None:
@@ -87,10 +85,12 @@ def check_dtype(dtype: torch.dtype, device: Device) -> None:
         )
 
 
-def refuse_quantization(method: str) -> NoReturn:
-    raise OverlayError(
-        f"Quantization ({method}) is not supported yet. Serve an unquantized checkpoint."
-    )
+def check_quantization(method: str) -> None:
+    if method != METHOD:
+        raise OverlayError(
+            f"Quantization ({method}) is not supported. Serve an unquantized checkpoint, or one "
+            "that ModelSlim has quantized."
+        )
 
 
 def check_configuration(config: "VllmConfig", device: Device) -> None:

@@ -20,9 +20,11 @@ def survey(model: nn.Module, sizes: ModelShape) -> ModelShape:
                 f"Layer {name} is a {type(layer).__name__}, which is not supported yet. "
                 "Serve another model."
             )
-        for part in layer, getattr(layer, "impl", None):
+        for part in layer, getattr(layer, "impl", None), getattr(layer, "quant_method", None):
             for kind, shape in getattr(part, "kernel_shapes", dict)().items():
-                if found.setdefault(kind, shape) != shape:
+                if isinstance(shape, frozenset):
+                    found[kind] = found.get(kind, shape) | shape
+                elif found.setdefault(kind, shape) != shape:
                     raise OverlayError(
                         f"Layer {name} has {kind} {shape} and an earlier one {found[kind]}. Layers "
                         "of one kind in several sizes are not supported yet. Serve another model."

@@ -10,8 +10,11 @@ _EVERY_CHIP = (
     "npu_grouped_matmul",
     "npu_moe_init_routing_v2",
     "npu_moe_token_unpermute",
+    "npu_quant_matmul",
+    "npu_quantize",
     "npu_rms_norm",
     "npu_swiglu",
+    "npu_weight_quant_batchmatmul",
 )
 
 
@@ -54,6 +57,8 @@ CHIPS = {
             "_npu_flash_attention_v3",
             "_npu_paged_attention_splitfuse",
             "_npu_paged_attention_splitfuse_v2",
+            "npu_matmul_compress_dequant",
+            "npu_quant_grouped_matmul_dequant",
         ),
         max_block_elements=16384,
         min_norm_bytes=32,
@@ -70,6 +75,7 @@ CHIPS = {
         limited_experts=False,
         operators=(
             *_EVERY_CHIP,
+            "npu_dynamic_quant",
             "npu_fused_infer_attention_score",
             "npu_lightning_indexer",
             "npu_recurrent_gated_delta_rule",

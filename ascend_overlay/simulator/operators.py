@@ -19,6 +19,7 @@ from ascend_overlay.simulator.kernels import (
     latent_attention,
     layers,
     paged_attention,
+    quantized,
 )
 from ascend_overlay.simulator.refusals import Refusal, named, require
 from ascend_overlay.simulator.settings import MISSING_OPS
@@ -45,6 +46,12 @@ _KERNELS: tuple[Function, ...] = (
     paged_attention._npu_paged_attention,
     paged_attention._npu_paged_attention_splitfuse,
     paged_attention._npu_paged_attention_splitfuse_v2,
+    quantized.npu_dynamic_quant,
+    quantized.npu_matmul_compress_dequant,
+    quantized.npu_quant_grouped_matmul_dequant,
+    quantized.npu_quant_matmul,
+    quantized.npu_quantize,
+    quantized.npu_weight_quant_batchmatmul,
 )
 # A wrong kernel misreads the first of these that it takes.
 _MISREAD = ("sin", "query", "value", "input", "x1", "x", "permuted_tokens")

@@ -15,6 +15,7 @@ from tests.support.real_torch_npu import stand_in_cann
 
 REPORT = "ascend-overlay-selftest.json"
 MLA = {"latent_decode", "latent_prefill", "expanded_prefill", "select_tokens", "sparse_attention"}
+INT8_CACHE = {"int8_attention", "int8_latent_attention"}
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_every_kernel_agrees(selftest, device, chip, dtypes, kernel):
     assert (kernel, "agrees") in _outcomes(report)
     roles = set(Kernels._fields)
     assert {row["role"] for row in rows} == roles - (
-        MLA if report["device"] == "sim-310p" else set()
+        MLA | INT8_CACHE if report["device"] == "sim-310p" else set()
     )
     assert {row["shape"]["dtype"] for row in rows} == dtypes
     assert {row["shape"]["head_size"] for row in rows} >= {64, 80, 128, 256}

@@ -8,6 +8,7 @@ import torch
 from ascend_overlay.errors import OverlayError
 from tests.real_torch_npu.hosts import NEW_TOKENS, PROMPTS
 from tests.support import offline
+from tests.support.exports import build_compressed
 
 # Head sizes 128 and 64. At 64 an A2 has one more candidate.
 MODELS = {"310p": "qwen3", "a2": "qwen3-yarn"}
@@ -43,6 +44,15 @@ def test_other_families_serve_with_no_error_and_no_cpu_fallback(with_card, check
     host.take_log()
     options = {"additional_config": {"choice": 0}, "kv_cache_memory_bytes": 2**25}
     with host.engine(checkpoint(name), "Unconfirmed", **options):
+        answers = host.generate()
+    assert [len(answer.tokens) for answer in answers] == [NEW_TOKENS] * len(PROMPTS)
+    assert host.take_fallbacks() == []
+
+
+def test_compressed_weights_reach_their_operator(with_card, tmp_path):
+    host = with_card("310p")
+    host.take_log()
+    with host.engine(build_compressed(tmp_path), "Unconfirmed", additional_config={"choice": 0}):
         answers = host.generate()
     assert [len(answer.tokens) for answer in answers] == [NEW_TOKENS] * len(PROMPTS)
     assert host.take_fallbacks() == []

@@ -3,6 +3,7 @@ from functools import cache
 
 import pytest
 
+from tests.support.exports import BY_THE_TOOL, build_from_the_format, export_by_the_tool
 from tests.support.models import SMOLLM2, tiny_model
 from tests.support.pooling import POOLING, save_pooling_model
 from tests.support.processes import child, overlay_on
@@ -25,6 +26,20 @@ def checkpoint(tmp_path_factory):
         return folder
 
     return save
+
+
+@pytest.fixture(scope="package")
+def export(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+
+    def make(name):
+        if not (folder / name).exists():
+            export_by_the_tool(folder) if name in BY_THE_TOOL else build_from_the_format(
+                name, folder
+            )
+        return folder / name
+
+    return make
 
 
 @pytest.fixture(scope="package")

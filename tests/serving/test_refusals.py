@@ -1,7 +1,5 @@
 """What cannot be served is refused at start-up, by name."""
 
-import json
-
 import pytest
 from transformers import AutoConfig
 
@@ -119,12 +117,6 @@ def _survey_short_convolution():
     layer = object.__new__(ShortConv)
     torch.nn.Module.__init__(layer)
     survey(torch.nn.Sequential(layer), None)
-
-
-def test_a_modelslim_export_is_not_read_as_floats(driver, tmp_path):
-    tiny_config("qwen3", architectures=QWEN3).save_pretrained(tmp_path)
-    (tmp_path / "quant_model_description.json").write_text(json.dumps({"lm_head.weight": "FLOAT"}))
-    _refused(driver, tmp_path, r"Quantization \(ModelSlim\)")
 
 
 def test_a_worker_with_other_patches_than_its_driver(driver, checkpoint):

@@ -39,12 +39,17 @@ _YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 1024,
 }
+_MILD = {"initializer_range": 0.05}
 TINY = {
     "llama": ("llama", {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
     "qwen2": ("qwen2", {"hidden_size": 256, "initializer_range": 0.1}),
     "qwen3": ("qwen3", {"head_dim": 128}),
     "llama-one-kv": ("llama", {"num_key_value_heads": 1}),
     "qwen3-one-kv": ("qwen3", {"head_dim": 128, "num_key_value_heads": 1}),
+    # For quantizing, where sharp attention would magnify each activation that rounds the other way.
+    "llama-mild": ("llama", _MILD | {"num_key_value_heads": 1, "tie_word_embeddings": True}),
+    "qwen2-mild": ("qwen2", _MILD | {"hidden_size": 256}),
+    "qwen3-mild": ("qwen3", _MILD | {"head_dim": 128}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": _YARN}),
     "head-256": ("qwen3", {"head_dim": 256, "num_key_value_heads": 1}),
     "head-80": ("qwen3", {"head_dim": 80, "num_key_value_heads": 4, "intermediate_size": 200}),

@@ -8,12 +8,12 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_overlay.devices.kernels import BlockKernel, Candidate, LinearKernel
-from ascend_overlay.devices.npu import nz_blocks
+from ascend_overlay.devices.kernels import BlockKernel, Candidate, LinearKernel, Matrix
+from ascend_overlay.devices.npu import nz_blocks, quantized
 from ascend_overlay.devices.npu.attention_310p import attention_candidates
 from ascend_overlay.devices.npu.experts import expert_candidates
 from ascend_overlay.devices.npu.layers import layer_candidates
-from ascend_overlay.devices.npu.runtime import NZ, TILE, Npu, to_nz
+from ascend_overlay.devices.npu.runtime import NZ, TILE, Npu, nz_matrix, to_nz
 from ascend_overlay.devices.plain_attention import matmul_softmax
 from ascend_overlay.devices.plain_candidates import ending_in_plain_torch
 from ascend_overlay.devices.shapes import ExpertShape, ModelShape, Page
@@ -28,10 +28,6 @@ _MAX_EXPERTS = 1024  # of the grouped matmul
 _NZ_BLOCKS = BlockKernel(nz_blocks.read, nz_blocks.write, nz_blocks.zero)
 
 
-def _nz_weight(weight: Tensor) -> Tensor:
-    return weight if 1 in weight.shape else to_nz(weight)  # NZ takes no side of 1
-
-
 def _takes_experts(layer: ExpertShape, hidden_size: int) -> bool:
     aligned = hidden_size % TILE == layer.width % TILE == 0
     return aligned and layer.experts <= _MAX_EXPERTS and not layer.some_elsewhere
@@ -41,7 +37,8 @@ class Ascend310P(Npu):
     name = "Ascend 310P"
     chip = "310p"
     dtypes = auto_dtypes = (torch.float16,)
-    has_latent_cache = has_all_collectives = has_expert_parallelism = False
+    has_latent_cache = has_int8_cache = has_all_collectives = has_expert_parallelism = False
+    decodes_compressed_weights = True
     blocks = _NZ_BLOCKS
 
     def default_block_size(self, head_size: int) -> int:
@@ -66,7 +63,8 @@ class Ascend310P(Npu):
 
     def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
         preferred = layer_candidates(shape) | attention_candidates(self, shape)
-        preferred["linear"] = [Candidate("nz_matmul", LinearKernel(_nz_weight, functional.linear))]
+        preferred["linear"] = [Candidate("nz_matmul", LinearKernel(nz_matrix, functional.linear))]
+        preferred |= quantized.candidates_310p()
         preferred["blocks"] = [Candidate("copy_memory_", _NZ_BLOCKS)]
         if shape.experts and _takes_experts(shape.experts, shape.hidden_size):
             preferred["experts"] = expert_candidates(shape.experts, to_nz, cumulative=True)
@@ -80,6 +78,9 @@ class Ascend310P(Npu):
         return torch_npu.empty_with_format(
             size=size, dtype=page.dtype, device=self.torch_device, acl_format=NZ
         ).zero_()
+
+    def compressed_linear(self, matrix: Matrix, index: Tensor) -> Callable[[Tensor], Tensor]:
+        return quantized.compressed_linear(matrix, index, self.torch_device)
 
     def slot_reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
         ids, index = self._among_own_blocks(slots, block_size)

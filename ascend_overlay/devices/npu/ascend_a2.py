@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.kernels import Candidate
+from ascend_overlay.devices.npu import quantized
 from ascend_overlay.devices.npu.attention_a2 import attention_candidates
 from ascend_overlay.devices.npu.experts import expert_candidates
 from ascend_overlay.devices.npu.latent_a2 import latent_candidates
@@ -33,6 +34,7 @@ class AscendA2(Npu):
     def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
         preferred = layer_candidates(shape) | attention_candidates(self, shape)
         preferred |= latent_candidates(self, shape) | recurrent_candidates(self, shape)
+        preferred |= quantized.candidates_a2(shape.dtype)
         if shape.experts:
             preferred["experts"] = expert_candidates(shape.experts, Tensor.detach, cumulative=False)
         return ending_in_plain_torch(preferred, self, shape, matmul_softmax, 2**21)

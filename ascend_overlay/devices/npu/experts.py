@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch_npu
@@ -10,7 +11,7 @@ from torch import Tensor
 from ascend_overlay.devices.kernels import Candidate, ExpertKernel
 from ascend_overlay.devices.npu.layers import swiglu
 from ascend_overlay.devices.plain import swiglu as plain_swiglu
-from ascend_overlay.devices.plain_experts import sort_and_apply
+from ascend_overlay.devices.plain_experts import through_experts
 from ascend_overlay.devices.shapes import ExpertShape
 
 _CUMULATIVE, _COUNTS = 0, 1  # for group_list_type and expert_tokens_num_type alike
@@ -26,15 +27,15 @@ def expert_candidates(
         return lay_out(weight.mT.contiguous())
 
     routed = partial(_route_and_apply, _CUMULATIVE if cumulative else _COUNTS, shape.some_elsewhere)
-    by_sorting = partial(sort_and_apply, _grouped_matmul, plain_swiglu)
+    by_sorting = partial(through_experts, grouped_matmul, plain_swiglu)
     return [
         Candidate("npu_grouped_matmul", ExpertKernel(prepare, routed)),
         Candidate("npu_grouped_matmul (sorted by torch)", ExpertKernel(prepare, by_sorting)),
     ]
 
 
-def _grouped_matmul(
-    rows: Tensor, weight: Tensor, groups: Tensor, counting: int = _CUMULATIVE
+def grouped_matmul(
+    rows: Tensor, weight: Tensor, groups: Tensor, counting: int = _CUMULATIVE, **int8: Any
 ) -> Tensor:
     return torch_npu.npu_grouped_matmul(
         [rows],
@@ -43,6 +44,7 @@ def _grouped_matmul(
         split_item=_ONE_TENSOR,
         group_type=_SPLIT_BY_ROWS,
         group_list_type=counting,
+        **int8,
     )[0]
 
 
@@ -64,7 +66,7 @@ def _route_and_apply(
         expert_tokens_num_flag=True,
         active_expert_range=[0, len(down)],
     )
-    matmul = partial(_grouped_matmul, groups=groups.long(), counting=counting)
+    matmul = partial(grouped_matmul, groups=groups.long(), counting=counting)
     rows = matmul(swiglu(matmul(rows, gate_up)), down)
     if not some_elsewhere:
         return torch_npu.npu_moe_token_unpermute(rows, places, probs=shares.to(x.dtype))

@@ -20,6 +20,10 @@ def to_nz(tensor: torch.Tensor) -> torch.Tensor:
     return torch_npu.npu_format_cast(tensor, NZ)
 
 
+def nz_matrix(weight: torch.Tensor) -> torch.Tensor:
+    return weight if 1 in weight.shape else to_nz(weight)  # NZ takes no side of 1
+
+
 class Npu(Device):
     torch_type = "npu"
     dispatch_key = "PrivateUse1"

@@ -69,6 +69,9 @@ class AttentionTrials(Samples):
             *self.attention(kernel, [1, 9], [5, wide + wide // 2 + 9], window=wide),
         ]
 
+    def int8_attention(self, kernel: AttentionKernel) -> Outcome:
+        return self.attention(kernel, [1, 9], [5, self._shape.block_size + 30], int8=True)
+
     def bidirectional(self, kernel: AttentionKernel) -> Outcome:
         assert self._shape.encoder
         return self.packed(kernel, [1, *_FRESH], *self._shape.encoder, causal=False)
@@ -84,14 +87,19 @@ class AttentionTrials(Samples):
         query_lens: list[int],
         context_lens: list[int],
         window: int | None = None,
+        int8: bool = False,
     ) -> Outcome:
         """One pair for each request."""
         batch, num_blocks, slots, new = self._scatter(query_lens, context_lens)
         query, key, value = self._projections(len(slots))
-        cache = [self._cached(num_blocks, slots, rows) for rows in (key, value)]
+        if int8:
+            stored = [self._cached_in_int8(num_blocks, slots, rows) for rows in (key, value)]
+            cache, ranges = [blocks for blocks, _ in stored], [steps for _, steps in stored]
+        else:
+            cache, ranges = [self._cached(num_blocks, slots, rows) for rows in (key, value)], []
         new_query, new_key, new_value = (self._put(x[new]) for x in (query, key, value))
         out, scale = torch.zeros_like(new_query), 1.5 * self._shape.head_size**-0.5
-        inputs = AttentionInputs(new_query, new_key, new_value, out, cache, scale)
+        inputs = AttentionInputs(new_query, new_key, new_value, out, cache, scale, ranges)
         kernel(replace(batch, window=window))(inputs)
         requests = zip(
             query[new].split(query_lens),

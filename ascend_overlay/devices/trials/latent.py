@@ -21,6 +21,9 @@ class LatentTrials(Samples):
         top_k = self._shape.indexer.top_k
         return self.latent_attention(kernel, [1, 3, 9], [7, 3, 2 * top_k + 9], top_k)
 
+    def int8_latent_attention(self, kernel: LatentKernel) -> Outcome:
+        return self.latent_attention(kernel, [1, 9], [5, self._shape.block_size + 30], int8=True)
+
     def select_tokens(self, kernel: SelectKernel) -> Outcome:
         assert self._shape.indexer
         return self.selection(kernel, [1, 3, 9], [7, 3, 2 * self._shape.indexer.top_k + 9])
@@ -31,6 +34,7 @@ class LatentTrials(Samples):
         query_lens: list[int],
         context_lens: list[int],
         top_k: int | None = None,
+        int8: bool = False,
     ) -> Outcome:
         assert self._shape.latent
         sizes = list(self._shape.latent)
@@ -38,13 +42,16 @@ class LatentTrials(Samples):
         query = self._random(len(new), self._shape.num_heads, sum(sizes))
         key, scale = self._random(len(slots), 1, sum(sizes)), 1.5 * sum(sizes) ** -0.5
         cache = [self._cached(num_blocks, slots, rows) for rows in key.split(sizes, -1)]
+        steps = None
+        if int8:
+            cache[0], steps = self._cached_in_int8(num_blocks, slots, key[..., : sizes[0]])
         seen, selected = list(map(visible, query_lens, context_lens)), None
         if top_k:
             picks = [_best(self._random(*mask.shape), mask, top_k)[1] for mask in seen]
             seen = [_marked(pick, length) for pick, length in zip(picks, context_lens, strict=True)]
             selected = self._move(torch.cat(picks).int())
         latent, rope = map(self._put, query.split(sizes, -1))
-        found = kernel(batch)(LatentInputs(latent, rope, cache, scale, selected))
+        found = kernel(batch)(LatentInputs(latent, rope, cache, scale, selected, steps))
         requests = zip(query.split(query_lens), key.split(context_lens), seen, strict=True)
         expected = (attend(q * scale, k, k[..., : sizes[0]], mask) for q, k, mask in requests)
         return list(zip(found.split(query_lens), expected, strict=True))

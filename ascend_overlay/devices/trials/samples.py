@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Pair
+from ascend_overlay.devices.kernels import Int8Range, Pair
 from ascend_overlay.devices.shapes import ModelShape, Page
 
 Outcome = list[Pair]  # (found, expected)
@@ -67,6 +67,20 @@ class Samples:
         blocks = self._device.allocate_blocks(num_blocks, page)
         self._device.write_slots(blocks, self._move(slots), self._put(rows.flatten(1)))
         return blocks
+
+    def _cached_in_int8(
+        self, num_blocks: int, slots: Tensor, rows: Tensor
+    ) -> tuple[Tensor, Int8Range]:
+        """Also rounds `rows`, in place, to what the cache then holds."""
+        flat = rows.flatten(1)
+        scale, offset = self._random(2, flat.shape[1])
+        scale, offset = scale.abs() / 100 + 0.02, (offset * 9).round()
+        whole = (flat / scale + offset).round().clamp(-128, 127)
+        rows.copy_(((whole - offset) * scale).view_as(rows))
+        page = Page(self._shape.block_size, rows.shape[1], rows.shape[2], torch.int8)
+        blocks = self._device.allocate_blocks(num_blocks, page)
+        self._device.write_slots(blocks, self._move(slots), self._move(whole.to(torch.int8)))
+        return blocks, Int8Range(self._move(scale), self._move(offset))
 
 
 def visible(queries: int, context: int, window: int | None = None) -> Tensor:

@@ -56,11 +56,19 @@ def npu_grouped_matmul(
     split_item: int = 0,
     group_type: int | None = None,
     group_list_type: int = _CUMULATIVE,
+    scale: Sequence[torch.Tensor] = (),
+    per_token_scale: Sequence[torch.Tensor] = (),
+    output_dtype: torch.dtype | None = None,
 ) -> list[torch.Tensor]:
     """Rows past the last group are left unwritten."""
     is_single = len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0
     require(is_single, "only one tensor, split by rows, is simulated")
-    rows = arguments.read_half("x", x[0], ["rows", "inputs"])
+    if scale:
+        require(not CARD.chip.limited_experts, "it takes float16 only")
+        require(per_token_scale and output_dtype, "int8 needs `per_token_scale` and `output_dtype`")
+        rows = arguments.read("x", x[0], ["rows", "inputs"], torch.int8)
+    else:
+        rows = arguments.read_half("x", x[0], ["rows", "inputs"])
     arguments.require_on_device("weight", weight[0])
     arguments.require_tensor("weight", weight[0], rows.dtype, ["experts", rows.shape[1], "outputs"])
     weights = memory.host_alias(weight[0])
@@ -74,12 +82,18 @@ def npu_grouped_matmul(
         require(len(weights) <= _MAX_GROUPS, f"it takes at most {_MAX_GROUPS} groups")
         require(sizes.sum() == len(rows), "the groups must cover every row")
 
-    out, start = memory.poison(rows.new_empty(len(rows), weights.shape[2])), 0
+    out, start = memory.poison(torch.empty(len(rows), weights.shape[2], dtype=torch.float32)), 0
     for matrix, size in zip(weights, sizes.tolist(), strict=True):
         if size:
             out[start : start + size] = rows[start : start + size].float() @ matrix.float()
         start += size
-    return [memory.adopt(out)]
+    if scale:
+        factors = arguments.read("scale", scale[0], weights.shape[::2], torch.float32)
+        out[:start] *= factors.repeat_interleave(sizes, 0)
+        out *= arguments.read("per_token_scale", per_token_scale[0], [len(rows)], torch.float32)[
+            :, None
+        ]
+    return [memory.adopt(out.to(output_dtype or rows.dtype))]
 
 
 def npu_moe_token_unpermute(

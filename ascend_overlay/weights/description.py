@@ -1,0 +1,95 @@
+"""ModelSlim's description file: how each tensor was quantized."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from ascend_overlay.devices.shapes import Scheme
+from ascend_overlay.errors import OverlayError, nearest
+from ascend_overlay.weights.names import normalize, parts_of
+
+METHOD = "ascend"  # as --quantization names it
+FILE_NAMES = ("quant_model_description.json", "quant_model_description_w8a8sc.json")
+FLOAT, COMPRESSED = "FLOAT", "W8A8SC"
+SCHEMES = {
+    FLOAT: Scheme.FLOAT,
+    "W8A8": Scheme.STATIC,
+    "W8A8S": Scheme.STATIC,
+    "W8A8_DYNAMIC": Scheme.DYNAMIC,
+    "W8A8_MIX": Scheme.DYNAMIC,  # the more exact of its two
+    "W8A16": Scheme.WEIGHT_ONLY,
+    "W4A8_DYNAMIC": Scheme.INT4,
+}
+_LABELS = (*SCHEMES, COMPRESSED, "C8", "FAQuant")
+_MAX_BYTES = 256 * 2**20  # a model with a trillion parameters has about 20 MiB
+
+
+@dataclass(frozen=True)
+class Description:
+    file: str
+    labels: dict[str, str]  # by normalized tensor name
+
+    @property
+    def is_compressed(self) -> bool:
+        return COMPRESSED in self.labels.values()
+
+    def label_of(self, layer: str) -> str:
+        return self.labels.get(f"{layer}.weight", FLOAT)
+
+    def sources(self, layer: str) -> dict[str, int | None]:
+        """The checkpoint's layers behind one of vLLM's, with the segments of each; None for all."""
+        layer = normalize(layer)
+        if f"{layer}.weight" in self.labels or not (parts := parts_of(layer)):
+            return {layer: None}
+        return dict(parts)
+
+    def shared_label(self, layers: list[str]) -> str:
+        labels = {layer: self.label_of(layer) for layer in layers}
+        # One that is not listed at all is missing, which loading reports.
+        listed = {label for layer, label in labels.items() if f"{layer}.weight" in self.labels}
+        if len(listed) > 1:
+            found = ", ".join(f"{layer}.weight is {label}" for layer, label in labels.items())
+            raise OverlayError(
+                f"{self.file}: {found}. vLLM fuses these layers, so export them with one scheme."
+            )
+        return listed.pop() if listed else FLOAT
+
+
+def read_description(folder: Path) -> Description:
+    paths = [folder / name for name in FILE_NAMES]
+    if (path := next(filter(Path.is_file, paths), None)) is None:
+        raise OverlayError(
+            f"{folder} has no {FILE_NAMES[0]}, so it is no ModelSlim export. Leave out "
+            f"--quantization {METHOD}, or name the folder that the tool wrote."
+        )
+    entries = _read_object(path)
+    if entries.get("group_size") not in (None, 0, -1):
+        raise OverlayError(
+            f"{path} has group_size {entries['group_size']!r}, and weights quantized by group are "
+            "not supported yet. Export them per channel."
+        )
+    # Settings share the level of the tensors, whose names have a dot.
+    labels = {n: v for n, v in entries.items() if "." in n and not n.endswith(".quant_type")}
+    for name, label in labels.items():
+        if label not in _LABELS:
+            raise OverlayError(
+                f"{path} labels {name} {label!r}, which is not supported."
+                f"{nearest(str(label).upper(), _LABELS)} Supported: {', '.join(_LABELS)}."
+            )
+    if not labels:
+        raise OverlayError(f"{path} describes no tensor. Export or download the model again.")
+    return Description(str(path), {normalize(name): label for name, label in labels.items()})
+
+
+def _read_object(path: Path) -> dict[str, object]:
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
+        entries = json.loads(path.read_bytes())  # which also takes a byte-order mark
+        if not isinstance(entries, dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise OverlayError(
+            f"{path} cannot be read: {error}. Export or download the model again."
+        ) from None
+    return entries

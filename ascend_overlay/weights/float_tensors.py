@@ -1,0 +1,118 @@
+"""Hands a checkpoint's unquantized tensors to vLLM's own loading, and accounts for every one."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
+
+from ascend_overlay.errors import OverlayError, nearest
+from ascend_overlay.weights.description import FLOAT, Description
+from ascend_overlay.weights.linear import segment_rows
+from ascend_overlay.weights.matrices import FLOATS, Share, Source, as_floats, read_matrix
+from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of
+from ascend_overlay.weights.tensor_files import AGAIN, TensorFiles
+
+
+def discard_other_stages(model: nn.Module, files: TensorFiles) -> None:
+    """Those of another pipeline stage, or of a tower that is switched off."""
+    absent = tuple(
+        f"{normalize(name)}."
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, PPMissingLayer | StageMissingLayer)
+    )
+    files.discard(name for name in files.left if name.startswith(absent))
+
+
+def load_norm_biases(model: nn.Module, files: TensorFiles) -> None:
+    """ModelSlim's smoothing of outliers gives RMS norms a bias, which vLLM's lack."""
+    for name, norm in model.named_modules():
+        if isinstance(norm, RMSNorm) and (bias := f"{normalize(name)}.bias") in files.left:
+            values = files.take(bias, norm.weight.shape, dtypes=FLOATS)
+            if values.any():
+                on_device = values.to(norm.weight.dtype, copy=True).to(norm.weight.device)
+                norm.register_forward_hook(partial(_add_bias, on_device))
+
+
+def _add_bias(bias: Tensor, norm: nn.Module, inputs: Any, out: Any) -> Any:
+    return (out[0] + bias, out[1]) if isinstance(out, tuple) else out + bias
+
+
+def load_floats(model: Any, files: TensorFiles, description: Description, is_tied: bool) -> None:
+    """Every parameter must hold NaN until it is loaded; see `refuse_unloaded`."""
+    known = {normalize(name): x for name, x in model.state_dict(keep_vars=True).items()}
+    if is_tied:
+        known |= {TIED_HEAD: None}
+    layers = {normalize(name): layer for name, layer in model.named_modules()}
+    current: list[tuple[str, list[int]]] = []
+
+    def stream() -> Iterator[tuple[str, Tensor]]:
+        # Weights first, as one that was quantized takes its scales with it.
+        for name in sorted(files.left, key=lambda name: not name.endswith(".weight")):
+            if name not in files.left:
+                continue
+            if name not in known and fuse(name) not in known:
+                files.refuse(
+                    name,
+                    "is no tensor of this model",
+                    nearest(name, description.labels.keys() - {name} | known.keys()).strip()
+                    or AGAIN,
+                )
+            tensor = _read(files, description, name)
+            current[:] = [(name, list(tensor.shape))]
+            if not (is_tied and name == TIED_HEAD):
+                _refuse_oversized(files, name, tensor, layers)
+                yield files.as_written(name), tensor
+
+    try:
+        model.load_weights(stream())
+    except (AssertionError, IndexError, KeyError, RuntimeError, ValueError) as error:
+        if not current or isinstance(error, torch.OutOfMemoryError):
+            raise
+        ((name, shape),) = current
+        files.refuse(name, f"has shape {shape}, which does not fit the model")
+
+
+def refuse_unloaded(model: nn.Module, files: TensorFiles) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and parameter.numel() and parameter.amax().isnan():
+            layer, _, leaf = normalize(name).rpartition(".")
+            wanted = [f"{part}.{leaf}" for part in parts_of(layer)]
+            if not any(part in files for part in wanted):
+                wanted = [normalize(name)]
+            if missing := [part for part in wanted if part not in files]:
+                files.refuse_missing(missing)
+            raise OverlayError(f"{' or '.join(wanted)} holds NaN, or has too few rows. {AGAIN}")
+
+
+def _refuse_oversized(
+    files: TensorFiles, name: str, tensor: Tensor, layers: dict[str, Any]
+) -> None:
+    """vLLM cuts its part out of a larger tensor without a word."""
+    path = name.rpartition(".")[0]
+    fused = fuse(name).rpartition(".")[0]
+    layer = layers.get(path) or layers.get(fused)
+    if not isinstance(layer, LinearBase) or tensor.dim() != 1 + name.endswith(".weight"):
+        return
+    totals = segment_rows(layer)
+    if path not in layers:
+        counts = parts_of(fused)
+        first = sum(list(counts.values())[: list(counts).index(path)])
+        totals = totals[first : first + counts[path]]
+    if list(tensor.shape) != (wanted := [sum(totals), layer.input_size][: tensor.dim()]):
+        files.refuse(name, f"has shape {list(tensor.shape)}, and the model needs {wanted}")
+
+
+def _read(files: TensorFiles, description: Description, name: str) -> Tensor:
+    layer, _, leaf = name.rpartition(".")
+    if leaf != "weight" or (label := description.label_of(layer)) == FLOAT:
+        return files.take(name, dtypes=FLOATS)
+    # vLLM needs this one in floats, as it does an embedding or MLA's up-projection.
+    rows, columns = files.take(name).shape
+    rows *= 2 if label.startswith("W4") else 1
+    whole = [Source(layer, [Share(rows, 0, rows)])], Share(columns, 0, columns)
+    return as_floats(*read_matrix(files, label, *whole)).to(torch.get_default_dtype())

@@ -1,0 +1,32 @@
+"""Finds an export, in a folder or in a hub repository."""
+
+from pathlib import Path
+
+from ascend_overlay.weights.description import FILE_NAMES
+
+
+def is_export(model: str, revision: str | None) -> bool:
+    from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+    return any(file_or_path_exists(model, name, revision) for name in FILE_NAMES)
+
+
+def folder_of(
+    model: str, revision: str | None, patterns: list[str], cache: str | None = None
+) -> Path:
+    """With the files that match `patterns` downloaded."""
+    from huggingface_hub import constants
+    from vllm.model_executor.model_loader.weight_utils import (
+        get_lock,
+        maybe_download_from_modelscope,
+    )
+    from vllm.transformers_utils.repo_utils import hf_api
+
+    model = maybe_download_from_modelscope(model, revision, cache, allow_patterns=patterns) or model
+    if Path(model).is_dir():
+        return Path(model)
+    wanted = {"revision": revision, "allow_patterns": patterns, "cache_dir": cache}
+    with get_lock(model, cache):
+        return Path(
+            hf_api().snapshot_download(model, local_files_only=constants.HF_HUB_OFFLINE, **wanted)
+        )

@@ -1,0 +1,73 @@
+"""vLLM's linear layers with quantized weights. They have no `weight` for vLLM to load."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear
+
+from ascend_overlay.devices.kernels import Kernels
+from ascend_overlay.devices.selection import current_device
+from ascend_overlay.devices.shapes import Scheme
+from ascend_overlay.weights.matrices import FLOATS, HeldMatrix, Share, Source, read_matrix
+from ascend_overlay.weights.tensor_files import TensorFiles
+
+
+class QuantizedLinear(LinearMethodBase):
+    def __init__(self, label: str, sources: dict[str, int | None]) -> None:
+        self._label, self._sources = label, sources
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._columns, self._rows = (input_size, input_size_per_partition), output_partition_sizes
+
+    def load(self, layer: Any, files: TensorFiles) -> None:
+        sources, columns = (
+            self._divide(layer),
+            Share.of(*self._columns, layer.tp_rank, layer.tp_size),
+        )
+        scheme, matrix = read_matrix(files, self._label, sources, columns)
+        self._held = HeldMatrix(scheme, matrix, current_device().torch_device)
+        if scheme is Scheme.STATIC:  # its bias is inside quant_bias
+            files.discard(f"{source.layer}.bias" for source in sources)
+            if layer.bias is not None:
+                layer.bias.data.zero_()
+        elif layer.bias is not None:
+            parts = [s.cut(files.take(f"{s.layer}.bias", [s.rows], dtypes=FLOATS)) for s in sources]
+            layer.bias.data.copy_(torch.cat(parts).to(layer.bias.dtype))
+
+    def kernel_shapes(self) -> dict[str, Any]:
+        return {"schemes": frozenset([self._held.scheme])}
+
+    def lay_out(self, layer: Any, kernels: Kernels) -> None:
+        self._held.lay_out(kernels)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        out = self._held(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        return out if bias is None or self._held.scheme is Scheme.STATIC else out.add_(bias)
+
+    def _divide(self, layer: Any) -> list[Source]:
+        shares = [
+            Share.of(total, size, layer.tp_rank, layer.tp_size)
+            for total, size in zip(segment_rows(layer), self._rows, strict=True)
+        ]
+        sources = []
+        for name, count in self._sources.items():
+            sources.append(Source(name, shares[:count]))
+            shares = shares[count:]
+        return sources
+
+
+def segment_rows(layer: Any) -> list[int]:
+    """Over all ranks."""
+    if isinstance(layer, QKVParallelLinear):  # which counts a repeated KV head each time
+        heads = layer.total_num_heads, layer.total_num_kv_heads, layer.total_num_kv_heads
+        return [count * layer.head_size for count in heads]
+    return getattr(layer, "output_sizes", [layer.output_size])

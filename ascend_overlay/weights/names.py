@@ -1,0 +1,69 @@
+"""One table between a checkpoint's names and vLLM's. Rules match whole path segments."""
+
+import re
+
+# vLLM's multimodal models and transformers' nest their parts the other way round.
+_PREFIXES = {
+    ("language_model", "lm_head"): ("lm_head",),
+    ("language_model", "model"): ("model",),
+    ("model", "language_model"): ("model",),
+    ("model", "visual"): ("visual",),
+}
+_WRAPPERS = {"mla_attn", "routed_experts"}  # modules of vLLM's own
+
+# Each of vLLM's fused layers, and how many of its segments each checkpoint layer fills.
+FUSED = {
+    "qkv_proj": {"q_proj": 1, "k_proj": 1, "v_proj": 1},
+    "gate_up_proj": {"gate_proj": 1, "up_proj": 1},
+    "fused_qkv_a_proj": {"q_a_proj": 1, "kv_a_proj_with_mqa": 1},
+    "wk_weights_proj": {"wk": 1, "weights_proj": 1},
+    "in_proj_qkvz": {"in_proj_qkv": 3, "in_proj_z": 1},
+    "in_proj_ba": {"in_proj_b": 1, "in_proj_a": 1},
+}
+STACKED = {"w13_weight": ("gate_proj", "up_proj"), "w2_weight": ("down_proj",)}  # over all experts
+
+# Of an attention layer. vLLM has no parameters for these.
+CACHE_RANGES = {
+    "key": ("k_proj.kv_cache_scale", "k_proj.kv_cache_offset"),
+    "value": ("v_proj.kv_cache_scale", "v_proj.kv_cache_offset"),
+    "latent": ("fa_k.scale", "fa_k.offset"),
+}
+UNUSED_RANGES = ("fa_q.scale", "fa_q.offset", "fa_v.scale", "fa_v.offset")  # these stay in floats
+INDEXER_ROTATIONS = ("indexer.q_rot", "indexer.k_rot")
+TIED_HEAD = "lm_head.weight"
+
+_FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}
+_STACKED_INTO = {part: whole for whole, parts in STACKED.items() for part in parts}
+_FUSED_ON_DISK = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
+_EXPERT = re.compile(r"(?<![^.])experts\.(?:\d+\.(\w+)\.weight|(\w+))$")
+
+
+def normalize(name: str) -> str:
+    """The spelling on which a checkpoint and every vLLM model agree."""
+    segments = tuple(segment for segment in name.split(".") if segment not in _WRAPPERS)
+    while segments[:2] in _PREFIXES:
+        segments = _PREFIXES[segments[:2]] + segments[2:]
+    return ".".join(segments)
+
+
+def fuse(name: str) -> str:
+    """The parameter that holds a checkpoint's tensor, where vLLM fuses it with others."""
+    name = normalize(name)
+    if expert := _EXPERT.search(name):
+        stacked = _STACKED_INTO.get(expert[1]) or _FUSED_ON_DISK.get(expert[2])
+        return f"{name[: expert.start()]}experts.{stacked}" if stacked else name
+    *path, leaf = name.split(".")
+    if path and path[-1] in _FUSED_INTO:
+        path[-1] = _FUSED_INTO[path[-1]]
+    return ".".join([*path, leaf])
+
+
+def parts_of(layer: str) -> dict[str, int]:
+    """The checkpoint layers behind a fused one, with the segments that each fills."""
+    parent, dot, leaf = normalize(layer).rpartition(".")
+    return {parent + dot + part: count for part, count in FUSED.get(leaf, {}).items()}
+
+
+def layer_number(name: str) -> int | None:
+    found = re.match(r"model\.layers\.(\d+)\.", normalize(name))
+    return int(found[1]) if found else None

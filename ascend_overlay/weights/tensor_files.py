@@ -1,0 +1,106 @@
+"""The safetensors files of an export, read one tensor at a time."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ascend_overlay.errors import OverlayError, nearest
+from ascend_overlay.weights.names import normalize
+
+_STEMS = ("quant_model_weight", "model")  # older exports have no "s" after the first
+AGAIN = "Export or download the model again."
+
+
+class _Entry(NamedTuple):
+    file: Path
+    name: str  # as written
+
+
+class TensorFiles:
+    """Goes by normalized names, and knows which tensors nobody has taken yet."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._files = files
+        self._entries: dict[str, _Entry] = {}
+        for file in files:
+            for name in _names_in(file):
+                first = self._entries.setdefault(normalize(name), _Entry(file, name))
+                if first != (file, name):
+                    raise OverlayError(
+                        f"{name} is in both {first.file} and {file}. Remove the file that is left "
+                        "from another export."
+                    )
+        self.left = dict.fromkeys(self._entries)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def as_written(self, name: str) -> str:
+        return self._entries[name].name
+
+    def discard(self, names: Iterable[str]) -> None:
+        for name in list(names):
+            self.left.pop(name, None)
+
+    def take(
+        self, name: str, *shapes: Sequence[int], dtypes: Sequence[torch.dtype] = ()
+    ) -> torch.Tensor:
+        """It must have one of `shapes` and of `dtypes`, where any are given."""
+        if name not in self._entries:
+            self.refuse_missing([name])
+        file, written = self._entries[name]
+        # Opened anew, so that its pages are unmapped with the tensor and never add up.
+        with safe_open(file, framework="pt") as opened:
+            tensor = opened.get_tensor(written)
+        self.left.pop(name, None)
+        if shapes and list(tensor.shape) not in map(list, shapes):
+            self.refuse(
+                name, f"has shape {list(tensor.shape)}, and the model needs {list(shapes[0])}"
+            )
+        if dtypes and tensor.dtype not in dtypes:
+            self.refuse(name, f"is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}")
+        return tensor
+
+    def refuse(self, name: str, fault: str, advice: str = AGAIN) -> NoReturn:
+        file, written = self._entries[name]
+        raise OverlayError(f"{file}: {written} {fault}. {advice}")
+
+    def refuse_missing(self, names: Sequence[str]) -> NoReturn:
+        where = self._files[0] if len(self._files) == 1 else self._files[0].parent
+        hint = nearest(names[0], self._entries).replace("Did you mean", "It has").replace("?", ".")
+        raise OverlayError(f"{where} lacks {' and '.join(names)}.{hint} {AGAIN}")
+
+
+def find_files(folder: Path) -> list[Path]:
+    """An index decides, if there is one: the folder may also hold the float model."""
+    for stem in _STEMS:
+        if index := next(folder.glob(f"{stem}*.safetensors.index.json"), None):
+            return _listed_in(index)
+        if files := sorted(folder.glob(f"{stem}*.safetensors")):
+            return files
+    raise OverlayError(f"{folder} has no quant_model_weights*.safetensors. {AGAIN}")
+
+
+def _listed_in(index: Path) -> list[Path]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if not names or any(Path(name).name != name for name in names):
+            raise ValueError("it must name files beside it")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise OverlayError(f"{index} cannot be read: {error!r}. {AGAIN}") from None
+    return [index.with_name(name) for name in names]
+
+
+def _names_in(file: Path) -> list[str]:
+    try:
+        with safe_open(file, framework="pt") as opened:
+            return list(opened.offset_keys())
+    except (OSError, SafetensorError) as error:
+        raise OverlayError(
+            f"{file} is missing, unreadable or cut short: {error}. {AGAIN} ModelSlim lets only "
+            "their owner read its files."
+        ) from None

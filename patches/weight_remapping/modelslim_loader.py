@@ -1,0 +1,35 @@
+from typing import Any
+
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+_NAME = "modelslim"
+
+
+def _register(register_model_loader: Any) -> None:
+    from ascend_overlay.runner.modelslim_loader import ModelSlimLoader
+
+    register_model_loader(_NAME)(ModelSlimLoader)
+
+
+def _probe() -> Evidence:
+    from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as loaders
+
+    return Evidence(_NAME not in loaders, f"load formats: {sorted(loaders)}")
+
+
+# One loader, not the mapper hook and a patch for each model that skips it: the tensors that vLLM
+# has no name for never reach a model's own loading.
+PATCH = Patch(
+    id="modelslim-loader",
+    family=Family.WEIGHT_REMAPPING,
+    kind=Kind.REGISTER,
+    targets={f"vllm.model_executor.model_loader:register_model_loader[{_NAME}]": _register},
+    versions=">=0.34.0",
+    reason=(
+        "Loading stops at ModelSlim's names for cache scales and indexer rotations, and ignores "
+        "its index file. With quantization on, vLLM also does not notice a tensor that is missing."
+    ),
+    remove_when="vLLM's loader maps ModelSlim's names in every model, and accounts for each.",
+    upstream=Upstream(UpstreamState.OUT_OF_TREE, "Formats register their own loaders."),
+    probe=_probe,
+)

@@ -1,0 +1,194 @@
+"""A damaged or unusual export either loads whole, or is refused with its fault named."""
+
+import re
+
+import pytest
+import torch
+
+from ascend_overlay.errors import OverlayError
+from tests.support import offline
+from tests.support.exports import build_compressed, edited, put
+from tests.support.models import random_prompts
+from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR, end_to_end_error
+
+OPTIONS = {"max_model_len": 128, "kv_cache_memory_bytes": 2**22}
+LAYER = "model.layers.1"
+FILE = r"quant_model_weights\.safetensors"
+
+
+@pytest.fixture(scope="module")
+def load(driver, checkpoint):
+    """Loads another model inside one worker, which saves starting an engine for each."""
+    with offline.engine(driver("cpu"), checkpoint("qwen3"), **OPTIONS) as call:
+        yield lambda folder: call(offline.in_worker, _load, str(folder))
+
+
+def _load(worker, folder):
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    try:
+        config = EngineArgs(folder, skip_tokenizer_init=True, **OPTIONS).create_engine_config()
+        with set_current_vllm_config(config):
+            get_model(vllm_config=config)
+    except OverlayError as error:
+        return str(error)
+    return f"loaded as {config.load_config.load_format}"
+
+
+def test_an_ordinary_checkpoint_is_left_to_vllm(load, checkpoint):
+    assert load(checkpoint("qwen3")) == "loaded as auto"
+
+
+def _kinds(folder, tmp_path):
+    """One tensor of each kind, from the last layer that has it."""
+    with edited(folder, tmp_path / "whole") as found:
+        return {re.sub(r"\.\d+\.", ".N.", name): name for name in sorted(found.tensors)}.values()
+
+
+# The format stores these without any scheme reading them, or a model may lack them.
+_UNREAD = ("weight_offset", "scale_bias", "fa_q.scale", "fa_q.offset", "fa_v.scale", "fa_v.offset")
+
+
+def _is_unread(found, name):
+    label = found.labels.get(name.rpartition(".")[0] + ".weight")
+    by_label = {
+        "W8A8": ("bias",),
+        "W8A8_MIX": ("input_scale", "input_offset", "deq_scale", "quant_bias"),
+    }
+    is_tied = name == "lm_head.weight" and found.config["tie_word_embeddings"]
+    return is_tied or name.endswith(_UNREAD) or name.rpartition(".")[2] in by_label.get(label, ())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen2-biases",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("llama-c8", "qwen3-mixed", "qwen3-moe", "deepseek-v3.2", "qwen3.5")
+        ),
+    ],
+)
+def test_every_kind_of_tensor_missing_or_misshapen(load, export, tmp_path, name):
+    changes = {
+        "gone": None,
+        "short": lambda x: x[:-1],
+        "long": lambda x: torch.cat((x, x[:1])),
+    }
+    unnoticed = []
+    for tensor in _kinds(export(name), tmp_path):
+        for fault, change in changes.items():
+            with edited(
+                export(name), folder := tmp_path / f"{tensor}-{fault}".replace(".", "_")
+            ) as found:
+                is_unread = _is_unread(found, tensor)
+                if change:
+                    found.tensors[tensor] = change(found.tensors[tensor])
+                else:  # from the description too, so that only the model can miss it
+                    del found.tensors[tensor], found.labels[tensor]
+            if not is_unread:
+                outcome, leaf = load(folder), ".".join(tensor.split(".")[-2:])
+                if leaf not in outcome or str(folder) not in outcome:
+                    unnoticed.append((tensor, fault, outcome))
+    assert not unnoticed, "\n".join(map(str, unnoticed))
+
+
+def _misspell(found):
+    put(found, f"{LAYER}.mlp.up_prj.weight", "FLOAT", torch.zeros(2, 2))
+
+
+def _keep_k_in_floats(found):
+    found.labels[f"{LAYER}.self_attn.k_proj.weight"] = "FLOAT"
+
+
+def _change(suffix, change):
+    def edit(found):
+        found.tensors[f"{LAYER}.{suffix}"] = change(found.tensors[f"{LAYER}.{suffix}"])
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        (
+            _misspell,
+            rf"{FILE}: \S+up_prj.weight is no tensor.*Did you mean \S+1.mlp.up_proj.weight",
+        ),
+        (
+            lambda found: found.tensors.pop(f"{LAYER}.mlp.up_proj.deq_scale"),
+            rf"{FILE} lacks \S+1.mlp.up_proj.deq_scale. It has \S+deq_scale",
+        ),
+        (
+            _keep_k_in_floats,
+            r"description.json: \S+q_proj.weight is W8A8, \S+k_proj.weight is FLOAT",
+        ),
+        (_change("self_attn.k_proj.input_scale", lambda x: 2 * x), "k_proj.input_scale differs"),
+        (
+            _change("mlp.up_proj.weight", torch.Tensor.half),
+            "is torch.float16, and must be torch.int8",
+        ),
+        (_change("mlp.down_proj.input_scale", torch.zeros_like), "must be above 0"),
+        (_change("self_attn.v_proj.kv_cache_scale", torch.zeros_like), "kv_cache_scale holds"),
+        (
+            _change("input_layernorm.weight", lambda x: x * torch.nan),
+            "input_layernorm.weight holds NaN",
+        ),
+        (
+            lambda found: found.labels.update({f"{LAYER}.mlp.up_proj.weight": "W8A8_MXFP8"}),
+            r"labels \S+up_proj.weight 'W8A8_MXFP8', which is not supported. Did you mean W8A8_MIX",
+        ),
+        *(
+            (
+                lambda found, m=method: found.config.update(
+                    quantization_config={"quant_method": m}
+                ),
+                rf"Quantization \({method}\) is not supported",
+            )
+            for method in ("awq", "gptq", "fp8")
+        ),
+    ],
+    ids=lambda value: "" if callable(value) else re.sub(r"\W+", "-", value)[-30:],
+)
+def test_a_fault_is_named(load, export, tmp_path, edit, expected):
+    with edited(export("llama-c8"), tmp_path / "export") as found:
+        edit(found)
+    assert re.search(expected, load(tmp_path / "export"))
+
+
+def test_a_truncated_file_stops_start_up(driver, export, tmp_path):
+    with edited(export("llama-c8"), tmp_path / "export"):
+        pass
+    file = tmp_path / "export" / "quant_model_weights.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(OverlayError, match=f"{FILE} is missing, unreadable or cut short"):
+        driver("sim-310p")(offline.start, str(file.parent), **OPTIONS)
+
+
+def test_sparse_labels_norm_biases_and_a_draft_layer_serve(driver, export, tmp_path):
+    folder, generator = tmp_path / "export", torch.Generator().manual_seed(0)
+    with edited(export("qwen2-biases"), folder) as found:
+        found.labels.update({n: "W8A8S" for n, label in found.labels.items() if label == "W8A8"})
+        for norm in "0.input_layernorm", "1.input_layernorm", "1.post_attention_layernorm":
+            bias = torch.randn(found.config["hidden_size"], generator=generator) / 2
+            put(found, f"model.layers.{norm}.bias", "FLOAT", bias)
+        found.config["num_nextn_predict_layers"] = 1
+        put(found, "model.layers.2.eh_proj.weight", "FLOAT", torch.ones(2, 2))
+    with offline.engine(driver("sim-a2"), folder, **OPTIONS) as call:
+        answers = call(offline.generate, random_prompts([3, 40, 100], seed=0), 12)
+    assert end_to_end_error(folder, answers, False) < MEAN_LOGPROB_ERROR
+
+
+@pytest.mark.parametrize(
+    ("device", "ranks", "expected"),
+    [
+        ("sim-a2", 1, "is W8A8SC, which only a 310P can decode"),
+        ("sim-310p", 2, "compressed for --tensor-parallel-size 1, and cannot be divided in 2"),
+    ],
+)
+def test_where_a_compressed_export_is_refused(driver, tmp_path, device, ranks, expected):
+    folder = build_compressed(tmp_path)
+    with pytest.raises(OverlayError, match=expected):
+        driver(device)(offline.start, str(folder), tensor_parallel_size=ranks, **OPTIONS)

@@ -1,0 +1,168 @@
+"""ModelSlim exports, against a plain implementation of the format."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.serving.scenarios import CHUNK, DEVICES, case
+from tests.support import offline
+from tests.support.exports import BY_THE_TOOL, FROM_THE_FORMAT
+from tests.support.models import random_prompts
+from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR, end_to_end_error, layer_errors
+from tests.support.quantized_reference import Export
+
+# Each scheme and each kind of cache once.
+IN_CI = {
+    ("cpu", "qwen3-mixed"),
+    ("sim-310p", "llama-c8"),
+    ("sim-310p", "qwen3-moe"),
+    ("sim-a2", "deepseek-v3"),
+}
+SERVED = [
+    (device, name)
+    for name in (*BY_THE_TOOL, *FROM_THE_FORMAT)
+    for device in DEVICES
+    if (device, name) != ("sim-310p", "deepseek-v3.2")
+]
+WITH_C8, WITH_FA = {"llama-c8", "qwen3-mixed"}, {"deepseek-v3", "deepseek-v3.2"}
+OPTIONS = {
+    "max_model_len": 512,
+    "max_num_batched_tokens": CHUNK,
+    "kv_cache_memory_bytes": 2**25,
+    "limit_mm_per_prompt": {"image": 0, "video": 0},
+}
+PROMPTS = random_prompts([1, 17, 129, 200, 321], seed=1)
+
+
+def _has_int8_cache(device, name):
+    return name in WITH_C8 | WITH_FA and device != "sim-310p"
+
+
+@pytest.fixture(scope="module", params=[case(*pair, full=pair not in IN_CI) for pair in SERVED])
+def llm(request, driver, export):
+    device, name = request.param
+    with offline.engine(driver(device), export(name), **OPTIONS) as call:
+        int8_cache = _has_int8_cache(device, name)
+        yield SimpleNamespace(
+            call=call, device=device, name=name, folder=export(name), int8_cache=int8_cache
+        )
+
+
+def test_each_layer_on_the_same_input(llm):
+    errors = layer_errors(llm.call, llm.folder, *random_prompts([40], seed=0))
+    assert len(errors) >= 5
+    assert max(errors.values()) < 1, errors
+
+
+def test_end_to_end_with_chunks_and_a_prefix_hit(llm):
+    answers = llm.call(offline.generate, PROMPTS, 12)
+    answers += llm.call(offline.generate, PROMPTS[-1:], 12)
+    assert answers[-1].cached_tokens >= 256
+    error = end_to_end_error(llm.folder, answers, llm.int8_cache)
+    assert error < MEAN_LOGPROB_ERROR
+    if llm.name in WITH_C8 | WITH_FA:  # the other kind of cache can be told from ours
+        assert end_to_end_error(llm.folder, answers, not llm.int8_cache) > 1.5 * error
+
+
+def test_the_cache_is_stored_as_planned(llm):
+    facts = llm.call(offline.in_worker, offline.cache_facts)
+    assert facts["bytes"] == facts["planned_bytes"]
+    assert (llm.call(offline.in_worker, _first_cache_dtype) == "torch.int8") == llm.int8_cache
+    if llm.name in WITH_C8:  # 2 layers, K and V
+        channels = {"llama-c8": 64, "qwen3-mixed": 256}[llm.name]
+        tokens = facts["shapes"][0][0] * facts["block_size"]
+        assert tokens == 2**25 // (4 * channels * (1 if llm.int8_cache else 2))
+
+
+def _first_cache_dtype(worker):
+    layers = worker.compilation_config.static_forward_context.values()
+    return str(next(x for x in layers if hasattr(x, "kv_cache")).kv_cache[0].dtype)
+
+
+def test_weights_stay_quantized_and_the_chips_operators_run(llm):
+    tensors = Export(llm.folder).tensors
+    stored = sum(
+        x.nbytes
+        for name, x in tensors.items()
+        if name.endswith(".weight") and x.dtype == torch.int8
+        if not name.endswith(("kv_b_proj.weight", "wk.weight", "lm_head.weight"))
+    )
+    assert llm.call(offline.in_worker, _int8_weight_bytes) == stored
+    if llm.device == "cpu":
+        return
+    llm.call(offline.in_worker, offline.take_counters)
+    llm.call(offline.generate, random_prompts([20], seed=2), 2)
+    counts = llm.call(offline.in_worker, offline.take_counters)
+    expected = {"npu_quant_matmul"}
+    if llm.name == "qwen3-mixed":
+        expected.add("npu_weight_quant_batchmatmul")
+    if any(".experts." in name for name in tensors):
+        expected.add(
+            "npu_grouped_matmul" if llm.device == "sim-a2" else "npu_quant_grouped_matmul_dequant"
+        )
+    assert expected <= counts["launches"].keys()
+    assert counts["format_conversions"] == 0
+
+
+def _int8_weight_bytes(worker):
+    import gc
+
+    from ascend_overlay.devices.kernels import Matrix
+
+    gc.unfreeze()  # vLLM hides what exists after start-up from the collector
+    weights = (each.weight for each in gc.get_objects() if type(each) is Matrix)
+    return sum(x.nbytes for x in weights if x.dtype == torch.int8)
+
+
+def _way(device, name, **options):
+    label = "-".join([device, name, *options])
+    return pytest.param(device, name, options, id=label, marks=pytest.mark.full)
+
+
+TP = {"tensor_parallel_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "options"),
+    [
+        pytest.param("sim-a2", "llama-c8", TP, id="sim-a2-llama-c8-tp", marks=pytest.mark.serving),
+        *(_way(device, "qwen2-biases", **TP) for device in DEVICES),
+        _way("cpu", "qwen3-mixed", **TP),
+        _way("sim-310p", "qwen3-moe", **TP),
+        _way("sim-a2", "qwen3-moe", enable_expert_parallel=True, **TP),
+        _way("cpu", "deepseek-v3", **TP),
+        _way("cpu", "qwen3.5", **TP),
+        _way("cpu", "qwen3-next", **TP),
+        _way("cpu", "llama-c8", pipeline_parallel_size=2),
+        _way("cpu", "qwen3-mixed", model_impl="transformers"),
+        _way("cpu", "qwen3-moe", quantization="ascend"),
+        _way("cpu", "qwen3-vl", skip_tokenizer_init=False, limit_mm_per_prompt={"video": 0}),
+    ],
+)
+def test_other_ways_to_run_agree_with_one_worker(driver, export, device, name, options):
+    with offline.engine(driver(device), export(name), **OPTIONS | options) as call:
+        answers = call(offline.generate, PROMPTS, 12)
+    int8_cache = _has_int8_cache(device, name)
+    assert end_to_end_error(export(name), answers, int8_cache) < MEAN_LOGPROB_ERROR
+    with offline.engine(driver(device), export(name), **OPTIONS) as call:
+        scored = call(
+            offline.generate, [a.prompt + a.tokens for a in answers], 1, prompt_logprobs=0
+        )
+    alone = torch.tensor([answer.prompt_logprobs[-12:] for answer in scored])
+    together = torch.tensor([answer.logprobs for answer in answers])
+    assert (alone - together).abs().mean() < MEAN_LOGPROB_ERROR
+
+
+@pytest.mark.full
+def test_an_export_in_a_hub_repository(driver, export, tmp_path):
+    repository, commit = tmp_path / "models--someone--tiny", "1" * 40
+    shutil.copytree(export("llama-c8"), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    with offline.engine(
+        driver("cpu", HF_HUB_CACHE=str(tmp_path)), "someone/tiny", **OPTIONS
+    ) as call:
+        answers = call(offline.generate, PROMPTS, 8)
+    assert end_to_end_error(export("llama-c8"), answers, True) < MEAN_LOGPROB_ERROR

@@ -1,0 +1,139 @@
+"""Tiny ModelSlim exports, by name."""
+
+import json
+import shutil
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import tiny_config, tiny_model
+from tests.support.modelslim import C8, command_line, linear_step, run_tool, save_for_the_tool
+from tests.support.vision import VISION, save_vision_model
+
+DESCRIPTION = "quant_model_description.json"
+_MIXED = [
+    linear_step("W8A8_MIX", "*.0.self_attn.*"),
+    linear_step("W8A16", "*.0.mlp.*"),
+    linear_step("W4A8_DYNAMIC", "*.1.mlp.*", "*.1.self_attn.o_proj"),
+    C8,
+]
+# Each is a tiny model, its dtype, the tool's adapter and a recipe.
+BY_THE_TOOL = {
+    "llama-c8": ("llama-mild", torch.bfloat16, "default", [linear_step("W8A8"), C8]),
+    "qwen2-biases": (
+        "qwen2-mild",
+        torch.float16,
+        "Qwen2-7B",
+        [linear_step("W8A8", "*.0.*"), linear_step("W8A8_DYNAMIC", "*.1.*")],
+    ),
+    "qwen3-mixed": ("qwen3-mild", torch.float32, "Qwen3-8B", _MIXED),
+    "qwen3-moe": (
+        "qwen3-moe",
+        torch.float16,
+        "Qwen3-30B",
+        [
+            linear_step("W8A8", "*.self_attn.*"),
+            linear_step("W8A8_DYNAMIC", "*.0.mlp.*"),
+            linear_step("W4A8_DYNAMIC", "*.1.mlp.*"),
+        ],
+    ),
+}
+# The tool's transformers lacks these models, or its FA step needs their remote code.
+FROM_THE_FORMAT = ("deepseek-v3", "deepseek-v3.2", "qwen3-next", "qwen3.5", "qwen3-vl")
+
+
+def export_by_the_tool(folder):
+    """Each gets a folder of its name."""
+    commands = []
+    for name, (model, dtype, adapter, steps) in BY_THE_TOOL.items():
+        floats, in_parts = folder / f"{name}-floats", name != "qwen3-mixed"
+        save_for_the_tool(tiny_model(model).to(dtype), floats)
+        commands.append(command_line(floats, folder / name, adapter, steps, in_parts=in_parts))
+    run_tool(*commands)
+
+
+def build_from_the_format(name, folder):
+    floats, target = folder / f"{name}-floats", folder / name
+    if name in VISION:
+        save_vision_model(name, floats)
+    else:
+        tiny_model(name).bfloat16().save_pretrained(floats)
+    with edited(floats, target) as found:
+        _quantize_by_token(found)
+        _add_latent_ranges(found)
+    return target
+
+
+def build_compressed(folder):
+    """W8A8SC for one rank. Only the compressor could make its stream, so zeros stand there."""
+    config = tiny_config("qwen3", architectures=["Qwen3ForCausalLM"], dtype="float16")
+    config.save_pretrained(folder)
+    tensors = tiny_model("qwen3").half().state_dict()
+    fused = {"q_proj": ("qkv_proj", 1024), "gate_proj": ("gate_up_proj", 512)}
+    labels = {name: "FLOAT" for name in tensors if "_proj" not in name}
+    for name in tensors.keys() - labels:
+        (rows, columns), (path, part, _) = tensors.pop(name).shape, name.rsplit(".", 2)
+        if part not in ("k_proj", "v_proj", "up_proj"):
+            part, rows = fused.get(part, (part, rows))
+            parts = {
+                "weight": torch.zeros(rows * columns // 2, dtype=torch.int8),
+                "index": torch.zeros(8 * -(-columns // 256) * -(-rows // 128), dtype=torch.int8),
+                "info": torch.tensor([8, 8, columns, rows, 1]),
+                "deq_scale": torch.ones(rows).view(torch.int32).long(),
+                "quant_bias": torch.zeros(rows, dtype=torch.int32),
+                "input_scale": torch.ones(1).half(),
+                "input_offset": torch.zeros(1, dtype=torch.int8),
+            }
+            tensors |= {f"{path}.{part}.{suffix}": x for suffix, x in parts.items()}
+    save_file(tensors, folder / "model-rank-0-part-0.safetensors")
+    (folder / DESCRIPTION).write_text(json.dumps(dict.fromkeys(tensors, "W8A8SC") | labels))
+    return folder
+
+
+@contextmanager
+def edited(source, target):
+    """Yields the `tensors`, `labels` and `config` of `source`, and saves them as one export."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors*"))
+    files = source.glob("*.safetensors")
+    tensors = {name: x for file in files for name, x in load_file(file).items()}
+    labels = dict.fromkeys(tensors, "FLOAT")
+    if (source / DESCRIPTION).exists():
+        labels = json.loads((source / DESCRIPTION).read_text())
+    config = json.loads((source / "config.json").read_text())
+    yield SimpleNamespace(tensors=tensors, labels=labels, config=config)
+    save_file(
+        {n: x.contiguous() for n, x in tensors.items()}, target / "quant_model_weights.safetensors"
+    )
+    (target / DESCRIPTION).write_text(json.dumps(labels))
+    (target / "config.json").write_text(json.dumps(config))
+
+
+def put(found, name, label, tensor):
+    found.tensors[name], found.labels[name] = tensor, label
+
+
+def _quantize_by_token(found):
+    floats = ("embed", "lm_head", ".gate.", "_gate.", "weights_proj", "visual.")
+    for name, weight in list(found.tensors.items()):
+        if name.endswith(".weight") and weight.dim() == 2 and not any(f in name for f in floats):
+            scale = weight.float().abs().amax(1, keepdim=True) / 127
+            put(found, name, "W8A8_DYNAMIC", (weight / scale).round().to(torch.int8))
+            put(found, f"{name}_scale", "W8A8_DYNAMIC", scale)
+            put(found, f"{name}_offset", "W8A8_DYNAMIC", torch.zeros_like(scale))
+
+
+def _add_latent_ranges(found):
+    config, generator = found.config, torch.Generator().manual_seed(0)
+    for layer in range(config["num_hidden_layers"] if "kv_lora_rank" in config else 0):
+        attention = f"model.layers.{layer}.self_attn"
+        found.labels[f"{attention}.quant_type"] = "INT8"
+        for part, heads in ("q", config["num_attention_heads"]), ("k", 1), ("v", 1):
+            # So narrow that a cache which stayed in floats would give other answers.
+            put(found, f"{attention}.fa_{part}.scale", "FAQuant", torch.full((heads, 1), 0.012))
+            put(found, f"{attention}.fa_{part}.offset", "FAQuant", torch.zeros(heads, 1).char())
+        if size := config.get("index_topk") and config["index_head_dim"]:
+            rotation = torch.linalg.qr(torch.randn(size, size, generator=generator)).Q
+            for part in "qk":
+                put(found, f"{attention}.indexer.{part}_rot", "FLOAT", rotation.clone())

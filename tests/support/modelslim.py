@@ -1,0 +1,92 @@
+"""Exports made by Huawei's real msmodelslim. `make modelslim` installs it beside the test's own."""
+
+import json
+import sys
+from pathlib import Path
+
+import yaml
+
+from tests.support.models import letter_tokenizer
+from tests.support.processes import ROOT, succeed
+
+_TOOL = ROOT / ".venvs" / "modelslim"  # it needs an older transformers than vLLM does
+_SENTENCES = (
+    "The ferry leaves at nine, and the harbour is empty by noon.",
+    "for row in table:\n    total += row[2] * 1.5\n",
+    "Which planet is nearest to the Sun? Mercury is, then Venus.",
+    "17, 34, 51, 68, 85, 102 (each is 17 more than the last).",
+    "Dear neighbour, thank you for watering the plants while we were away!",
+    "A glacier moves a few metres a year; its ice may be older than any written record, and "
+    "holds bubbles of the air of that time, which QUIZZICAL scientists melt & weigh.",
+)
+C8 = {
+    "type": "dynamic_cache",
+    "qconfig": {"scope": "per_channel", "dtype": "int8", "symmetric": True, "method": "minmax"},
+    "include": ["*"],
+}
+_INPUT_SCOPES = {
+    "W8A8": "per_tensor",
+    "W8A8_DYNAMIC": "per_token",
+    "W8A8_MIX": "pd_mix",
+    "W4A8_DYNAMIC": "per_token",
+    "W8A16": None,
+}
+
+
+def linear_step(label, *include, exclude=()):
+    """A recipe's step that gives layers this label."""
+    dtype, method = ("int4", "ssz") if label.startswith("W4") else ("int8", "minmax")
+    config = {
+        "weight": {"scope": "per_channel", "dtype": dtype, "symmetric": True, "method": method}
+    }
+    if scope := _INPUT_SCOPES[label]:
+        symmetric = scope == "per_token"
+        config["act"] = {
+            "scope": scope,
+            "dtype": "int8",
+            "symmetric": symmetric,
+            "method": "minmax",
+        }
+    chosen = {"include": list(include or "*"), "exclude": ["lm_head", "*.gate", *exclude]}
+    return {"type": "linear_quant", "qconfig": config} | chosen
+
+
+def save_for_the_tool(model, folder):
+    model.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    if "num_local_experts" in config:  # its older name, which published models have
+        config["num_experts"] = config.pop("num_local_experts")
+    (folder / "config.json").write_text(json.dumps(config))
+    letter_tokenizer().backend_tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+        **dict.fromkeys(("eos_token", "pad_token"), "<|endoftext|>"),
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def command_line(source, target, adapter, steps, texts=_SENTENCES, *, in_parts=True):
+    """Writes the recipe that it names. `adapter` is the tool's --model_type; `texts` calibrate."""
+    texts_file, recipe = (Path(f"{target}.{suffix}") for suffix in ("jsonl", "yaml"))
+    texts_file.write_text("".join(json.dumps({"inputs_pretokenized": t}) + "\n" for t in texts))
+    saver = {"type": "ascendv1_saver", "part_file_size": 4 if in_parts else 0}
+    spec = {"process": steps, "dataset": str(texts_file), "save": [saver]}
+    recipe.write_text(yaml.safe_dump({"apiversion": "modelslim_v1", "spec": spec}))
+    flags = {
+        "model_type": adapter,
+        "model_path": source,
+        "save_path": target,
+        "config_path": recipe,
+        "device": "cpu",
+        "trust_remote_code": False,
+    }
+    return ["msmodelslim", "quant", *(f"--{flag}={value}" for flag, value in flags.items())]
+
+
+def run_tool(*command_lines):
+    """In one process, as most of an export's time goes to imports."""
+    assert _TOOL.is_dir(), "Run `make modelslim`."
+    code = "import sys; from msmodelslim.cli.__main__ import main\n"
+    code += f"for sys.argv in {command_lines!r}: main()"
+    succeed(sys.executable, "-c", code, env={"PYTHONPATH": _TOOL})

@@ -1,0 +1,78 @@
+"""Holds an engine to the reference: each layer on the input that it really got, and end to end."""
+
+from functools import partial
+
+import torch
+
+from tests.support import offline
+from tests.support.quantized_reference import plain, reference, reference_logprobs
+
+MEAN_LOGPROB_ERROR = 0.06  # another rounding of the same activations gives about 0.04
+# Of a layer's output, relative to its norm: the rounding of that output, and of W8A16's weights.
+_LAYER_ERROR = {torch.float32: 2e-4, torch.float16: 1e-3, torch.bfloat16: 5e-3}
+_EXPERTS_ERROR = 0.02  # what passes between their two products is rounded to int8 again
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_seen, _hooks = {}, []
+
+
+def end_to_end_error(folder, answers, int8_cache):
+    errors = [
+        reference_logprobs(folder, answer, int8_cache)[range(len(answer.tokens)), answer.tokens]
+        - torch.tensor(answer.logprobs)
+        for answer in answers
+    ]
+    return torch.cat(errors).abs().mean().item()
+
+
+@torch.inference_mode()
+def layer_errors(call, folder, prompt):
+    """By layer, as a share of what is allowed."""
+    call(offline.in_worker, _watch_layers)
+    call(offline.generate, [prompt], 1)
+    export, model = reference(str(folder), False)
+    errors = {}
+    for name, (dtype, *pair) in call(offline.in_worker, _take_seen).items():
+        x, out = map(torch.tensor, pair)
+        parent, _, leaf = plain(name).rpartition(".")
+        if leaf == "mlp":
+            expected, allowed = model.get_submodule(name)(x[None])[0], _EXPERTS_ERROR
+        else:
+            names = [leaf] if f"{parent}.{leaf}.weight" in export.labels else _FUSED[leaf]
+            parts = [export.linear(f"{parent}.{part}", x) for part in names]
+            expected, allowed = torch.cat(parts, -1), _LAYER_ERROR[getattr(torch, dtype)]
+        errors[name] = ((out - expected).norm() / expected.norm()).item() / allowed
+    return errors
+
+
+def _watch_layers(worker):
+    from ascend_overlay.weights.linear import QuantizedLinear
+
+    for name, layer in worker.get_model().named_modules():
+        has_experts = name.endswith(".mlp") and hasattr(layer, "experts")
+        if has_experts or isinstance(getattr(layer, "quant_method", None), QuantizedLinear):
+            _hooks.append(layer.register_forward_pre_hook(partial(_keep_input, name)))
+            _hooks.append(layer.register_forward_hook(partial(_keep_output, name)))
+
+
+def _keep_input(name, layer, inputs):
+    _seen[name] = [str(inputs[0].dtype).removeprefix("torch."), _rows(inputs[0])]
+
+
+def _keep_output(name, layer, inputs, out):
+    _seen[name].append(_rows(out[0] if isinstance(out, tuple) else out))
+
+
+def _rows(tensor):
+    return tensor.cpu().flatten(0, -2).tolist()
+
+
+def _take_seen(worker):
+    while _hooks:
+        _hooks.pop().remove()
+    return {name: _seen.pop(name) for name in list(_seen)}
