@@ -38,6 +38,7 @@ lint: env
 bench: model modelslim
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.decode $(ARGS)
+	$(BIN)/python -m benchmarks.quantized
 
 generate: $(RELEASES:%=.venvs/vllm-%/ready)
 	for release in $(RELEASES); do .venvs/vllm-$$release/bin/ascend-overlay gate $$release || exit; done

@@ -40,6 +40,7 @@ def keep_faults(x: Tensor, out: Tensor) -> Tensor:
 def static(x: Tensor, matrix: Matrix) -> Tensor:
     assert matrix.input_scale is not None
     assert matrix.input_offset is not None
+    assert matrix.int_bias is not None
     sums = _product(to_int8(x, matrix.input_scale, matrix.input_offset), matrix.weight)
     return keep_faults(x, ((sums + matrix.int_bias) * matrix.scale).to(x.dtype))
 

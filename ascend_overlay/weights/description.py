@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.errors import OverlayError, nearest
@@ -81,7 +82,7 @@ def read_description(folder: Path) -> Description:
     return Description(str(path), {normalize(name): label for name, label in labels.items()})
 
 
-def _read_object(path: Path) -> dict[str, object]:
+def _read_object(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB")

@@ -3,7 +3,7 @@
 import re
 
 # vLLM's multimodal models and transformers' nest their parts the other way round.
-_PREFIXES = {
+_PREFIXES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("language_model", "lm_head"): ("lm_head",),
     ("language_model", "model"): ("model",),
     ("model", "language_model"): ("model",),

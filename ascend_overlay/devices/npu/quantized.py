@@ -130,5 +130,11 @@ def _experts_310p(matrices: Matrix, rows: Tensor, ends: Tensor) -> Tensor:
 
 def _experts_a2(matrices: Matrix, rows: Tensor, ends: Tensor) -> Tensor:
     rounded, step = torch_npu.npu_dynamic_quant(rows)
-    scales = {"scale": [matrices.scale], "per_token_scale": [step]}
-    return grouped_matmul(rounded, matrices.weight, ends, output_dtype=rows.dtype, **scales)
+    return grouped_matmul(
+        rounded,
+        matrices.weight,
+        ends,
+        scale=[matrices.scale],
+        per_token_scale=[step],
+        output_dtype=rows.dtype,
+    )
