@@ -8,6 +8,7 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.families import SUPPORTED
 from ascend_overlay.weights.description import METHOD
+from ascend_overlay.weights.hub import is_export
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -47,7 +48,7 @@ _SIZES = (
 )
 _CHOICES = {
     "distributed_executor_backend": (None, "uni", "mp", "ray"),
-    "kv_cache_dtype": ("auto",),
+    "kv_cache_dtype": ("auto", "float16", "bfloat16"),
     "quantization": (None, METHOD),
     "runner": ("auto", "generate", "pooling"),
 }
@@ -73,7 +74,9 @@ def check_model(name: str, hf_config: Any, device: Device) -> None:
             "supported yet. Serve another model."
         )
     if quantization := getattr(hf_config, "quantization_config", None):
-        check_quantization(quantization.get("quant_method", "of an unnamed method"))
+        # Older exports by ModelSlim have settings there that name no method.
+        unnamed = METHOD if is_export(name, None) else "of an unnamed method"
+        check_quantization(quantization.get("quant_method") or unnamed)
 
 
 def check_dtype(dtype: torch.dtype, device: Device) -> None:
@@ -101,6 +104,11 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     check_dtype(model.dtype, device)
     if model.runner_type == "generate":  # a pooler runs on the host
         check_dtype(model.head_dtype, device)
+    if (cache_dtype := config.cache_config.cache_dtype) not in ("auto", _short(model.dtype)):
+        raise OverlayError(
+            f"--kv-cache-dtype {cache_dtype} is not the model's {_short(model.dtype)}. Give that, "
+            "or leave it out."
+        )
     _check_experts(config, device)
     _check_indexer(model, device)
     if model.use_mla and model.using_transformers_backend():

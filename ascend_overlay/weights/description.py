@@ -69,6 +69,12 @@ def read_description(folder: Path) -> Description:
             f"{path} has group_size {entries['group_size']!r}, and weights quantized by group are "
             "not supported yet. Export them per channel."
         )
+    for name, recipe in entries.items():  # their scales have the names and labels of int8's
+        if name.endswith(("attn.quant_type", "fa_quant_type")) and "FP" in str(recipe).upper():
+            raise OverlayError(
+                f"{path} has {name} {recipe!r}, and only an int8 cache is supported. Export the "
+                "model with INT8 attention, or with none."
+            )
     # Settings share the level of the tensors, whose names have a dot.
     labels = {n: v for n, v in entries.items() if "." in n and not n.endswith(".quant_type")}
     for name, label in labels.items():

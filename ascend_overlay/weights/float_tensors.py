@@ -9,13 +9,17 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
+from vllm.model_executor.utils import set_weight_attrs
 
+from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.description import FLOAT, Description
 from ascend_overlay.weights.linear import segment_rows
 from ascend_overlay.weights.matrices import FLOATS, Share, Source, as_floats, read_matrix
 from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of
 from ascend_overlay.weights.tensor_files import AGAIN, TensorFiles
+
+_SMOOTHED = (".qkv_proj", ".o_proj", ".gate_up_proj", ".down_proj")
 
 
 def discard_other_stages(model: nn.Module, files: TensorFiles) -> None:
@@ -26,6 +30,21 @@ def discard_other_stages(model: nn.Module, files: TensorFiles) -> None:
         if isinstance(module, PPMissingLayer | StageMissingLayer)
     )
     files.discard(name for name in files.left if name.startswith(absent))
+
+
+def add_linear_biases(model: nn.Module, files: TensorFiles, description: Description) -> None:
+    """ModelSlim's smoothing of outliers cancels a norm's new bias by one in the next layer."""
+    for name, layer in model.named_modules():
+        is_smoothed = isinstance(layer, LinearBase) and name.endswith(_SMOOTHED)
+        stored = (f"{source}.bias" in files for source in description.sources(name))
+        if is_smoothed and any(stored) and layer.bias is None:
+            _give_bias(layer)
+
+
+def _give_bias(layer: Any) -> None:
+    rows, device = sum(layer.output_partition_sizes), current_device().torch_device
+    layer.bias = nn.Parameter(torch.full((rows,), torch.nan, device=device), requires_grad=False)
+    set_weight_attrs(layer.bias, {"output_dim": 0, "weight_loader": layer.weight_loader})
 
 
 def load_norm_biases(model: nn.Module, files: TensorFiles) -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,6 +12,7 @@ from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.names import normalize
 
 _STEMS = ("quant_model_weight", "model")  # older exports have no "s" after the first
+_BYTES_AN_OPENING = 32 * 2**20
 AGAIN = "Export or download the model again."
 
 
@@ -34,6 +35,8 @@ class TensorFiles:
                         f"{name} is in both {first.file} and {file}. Remove the file that is left "
                         "from another export."
                     )
+        self._opened: dict[Path, Any] = {}
+        self._bytes_read = 0
         self.left = dict.fromkeys(self._entries)
 
     def __contains__(self, name: str) -> bool:
@@ -53,9 +56,13 @@ class TensorFiles:
         if name not in self._entries:
             self.refuse_missing([name])
         file, written = self._entries[name]
-        # Opened anew, so that its pages are unmapped with the tensor and never add up.
-        with safe_open(file, framework="pt") as opened:
-            tensor = opened.get_tensor(written)
+        # Each opening parses the whole header, and the pages that were read stay until it ends.
+        if self._bytes_read > _BYTES_AN_OPENING:
+            self._opened, self._bytes_read = {}, 0
+        if file not in self._opened:
+            self._opened[file] = safe_open(file, framework="pt")
+        tensor = self._opened[file].get_tensor(written)
+        self._bytes_read += tensor.nbytes
         self.left.pop(name, None)
         if shapes and list(tensor.shape) not in map(list, shapes):
             self.refuse(

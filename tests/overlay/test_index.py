@@ -6,8 +6,9 @@ import pytest
 
 from ascend_overlay.patches import INDEX
 from ascend_overlay.patching.index import find, load_index, select
+from ascend_overlay.runner.families import SUPPORTED
 from ascend_overlay.version_gates.records import release_of, supported_releases
-from tests.support.processes import ROOT, child, command, overlay_on
+from tests.support.processes import ROOT, child, command, last_line, overlay_on
 
 RELEASE = release_of(metadata.version("vllm"))
 
@@ -26,6 +27,24 @@ def test_every_patch_covers_a_supported_release():
 def test_patches_md_is_current():
     listing = command("list-patches", "--markdown").stdout
     assert (ROOT / "PATCHES.md").read_text() == listing, "run `make generate`"
+
+
+@pytest.mark.full
+def test_any_model_may_be_the_first_thing_imported():
+    """As when vLLM inspects one that is not yet in its cache."""
+    code = f"""
+        import multiprocessing
+        from vllm.model_executor.models.registry import ModelRegistry
+
+        failed = []
+        for name in set({SUPPORTED}) & set(ModelRegistry.models):
+            load = ModelRegistry.models[name].load_model_cls
+            (process := multiprocessing.get_context("fork").Process(target=load)).start()
+            process.join()
+            failed += [name] * process.exitcode
+        print(failed)
+    """
+    assert last_line(code, env=overlay_on()) == "[]"
 
 
 def _probe(patch_id):

@@ -167,16 +167,27 @@ def test_a_truncated_file_stops_start_up(driver, export, tmp_path):
         driver("sim-310p")(offline.start, str(file.parent), **OPTIONS)
 
 
-def test_sparse_labels_norm_biases_and_a_draft_layer_serve(driver, export, tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_sparse_labels_new_biases_old_settings_and_a_draft_layer(driver, export, tmp_path, ranks):
     folder, generator = tmp_path / "export", torch.Generator().manual_seed(0)
     with edited(export("qwen2-biases"), folder) as found:
         found.labels.update({n: "W8A8S" for n, label in found.labels.items() if label == "W8A8"})
         for norm in "0.input_layernorm", "1.input_layernorm", "1.post_attention_layernorm":
             bias = torch.randn(found.config["hidden_size"], generator=generator) / 2
             put(found, f"model.layers.{norm}.bias", "FLOAT", bias)
+        for layer in "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj":
+            rows = len(found.tensors[f"{LAYER}.{layer}.weight"])
+            put(found, f"{LAYER}.{layer}.bias", "FLOAT", torch.randn(rows, generator=generator) / 2)
+        scale = found.tensors.pop(f"{LAYER}.self_attn.o_proj.weight_scale")
+        for suffix in "scale", "offset":
+            del found.labels[f"{LAYER}.self_attn.o_proj.weight_{suffix}"]
+        del found.tensors[f"{LAYER}.self_attn.o_proj.weight_offset"]
+        in_floats = found.tensors[f"{LAYER}.self_attn.o_proj.weight"] * scale
+        put(found, f"{LAYER}.self_attn.o_proj.weight", "FLOAT", in_floats)
+        found.config["quantization_config"] = {"w_bit": 8}
         found.config["num_nextn_predict_layers"] = 1
         put(found, "model.layers.2.eh_proj.weight", "FLOAT", torch.ones(2, 2))
-    with offline.engine(driver("sim-a2"), folder, **OPTIONS) as call:
+    with offline.engine(driver("sim-a2"), folder, tensor_parallel_size=ranks, **OPTIONS) as call:
         answers = call(offline.generate, random_prompts([3, 40, 100], seed=0), 12)
     assert end_to_end_error(folder, answers, False) < MEAN_LOGPROB_ERROR
 

@@ -117,7 +117,8 @@ def _wipe(worker, kind):
 
 
 def _is_compressed(worker):
-    return [x.shape[-1] for x in _cached_layers(worker)[-1].kv_cache] == [512, 64]
+    widths = ([x.shape[-1] for x in layer.kv_cache] for layer in _cached_layers(worker))
+    return [512, 64] in widths
 
 
 def _split(device, name, *, full=True, **options):

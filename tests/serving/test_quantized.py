@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.serving.scenarios import CHUNK, DEVICES, case
-from tests.support import offline
+from tests.support import offline, vision
 from tests.support.exports import BY_THE_TOOL, FROM_THE_FORMAT
 from tests.support.models import random_prompts
 from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR, end_to_end_error, layer_errors
-from tests.support.quantized_reference import Export
+from tests.support.quantized_reference import Export, reference
 
 # Each scheme and each kind of cache once.
 IN_CI = {
@@ -69,16 +69,16 @@ def test_end_to_end_with_chunks_and_a_prefix_hit(llm):
 def test_the_cache_is_stored_as_planned(llm):
     facts = llm.call(offline.in_worker, offline.cache_facts)
     assert facts["bytes"] == facts["planned_bytes"]
-    assert (llm.call(offline.in_worker, _first_cache_dtype) == "torch.int8") == llm.int8_cache
+    assert (llm.call(offline.in_worker, _last_cache_dtype) == "torch.int8") == llm.int8_cache
     if llm.name in WITH_C8:  # 2 layers, K and V
         channels = {"llama-c8": 64, "qwen3-mixed": 256}[llm.name]
         tokens = facts["shapes"][0][0] * facts["block_size"]
         assert tokens == 2**25 // (4 * channels * (1 if llm.int8_cache else 2))
 
 
-def _first_cache_dtype(worker):
-    layers = worker.compilation_config.static_forward_context.values()
-    return str(next(x for x in layers if hasattr(x, "kv_cache")).kv_cache[0].dtype)
+def _last_cache_dtype(worker):
+    layers = worker.compilation_config.static_forward_context
+    return str([x for name, x in layers.items() if name.endswith(".attn")][-1].kv_cache[0].dtype)
 
 
 def test_weights_stay_quantized_and_the_chips_operators_run(llm):
@@ -88,6 +88,7 @@ def test_weights_stay_quantized_and_the_chips_operators_run(llm):
         for name, x in tensors.items()
         if name.endswith(".weight") and x.dtype == torch.int8
         if not name.endswith(("kv_b_proj.weight", "wk.weight", "lm_head.weight"))
+        if "visual." not in name  # which is switched off
     )
     assert llm.call(offline.in_worker, _int8_weight_bytes) == stored
     if llm.device == "cpu":
@@ -138,7 +139,6 @@ TP = {"tensor_parallel_size": 2}
         _way("cpu", "llama-c8", pipeline_parallel_size=2),
         _way("cpu", "qwen3-mixed", model_impl="transformers"),
         _way("cpu", "qwen3-moe", quantization="ascend"),
-        _way("cpu", "qwen3-vl", skip_tokenizer_init=False, limit_mm_per_prompt={"video": 0}),
     ],
 )
 def test_other_ways_to_run_agree_with_one_worker(driver, export, device, name, options):
@@ -153,6 +153,29 @@ def test_other_ways_to_run_agree_with_one_worker(driver, export, device, name, o
     alone = torch.tensor([answer.prompt_logprobs[-12:] for answer in scored])
     together = torch.tensor([answer.logprobs for answer in answers])
     assert (alone - together).abs().mean() < MEAN_LOGPROB_ERROR
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["cpu", "sim-310p"])
+def test_a_picture_through_a_quantized_tower(driver, export, device):
+    folder, asked = export("qwen3-vl"), vision.prompt(5, vision.picture(130, 90, 0), 9, seed=0)
+    options = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1, "video": 0}}
+    with offline.engine(driver(device), folder, **OPTIONS | options) as call:
+        (answer,) = call(offline.generate, [asked], 24, logit_bias={3: -100, 4: -100})
+    _, model = reference(str(folder), False)
+    expected = vision.reference_logprobs(f"{folder}-floats", asked, answer, model)
+    error = expected[range(24), answer.tokens] - torch.tensor(answer.logprobs)
+    assert error.abs().mean() < MEAN_LOGPROB_ERROR
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["llama-c8", "deepseek-v3"])
+def test_the_models_own_dtype_switches_the_int8_cache_off(driver, export, name):
+    options = OPTIONS | {"kv_cache_dtype": "bfloat16"}
+    with offline.engine(driver("sim-a2"), export(name), **options) as call:
+        assert call(offline.in_worker, _last_cache_dtype) == "torch.bfloat16"
+        answers = call(offline.generate, PROMPTS, 12)
+    assert end_to_end_error(export(name), answers, False) < MEAN_LOGPROB_ERROR
 
 
 @pytest.mark.full

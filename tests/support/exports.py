@@ -115,7 +115,7 @@ def put(found, name, label, tensor):
 
 
 def _quantize_by_token(found):
-    floats = ("embed", "lm_head", ".gate.", "_gate.", "weights_proj", "visual.")
+    floats = ("embed", "lm_head", ".gate.", "_gate.", "weights_proj", "linear_fc2")
     for name, weight in list(found.tensors.items()):
         if name.endswith(".weight") and weight.dim() == 2 and not any(f in name for f in floats):
             scale = weight.float().abs().amax(1, keepdim=True) / 127
@@ -126,7 +126,9 @@ def _quantize_by_token(found):
 
 def _add_latent_ranges(found):
     config, generator = found.config, torch.Generator().manual_seed(0)
-    for layer in range(config["num_hidden_layers"] if "kv_lora_rank" in config else 0):
+    # Huawei's recipes leave some layers' caches in floats.
+    first = int(config["model_type"] == "deepseek_v3")
+    for layer in range(first, config["num_hidden_layers"] if "kv_lora_rank" in config else 0):
         attention = f"model.layers.{layer}.self_attn"
         found.labels[f"{attention}.quant_type"] = "INT8"
         for part, heads in ("q", config["num_attention_heads"]), ("k", 1), ("v", 1):

@@ -99,7 +99,7 @@ def reference(folder, int8_cache):
     for path, module in list(model.named_modules()):
         if (name := plain(path)).endswith(".experts"):
             model.set_submodule(path, _Experts(export, name))
-        elif isinstance(module, nn.Linear) and export.labels.get(f"{name}.weight") not in _FLOAT:
+        elif isinstance(module, nn.Linear) and f"{name}.weight" in export.labels:
             module.forward = partial(export.linear, name)
         elif name.endswith("kv_a_layernorm") and int8_cache:
             ranges = name.replace("kv_a_layernorm", "fa_k.")
@@ -110,9 +110,6 @@ def reference(folder, int8_cache):
         if export.labels.get(plain(path)) == "FLOAT":
             tensor.copy_(export.tensors[plain(path)])
     return export, model
-
-
-_FLOAT = ("FLOAT", None)
 
 
 @torch.inference_mode()

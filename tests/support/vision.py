@@ -90,8 +90,10 @@ def _reference(folder):
 
 
 @torch.inference_mode()
-def reference_logprobs(folder, request, answer):
-    model, processor = _reference(str(folder))
+def reference_logprobs(folder, request, answer, model=None):
+    """`model` takes the place of the folder's own."""
+    own, processor = _reference(str(folder))
+    model = model or own
     images = request.get("multi_modal_data", {}).get("image")
     inputs = processor(text=[request["prompt"]], images=images, return_tensors="pt")
     assert inputs.pop("input_ids")[0].tolist() == answer.prompt
