@@ -42,7 +42,8 @@ def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
         scheduler.grammar_compile_error_reqs[request_id] = RequestError(
             "non_finite_logits", message
         )
-    _scrub(scheduler, spoiled)
+    if spoiled:  # an encoder has no blocks
+        _scrub(scheduler, spoiled)
 
 
 def _scrub(scheduler: Any, spoiled: Counter[int]) -> None:

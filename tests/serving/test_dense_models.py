@@ -28,6 +28,8 @@ def llm(request, driver, checkpoint):
     device, name, implementation = request.param
     size = 16 if device == "cpu" else 64 if (device, name) == ("sim-310p", "head-256") else 128
     options = {"model_impl": implementation, "num_gpu_blocks_override": CACHE_TOKENS // size + 1}
+    if (device, name) == ("sim-a2", "smollm2"):
+        options["dtype"] = "float16"  # in bfloat16, transformers itself is up to 0.08 off
     with running(driver(device), device, name, checkpoint(name), **options) as engine:
         engine.block_size = size
         yield engine

@@ -41,13 +41,25 @@ def layer_errors(call, folder, prompt):
         x, out = map(torch.tensor, pair)
         parent, _, leaf = plain(name).rpartition(".")
         if leaf == "mlp":
-            expected, allowed = model.get_submodule(name)(x[None])[0], _EXPERTS_ERROR
+            block, allowed = model.get_submodule(name), _EXPERTS_ERROR
+            clear = _has_clear_route(block.gate, x, getattr(torch, dtype))
+            expected, out = block(x[None])[0][clear], out[clear]
+            if dtype == "float16":  # vLLM scales DeepSeek's layers down, against overflow
+                expected /= getattr(model.config, "routed_scaling_factor", 1)
         else:
             names = [leaf] if f"{parent}.{leaf}.weight" in export.labels else _FUSED[leaf]
             parts = [export.linear(f"{parent}.{part}", x) for part in names]
             expected, allowed = torch.cat(parts, -1), _LAYER_ERROR[getattr(torch, dtype)]
         errors[name] = ((out - expected).norm() / expected.norm()).item() / allowed
     return errors
+
+
+def _has_clear_route(gate, x, dtype):
+    """Where rounding makes two experts tie, either may be chosen."""
+    last, runner_up = (x @ gate.weight.T).topk(gate.top_k + 1).values[:, -2:].T
+    clear = last - runner_up > torch.finfo(dtype).eps * last.abs()
+    assert clear.float().mean() > 0.8
+    return clear
 
 
 def _watch_layers(worker):
