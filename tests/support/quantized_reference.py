@@ -104,7 +104,8 @@ def reference(folder, int8_cache):
         elif name.endswith("kv_a_layernorm") and int8_cache:
             ranges = name.replace("kv_a_layernorm", "fa_k.")
             module.register_forward_hook(lambda _, __, x, at=ranges: export.through_int8(at, x))
-        elif name.endswith("norm") and (bias := export.tensors.get(f"{name}.bias")) is not None:
+        elif type(module).__name__.endswith("RMSNorm") and f"{name}.bias" in export.tensors:
+            bias = export.tensors[f"{name}.bias"]
             module.register_forward_hook(lambda _, __, x, bias=bias: x + bias)
     for path, tensor in model.state_dict().items():
         if export.labels.get(plain(path)) == "FLOAT":
