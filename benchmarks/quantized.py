@@ -18,7 +18,7 @@ from tests.support.models import SMOLLM2
 from tests.support.modelslim import command_line, linear_step, run_tool
 from tests.support.processes import LOOPBACK_ONLY, child, overlay_on
 
-PASSAGES, TOKENS = 8, 256
+PASSAGES, TOKENS = 16, 256
 QUESTIONS = "What is the capital of France?", "Name three primary colours."
 # The inputs of down_proj have outliers that no fixed range holds.
 RECIPE = [linear_step("W8A8", exclude=["*.down_proj"]), linear_step("W8A8_DYNAMIC", "*.down_proj")]
