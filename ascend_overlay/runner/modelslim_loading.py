@@ -63,9 +63,7 @@ def _load_quantized_layers(model: Any, files: TensorFiles) -> None:
 
 def _load_cache_ranges(model: Any, files: TensorFiles, kv_heads: int) -> None:
     device, group, unused = current_device(), get_tp_group(), False
-    config = get_current_vllm_config()
-    is_wanted = config.cache_config.cache_dtype == "auto"
-    cached = config.compilation_config.static_forward_context
+    cached = get_current_vllm_config().compilation_config.static_forward_context
     layers = {name: layer for name, layer in cached.items() if isinstance(layer, Attention)}
     layers |= {
         m.prefix: m for m in model.modules() if isinstance(m, MultiHeadLatentAttentionWrapper)
@@ -84,14 +82,12 @@ def _load_cache_ranges(model: Any, files: TensorFiles, kv_heads: int) -> None:
                 layer.rotations = cache_ranges.read_rotations(
                     files, attention, layer.indexer, device
                 )
-        if (
-            is_wanted
-            and device.has_int8_cache
-            and (ranges := cache_ranges.read_ranges(files, attention, kinds, channels, device))
+        if device.has_int8_cache and (
+            ranges := cache_ranges.read_ranges(files, attention, kinds, channels, device)
         ):
             getattr(layer, "impl", layer).keep_in_int8(layer, ranges)
         unused |= cache_ranges.discard_ranges(files, attention)
-    if unused and is_wanted:
+    if unused:
         logger.warning(
             "The checkpoint has scales for an int8 KV cache, which this model lacks on the %s. "
             "Its cache stays in %s.",

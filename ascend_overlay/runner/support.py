@@ -48,7 +48,7 @@ _SIZES = (
 )
 _CHOICES = {
     "distributed_executor_backend": (None, "uni", "mp", "ray"),
-    "kv_cache_dtype": ("auto", "float16", "bfloat16"),
+    "kv_cache_dtype": ("auto",),
     "quantization": (None, METHOD),
     "runner": ("auto", "generate", "pooling"),
 }
@@ -104,11 +104,6 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     check_dtype(model.dtype, device)
     if model.runner_type == "generate":  # a pooler runs on the host
         check_dtype(model.head_dtype, device)
-    if (cache_dtype := config.cache_config.cache_dtype) not in ("auto", _short(model.dtype)):
-        raise OverlayError(
-            f"--kv-cache-dtype {cache_dtype} is not the model's {_short(model.dtype)}. Give that, "
-            "or leave it out."
-        )
     _check_experts(config, device)
     _check_indexer(model, device)
     if model.use_mla and model.using_transformers_backend():

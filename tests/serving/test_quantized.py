@@ -169,16 +169,6 @@ def test_a_picture_through_a_quantized_tower(driver, export, device):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["llama-c8", "deepseek-v3"])
-def test_the_models_own_dtype_switches_the_int8_cache_off(driver, export, name):
-    options = OPTIONS | {"kv_cache_dtype": "bfloat16"}
-    with offline.engine(driver("sim-a2"), export(name), **options) as call:
-        assert call(offline.in_worker, _last_cache_dtype) == "torch.bfloat16"
-        answers = call(offline.generate, PROMPTS, 12)
-    assert end_to_end_error(export(name), answers, False) < MEAN_LOGPROB_ERROR
-
-
-@pytest.mark.full
 def test_an_export_in_a_hub_repository(driver, export, tmp_path):
     repository, commit = tmp_path / "models--someone--tiny", "1" * 40
     shutil.copytree(export("llama-c8"), repository / "snapshots" / commit)
