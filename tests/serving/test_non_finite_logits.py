@@ -34,6 +34,7 @@ def test_neighbours_and_successors_are_unharmed(driver, model, device):
     # So few blocks that those full of NaN are used again.
     options = {"dtype": "float16", "block_size": 16, "num_gpu_blocks_override": 16}
     with offline.engine(driver(device), model, max_model_len=200, **options) as call:
+        call(offline.in_worker, _zero_cache)
         failed, neighbour = call(offline.generate, [[*shared, POISON], other], 6)
         (sampled,) = call(offline.generate, [[POISON, 20]], 4, temperature=1, top_p=0.5, top_k=9)
         (scored,) = call(offline.generate, [[20, POISON, 21]], 1, prompt_logprobs=1)
@@ -46,6 +47,14 @@ def test_neighbours_and_successors_are_unharmed(driver, model, device):
     assert [answer.finish_reason for answer in (neighbour, *successors)] == ["length"] * 4
     assert successors[0].cached_tokens == 0
     assert_agrees(model, [neighbour, *successors], exact=False)
+
+
+@torch.inference_mode()
+def _zero_cache(worker):
+    """On the host it is allocated untouched, so slots that were never written hold anything."""
+    for cache in worker.model_runner.kv_caches:
+        for tensor in cache:
+            tensor.zero_()
 
 
 def _count_non_finite_in_cache(worker):
