@@ -1,5 +1,6 @@
 """What our recurrent layers share."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,11 @@ class RecurrentLayer:
 
     def get_cache_checkpoint_alignment(self) -> None:
         """We keep no state from within a step, so the scheduler ends steps on block boundaries."""
+
+    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
+        """The same, for a vLLM that reads it from the spec. Else hits find unwritten states."""
+        spec = super().get_kv_cache_spec(vllm_config)  # type: ignore[misc]
+        return replace(spec, num_prefill_checkpoint_blocks=0, prefill_checkpoint_alignment=None)
 
     def convolved(self, step: RecurrentStep, x: Tensor) -> Tensor:
         kept = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]

@@ -157,6 +157,7 @@ def test_other_ways_to_run(driver, checkpoint, device, name, options):
 
 
 @pytest.mark.parametrize("device", ["sim-310p", pytest.param("cpu", marks=pytest.mark.full)])
+@pytest.mark.serving  # the releases differ in where they expect recurrent states to be kept
 def test_a_hit_within_a_block_copies_its_pages_and_states(driver, checkpoint, device):
     options = {"prefix_match_unit": 16, "kv_cache_memory_bytes": 2**26}
     with running(driver(device), device, "granite", checkpoint("granite"), **options) as llm:
