@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 from vllm.model_executor.utils import set_weight_attrs
 
@@ -15,7 +17,7 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.description import FLOAT, Description
 from ascend_overlay.weights.linear import segment_rows
-from ascend_overlay.weights.matrices import FLOATS, Share, Source, as_floats, read_matrix
+from ascend_overlay.weights.matrices import FLOATS, SUFFIXES, Share, Source, as_floats, read_matrix
 from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of
 from ascend_overlay.weights.tensor_files import AGAIN, TensorFiles
 
@@ -75,16 +77,11 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
             if name not in files.left:
                 continue
             if name not in known and fuse(name) not in known:
-                files.refuse(
-                    name,
-                    "is no tensor of this model",
-                    nearest(name, description.labels.keys() - {name} | known.keys()).strip()
-                    or AGAIN,
-                )
+                _refuse_extra(files, name, description.labels.keys() | known.keys())
             tensor = _read(files, description, name)
             current[:] = [(name, list(tensor.shape))]
             if not (is_tied and name == TIED_HEAD):
-                _refuse_oversized(files, name, tensor, layers)
+                _refuse_oversized(files, name, tensor, layers, known.get(name))
                 yield files.as_written(name), tensor
 
     try:
@@ -108,14 +105,26 @@ def refuse_unloaded(model: nn.Module, files: TensorFiles) -> None:
             raise OverlayError(f"{' or '.join(wanted)} holds NaN, or has too few rows. {AGAIN}")
 
 
+def _refuse_extra(files: TensorFiles, name: str, known: set[str]) -> NoReturn:
+    layer, _, leaf = name.rpartition(".")
+    if leaf in SUFFIXES and fuse(weight := f"{layer}.weight") in known and weight not in files:
+        files.refuse_missing([weight])  # without which the layer was taken for a float one
+    files.refuse(name, "is no tensor of this model", nearest(name, known - {name}).strip() or AGAIN)
+
+
 def _refuse_oversized(
-    files: TensorFiles, name: str, tensor: Tensor, layers: dict[str, Any]
+    files: TensorFiles, name: str, tensor: Tensor, layers: dict[str, Any], parameter: Tensor | None
 ) -> None:
     """vLLM cuts its part out of a larger tensor without a word."""
     path = name.rpartition(".")[0]
     fused = fuse(name).rpartition(".")[0]
     layer = layers.get(path) or layers.get(fused)
     if not isinstance(layer, LinearBase) or tensor.dim() != 1 + name.endswith(".weight"):
+        # Such a parameter is whole or an even share. An embedding is padded, and checks itself.
+        if parameter is not None and not isinstance(layer, VocabParallelEmbedding):
+            ranks = get_tensor_model_parallel_world_size()
+            if tensor.numel() not in (parameter.numel(), parameter.numel() * ranks):
+                files.refuse(name, f"has shape {list(tensor.shape)}, which does not fit the model")
         return
     totals = segment_rows(layer)
     if path not in layers:
