@@ -45,8 +45,9 @@ generate: $(RELEASES:%=.venvs/vllm-%/ready)
 	$(BIN)/ascend-overlay list-patches --markdown > PATCHES.md
 
 constraints: | $(UV)
-	echo vllm==$(VLLM) | $(UV) pip compile - pyproject.toml --group dev --quiet --upgrade \
-		--python $(PYTHON) --no-header --no-annotate --output-file constraints/vllm-$(VLLM).txt
+	echo vllm==$(VLLM) | $(UV) pip compile - pyproject.toml --extra mooncake --group dev --quiet \
+		--upgrade --python $(PYTHON) --no-header --no-annotate \
+		--output-file constraints/vllm-$(VLLM).txt
 
 env: .venvs/vllm-$(VLLM)/ready
 
@@ -73,5 +74,5 @@ $(UV):
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install --quiet --python $(@D)/bin/python --compile-bytecode \
 		--constraint constraints/vllm-$*.txt --reinstall-package ascend-overlay \
-		--group dev --editable . vllm==$*
+		--group dev --editable '.[mooncake]' vllm==$*
 	touch $@
