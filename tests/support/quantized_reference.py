@@ -1,5 +1,6 @@
 """The format's arithmetic, written plainly into a transformers model. No code is the overlay's."""
 
+import inspect
 import json
 from functools import cache, partial
 from pathlib import Path
@@ -118,5 +119,7 @@ def reference_logprobs(folder, answer, int8_cache):
     export, model = reference(str(folder), int8_cache)
     past = _Int8Cache(export, model.config) if int8_cache else None
     tokens = torch.tensor([answer.prompt + answer.tokens[:-1]])
-    logits = model(tokens, cache=past, logits_to_keep=len(answer.tokens)).logits
+    # Transformers renamed it, and takes the wrong name without a word.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    logits = model(tokens, logits_to_keep=len(answer.tokens), **{name: past}).logits
     return logits[0].log_softmax(-1)
