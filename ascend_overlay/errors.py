@@ -13,9 +13,9 @@ class OverlayError(Exception):
     """
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence suggesting what a mistyped name meant, or nothing."""
-    matches = difflib.get_close_matches(name, list(known), n=3)
+    matches = difflib.get_close_matches(name, list(known), n=3, cutoff=cutoff)
     return f" Did you mean {' or '.join(matches)}?" if matches else ""
 
 

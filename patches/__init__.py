@@ -44,4 +44,11 @@ INDEX = (
     "kv_cache_coordinator.no_cacheable_group",
     "kv_cache_coordinator.window_admission",
     "kv_cache_coordinator.loaded_state_block",
+    "connectors.pull_connector",
+    "connectors.layerwise_connector",
+    "connectors.pool_connector",
+    "connectors.transfer_params_check",
+    "connectors.transfer_errors",
+    "connectors.failed_load_recovery",
+    "connectors.state_checkpoints",
 )

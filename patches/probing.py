@@ -97,3 +97,11 @@ def tiny_scheduler() -> Any:
 
     config = tiny_config()
     return Scheduler(config, tiny_cache_plan(config), StructuredOutputManager(config), 16)
+
+
+def scheduler_with_connector(**wishes: Any) -> Any:
+    """Its connector does nothing but have these attributes on its scheduler side."""
+    scheduler = tiny_scheduler()
+    side = SimpleNamespace(**wishes)
+    scheduler.connector = SimpleNamespace(scheduler=side, build_connector_meta=lambda step: None)
+    return scheduler

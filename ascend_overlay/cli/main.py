@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ascend_overlay import __version__
-from ascend_overlay.cli import gate, patches
+from ascend_overlay.cli import gate, patches, proxy
 from ascend_overlay.errors import OverlayError, print_error
 from ascend_overlay.version_gates.records import RECORDS
 
@@ -89,6 +89,8 @@ def _parser() -> argparse.ArgumentParser:
         help="where to write the report for a bug; default: %(default)s",
     )
     selftest.set_defaults(run=_lazily("selftest"))
+
+    proxy.add_arguments(commands.add_parser("proxy", help="the front for prefill/decode serving"))
 
     for waiting, step in (doctor, "a check"), (selftest, "a kernel"):
         waiting.add_argument(

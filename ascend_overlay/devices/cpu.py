@@ -50,6 +50,12 @@ class Cpu(Device):
     def synchronize(self) -> None:
         """Nothing on the host is asynchronous."""
 
+    def enter_thread(self) -> None:
+        """The host is every thread's."""
+
+    def wait_for_queued_work(self) -> None:
+        """Nothing is queued."""
+
     def memory(self) -> Memory:
         return host_memory()
 

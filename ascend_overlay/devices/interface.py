@@ -33,6 +33,7 @@ class Device(ABC):
     has_latent_cache = True  # else MLA models keep full K and V
     has_int8_cache = True
     decodes_compressed_weights = False
+    tiles_blocks = False  # a block of K or V lies head by head, not token by token
 
     # For several workers.
     collective_backend: str
@@ -64,6 +65,14 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def enter_thread(self) -> None:
+        """Let this thread queue work too, in one order with the model's."""
+
+    @abstractmethod
+    def wait_for_queued_work(self) -> None:
+        """Unlike `synchronize`, not for what other threads queue meanwhile."""
 
     @abstractmethod
     def memory(self) -> Memory: ...

@@ -65,10 +65,14 @@ def zero_blocks(device: Device, caches: Iterable[Sequence[Tensor]], ids: Sequenc
             kernel.zero(blocks, sorted(set(ids)))
 
 
+def block_kernel(device: Device, cache: Sequence[Tensor]) -> BlockKernel:
+    return PLAIN_BLOCKS if isinstance(cache, StateCache) else device.blocks
+
+
 def _each_once(
     device: Device, caches: Iterable[Sequence[Tensor]]
 ) -> Iterator[tuple[BlockKernel, Tensor]]:
     # Layers share tensors, and a second copy would read what the first wrote.
     for cache in {id(cache): cache for cache in caches}.values():
         for blocks in cache:
-            yield PLAIN_BLOCKS if isinstance(cache, StateCache) else device.blocks, blocks
+            yield block_kernel(device, cache), blocks

@@ -10,7 +10,9 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from ascend_overlay.devices.kernels import ScanInputs
 from ascend_overlay.devices.shapes import RecurrentShape
 from ascend_overlay.runner.backend import current_step
+from ascend_overlay.runner.layer_hooks import using_cache
 from ascend_overlay.runner.recurrent_layer import RecurrentLayer
+from ascend_overlay.runner.recurrent_step import RecurrentStep
 
 _NORM_EPSILON = 1e-6
 
@@ -21,10 +23,19 @@ class DeviceGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
         sizes = self.head_k_dim, self.head_v_dim, self.conv_kernel_size
         return {"recurrent": RecurrentShape(*heads, *sizes, True, self.get_state_dtype()[1])}
 
+    def convolved_heads(self) -> list[tuple[int, int]]:
+        keys = self.num_k_heads, self.head_k_dim
+        return [keys, keys, (self.num_v_heads, self.head_v_dim)]
+
     def forward(self, hidden_states: Tensor) -> Tensor:
         mixed, gate, strength, decay = self._project(hidden_states)
         if (step := current_step(self.prefix)) is None:
             return self._output_projection(torch.zeros_like(gate), gate)
+        with using_cache(self.prefix):
+            scanned = self._mix(step, mixed, strength, decay)
+        return self._output_projection(scanned, gate)
+
+    def _mix(self, step: RecurrentStep, mixed: Tensor, strength: Tensor, decay: Tensor) -> Tensor:
         key_width = self.key_dim // self.tp_size
         directions, value = self.convolved(step, mixed).tensor_split([2 * key_width], -1)
         directions = directions.unflatten(1, (2, -1, self.head_k_dim)).float()
@@ -37,7 +48,7 @@ class DeviceGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
             beta=strength.float().sigmoid() * getattr(self, "beta_scale", 1.0),
             states=self.kv_cache[1],
         )
-        return self._output_projection(step.scan(inputs), gate)
+        return step.scan(inputs)
 
     def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         wide, narrow = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]

@@ -9,7 +9,9 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from ascend_overlay.devices.kernels import ScanInputs
 from ascend_overlay.devices.shapes import RecurrentShape
 from ascend_overlay.runner.backend import current_step
+from ascend_overlay.runner.layer_hooks import using_cache
 from ascend_overlay.runner.recurrent_layer import RecurrentLayer
+from ascend_overlay.runner.recurrent_step import RecurrentStep
 
 
 class DeviceMambaMixer2(RecurrentLayer, MambaMixer2):
@@ -18,10 +20,18 @@ class DeviceMambaMixer2(RecurrentLayer, MambaMixer2):
         sizes = self.ssm_state_size, self.head_dim, self.conv_kernel_size
         return {"recurrent": RecurrentShape(*heads, *sizes, False, self.get_state_dtype()[1])}
 
+    def convolved_heads(self) -> list[tuple[int, int]]:
+        groups = self.norm.n_groups, self.ssm_state_size  # the layer's own count has replicas
+        return [(self.num_heads, self.head_dim), groups, groups]
+
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         if (step := current_step(self.prefix)) is None:
             output.zero_()
             return
+        with using_cache(self.prefix):
+            output.copy_(self._mix(step, projected_states))
+
+    def _mix(self, step: RecurrentStep, projected_states: Tensor) -> Tensor:
         sizes = [self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size]
         _, mixed, time_step = projected_states.split(sizes, -1)
         x, key, query = self.split_hidden_states_B_C_fn(self.convolved(step, mixed))
@@ -30,4 +40,4 @@ class DeviceMambaMixer2(RecurrentLayer, MambaMixer2):
         time_step = functional.softplus(time_step.float() + self.dt_bias)
         value, log_decay = x * time_step[..., None], time_step * self.A
         scanned = step.scan(ScanInputs(query, key, value, log_decay, None, self.kv_cache[1]))
-        output.copy_((scanned + x * self.D[:, None]).flatten(1))
+        return (scanned + x * self.D[:, None]).flatten(1)

@@ -1,12 +1,16 @@
 """Refuses, by name, the models and flags that the overlay cannot serve correctly yet."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.selection import current_device
+from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.families import SUPPORTED
+from ascend_overlay.runner.log import logger
 from ascend_overlay.weights.description import METHOD
 from ascend_overlay.weights.hub import is_export
 
@@ -15,7 +19,6 @@ if TYPE_CHECKING:
 
 # Fields of vLLM's EngineArgs that must be unset, at most 1, or one of the given values.
 _SWITCHES = (
-    "async_scheduling",
     "cpu_offload_gb",
     "ec_transfer_config",
     "enable_batch_sharded_sampling",
@@ -30,7 +33,6 @@ _SWITCHES = (
     "enable_return_routed_experts",
     "enable_sleep_mode",
     "kv_offloading_size",
-    "kv_transfer_config",
     "logits_processors",
     "offload_group_size",
     "quantization_config",
@@ -106,6 +108,10 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         check_dtype(model.head_dtype, device)
     _check_experts(config, device)
     _check_indexer(model, device)
+    if config.kv_transfer_config:
+        from ascend_overlay.connectors.configuration import check_model_for_connectors
+
+        check_model_for_connectors(config)
     if model.use_mla and model.using_transformers_backend():
         raise OverlayError("--model-impl transformers cannot serve MLA layers yet. Leave it out.")
     if config.cache_config.prefix_match_unit and not model.is_hybrid:
@@ -162,6 +168,21 @@ def check_flags(arguments: Any) -> None:
     for name, supported in _CHOICES.items():
         used[f"{name} {getattr(arguments, name)}"] = getattr(arguments, name) not in supported
     _refuse_used({f"--{name.replace('_', '-')}": value for name, value in used.items()})
+    for warning in _ignored_settings(arguments):
+        logger.warning("%s", warning)
+
+
+def _ignored_settings(arguments: Any) -> Iterator[str]:
+    if arguments.async_scheduling:
+        arguments.async_scheduling = False
+        yield "--async-scheduling is ignored: tokens are sampled on the host, within the step."
+    for name in arguments.additional_config or ():
+        if name != PLUGIN_NAME:
+            yield f"--additional-config: {name} is ignored, as the overlay has no such setting."
+    if arguments.kv_transfer_config:
+        from ascend_overlay.connectors.configuration import admit_connectors
+
+        yield from admit_connectors(arguments, current_device())
 
 
 def _refuse_used(flags: dict[str, Any]) -> None:

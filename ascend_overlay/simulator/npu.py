@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ascend_overlay.simulator import in_flight
 from ascend_overlay.simulator.aten.compute import GENERATOR
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
@@ -76,7 +77,21 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 def synchronize(device: _Device = None) -> None:
     _require_this_card(device)
+    in_flight.deliver()
     TALLY.synchronizations += 1
+
+
+class Event:
+    def __init__(self) -> None:
+        self._mark = 0
+
+    def record(self) -> None:
+        CARD.start()
+        self._mark = in_flight.mark()
+
+    def synchronize(self) -> None:
+        in_flight.deliver(self._mark)
+        TALLY.synchronizations += 1
 
 
 def empty_cache() -> None:

@@ -6,7 +6,7 @@ import socket
 import struct
 import sys
 
-_SET_FLAGS = 0x8914  # SIOCSIFFLAGS
+_GET_FLAGS, _SET_FLAGS = 0x8913, 0x8914  # SIOCGIFFLAGS, SIOCSIFFLAGS
 _UP = 0x1
 
 
@@ -15,6 +15,16 @@ def isolated(*command):
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     namespaces = "--net", "--pid", "--mount-proc", "--kill-child"
     return ["unshare", *as_root, *namespaces, sys.executable, "-m", __name__, *command]
+
+
+def require_isolation():
+    interfaces = [name for _, name in socket.if_nameindex()]
+    with socket.socket() as handle:
+        flags = [
+            fcntl.ioctl(handle, _GET_FLAGS, struct.pack("40s", n.encode())) for n in interfaces
+        ]
+    up = [name for name, found in zip(interfaces, flags, strict=True) if found[16] & _UP]
+    assert up == ["lo"], "Mooncake listens on every interface, so run this through make."
 
 
 if __name__ == "__main__":

@@ -32,14 +32,14 @@ def engine(call, model, **options):
 def start(model, **options):
     from vllm import LLM
 
-    _import_what_workers_need()
+    import_what_workers_need()
     # A spawned child spawns by default. Forking, as a user's script does, saves the imports.
     multiprocessing.set_start_method("fork", force=True)
     defaults = {"skip_tokenizer_init": True, "disable_log_stats": False, "max_num_seqs": 16}
     _engines.append(LLM(model, **defaults | options))
 
 
-def _import_what_workers_need():
+def import_what_workers_need():
     """Once here, not again in each engine that is forked. `vllm serve` tests the cold start."""
     import ascend_overlay.runner.worker  # noqa: F401
     from ascend_overlay.activation import active_overlay

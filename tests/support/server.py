@@ -45,19 +45,20 @@ class Server:
         messages = [{"role": "user", "content": text}]
         return self.choices("chat/completions", messages=messages, **body)[0]["message"]["content"]
 
-    def answer(self, prompt, max_tokens):
+    def answer(self, prompt, max_tokens, **body):
         options = {"ignore_eos": True, "logprobs": 0, "return_tokens_as_token_ids": True}
-        choice = self.complete(prompt, max_tokens=max_tokens, **options)
+        choice = self.complete(prompt, max_tokens=max_tokens, **options | body)
         logprobs = choice["logprobs"]["token_logprobs"]
         return Answer(choice["prompt_token_ids"], choice["token_ids"], logprobs, [], 0, "")
 
-    def metrics(self, name):
+    def metrics(self, name, label=""):
         """One value for each engine."""
         lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
-        return [float(line.split()[-1]) for line in lines if line.startswith(name + "{")]
+        found = (line for line in lines if line.startswith(name + "{") and label in line)
+        return [float(line.split()[-1]) for line in found]
 
-    def metric(self, name):
-        return sum(self.metrics(name))
+    def metric(self, name, label=""):
+        return sum(self.metrics(name, label))
 
 
 def wait_until(condition, seconds=600):

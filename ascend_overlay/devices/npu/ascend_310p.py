@@ -38,7 +38,7 @@ class Ascend310P(Npu):
     chip = "310p"
     dtypes = auto_dtypes = (torch.float16,)
     has_latent_cache = has_int8_cache = has_all_collectives = has_expert_parallelism = False
-    decodes_compressed_weights = True
+    decodes_compressed_weights = tiles_blocks = True
     blocks = _NZ_BLOCKS
 
     def default_block_size(self, head_size: int) -> int:

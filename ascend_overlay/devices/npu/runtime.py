@@ -78,6 +78,14 @@ class Npu(Device):
     def synchronize(self) -> None:
         torch_npu.npu.synchronize()
 
+    def enter_thread(self) -> None:
+        torch_npu.npu.set_device(self.torch_device)  # every thread starts on the default stream
+
+    def wait_for_queued_work(self) -> None:
+        mark = torch_npu.npu.Event()
+        mark.record()
+        mark.synchronize()
+
     def memory(self) -> Memory:
         torch_npu.npu.synchronize()
         torch_npu.npu.empty_cache()

@@ -1,11 +1,11 @@
-"""Copies to the device, from it and within it. All are complete when they return."""
+"""Copies to the device, from it and within it."""
 
 import warnings
 from typing import Any
 
 import torch
 
-from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator import formats, in_flight, memory
 from ascend_overlay.simulator.aten.views import Kernel
 from ascend_overlay.simulator.counters import TALLY
 
@@ -15,7 +15,12 @@ aten = torch.ops.aten
 def copy_from(
     source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
 ) -> torch.Tensor:
-    _values(target).copy_(_values(source))
+    if target.is_cpu and non_blocking:
+        in_flight.queue(target, _values(source))
+    else:
+        if target.is_cpu:
+            in_flight.deliver()
+        _values(target).copy_(_values(source))
     _count(source, target, non_blocking)
     return target
 
@@ -40,6 +45,7 @@ def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any)
 
 
 def item(tensor: torch.Tensor) -> Any:
+    in_flight.deliver()
     TALLY.copied_to_host(tensor.itemsize, blocking=True)
     return _values(tensor).item()
 

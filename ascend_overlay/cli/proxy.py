@@ -1,0 +1,87 @@
+"""`proxy`: the front for prefill/decode serving."""
+
+import argparse
+import asyncio
+import logging
+import re
+import socket
+from urllib.parse import urlsplit
+
+from ascend_overlay.errors import OverlayError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for role in "prefill", "decode":
+        parser.add_argument(
+            f"--{role}",
+            type=_url,
+            action="extend",
+            nargs="+",
+            required=True,
+            metavar="URL",
+            help=f"a server that does the {role}; may repeat",
+        )
+    parser.add_argument("--layerwise", action="store_true", help="for MooncakeLayerwiseConnector")
+    parser.add_argument("--host", default="127.0.0.1", metavar="H", help="default: %(default)s")
+    parser.add_argument(
+        "--port", type=_port, default=8000, metavar="P", help="default: %(default)s"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        from ascend_overlay.connectors.proxy.app import run_proxy
+        from ascend_overlay.connectors.transport.addresses import Address
+    except ImportError as error:
+        raise OverlayError(
+            f"The proxy needs {error.name}, which vLLM brings. On a host without vLLM, run "
+            "`pip install aiohttp msgspec`."
+        ) from None
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    host = arguments.host
+    callback = None
+    if arguments.layerwise:
+        callback = Address(_reachable_host(host, arguments.decode[0]), arguments.port)
+    asyncio.run(
+        run_proxy(Address(host, arguments.port), arguments.prefill, arguments.decode, callback)
+    )
+    return 0
+
+
+def _reachable_host(host: str, decoder: str) -> str:
+    """Decoders call the proxy back, and only at an address. With a wildcard, the route picks it."""
+    try:
+        if host not in ("0.0.0.0", "::"):
+            return str(socket.getaddrinfo(host, None)[0][4][0])
+        wanted = socket.AF_INET6 if host == "::" else socket.AF_INET
+        with socket.socket(wanted, socket.SOCK_DGRAM) as probe:
+            probe.connect((urlsplit(decoder).hostname, 9))  # which sends nothing
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise OverlayError(
+            f"Decoders must call the proxy back, and no address follows from --host {host}: "
+            f"{error.strerror}. Give --host one that they can reach."
+        ) from None
+
+
+def _url(text: str) -> str:
+    url = text.strip().rstrip("/").removesuffix("/v1")
+    url = url if "://" in url else f"http://{url}"
+    try:
+        if (
+            re.fullmatch(r"https?://[^\s?#,]+", url)
+            and urlsplit(url).hostname
+            and urlsplit(url).port != 0
+        ):
+            return url
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"give a URL such as http://10.0.0.1:8100, not {text!r}")
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f"give a port from 1 to 65535, not {text!r}")
+    return int(text)

@@ -1,0 +1,1 @@
+"""Moves KV caches between servers over Mooncake. Patches register the connectors by name."""

@@ -1,0 +1,132 @@
+"""Checks --kv-transfer-config in the front end, so that a mistake shows before a model loads."""
+
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from ascend_overlay.connectors.disagg import settings as disagg
+from ascend_overlay.connectors.disagg.params import ParamsReader
+from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.pool import settings as pool
+from ascend_overlay.connectors.pool.store import check_master
+from ascend_overlay.connectors.transport import mooncake
+from ascend_overlay.connectors.values import ignored
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.errors import OverlayError, nearest
+
+_MULTI = "MultiConnector"
+_DISAGG, _POOL = (disagg.PULL, disagg.PUSH), (pool.POOL, pool.POOL_ALIAS)
+_POLICY, _MODULE = "kv_load_failure_policy", "kv_connector_module_path"
+
+
+def admit_connectors(arguments: Any, device: Device) -> Iterator[str]:
+    """On vLLM's EngineArgs, which it adapts. Yields a warning for each setting with no effect."""
+    config = arguments.kv_transfer_config
+    for fields in _fields(config):
+        name = fields.get("kv_connector")
+        if name not in _DISAGG + _POOL:
+            raise OverlayError(
+                f"--kv-transfer-config names {name}, which is not supported. Use "
+                f"{', '.join(_DISAGG + _POOL[:1])}, or a {_MULTI} of them."
+                + nearest(str(name), _DISAGG + _POOL)
+            )
+        if path := fields.get(_MODULE):
+            fields[_MODULE] = None
+            yield f"{name}: {_MODULE} {path} is ignored, as the overlay brings this connector."
+        if name in _DISAGG:
+            fields.setdefault("kv_connector_extra_config", {})
+    # vLLM's own "fail" gives no reason, and would apply to the pool too. So we apply it ourselves.
+    children = connectors_in(config)
+    for child in (child for child in children if child.kv_connector in _DISAGG):
+        child.kv_connector_extra_config.setdefault(_POLICY, config.kv_load_failure_policy)
+    config.kv_load_failure_policy = "recompute"
+
+    if len({child.kv_connector in _POOL for child in children}) < len(children):
+        raise OverlayError(f"A {_MULTI} may hold one prefill/decode connector, and one pool.")
+    if find_spec("mooncake") is None:
+        mooncake.load("engine")  # which says what to install
+    for child in children:
+        is_pool = child.kv_connector in _POOL
+        yield from _admit_pool(child) if is_pool else _admit_disagg(child, arguments, device)
+
+
+def check_model_for_connectors(config: Any) -> None:
+    if config.model_config.runner_type != "generate":
+        raise OverlayError(
+            "A pooling model keeps no KV cache to pass on. Drop --kv-transfer-config."
+        )
+    has_pool = any(
+        child.kv_connector in _POOL for child in connectors_in(config.kv_transfer_config)
+    )
+    if has_pool and config.model_config.is_hybrid and not config.cache_config.enable_prefix_caching:
+        raise OverlayError(
+            "Without prefix caching, vLLM keeps no recurrent state that the pool could save. Drop "
+            "--no-enable-prefix-caching."
+        )
+
+
+def check_request(transfer_config: Any, params: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    given = (getattr(params, "extra_args", None) or {}).get("kv_transfer_params")
+    if given is None:
+        return
+    try:
+        if not isinstance(given, dict):  # as `vllm_xargs` can make it. vLLM's engine would die.
+            raise TransferError("they must be an object")
+        for child in connectors_in(transfer_config) if transfer_config else ():
+            if child.kv_connector in _DISAGG:
+                ParamsReader(child).read(given, params.max_tokens)
+    except TransferError as error:
+        message = f"Bad kv_transfer_params: {error}."
+        raise VLLMValidationError(message, parameter="kv_transfer_params") from None
+
+
+def connectors_in(config: Any) -> list[Any]:
+    if config.kv_connector != _MULTI:
+        return [config]
+    try:
+        return [type(config)(**fields) for fields in _fields(config)]
+    except (TypeError, ValueError) as error:
+        raise OverlayError(f"A connector of the {_MULTI} is set up wrongly: {error}") from None
+
+
+def _fields(config: Any) -> list[dict[str, Any]]:
+    if config.kv_connector != _MULTI:
+        return [vars(config)]
+    children = config.kv_connector_extra_config.get("connectors")
+    if not (children and isinstance(children, list) and all(isinstance(c, dict) for c in children)):
+        raise OverlayError(f"A {_MULTI} needs a list `connectors` in kv_connector_extra_config.")
+    return children
+
+
+def _admit_disagg(config: Any, arguments: Any, device: Device) -> Iterator[str]:
+    settings, name = disagg.read_disagg_settings(config), config.kv_connector
+    settings.peers()
+    if not 0 < config.kv_port < 2**16:
+        raise OverlayError(f"kv_port must be from 1 to 65535, not {config.kv_port}.")
+    yield from ignored(disagg.Settings, config.kv_connector_extra_config, name)
+    side = "prefill" if config.is_kv_producer else "decode"
+    for size, flag in {"dp": "data", "tp": "tensor", "pp": "pipeline"}.items():
+        given = getattr(getattr(settings, side), f"{size}_size", None)
+        if given not in (None, real := getattr(arguments, f"{flag}_parallel_size")):
+            yield f"{name}: {side}.{size}_size {given} is ignored, as this server's is {real}."
+    if settings.use_ascend_direct and not mooncake.has_ascend_transport():
+        yield (
+            f"{name}: use_ascend_direct is ignored, and transfers are staged through the host. It "
+            f"needs {mooncake.NPU_WHEEL}: uninstall any other Mooncake wheel, and install "
+            "ascend-overlay[mooncake-npu]."
+        )
+    elif settings.use_ascend_direct and device.torch_type != "npu":
+        yield f"{name}: use_ascend_direct is ignored on {device.name}."
+
+
+def _admit_pool(config: Any) -> Iterator[str]:
+    settings, name = pool.read_pool_settings(config), config.kv_connector
+    yield from ignored(pool.Settings, config.kv_connector_extra_config, name)
+    if settings.load_async and settings.use_layerwise:
+        yield f"{name}: load_async is ignored, as use_layerwise loads within the step."
+    store, warnings = pool.read_store_settings(os.environ)
+    yield from warnings
+    check_master(store)

@@ -1,0 +1,76 @@
+"""What one slot carries."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.loan import Loan
+from ascend_overlay.connectors.transport.messages import Piece
+from ascend_overlay.kv_cache.block_bytes import BlockBytes
+from ascend_overlay.kv_cache.mover import Mover, Span
+
+ALIGNMENT = 8  # of each piece, so that it can be viewed as any dtype
+
+
+class Cargo(Protocol):
+    nbytes: int
+
+    def pack(self, buffer: Tensor) -> None: ...
+
+    def unpack(self, buffer: Tensor) -> None: ...
+
+
+def padded(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class Parcel:
+    """Pieces of a loan's blocks, end to end. They may have come from a peer, so are checked."""
+
+    def __init__(
+        self, mover: Mover, tensors: Mapping[str, BlockBytes], loan: Loan, pieces: Sequence[Piece]
+    ) -> None:
+        self._mover, self._loan = mover, loan
+        self._places = []
+        self.nbytes = 0
+        for piece in pieces:
+            tensor = tensors.get(piece.tensor)
+            if not (tensor and piece.blocks and 0 < piece.width <= tensor.width - piece.column):
+                raise TransferError(f"{piece} lies outside this worker's cache")
+            ids = loan.ids(tensor, range(piece.first, piece.first + piece.blocks))
+            self._places.append((tensor, ids, piece, self.nbytes))
+            self.nbytes += padded(piece.blocks * tensor.rows * piece.width)
+
+    def pack(self, buffer: Tensor) -> None:
+        self._loan.copy(self._mover.gather, self._spans(buffer))
+
+    def unpack(self, buffer: Tensor) -> None:
+        self._loan.copy(self._mover.scatter, self._spans(buffer))
+
+    def _spans(self, buffer: Tensor) -> list[Span]:
+        spans = []
+        for tensor, ids, piece, start in self._places:
+            size = tensor.rows * piece.width
+            part = buffer[start : start + len(ids) * size].view(len(ids), size)
+            spans.append(Span(tensor, ids, piece.column, piece.width, part))
+        return spans
+
+
+class Pattern:
+    """Proves a lane. The seed is new each time, so that what a slot held before cannot pass."""
+
+    nbytes = 2**16
+
+    def __init__(self, seed: str) -> None:
+        generator = torch.Generator().manual_seed(int.from_bytes(seed.encode()[:7]))
+        self._values = torch.randint(256, (self.nbytes,), generator=generator, dtype=torch.uint8)
+
+    def pack(self, buffer: Tensor) -> None:
+        buffer[: self.nbytes].copy_(self._values)
+
+    def unpack(self, buffer: Tensor) -> None:
+        if not torch.equal(buffer[: self.nbytes].cpu(), self._values):
+            raise TransferError("the test pattern arrived damaged")

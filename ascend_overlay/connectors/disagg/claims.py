@@ -1,0 +1,144 @@
+"""Claims on other engines' tickets. A thread for each peer renews them, as steps may be long."""
+
+import secrets
+import threading
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ascend_overlay.connectors.disagg.params import Offer
+from ascend_overlay.connectors.disagg.plan import check_fit, plan
+from ascend_overlay.connectors.disagg.recent import Recent
+from ascend_overlay.connectors.disagg.shipment import Route
+from ascend_overlay.connectors.failure import describe
+from ascend_overlay.connectors.transport.addresses import Address
+from ascend_overlay.connectors.transport.connection import Connection
+from ascend_overlay.connectors.transport.dialer import Dialer
+from ascend_overlay.connectors.transport.messages import (
+    Description,
+    Granted,
+    Hello,
+    Hold,
+    Refused,
+    Release,
+    Update,
+    Verdicts,
+)
+from ascend_overlay.connectors.transport.peers import AllowedPeers
+
+_RENEWAL_SECONDS = 2.0
+_Engine = tuple[Address, str]
+
+
+@dataclass(eq=False)
+class Claim:
+    engine: _Engine
+    hold: Hold
+    answered: threading.Event = field(default_factory=threading.Event)
+    start: int | None = None  # once granted
+    routes: list[bytes] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass
+class _Peer:
+    claims: set[Claim] = field(default_factory=set)
+    releases: list[Release] = field(default_factory=list)
+    news: threading.Event = field(default_factory=threading.Event)
+
+
+class Claims:
+    def __init__(self, ours: Description, peers: AllowedPeers, pushes: bool) -> None:
+        self._ours, self._allowed, self._pushes = ours, peers, pushes
+        self._dialer = Dialer()
+        self._lock = threading.Lock()
+        self._peers: dict[_Engine, _Peer] = {}
+        self._threads: list[threading.Thread] = []
+        self._routes: Recent[_Engine, list[bytes]] = Recent(256)
+
+    @staticmethod
+    def prepare(offer: Offer) -> Claim:
+        hold = Hold(str(offer.remote_request_id), secrets.token_hex(8), str(offer.prompt))
+        return Claim((offer.address, str(offer.remote_engine_id)), hold)
+
+    def make(self, claim: Claim) -> None:
+        with self._lock:
+            self._peer(claim.engine).claims.add(claim)
+
+    def release(self, claim: Claim, error: str | None) -> None:
+        with self._lock:
+            peer = self._peer(claim.engine)
+            peer.claims.discard(claim)
+            peer.releases.append(Release(claim.hold.ticket, claim.hold.claim, error))
+
+    def close(self) -> None:
+        self._dialer.close()
+        with self._lock:
+            for peer in self._peers.values():
+                peer.news.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _peer(self, engine: _Engine) -> _Peer:
+        if engine not in self._peers:
+            self._peers[engine] = _Peer()
+            thread = threading.Thread(None, self._tend, "kv-claims", [engine], daemon=True)
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
+        self._peers[engine].news.set()
+        return self._peers[engine]
+
+    def _tend(self, engine: _Engine) -> None:
+        while True:
+            with self._lock:
+                peer = self._peers[engine]
+                peer.news.clear()
+                peer.claims -= {claim for claim in peer.claims if claim.error}
+                claims, releases, peer.releases = list(peer.claims), peer.releases, []
+                if not claims and not releases:
+                    del self._peers[engine]
+                    return
+            try:
+                with self._dialer.connection(engine[0]) as connection:
+                    self._update(connection, engine, claims, releases)
+            except Exception as error:
+                for claim in claims:
+                    claim.error = describe(error)
+            for claim in claims:
+                claim.answered.set()
+            if not all(claim.error for claim in claims):
+                peer.news.wait(_RENEWAL_SECONDS)
+
+    def _update(
+        self, connection: Connection, engine: _Engine, claims: list[Claim], releases: list[Release]
+    ) -> None:
+        routes = self._routes.get(engine)
+        if claims and routes is None:
+            routes = self._route(connection.ask(Hello(engine[1]), Description))
+            with self._lock:
+                self._routes[engine] = routes
+        update = Update([claim.hold for claim in claims], releases)
+        for claim, verdict in zip(claims, connection.ask(update, Verdicts).items, strict=True):
+            if isinstance(verdict, Granted):
+                claim.routes, claim.start = routes or [], verdict.start
+            elif isinstance(verdict, Refused):
+                claim.error = connection.quote(verdict)
+
+    def _route(self, theirs: Description) -> list[bytes]:
+        check_fit(self._ours, theirs)
+        for endpoint in theirs.endpoints:
+            for address in endpoint.address, *endpoint.lanes.values():
+                self._allowed.check(address.host)
+        return encode_routes(self._ours, theirs, self._pushes)
+
+
+def encode_routes(ours: Description, theirs: Description, pushes: bool) -> list[bytes]:
+    routes: list[list[Route]] = [[] for _ in ours.shards]
+    if pushes:
+        for (own, other), cuts in plan(ours.shards, theirs.shards).items():
+            routes[own].append(Route(theirs.endpoints[other], list(cuts)))
+    else:
+        for (other, own), cuts in plan(theirs.shards, ours.shards).items():
+            turned = [(cut.tensor, cut.target, cut.source, cut.width) for cut in cuts]
+            routes[own].append(Route(theirs.endpoints[other], turned))
+    return [msgspec.msgpack.encode(each) for each in routes]

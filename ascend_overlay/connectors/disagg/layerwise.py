@@ -1,0 +1,120 @@
+"""The decoder sets blocks aside, and the prefiller writes each layer while it computes the next."""
+
+import secrets
+from typing import Any
+
+from ascend_overlay.connectors.base import OverlayConnector
+from ascend_overlay.connectors.disagg.metaserver import Metaserver
+from ascend_overlay.connectors.disagg.scheduler import (
+    DisaggScheduler,
+    Transfer,
+    external_id,
+    has_succeeded,
+)
+from ascend_overlay.connectors.disagg.worker import DisaggWorker
+from ascend_overlay.connectors.failure import CALLED_OFF
+
+
+class PushScheduler(DisaggScheduler):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._metaserver = Metaserver(self.tickets)
+
+    def offer(self, request: Any, cached: int) -> tuple[int | None, bool]:
+        transfer = self.transfers.get(request.request_id)
+        if transfer is None:
+            return 0, False
+        if transfer.params.do_remote_prefill:
+            transfer.cached = cached
+            missing = transfer.tokens - cached if transfer.is_due else 0
+            return missing, missing > 0
+        # After a preemption all is sent again, as what was sent may have come from a failed load.
+        if transfer.loans or self.is_claim_pending(transfer):
+            return None, False
+        transfer.cached = 0
+        return 0, False
+
+    def allocated(self, request: Any, to_load: int) -> None:
+        transfer = self.transfers.get(request.request_id)
+        if not (transfer and transfer.params.do_remote_prefill):
+            return
+        transfer.is_due = False
+        if to_load:
+            ticket = secrets.token_hex(16)
+            self.tickets.issue(ticket, transfer.prompt, transfer.cached)
+            blocks = self.blocks(transfer, self.needed(transfer, transfer.cached))
+            params = self.serve(transfer, ticket, self.lend(transfer, blocks, self._received))
+            params["request_id"] = external_id(request.request_id)
+            self._metaserver.post(ticket, str(transfer.params.metaserver), params)
+
+    def _received(self, transfer: Transfer, error: str | None) -> None:
+        if error:
+            self._metaserver.cancel(str(transfer.ticket))
+        self.fail(transfer, error)
+
+    def plan(self, step: Any) -> None:
+        super().plan(step)
+        for name in step.num_scheduled_tokens.keys() & self.transfers.keys():
+            transfer = self.transfers[name]
+            if transfer.params.do_remote_decode and transfer.is_due:
+                self._push(transfer, step.num_scheduled_tokens[name])
+
+    def _push(self, transfer: Transfer, new_tokens: int) -> None:
+        """Only blocks that will not change again, so that the order of arrival does not matter."""
+        assert transfer.claim
+        before, transfer.cached = transfer.cached, transfer.request.num_computed_tokens + new_tokens
+        is_last = transfer.cached >= transfer.tokens
+        positions = []
+        for group, needed in zip(
+            self.groups, self.needed(transfer, transfer.claim.start or 0), strict=True
+        ):
+            stop = needed.stop if is_last else transfer.cached // group.block_size
+            positions.append(range(max(needed.start, before // group.block_size), stop))
+        if any(positions):
+            self.ship(transfer, self.lend(transfer, self.blocks(transfer, positions), self._pushed))
+
+    def _pushed(self, transfer: Transfer, error: str | None) -> None:
+        if error:
+            self.fail(transfer, error)
+            transfer.is_due = False
+            self.give_up(transfer, error)
+        elif transfer.request.is_finished() and not transfer.loans:
+            self.release(transfer, None if transfer.is_due else CALLED_OFF)
+
+    def finish(self, request: Any) -> None:
+        transfer = self.transfers.pop(request.request_id, None)
+        if transfer is None:
+            return
+        if transfer.params.do_remote_prefill:
+            if transfer.ticket:
+                self.tickets.end(transfer.ticket, CALLED_OFF)
+        elif not (transfer.is_due and has_succeeded(request)):
+            # The client's own doing, or the decoder's, is no failure here. It is one there.
+            self.release(transfer, _why_not(transfer))
+            self.give_up(transfer, None)
+        elif not transfer.loans:
+            self.release(transfer, None)
+
+    def close(self) -> None:
+        self._metaserver.close()
+        super().close()
+
+
+def _why_not(transfer: Transfer) -> str:
+    if not transfer.is_due:
+        return "the prefiller has another prompt. Give both the same tokenizer and chat template"
+    return f"the prefiller's request ended with '{transfer.request.get_finished_reason()}'"
+
+
+class MooncakeLayerwiseConnector(OverlayConnector):
+    metric_prefix = "vllm:ascend_kv_transfer"
+
+    def make_scheduler_side(self, config: Any, *args: Any) -> PushScheduler:
+        return PushScheduler(config, *args)
+
+    def make_worker_side(self, config: Any, *args: Any) -> DisaggWorker:
+        return DisaggWorker(config.kv_transfer_config, *args)
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        return True

@@ -1,0 +1,98 @@
+"""Which bytes go from which worker to which, whatever the two sides' parallel sizes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.transport.messages import Description
+from ascend_overlay.kv_cache.block_bytes import BlockBytes
+
+Shards = Sequence[Sequence[BlockBytes]]
+
+
+class Cut(NamedTuple):
+    """Bytes that lie together in each row of a block, on both sides."""
+
+    tensor: str
+    source: int  # the column
+    target: int
+    width: int
+
+
+def plan(senders: Shards, receivers: Shards) -> dict[tuple[int, int], list[Cut]]:
+    """By (sender, receiver). Every byte of every receiver comes exactly once."""
+    holders: dict[str, list[tuple[int, BlockBytes]]] = {}
+    for sender, shard in enumerate(senders):
+        for tensor in shard:
+            holders.setdefault(tensor.name, []).append((sender, tensor))
+    routes: dict[tuple[int, int], list[Cut]] = {}
+    for receiver, shard in enumerate(receivers):
+        for tensor in shard:
+            for sender, cut in _sources(tensor, holders[tensor.name], receiver):
+                _append(routes.setdefault((sender, receiver), []), cut)
+    return routes
+
+
+def _sources(
+    wanted: BlockBytes, holders: list[tuple[int, BlockBytes]], receiver: int
+) -> Iterator[tuple[int, Cut]]:
+    for number, run in enumerate(wanted.runs):
+        head, stop = run.first, run.first + run.held
+        while head < stop:
+            having = [
+                (sender, tensor)
+                for sender, tensor in holders
+                if 0 <= head - tensor.runs[number].first < tensor.runs[number].held
+            ]
+            if not having:
+                raise TransferError(f"no worker of the prefiller has head {head} of {wanted.layer}")
+            sender, tensor = having[receiver % len(having)]  # replicas share the work
+            end = min(stop, tensor.runs[number].first + tensor.runs[number].held)
+            columns = _column(tensor, number, head), _column(wanted, number, head)
+            yield sender, Cut(wanted.name, *columns, (end - head) * run.nbytes)
+            head = end
+
+
+def _column(tensor: BlockBytes, number: int, head: int) -> int:
+    before, run = tensor.runs[:number], tensor.runs[number]
+    return sum(each.held * each.nbytes for each in before) + (head - run.first) * run.nbytes
+
+
+def _append(cuts: list[Cut], cut: Cut) -> None:
+    last = cuts[-1] if cuts else None
+    if last and cut[:3] == (last.tensor, last.source + last.width, last.target + last.width):
+        cuts[-1] = last._replace(width=last.width + cut.width)
+    else:
+        cuts.append(cut)
+
+
+def check_fit(ours: Description, theirs: Description) -> None:
+    here, there = _facts(ours), _facts(theirs)
+    for name in here | there:
+        if here.get(name) != there.get(name):
+            raise TransferError(
+                f"the prefiller and the decoder differ in {name}: {here.get(name, 'none')} here, "
+                f"and {there.get(name, 'none')} at the peer. Start both with the same model, "
+                "--dtype and --block-size, on the same kind of device"
+            )
+
+
+def _facts(engine: Description) -> dict[str, object]:
+    facts: dict[str, object] = {
+        "their connector": engine.connector,
+        "their protocol": engine.protocol,
+        "their dtype": engine.dtype.removeprefix("torch."),
+        "their model, by its digest": engine.model,
+    }
+    for tensor in (tensor for shard in engine.shards for tensor in shard):
+        group = engine.groups[tensor.group]
+        facts |= {
+            f"the kind of cache of {tensor.layer}": group.kind,
+            f"the block size of {tensor.layer}": "any" if group.is_state else group.block_size,
+            f"the dtype of {tensor.name}": tensor.dtype,
+            f"the layout of {tensor.name}": tensor.order,
+            f"the rows, heads and bytes of {tensor.name}": [
+                (tensor.rows, run.total, run.nbytes) for run in tensor.runs
+            ],
+        }
+    return facts

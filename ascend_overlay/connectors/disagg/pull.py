@@ -1,0 +1,61 @@
+"""The prefiller keeps a prompt's blocks, and the decoder reads them."""
+
+import secrets
+from typing import Any
+
+from ascend_overlay.connectors.base import OverlayConnector
+from ascend_overlay.connectors.disagg.scheduler import DisaggScheduler, Transfer, has_succeeded
+from ascend_overlay.connectors.disagg.worker import DisaggWorker
+
+
+class PullScheduler(DisaggScheduler):
+    def offer(self, request: Any, cached: int) -> tuple[int | None, bool]:
+        transfer = self.transfers.get(request.request_id)
+        if not (transfer and transfer.params.do_remote_prefill):
+            return 0, False
+        if self.is_claim_pending(transfer):
+            return None, False
+        transfer.cached = cached
+        missing = transfer.tokens - cached if transfer.is_due else 0
+        return missing, missing > 0
+
+    def allocated(self, request: Any, to_load: int) -> None:
+        transfer = self.transfers.get(request.request_id)
+        if not (transfer and transfer.params.do_remote_prefill and transfer.is_due):
+            return
+        if to_load:
+            transfer.is_due = False
+            blocks = self.blocks(transfer, self.needed(transfer, transfer.cached))
+            self.ship(transfer, self.lend(transfer, blocks, self._pulled))
+        else:
+            self.give_up(transfer, None)
+
+    def _pulled(self, transfer: Transfer, error: str | None) -> None:
+        self.release(transfer, error)
+        self.fail(transfer, error)
+
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        transfer = self.transfers.pop(request.request_id, None)
+        if transfer is None:
+            return None
+        if transfer.params.do_remote_prefill:
+            self.give_up(transfer, None)
+            return None
+        ticket = transfer.params.transfer_id
+        if ticket is None or self.tickets.is_open(ticket):
+            ticket = secrets.token_hex(16)
+        is_whole = transfer.is_due and has_succeeded(request)
+        if not (is_whole and self.tickets.issue(ticket, transfer.prompt, 0)):
+            return None
+        blocks = self.blocks(transfer, self.needed(transfer, 0))
+        return self.serve(transfer, ticket, self.lend(transfer, blocks, self.fail))
+
+
+class MooncakeConnectorV1(OverlayConnector):
+    metric_prefix = "vllm:ascend_kv_transfer"
+
+    def make_scheduler_side(self, config: Any, *args: Any) -> PullScheduler:
+        return PullScheduler(config, *args)
+
+    def make_worker_side(self, config: Any, *args: Any) -> DisaggWorker:
+        return DisaggWorker(config.kv_transfer_config, *args)

@@ -1,0 +1,1 @@
+"""A prefix cache that servers share, on Mooncake Store."""

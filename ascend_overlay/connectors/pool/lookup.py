@@ -1,0 +1,96 @@
+"""Finds how much of a prompt the pool has. A thread asks, so a dead master stalls nothing."""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from ascend_overlay.connectors.failure import describe
+from ascend_overlay.connectors.groups import Group
+from ascend_overlay.connectors.pool.objects import Format
+from ascend_overlay.connectors.pool.store import REST_SECONDS, Store
+from ascend_overlay.connectors.prompt_hash import PrefixHashes
+
+_DEADLINE_SECONDS = 1.0
+
+
+def alignment_of(groups: Sequence[Group]) -> int:
+    """A hit ends on a block of every group."""
+    return math.lcm(*(group.block_size for group in groups))
+
+
+def worth_keeping(group: Group, positions: range, alignment: int) -> list[int]:
+    """Those that a hit can need. A short window sees only the last blocks before its end."""
+    size = group.block_size
+    return [
+        p for p in positions if p in group.needed(0, -(-(p + 1) * size // alignment) * alignment)
+    ]
+
+
+@dataclass
+class Lookup:
+    start: int
+    stop: int
+    began: float = field(default_factory=time.monotonic)
+    answered: threading.Event = field(default_factory=threading.Event)
+    missing: dict[Group, set[int]] = field(default_factory=dict)  # positions, in any shard
+    error: str | None = None
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self.began + _DEADLINE_SECONDS
+
+    def longest_hit(self, start: int, alignment: int) -> int:
+        """Where it ends. Every group must be able to serve it."""
+        stop = self.stop
+        for group, missing in self.missing.items():
+            gaps = (p * group.block_size for p in missing if p >= start // group.block_size)
+            if group.reach is None:
+                stop = min(stop, min(gaps, default=stop))
+        limited = [(g, missing) for g, missing in self.missing.items() if g.reach is not None]
+        for end in range(stop // alignment * alignment, start, -alignment):
+            if all(missing.isdisjoint(group.needed(start, end)) for group, missing in limited):
+                return end
+        return start
+
+
+class Finder:
+    def __init__(self, store: Store, formats: Sequence[Format], alignment: int) -> None:
+        self._store, self._alignment = store, alignment
+        self._formats = list({each.prefix: each for each in formats}.values())  # replicas share
+        self._thread = ThreadPoolExecutor(1, "kv-pool-lookup")
+        self._resting_until = 0.0
+
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._resting_until
+
+    def rest(self) -> None:
+        self._resting_until = time.monotonic() + REST_SECONDS
+
+    def begin(self, hashes: PrefixHashes, start: int, stop: int) -> Lookup:
+        lookup, asked = Lookup(start, stop), []
+        for each in self._formats:
+            size = each.group.block_size
+            positions = worth_keeping(
+                each.group, range(start // size, stop // size), self._alignment
+            )
+            asked += [(each.group, p, each.key(hashes[(p + 1) * size])) for p in positions]
+        self._thread.submit(self._ask, lookup, asked)
+        return lookup
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._store.close()
+
+    def _ask(self, lookup: Lookup, asked: list[tuple[Group, int, str]]) -> None:
+        try:
+            found = self._store.has([key for *_, key in asked])
+            for (group, position, _), is_there in zip(asked, found, strict=True):
+                if not is_there:
+                    lookup.missing.setdefault(group, set()).add(position)
+        except Exception as error:
+            lookup.error = describe(error)
+        lookup.answered.set()

@@ -1,0 +1,92 @@
+"""The pool's keys and objects. docs/pool.md specifies them: a change needs a new VERSION."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from ascend_overlay.connectors.groups import Group
+from ascend_overlay.kv_cache.block_bytes import BlockBytes, in_model_order
+
+VERSION = 1
+_WORD = 8
+
+
+class Section(NamedTuple):
+    """One layer's part of an object: its tensors, each padded to whole words, and a check word."""
+
+    layer: str
+    start: int
+    stop: int
+    tensors: tuple[tuple[int, BlockBytes], ...]  # each with its start
+
+
+class Format(NamedTuple):
+    """One worker's share of one block, in all layers that have the same kind of cache.
+
+    Not by vLLM's groups, which differ with its release and with --max-model-len.
+    """
+
+    group: Group
+    prefix: str  # of its keys
+    sections: tuple[Section, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.sections[-1].stop
+
+    def key(self, block_hash: str) -> str:
+        return f"{self.prefix}:{block_hash}"
+
+
+def formats_of(
+    model: str, dtype: str, groups: Sequence[Group], shard: Sequence[BlockBytes]
+) -> list[Format]:
+    formats = []
+    for group in dict.fromkeys(groups):
+        if tensors := in_model_order(each for each in shard if groups[each.group] == group):
+            layout = [dtype, [[*each[:2], *each[3:]] for each in tensors]]  # but for the group
+            text = json.dumps(layout, separators=(",", ":"))
+            digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+            prefix = f"ascend-overlay:{VERSION}:{model}:{digest}:{group.kind}:{group.block_size}"
+            formats.append(Format(group, prefix, tuple(_sections(tensors))))
+    return formats
+
+
+def _sections(tensors: list[BlockBytes]) -> Iterator[Section]:
+    end = 0
+    for layer, own in groupby(tensors, lambda tensor: tensor.layer):
+        start, placed = end, []
+        for tensor in own:
+            placed.append((end, tensor))
+            end += -(-tensor.nbytes // _WORD) * _WORD
+        end += _WORD
+        yield Section(layer, start, end, tuple(placed))
+
+
+def seal(rows: np.ndarray, keys: Sequence[str], sections: Sequence[Section]) -> None:
+    """`rows` has those sections of each key's object, as bytes."""
+    for words, check in _checks(rows, keys, sections):
+        words[:, -1] = check
+
+
+def is_intact(rows: np.ndarray, keys: Sequence[str], sections: Sequence[Section]) -> bool:
+    """Mooncake publishes half-written objects, and lets a failed write land in another's place."""
+    return all(
+        np.array_equal(words[:, -1], check) for words, check in _checks(rows, keys, sections)
+    )
+
+
+def _checks(
+    rows: np.ndarray, keys: Sequence[str], sections: Sequence[Section]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    seeds = np.frombuffer(
+        b"".join(hashlib.sha256(k.encode()).digest()[:_WORD] for k in keys), "<u8"
+    )
+    first = sections[0].start
+    for section in sections:
+        words = rows[:, section.start - first : section.stop - first].view("<u8")
+        yield words, words[:, :-1].sum(1, np.uint64) + seeds + np.uint64(section.start)

@@ -1,0 +1,228 @@
+"""The pool's scheduler side: what to load, and what to save."""
+
+import math
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from ascend_overlay.connectors.failure import CALLED_OFF, logger
+from ascend_overlay.connectors.groups import Blocks, Group, pick
+from ascend_overlay.connectors.pool.lookup import Finder, Lookup, alignment_of, worth_keeping
+from ascend_overlay.connectors.pool.objects import Format, formats_of
+from ascend_overlay.connectors.pool.orders import AtStake, Hashes, Load, Save, Setup, Share, Verdict
+from ascend_overlay.connectors.pool.settings import read_pool_settings, read_store_settings
+from ascend_overlay.connectors.pool.store import Store
+from ascend_overlay.connectors.prompt_hash import PrefixHashes
+from ascend_overlay.connectors.sides import Introduction, SchedulerSide
+
+BACKLOG = 8  # steps whose saves have not ended
+_CHECKPOINT_BLOCKS = 4
+_WARNING_SECONDS = 10.0
+_UNSOUND = (RequestStatus.FINISHED_ERROR, RequestStatus.FINISHED_ABORTED)
+
+
+@dataclass
+class _Entry:
+    request: Any
+    hashes: PrefixHashes
+    lookup: Lookup | None = None
+    may_load: bool = True
+    cached: int = 0  # tokens found locally, when it was last asked
+    to_load: int = 0
+    saved: int = 0
+
+
+@dataclass
+class _Unjudged:
+    request: Any
+    stop: int
+    preemptions: int
+
+
+class PoolScheduler(SchedulerSide):
+    def __init__(self, config: Any, manager: Any, workers: list[Introduction]) -> None:
+        super().__init__(config, manager, workers)
+        transfer = config.kv_transfer_config
+        self._settings = settings = read_pool_settings(transfer)
+        self._saves = transfer.is_kv_producer or settings.save_decode_cache
+        # With several stages, later steps would already have used a load when it fails.
+        self.loads_async = config.parallel_config.pipeline_parallel_size > 1 or (
+            settings.load_async and not settings.use_layerwise
+        )
+        self._alignment = alignment = alignment_of(self.groups)
+        self._unit = math.gcd(*(group.block_size for group in self.groups))
+        if self._saves and any(group.is_state for group in self.groups):
+            interval = (
+                settings.state_checkpoint_tokens
+                or config.cache_config.prefix_cache_retention_interval
+                or _CHECKPOINT_BLOCKS * alignment
+            )
+            self.state_interval = -(-interval // alignment) * alignment
+        formats = [formats_of(self.model, self.dtype, self.groups, w.tensors) for w in workers]
+        self.orders.items.append(Setup(_shares(formats)))
+        store = Store(read_store_settings(os.environ)[0], segment_bytes=0)
+        self._finder = Finder(store, [each for own in formats for each in own], alignment)
+        logger.info("Pool keys begin with %s.", formats[0][0].prefix)
+        self._entries: dict[str, _Entry] = {}
+        self._unjudged: dict[int, _Unjudged] = {}
+        self._backlog: dict[int, int] = {}  # each save's step
+        self._steps = 0
+        self._warned_at = -math.inf
+
+    def add(self, request: Any) -> None:
+        if not request.resumable:  # whose tokens can be replaced
+            self._entries[request.request_id] = _Entry(request, PrefixHashes(request, self._unit))
+
+    def offer(self, request: Any, cached: int) -> tuple[int | None, bool]:
+        if (entry := self._entries.get(request.request_id)) is None:
+            return 0, False
+        entry.cached = cached
+        stop = (request.num_tokens - 1) // self._alignment * self._alignment
+        wants = self._settings.enable_lookup and not request.skip_reading_external_kv
+        if not (wants and entry.may_load and stop > cached) or self._finder.is_resting:
+            return 0, False
+        lookup = entry.lookup
+        # An old answer will do: were an object gone since, its load would fail, and be computed.
+        if not (lookup and lookup.start <= cached and lookup.stop == stop):
+            lookup = entry.lookup = self._finder.begin(entry.hashes, cached, stop)
+        if not self.has_come(lookup.answered) and not lookup.is_overdue:
+            return None, False
+        if lookup.error or not lookup.answered.is_set():
+            entry.may_load = False
+            self._finder.rest()
+            self.ledger.count_failure("in")
+            self._warn("A lookup", lookup.error or "the master does not answer")
+            return 0, False
+        hit = lookup.longest_hit(cached, self._alignment) - cached
+        return hit, hit > 0 and self.loads_async
+
+    def allocated(self, request: Any, to_load: int) -> None:
+        if (entry := self._entries.get(request.request_id)) is None:
+            return
+        entry.lookup = None
+        if to_load:
+            entry.to_load, entry.saved = to_load, entry.cached + to_load
+            if self.loads_async:
+                self._load(entry, running_until=None)
+
+    def plan(self, step: Any) -> None:
+        self._steps += 1
+        self._judge_saves()
+        new = [self._entries.get(each.req_id) for each in step.scheduled_new_reqs]
+        if loading := [entry for entry in new if entry and entry.to_load]:
+            for each in loading:
+                self._load(each, _end_of(each.request, step))
+            self.orders.items.append(AtStake(self._filled_for_new_requests(step)))
+        has_room = len(set(self._backlog.values())) < BACKLOG and not self._finder.is_resting
+        for name in step.num_scheduled_tokens if self._saves and has_room else ():
+            if entry := self._entries.get(name):
+                self._save(entry, _end_of(entry.request, step))
+
+    def finish(self, request: Any) -> None:
+        self._entries.pop(request.request_id, None)
+
+    def close(self) -> None:
+        self._finder.close()
+
+    def _load(self, entry: _Entry, running_until: int | None) -> None:
+        stop, entry.to_load = entry.cached + entry.to_load, 0
+        tables = self.tables(entry.request)
+        blocks = pick(tables, (group.needed(entry.cached, stop) for group in self.groups))
+        hashes = self._hashes(entry, blocks)
+        for group, table, ids in zip(self.groups, tables, blocks, strict=True):
+            # The runner carries a state on to the block where it will run before it is loaded.
+            if group.is_state and running_until:
+                position = (running_until - 1) // group.block_size
+                ids[position], hashes[group][position] = table[position], entry.hashes[stop]
+        waiting = None if running_until else entry.request.request_id
+        terms = self.ledger.lend(blocks, "in", partial(self._loaded, entry), waiting)
+        self.orders.items.append(Load(terms, hashes))
+
+    def _loaded(self, entry: _Entry, error: str | None) -> None:
+        if error:
+            entry.may_load, entry.saved = False, 0
+            self._warn("A load", error)
+
+    def _filled_for_new_requests(self, step: Any) -> set[int]:
+        """Only a new request can have had a hit on blocks that another loads in this step."""
+        filled = set()
+        for new in step.scheduled_new_reqs:
+            entry = self._entries.get(new.req_id)
+            cached = min(new.num_computed_tokens, entry.cached if entry else 0)
+            for group, table in zip(self.groups, new.block_ids, strict=True):
+                filled.update(table[cached // group.block_size :])
+        return filled - {0}
+
+    def _save(self, entry: _Entry, end: int) -> None:
+        request = entry.request
+        stop = end if self._settings.save_decode_cache else min(end, request.num_prompt_tokens)
+        if stop // self._unit <= entry.saved // self._unit:
+            return
+        positions = []
+        for group in self.groups:
+            full = range(entry.saved // group.block_size, stop // group.block_size)
+            if group.is_state:  # which exists only where a step ends
+                full = full[-1:] if end == stop and end % group.block_size == 0 else full[:0]
+            positions.append(worth_keeping(group, full, self._alignment))
+        entry.saved = stop
+        blocks = _in_whole_kinds(self.groups, pick(self.tables(request), positions))
+        if any(blocks):
+            terms = self.ledger.lend(blocks, "out", lambda error: self._saved(terms.number, error))
+            self._backlog[terms.number] = self._steps
+            self._unjudged[terms.number] = _Unjudged(request, end, request.num_preemptions)
+            self.orders.items.append(Save(terms, self._hashes(entry, blocks)))
+
+    def _judge_saves(self) -> None:
+        """An overflow or a failed load ends or preempts a request. An abort can hide either."""
+        for loan, save in list(self._unjudged.items()):
+            request = save.request
+            spoiled = request.status in _UNSOUND or request.num_preemptions != save.preemptions
+            if spoiled or request.num_computed_tokens - request.num_in_flight_tokens >= save.stop:
+                del self._unjudged[loan]
+                self.orders.items.append(Verdict(loan, not spoiled))
+                if spoiled and (entry := self._entries.get(request.request_id)):
+                    entry.saved = 0
+
+    def _saved(self, loan: int, error: str | None) -> None:
+        del self._backlog[loan]
+        if error:
+            self._warn("A save", error)
+
+    def _hashes(self, entry: _Entry, blocks: Blocks) -> Hashes:
+        return {
+            group: {p: entry.hashes[(p + 1) * group.block_size] for p in ids}
+            for group, ids in zip(self.groups, blocks, strict=True)
+        }
+
+    def _warn(self, subject: str, error: str) -> None:
+        if error != CALLED_OFF and time.monotonic() > self._warned_at + _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            logger.warning("%s in the KV pool failed, as %s. No answer changes.", subject, error)
+
+
+def _end_of(request: Any, step: Any) -> int:
+    return request.num_computed_tokens + step.num_scheduled_tokens[request.request_id]
+
+
+def _in_whole_kinds(groups: list[Group], blocks: Blocks) -> Blocks:
+    """An object has the layers of all equal groups."""
+    pairs = list(zip(groups, blocks, strict=True))
+    return tuple(
+        {p: block for p, block in ids.items() if all(p in i for g, i in pairs if g == group)}
+        for group, ids in pairs
+    )
+
+
+def _shares(formats: list[list[Format]]) -> list[list[Share]]:
+    holders: dict[str, list[int]] = {}
+    for worker, own in enumerate(formats):
+        for each in own:
+            holders.setdefault(each.prefix, []).append(worker)
+    return [
+        [Share(each, holders[each.prefix].index(worker), len(holders[each.prefix])) for each in own]
+        for worker, own in enumerate(formats)
+    ]

@@ -1,0 +1,106 @@
+"""The pool's worker side: when each layer waits for its load, and when it is saved."""
+
+import os
+from collections.abc import Set
+from typing import Any
+
+from ascend_overlay.connectors.pool.bands import divide_into_bands
+from ascend_overlay.connectors.pool.loader import Loader, Loading
+from ascend_overlay.connectors.pool.orders import AtStake, Hashes, Load, Save, Setup, Share, Verdict
+from ascend_overlay.connectors.pool.porter import Objects, Porter, length_of, sections_in
+from ascend_overlay.connectors.pool.saver import Saver, Saving
+from ascend_overlay.connectors.pool.settings import read_pool_settings, read_store_settings
+from ascend_overlay.connectors.pool.store import Store
+from ascend_overlay.connectors.sides import WorkerSide
+
+
+class PoolWorker(WorkerSide):
+    def __init__(self, transfer_config: Any, *args: Any) -> None:
+        super().__init__(*args)
+        self._is_layerwise = read_pool_settings(transfer_config).use_layerwise
+        settings, _ = read_store_settings(os.environ)
+        self._store = Store(settings, settings.global_segment_size)
+        self._savings: dict[int, Saving] = {}  # until their verdicts
+        # These are the current step's.
+        self._loading: Loading | None = None
+        self._at_stake: set[int] = set()
+        self._new_savings: list[Saving] = []
+        self._uncomputed: list[set[str]] = []  # of each band
+        self._set_up([])
+
+    def _set_up(self, shares: list[Share]) -> None:
+        self._shares, formats = shares, [share.format for share in shares]
+        self._bands = divide_into_bands(formats) if self._is_layerwise else []
+        self._band_of = {layer: n for n, band in enumerate(self._bands) for layer in band}
+        self._parts: list[Set[str] | None] = [*self._bands] or [None]
+        sizes = [length_of(sections_in(each, band)) for each in formats for band in self._parts]
+        porter = Porter(self._store, self.mover, max(sizes, default=0))
+        self._loader, self._saver = (
+            Loader(self._store, porter),
+            Saver(self._store, porter, self._bands),
+        )
+
+    def obey(self, items: list[Setup | Load | Save | Verdict | AtStake]) -> None:
+        needed_now = []
+        for order in items:
+            if isinstance(order, Setup):
+                self._set_up(order.shares[self.index])
+            elif isinstance(order, AtStake):
+                self._at_stake = order.ids
+            elif isinstance(order, Verdict):
+                self._saver.conclude(self._savings.pop(order.loan), order.is_sound)
+            elif isinstance(order, Save):
+                saving = Saving(self.borrow(order.terms), self._objects(order.hashes, in_turn=True))
+                self._savings[order.terms.number] = saving
+                self._new_savings.append(saving)
+            else:
+                load = self.borrow(order.terms), self._objects(order.hashes, in_turn=False)
+                if order.terms.waiting:
+                    self._loader.begin(Loading([load], self._parts))
+                else:
+                    needed_now.append(load)
+        if needed_now:
+            self._loading = Loading(needed_now, self._parts)
+            self._loader.begin(self._loading)
+        if self._new_savings:
+            self._uncomputed = [set(band) for band in self._bands]
+
+    def before_layer(self, layer: str) -> None:
+        if self._loading:
+            self._loading.wait_for(self._band_of.get(layer, len(self._parts) - 1) + 1)
+
+    def after_layer(self, layer: str) -> None:
+        if not self._uncomputed:
+            return
+        band = self._uncomputed[self._band_of[layer]]
+        band.discard(layer)
+        if not band:
+            done = next((n for n, left in enumerate(self._uncomputed) if left), len(self._bands))
+            for saving in self._new_savings:
+                self._saver.write_until(saving, done)
+
+    def end_step(self) -> None:
+        if self._loading:
+            self._loading.wait_for(len(self._parts))
+            if self._loading.has_failed:
+                self.invalid_blocks = self._at_stake
+        self._loading, self._new_savings, self._uncomputed = None, [], []
+
+    def close(self) -> None:
+        super().close()
+        for saving in self._savings.values():
+            self._saver.conclude(saving, is_sound=False)
+        self._loader.close()
+        self._saver.close()
+        self._store.close()
+
+    def _objects(self, hashes: Hashes, in_turn: bool) -> list[Objects]:
+        found = []
+        for format, turn, turns in self._shares:
+            positions: dict[str, list[int]] = {}
+            for position, block_hash in hashes[format.group].items():
+                if not in_turn or position % turns == turn:
+                    positions.setdefault(format.key(block_hash), []).append(position)
+            if positions:
+                found.append(Objects(format, positions))
+        return found

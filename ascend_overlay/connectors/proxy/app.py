@@ -1,0 +1,108 @@
+"""The proxy's routes, and its life."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Sequence
+
+import aiohttp
+from aiohttp import web
+
+from ascend_overlay.connectors.proxy.backends import Fleet, Unavailable, logger
+from ascend_overlay.connectors.proxy.call import Call, Rejected, forwarded_headers
+from ascend_overlay.connectors.proxy.forwarding import relay
+from ascend_overlay.connectors.proxy.layerwise import LayerwiseProtocol
+from ascend_overlay.connectors.proxy.pull import PullProtocol
+from ascend_overlay.connectors.transport.addresses import METASERVER_PATH, Address
+from ascend_overlay.errors import OverlayError
+
+MAX_BODY_BYTES = 64 * 2**20
+_KEEP_ALIVE_SECONDS = 2  # vLLM hangs up after 5, which a request could just run into
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Proxy:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        prefill: Sequence[str],
+        decode: Sequence[str],
+        callback: Address | None,
+    ) -> None:
+        self._session = session
+        self.fleets = prefillers, decoders = Fleet("prefiller", prefill), Fleet("decoder", decode)
+        self._decoders = decoders
+        self.app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
+        routes = self.app.router
+        self._protocol: PullProtocol | LayerwiseProtocol
+        if callback:
+            url = f"http://{callback}{METASERVER_PATH}"
+            self._protocol = LayerwiseProtocol(session, prefillers, decoders, url)
+            routes.add_post(METASERVER_PATH, self._protocol.call_back)
+        else:
+            self._protocol = PullProtocol(session, prefillers, decoders)
+        routes.add_post("/v1/completions", self._complete)
+        routes.add_post("/v1/chat/completions", self._complete)
+        routes.add_get("/v1/models", self._models)
+        routes.add_get("/health", self._health)
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        call = await Call.of(request)
+        if call.needs_prefiller:
+            return await self._protocol.complete(request, call)
+        return await relay(self._session, self._decoders, request, call.headers, call.body)
+
+    async def _models(self, request: web.Request) -> web.StreamResponse:
+        return await relay(self._session, self._decoders, request, forwarded_headers(request), None)
+
+    async def _health(self, request: web.Request) -> web.StreamResponse:
+        found = {f"{f.role}s": {b.url: b.is_healthy for b in f.backends} for f in self.fleets}
+        can_serve = all(any(fleet.values()) for fleet in found.values())
+        return web.json_response(found, status=200 if can_serve else 503)
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Rejected as rejection:
+        return rejection.response()
+    except Unavailable as error:
+        return Rejected.saying(503, str(error)).response()
+
+
+async def run_proxy(
+    address: Address, prefill: Sequence[str], decode: Sequence[str], callback: Address | None
+) -> None:
+    """`callback` is where decoders reach the proxy. With it, the protocol is the layerwise one."""
+    stop = asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+    async with aiohttp.ClientSession(
+        connector=connector, timeout=aiohttp.ClientTimeout()
+    ) as session:
+        proxy = Proxy(session, prefill, decode, callback)
+        backends = [backend for fleet in proxy.fleets for backend in fleet.backends]
+        await asyncio.gather(*(backend.check(session) for backend in backends))
+        # Cancelling a handler closes its calls, which is how servers learn that a client has left.
+        runner = web.AppRunner(proxy.app, handler_cancellation=True, access_log=None)
+        await runner.setup()
+        watchers = [asyncio.create_task(backend.watch(session)) for backend in backends]
+        try:
+            await _listen(runner, address)
+            await stop.wait()
+        finally:
+            await runner.cleanup()
+            for watcher in watchers:
+                watcher.cancel()
+
+
+async def _listen(runner: web.AppRunner, address: Address) -> None:
+    try:
+        await web.TCPSite(runner, *address).start()
+    except OSError as error:
+        raise OverlayError(
+            f"The proxy cannot listen on {address}: {error.strerror}. Change --host or --port."
+        ) from None
+    logger.info("Serving on http://%s", address)

@@ -1,0 +1,1 @@
+"""What carries bytes and messages between processes."""

@@ -1,0 +1,71 @@
+"""This host's address, and the peers that it may connect to."""
+
+import ipaddress
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+
+from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.errors import OverlayError
+
+_LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
+
+
+@cache
+def own_host() -> str:
+    from vllm.utils.network_utils import get_ip
+
+    name = get_ip()
+    with suppress(OSError):
+        host = str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0])
+        if not ipaddress.ip_address(host).is_unspecified:
+            return host
+    raise OverlayError(
+        f"Peers cannot reach this server at {name}. Set VLLM_HOST_IP to its address on their "
+        "network."
+    )
+
+
+@cache
+def default_peers(host: str) -> tuple[str, ...]:
+    return *_LOOPBACK, host, *_subnets_of(host)
+
+
+def _subnets_of(host: str) -> Iterator[str]:
+    import psutil
+
+    for addresses in psutil.net_if_addrs().values():
+        for each in addresses:
+            if each.address == host and each.netmask:
+                yield f"{host}/{int(ipaddress.ip_address(each.netmask)).bit_count()}"
+
+
+class AllowedPeers:
+    """A name must be listed as it is: looking up one that a client chose would be a contact."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._names: set[str] = set()
+        self._networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network] = []
+        for entry in map(str.strip, entries):
+            try:
+                self._networks.append(ipaddress.ip_network(entry, strict=False))
+            except ValueError:
+                if not entry or set(entry) & set("/:*, ") or entry.replace(".", "").isdigit():
+                    raise OverlayError(
+                        f"allowed_peers holds {entry!r}. Give addresses, networks such as "
+                        "10.0.0.0/16, or host names, each without a port."
+                    ) from None
+                self._names.add(entry.lower())
+
+    def check(self, host: str) -> None:
+        try:
+            address = ipaddress.ip_address(host)
+            allowed = any(address in network for network in self._networks)
+        except ValueError:
+            allowed = host.lower() in self._names
+        if not allowed:
+            raise TransferError(
+                f"{host} is not an allowed peer. If it is one of yours, add it to allowed_peers "
+                "in kv_connector_extra_config"
+            )

@@ -1,0 +1,29 @@
+"""Non-blocking copies to the host. They arrive only when something waits for the card."""
+
+import threading
+
+import torch
+
+_lock = threading.Lock()
+_copies: list[tuple[int, torch.Tensor, torch.Tensor]] = []
+_queued = 0
+
+
+def queue(target: torch.Tensor, values: torch.Tensor) -> None:
+    global _queued
+    with _lock:
+        _queued += 1
+        _copies.append((_queued, target, values.clone()))
+
+
+def mark() -> int:
+    return _queued
+
+
+def deliver(until: int | None = None) -> None:
+    """Those that were queued before a mark, or all."""
+    with _lock:
+        while _copies and (until is None or _copies[0][0] <= until):
+            _, target, values = _copies.pop(0)
+            with torch.inference_mode():
+                target.copy_(values)

@@ -1,0 +1,1 @@
+"""KV connectors on Mooncake, and what the scheduler lacks for them."""

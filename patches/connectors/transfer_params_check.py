@@ -1,0 +1,46 @@
+from collections.abc import Callable
+from typing import Any
+
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+
+def _check_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    def _validate_params(self: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(params, "extra_args", None):
+            from ascend_overlay.connectors.configuration import check_request
+
+            check_request(self.vllm_config.kv_transfer_config, params)
+        return original(self, params, *args, **kwargs)
+
+    return _validate_params
+
+
+def _probe() -> Evidence:
+    from vllm import SamplingParams
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    from ascend_overlay.patches.probing import tiny_config
+
+    params = SamplingParams(extra_args={"kv_transfer_params": "text"})
+    try:
+        InputProcessor(tiny_config())._validate_params(params, ("generate",))
+    except VLLMValidationError as error:
+        return Evidence(False, f"the request is turned away: {error}")
+    return Evidence(True, "a string passes as kv_transfer_params")
+
+
+PATCH = Patch(
+    id="transfer-params-check",
+    family=Family.CONNECTORS,
+    kind=Kind.WRAP,
+    targets={"vllm.v1.engine.input_processor:InputProcessor._validate_params": _check_first},
+    versions=">=0.34.0",
+    reason=(
+        "A client's kv_transfer_params reach the engine unchecked. A mistake in them gets no "
+        "status 400, and a string in their place kills the server."
+    ),
+    remove_when="vLLM lets a connector check a request's parameters in the front end.",
+    upstream=Upstream(UpstreamState.NOT_REPORTED, "The platform's hook does not get the config."),
+    probe=_probe,
+)

@@ -1,0 +1,83 @@
+"""A prefiller and a decoder give one server's tokens, and the decoder computes no prompt."""
+
+import pytest
+
+from tests.connectors.asking import NEW_TOKENS, at_once, cold, fresh
+from tests.support.agreement import assert_agrees
+from tests.support.deployment import PULL, PUSH
+
+TP, PP, DP = (f"--{kind}-parallel-size=2" for kind in ("tensor", "pipeline", "data"))
+MODELS = {
+    "cpu": ("qwen3", "ministral", "qwen3.5", "deepseek-v3.2"),
+    "sim-310p": ("qwen3", "ministral", "qwen3.5", "deepseek-v3"),
+}
+IN_CI = {
+    (PUSH, "cpu", "deepseek-v3.2", "", ""),
+    (PUSH, "sim-310p", "qwen3.5", "", TP),
+    (PULL, "sim-310p", "ministral", TP, ""),
+}
+CASES = [
+    (name, *rest)
+    for name in (PULL, PUSH)
+    for rest in (
+        *((device, model, "", "") for device, models in MODELS.items() for model in models),
+        ("sim-310p", "ministral", TP, ""),
+        ("sim-310p", "qwen3.5", "", TP),
+        ("cpu", "granite", TP, ""),
+        ("cpu", "qwen3-one-kv", "", TP),
+    )
+]
+CASES += [
+    (PULL, "sim-a2", "qwen3-next", PP, "--no-enable-prefix-caching"),
+    (PUSH, "sim-a2", "deepseek-v3", TP, PP),
+    (PULL, "cpu", "qwen3", DP, DP),
+    (PUSH, "cpu", "qwen3", DP, DP),
+]
+
+
+def _case(values):
+    label = "-".join(value.strip("-").split("-parallel")[0] or "1" for value in values)
+    return pytest.param(*values, id=label, marks=[] if values in IN_CI else [pytest.mark.full])
+
+
+def _counted(server, name, direction):
+    return server.metric(f"vllm:ascend_kv_transfer_{name}_total", f'direction="{direction}"')
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "model", "prefill", "decode"), [_case(each) for each in CASES]
+)
+def test_a_pair_gives_one_servers_tokens(
+    deployment, checkpoint, name, device, model, prefill, decode
+):
+    flags = {"prefill": prefill.split(), "decode": decode.split()}
+    prefiller, decoder, proxy = deployment.pair(name, device, checkpoint(model), **flags)
+    prompts = fresh(1, 2, 17, 128, 129, 130, 257, 600)
+    answers = at_once(lambda prompt: proxy.answer(prompt, NEW_TOKENS), prompts)
+    decoder.settle()
+    assert decoder.loaded_tokens() == sum(len(prompt) - 1 for prompt in prompts)
+
+    # The decoder now holds the first part of this one.
+    (ending,) = fresh(150)
+    before = decoder.loaded_tokens()
+    answers.append(proxy.answer(prompts[-2] + ending, NEW_TOKENS))
+    decoder.settle()
+    if DP not in decode and "--no-" not in decode:
+        assert decoder.loaded_tokens() - before == 150
+
+    prefiller.settle()
+    assert _counted(decoder, "bytes", "in") == _counted(prefiller, "bytes", "out") > 0
+    assert _counted(decoder, "seconds", "in") > 0
+    assert _counted(decoder, "failures", "in") == _counted(prefiller, "failures", "out") == 0
+    if prefill == DP:
+        assert all(prefiller.metrics("vllm:ascend_kv_transfer_bytes_total", '"out"'))
+    assert_agrees(checkpoint(model), answers, exact=device == "cpu")
+    assert [a.tokens for a in answers] == at_once(lambda a: cold(decoder, a.prompt), answers)
+
+
+@pytest.mark.full
+def test_an_int8_cache(deployment, export):
+    _, decoder, proxy = deployment.pair(PULL, "sim-a2", export("deepseek-v3"))
+    (prompt,) = fresh(300)
+    assert proxy.answer(prompt, NEW_TOKENS).tokens == cold(decoder, prompt)
+    assert decoder.loaded_tokens() == 299
