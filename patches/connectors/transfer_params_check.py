@@ -16,6 +16,8 @@ def _check_first(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _probe() -> Evidence:
+    from unittest.mock import Mock
+
     from vllm import SamplingParams
     from vllm.exceptions import VLLMValidationError
     from vllm.v1.engine.input_processor import InputProcessor
@@ -23,8 +25,10 @@ def _probe() -> Evidence:
     from ascend_overlay.patches.probing import tiny_config
 
     params = SamplingParams(extra_args={"kv_transfer_params": "text"})
+    # A real one would load a tokenizer, which this check does not use.
+    processor = Mock(vllm_config=(config := tiny_config()), tokenizer=None, **vars(config))
     try:
-        InputProcessor(tiny_config())._validate_params(params, ("generate",))
+        InputProcessor._validate_params(processor, params, ("generate",))
     except VLLMValidationError as error:
         return Evidence(False, f"the request is turned away: {error}")
     return Evidence(True, "a string passes as kv_transfer_params")

@@ -1,0 +1,217 @@
+"""The pool with vLLM's real cache manager and no model, on a layout like DeepSeek-V4's."""
+
+import threading
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import KVTransferConfig
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.core import single_type_kv_cache_manager as managers
+
+from ascend_overlay.connectors.pool.scheduler import BACKLOG, PoolScheduler
+from ascend_overlay.connectors.pool.store import Store
+from ascend_overlay.connectors.pool.worker import PoolWorker
+from ascend_overlay.connectors.shard import describe_shard
+from ascend_overlay.connectors.sides import Introduction
+from ascend_overlay.kv_cache.layer_cache import LayerCache
+from ascend_overlay.kv_cache.mover import Mover
+from ascend_overlay.patches.cache_probing import cache_manager, request
+from ascend_overlay.version_gates.adapter import specs_of
+from tests.support.deployment import POOL, connector
+from tests.support.server import wait_until
+
+BLOCKS, HIT = 600, 512
+# The block size, tokens for each state, window, dtype, and the widths of K and V.
+LAYERS = {
+    "layers.0.window": (64, 1, 128, torch.bfloat16, (448, 64)),
+    "layers.1.compressed": (256, 4, None, torch.bfloat16, (448, 64)),
+    "layers.1.indexer": (256, 4, None, torch.uint8, (132,)),
+    "layers.1.compressor_state": (4, 1, 8, torch.float32, (256, 256)),
+    "layers.2.compressed": (256, 128, None, torch.bfloat16, (448, 64)),
+    "layers.2.compressor_state": (8, 1, 128, torch.float32, (128, 128)),
+}
+
+
+def _group(name, block_size, tokens_per_state, window, dtype, widths):
+    page = {"block_size": block_size, "num_kv_heads": 1, "head_size": sum(widths), "dtype": dtype}
+    page |= {"tokens_per_state": tokens_per_state}
+    if not hasattr(interface, "KVCacheGroup"):  # before vLLM 0.35
+        spec = interface.SlidingWindowMLASpec if window else interface.MLAAttentionSpec
+        page |= {"sliding_window": window} if window else {}
+        return interface.KVCacheGroupSpec([name], spec(**page))
+    spec = interface.MLAAttentionSpec(**page)
+    if window:
+        layer = managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
+    else:
+        layer = managers.FullAttentionManager.layer_config(spec)
+    return interface.KVCacheGroup.from_layers({name: layer})
+
+
+class _Engine:
+    def __init__(self, device, fill, **extra):
+        groups = [_group(name, *sizes) for name, sizes in LAYERS.items()]
+        self.caches = {}
+        for group in groups:
+            ((name, spec),) = specs_of(group).items()
+            shapes = [(BLOCKS, spec.num_states, width) for width in LAYERS[name][4]]
+            self.caches[name] = LayerCache(*(fill(shape).to(spec.dtype) for shape in shapes))
+        config = SimpleNamespace(
+            kv_transfer_config=KVTransferConfig(**connector(POOL, "both", **extra)),
+            parallel_config=SimpleNamespace(tensor_parallel_size=1, pipeline_parallel_size=1),
+            model_config=SimpleNamespace(dtype=torch.bfloat16, get_total_num_kv_heads=lambda: 1),
+        )
+        sizes = {"scheduler_block_size": 256, "hash_block_size": 4, "enable_caching": False}
+        self.manager = cache_manager(groups, BLOCKS - 1, **sizes)
+        shard = describe_shard(config, groups, self.caches, device, 0)
+        self.worker = PoolWorker(
+            config.kv_transfer_config, device, Mover(device, self.caches), shard, 0
+        )
+        self.scheduler = PoolScheduler(config, self.manager, [Introduction(shard, "model")])
+
+    def begin(self, asked, tokens, hit=0):
+        """A step in which `asked` is new."""
+        self.manager.allocate_slots(asked, tokens, num_external_computed_tokens=hit)
+        self.scheduler.allocated(asked, hit)
+        asked.num_computed_tokens = hit
+        self.tables = self.manager.get_block_ids(asked.request_id)
+        new = SimpleNamespace(
+            req_id=asked.request_id, num_computed_tokens=hit, block_ids=self.tables
+        )
+        self._step([new], {asked.request_id: tokens})
+        asked.num_computed_tokens += tokens
+
+    def offer(self, asked):
+        self.scheduler.add(asked)
+        wait_until(lambda: self.scheduler.offer(asked, 0)[0] is not None, 30)
+        return self.scheduler.offer(asked, 0)[0]
+
+    def compute(self, layers=LAYERS):
+        for layer in layers:
+            self.worker.before_layer(layer)
+            self.worker.after_layer(layer)
+
+    def is_idle(self):
+        self.worker.end_step()
+        self.scheduler.ledger.take(receipt for _, receipt in self.worker.give_back())
+        self._step([], {})
+        return not len(self.scheduler.ledger)
+
+    def _step(self, new, tokens):
+        step = SimpleNamespace(scheduled_new_reqs=new, num_scheduled_tokens=tokens)
+        self.worker.begin_step(self.scheduler.take_orders(step))
+
+    def close(self):
+        self.worker.close()
+        self.scheduler.close()
+
+
+@pytest.fixture
+def start(deployment, cpu, monkeypatch):
+    for name, value in deployment.master().env.items():
+        monkeypatch.setenv(name, value)
+    threads = set(threading.enumerate())
+    yield lambda fill, **extra: deployment.enter_context(closing(_Engine(cpu, fill, **extra)))
+    deployment.close()
+    assert set(threading.enumerate()) <= threads  # closing has joined every one
+
+
+def _random(shape):
+    return torch.rand(shape) * 200 + 1
+
+
+def _written(start, **extra):
+    writer, asked = start(_random, **extra), request("first", 800)
+    assert writer.offer(asked) == 0
+    writer.begin(asked, 800)
+    writer.compute()
+    return writer
+
+
+@pytest.mark.parametrize(
+    ("saves", "loads"), [(False, True), (True, False)], ids=["whole", "layerwise"]
+)
+def test_the_round_trip_is_byte_for_byte(start, saves, loads):
+    writer = _written(start, use_layerwise=saves)
+    wait_until(writer.is_idle, 60)
+    reader, asked = start(torch.zeros, use_layerwise=loads), request("second", 700)
+    assert reader.offer(asked) == HIT  # the end of no prompt
+    reader.begin(asked, 1, HIT)
+    reader.compute()
+    for group, (name, (size, _, window, *_)) in enumerate(LAYERS.items()):
+        reachable = range((HIT - (window - 1)) // size if window else 0, HIT // size)
+        sources, targets = ([each.tables[group][p] for p in reachable] for each in (writer, reader))
+        for source, target in zip(writer.caches[name], reader.caches[name], strict=True):
+            assert torch.equal(source[sources], target[targets]), name
+            assert target.flatten(1).any(1).sum() == len(reachable), name
+
+
+def test_a_hit_counts_only_where_every_group_can_serve_it(start):
+    writer = _written(start)
+    wait_until(writer.is_idle, 60)
+    assert writer.offer(request("all", 800)) == 768
+    client = writer.worker._store._client
+    last = writer.scheduler._entries["all"].hashes[768]
+    assert client.remove_by_regex(f".*:window8:4:{last}", True) == 1
+    assert writer.offer(request("less", 800)) == 512
+
+
+def test_the_next_layer_loads_before_the_current_one_ends(start, monkeypatch):
+    wait_until(_written(start).is_idle, 60)
+    reader, asked = start(torch.zeros, use_layerwise=True), request("second", 700)
+    go_on, reads, read = threading.Event(), [], Store.read
+
+    def held_read(*args):
+        reads.append(args)
+        assert len(reads) == 1 or go_on.wait(60)
+        read(*args)
+
+    monkeypatch.setattr(Store, "read", held_read)
+    reader.begin(asked, 1, reader.offer(asked))
+    reader.worker.before_layer("layers.0.window")  # which has not waited for the others
+    assert reader.caches["layers.0.window"][0].any()
+    assert not reader.caches["layers.1.compressed"][0].any()
+    go_on.set()
+    wait_until(reader.caches["layers.1.compressed"][0].any, 60)  # with no further hook called
+    assert not reader.worker.invalid_blocks
+
+
+@pytest.mark.parametrize("fault", ["write", "preemption"])
+def test_an_object_is_revoked_on_any_error(start, monkeypatch, fault):
+    writes, write = [], Store.write
+
+    def failing_write(store, keys, places, nbytes, offset):
+        writes.append(keys)
+        write(
+            store, keys, places, nbytes, 2**40 if fault == "write" and len(writes) == 3 else offset
+        )
+
+    monkeypatch.setattr(Store, "write", failing_write)
+    writer = _written(start, use_layerwise=True)
+    wait_until(lambda: len(writes) >= 3, 60)
+    assert writer.offer(request("early", 800)) == 0
+    writer.scheduler._entries["first"].request.num_preemptions += fault == "preemption"
+    wait_until(writer.is_idle, 60)
+    assert writer.offer(request("late", 800)) == 0
+    assert writer.worker._store.begin_writing(writes[0], 8) == writes[0]  # nobody holds them
+
+
+def test_the_backlog_is_bounded_and_its_blocks_are_not_reused(start, monkeypatch):
+    go_on, write = threading.Event(), Store.write
+    monkeypatch.setattr(Store, "write", lambda *args: go_on.wait(60) and write(*args))
+    writer = start(_random, use_layerwise=True)
+    free = writer.manager.block_pool.get_num_free_blocks
+    for number in range(BACKLOG + 3):
+        asked = request(str(number), 256)
+        asked.cache_salt = str(number)
+        writer.scheduler.add(asked)
+        writer.begin(asked, 256)
+        writer.compute()
+        writer.worker.end_step()
+        writer.manager.free(asked)
+    # Two of the window, one of each of three full groups, and 2 and 16 of the states.
+    assert (len(writer.scheduler.ledger), free()) == (8, BLOCKS - 1 - 8 * 23)
+    go_on.set()
+    wait_until(writer.is_idle, 60)
+    assert free() == BLOCKS - 1

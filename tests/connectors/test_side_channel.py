@@ -1,0 +1,161 @@
+"""Messages, tickets, and whom a server will talk to."""
+
+import pickle
+import socket
+import struct
+import time
+from contextlib import closing
+from types import SimpleNamespace
+
+import msgspec
+import psutil
+import pytest
+
+from ascend_overlay.connectors.disagg import tickets as ticket_module
+from ascend_overlay.connectors.disagg.params import ParamsReader
+from ascend_overlay.connectors.disagg.tickets import Tickets
+from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.transport import connection, messages, peers
+from ascend_overlay.connectors.transport.addresses import Address
+from ascend_overlay.connectors.transport.dialer import Dialer
+from ascend_overlay.connectors.transport.listener import Listener
+from ascend_overlay.connectors.transport.messages import Done, Granted, Hello, Hold, Release, Update
+from ascend_overlay.errors import OverlayError
+from tests.support.deployment import PUSH
+
+
+@pytest.fixture
+def listener():
+    def answer(_, message):
+        time.sleep(float(message.engine))
+        return Done()
+
+    with closing(Listener(Address("127.0.0.1", 0), answer)) as own:
+        yield own
+
+
+def _frame(body, version=messages.VERSION, length=None):
+    return struct.pack("<4sHI", b"AOKV", version, length or len(body)) + body
+
+
+@pytest.mark.parametrize(
+    ("sent", "reason"),
+    [
+        (b"GET / HTTP", b"no KV connector"),
+        (_frame(b"", version=2), b"speaks version 2"),
+        (_frame(b"", length=messages.MAX_BYTES + 1), b"at most 16,777,216"),
+        (_frame(pickle.dumps(Hello("0"))), b"malformed"),
+        (_frame(msgspec.msgpack.encode({"type": "Hello", "engine": 1})), b"Expected `str`"),
+    ],
+    ids=["http", "version", "size", "pickle", "type"],
+)
+def test_a_bad_message_is_refused_and_the_listener_goes_on(listener, sent, reason):
+    with socket.create_connection(listener.address, 30) as link:
+        link.sendall(sent)
+        assert reason in link.recv(1000)
+    with closing(Dialer()) as dialer, dialer.connection(listener.address) as own:
+        assert own.ask(Hello("0"), Done) == Done()
+
+
+def test_only_silence_times_out(listener, monkeypatch):
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 2.5)
+    with closing(Dialer()) as dialer, socket.create_server(("127.0.0.1", 0)) as frozen:
+        with dialer.connection(listener.address) as own:
+            assert own.ask(Hello("3"), Done) == Done()
+        with (
+            pytest.raises(TransferError, match="has not answered"),
+            dialer.connection(Address(*frozen.getsockname())) as own,
+        ):
+            own.ask(Hello("0"), Done)
+
+
+def test_a_port_in_use_is_named(listener):
+    with pytest.raises(OverlayError, match=f"port {listener.address.port} "):
+        Listener(listener.address, None)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = SimpleNamespace(seconds=0)
+    monkeypatch.setattr(ticket_module, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    return now
+
+
+def _hold(tickets, claim):
+    return tickets.update(Update([Hold("t", claim, "prompt")], [])).items[0]
+
+
+def _release(tickets, claim, error=None):
+    tickets.update(Update([], [Release("t", claim, error)]))
+    return tickets.take_ended()
+
+
+def test_a_ticket_lives_for_as_long_as_a_claim_is_renewed(clock):
+    tickets = Tickets(480, is_pushed=False)
+    tickets.issue("t", "prompt", 32)
+    for clock.seconds in range(470, 2000, 10):
+        assert (tickets.take_ended(), _hold(tickets, "a")) == ({}, Granted(32))
+    clock.seconds += 16
+    assert "silent" in tickets.take_ended()["t"]
+    assert "silent" in _hold(tickets, "a").reason
+
+
+def test_a_ticket_ends_with_its_last_claim_and_once():
+    tickets = Tickets(480, is_pushed=False)
+    tickets.issue("t", "prompt", 0)
+    assert _hold(tickets, "a") == _hold(tickets, "b") == Granted(0)
+    assert [_release(tickets, claim) for claim in "aaxbb"] == [{}, {}, {}, {"t": None}, {}]
+
+
+def test_only_a_claimant_can_say_that_all_was_pushed():
+    tickets = Tickets(480, is_pushed=True)
+    tickets.issue("t", "prompt", 0)
+    assert _release(tickets, "stranger") == {"t": "nothing was pushed"}
+
+
+def test_a_ticket_that_was_given_up_early_is_never_issued():
+    tickets = Tickets(480, is_pushed=False)
+    _release(tickets, "proxy")
+    assert not tickets.issue("t", "prompt", 0)
+
+
+def test_by_default_peers_are_loopback_and_the_own_subnet(monkeypatch):
+    """Nothing is connected to."""
+    card = SimpleNamespace(address="192.0.2.9", netmask="255.255.255.128")
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": [card]})
+    allowed = peers.AllowedPeers(peers.default_peers.__wrapped__("192.0.2.9"))
+    for host in "127.0.0.7", "::1", "LocalHost", "192.0.2.127":
+        allowed.check(host)
+    for host in "192.0.2.128", "0.0.0.0", "::ffff:192.0.2.200", "2130706433", "a.invalid":
+        with pytest.raises(TransferError, match="allowed_peers"):
+            allowed.check(host)
+
+
+@pytest.mark.parametrize("entry", ["127.0.0.1:80", "127.0.0", "*", "127.0.0.0/33", ""])
+def test_a_mistake_among_the_allowed_peers_is_named(entry):
+    with pytest.raises(OverlayError, match="allowed_peers holds"):
+        peers.AllowedPeers([entry])
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://127.0.0.1@127.0.0.2/v1/metaserver",
+        "http://127.0.0.1\\@127.0.0.2/v1/metaserver",
+        "http://127.0.0.2#@127.0.0.1/v1/metaserver",
+        "http://127.0.0.1/v1/metaserver/../../shutdown",
+        "http://127.0.0.1/reset_prefix_cache?/v1/metaserver",
+        "http://127.0.0.1/v1/metaserver\n",
+        "file://127.0.0.1/v1/metaserver",
+        "http://127.0.0.2/v1/metaserver",
+    ],
+)
+def test_a_metaserver_url_cannot_lead_elsewhere(url):
+    extra = {"allowed_peers": ["127.0.0.1"]}
+    reader = ParamsReader(
+        SimpleNamespace(kv_connector=PUSH, kv_connector_extra_config=extra, is_kv_consumer=True)
+    )
+    asked = {"do_remote_prefill": True, "metaserver": "http://127.0.0.1:80/v1/metaserver?call=1"}
+    assert reader.read(asked, 8)
+    with pytest.raises(TransferError):
+        reader.read(asked | {"metaserver": url}, 8)

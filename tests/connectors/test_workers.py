@@ -1,0 +1,121 @@
+"""Two workers and real Mooncake, with no model: late writes, the direct path, and shutdown."""
+
+import itertools
+import logging
+import threading
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ascend_overlay.connectors.disagg.worker import Serve, Ship
+from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.loan import Terms
+from ascend_overlay.connectors.sides import Orders
+from ascend_overlay.connectors.transport import mooncake
+from ascend_overlay.connectors.transport.lane import Lane
+from ascend_overlay.simulator import counters
+from tests.support.deployment import PULL, PUSH
+from tests.support.server import wait_until
+from tests.support.tagged_caches import Whole, empty_worker
+from tests.support.worker_pair import lone_worker, routes_to
+
+SHARD = [Whole(f"layers.{n}", 0, 4, [(2, 8192)]).share(0, 1) for n in range(3)]
+SOURCES, TARGETS = [5, 1, 7, 2], [3, 6, 1, 4]
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def connect():
+    threads = set(threading.enumerate())
+    with ExitStack() as stack:
+
+        def start(name, device, **extra):
+            ends = []
+            for role in "producer", "consumer":
+                caches, mover = empty_worker(device, SHARD, 8)
+                worker = lone_worker(name, role, device, mover, SHARD, staging_size="1MB", **extra)
+                stack.callback(worker.close)
+                ends.append(SimpleNamespace(worker=worker, tensors=[c[0] for c in caches.values()]))
+            for tensor in ends[0].tensors:
+                tensor.copy_(torch.randint(1, 256, tensor.shape, dtype=torch.uint8))
+            return SimpleNamespace(prefiller=ends[0], decoder=ends[1], pushes=name == PUSH)
+
+        yield start
+    assert set(threading.enumerate()) == threads  # closing has joined every one
+
+
+def _begin(pair):
+    number = next(_numbers)
+    sides = [(pair.prefiller.worker, SOURCES), (pair.decoder.worker, TARGETS)]
+    (issuer, served), (caller, shipped) = sides[::-1] if pair.pushes else sides
+    terms = [Terms(number, (dict(enumerate(ids)),), None) for ids in (served, shipped)]
+    issuer.begin_step(Orders([Serve(terms[0], str(number))]))
+    routes = routes_to(issuer.endpoint, SHARD, pair.pushes)
+    caller.begin_step(Orders([Ship(terms[1], str(number), routes)]))
+    return caller
+
+
+def _error_of(caller):
+    caller.end_step()
+    returned = []
+    wait_until(lambda: returned.extend(caller.give_back()) or returned, 60)
+    return returned[0][1].error
+
+
+def _arrived(pair):
+    pairs = zip(pair.prefiller.tensors, pair.decoder.tensors, strict=True)
+    return [torch.equal(source.cpu()[SOURCES], target.cpu()[TARGETS]) for source, target in pairs]
+
+
+def test_a_layer_is_pushed_when_it_is_computed_and_not_before(connect, a2):
+    caller = _begin(pair := connect(PUSH, a2))
+    caller.after_layer("layers.0")
+    wait_until(lambda: _arrived(pair)[0], 60)
+    time.sleep(0.2)
+    assert _arrived(pair) == [True, False, False]
+    assert (_error_of(caller), _arrived(pair)) == (None, [True] * 3)
+
+
+@pytest.mark.parametrize("name", [PULL, PUSH])
+def test_bytes_that_arrive_after_a_failure_reach_no_later_transfer(connect, cpu, monkeypatch, name):
+    pair, move, targets = connect(name, cpu), Lane._move, []
+
+    def fail(lane, verb, peer, theirs, slot, nbytes):
+        targets.append(theirs if verb == "write" else slot.address)
+        raise TransferError("it failed, and goes on")
+
+    def move_and_land_late(lane, verb, peer, theirs, slot, nbytes):
+        move(lane, verb, peer, theirs, slot, nbytes)
+        for address in targets:
+            lane._engine.write_bytes_to_buffer(address, b"late", 4)
+
+    monkeypatch.setattr(Lane, "_move", fail)
+    assert _error_of(_begin(pair)) == "it failed, and goes on"
+    time.sleep(0.2)  # for the other parcels to fail
+    monkeypatch.setattr(Lane, "_move", move_and_land_late)
+    assert (_error_of(_begin(pair)), _arrived(pair)) == (None, [True] * 3)
+
+
+@pytest.mark.parametrize("is_intact", [True, False], ids=["intact", "damaged"])
+@pytest.mark.parametrize("name", [PULL, PUSH])
+def test_the_direct_path_is_taken_only_after_its_pattern_has_arrived(
+    connect, a2, monkeypatch, caplog, name, is_intact
+):
+    """A simulated card's addresses are the host's, so TCP can play the Ascend transport."""
+    monkeypatch.setattr(mooncake, "has_ascend_transport", lambda: True)
+    monkeypatch.setenv("MC_FORCE_TCP", "1")
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    pair, move = connect(name, a2, use_ascend_direct=True), Lane._move
+
+    def lose_device_bytes(lane, verb, peer, theirs, slot, nbytes):
+        move(lane, verb, peer, theirs, slot, nbytes // (1 if is_intact or slot.mapping else 2))
+
+    monkeypatch.setattr(Lane, "_move", lose_device_bytes)
+    counters.reset()
+    assert _error_of(_begin(pair)) is None
+    through_the_host = counters.snapshot()["bytes_to_host"] >= 4 * 3 * SHARD[0].nbytes
+    assert through_the_host == ("test pattern arrived damaged" in caplog.text) == (not is_intact)
+    assert _arrived(pair) == [True] * 3

@@ -1,0 +1,57 @@
+"""Gathering and scattering blocks, on each device's own cache tensors."""
+
+import pytest
+import torch
+
+from ascend_overlay.devices.shapes import Page
+from ascend_overlay.kv_cache.block_bytes import BlockBytes, Heads
+from ascend_overlay.kv_cache.layer_cache import allocate_layer
+from ascend_overlay.kv_cache.mover import Mover, Span
+from ascend_overlay.simulator import counters
+
+PAGE = Page(16, 4, 32, torch.float16)
+BLOCKS = 9
+
+
+def _filled(device):
+    """A cache, its description, and its values as [block, token, head, value]."""
+    cache = allocate_layer(device, (PAGE,), BLOCKS)
+    values = torch.randn(BLOCKS, *PAGE[:3]).half()
+    slots = torch.arange(BLOCKS * PAGE.block_size).to(device.torch_device)
+    device.write_slots(cache[0], slots, values.flatten(2).flatten(0, 1).to(device.torch_device))
+    rows = 1 if device.tiles_blocks else PAGE.block_size
+    heads = Heads.of(4, PAGE.block_size // rows * PAGE.head_size * 2, 0, 1)
+    tensor = BlockBytes("layer", 0, 0, "float16", "", rows, (heads,))
+    return (
+        Mover(device, {"layer": cache}),
+        tensor,
+        values,
+        lambda: device.read_slots(cache[0], slots),
+    )
+
+
+def _span(tensor, ids, first_head, heads, buffer=None):
+    size = tensor.runs[0].nbytes
+    if buffer is None:
+        buffer = torch.zeros(len(ids), tensor.rows * heads * size, dtype=torch.uint8)
+    return Span(tensor, ids, first_head * size, heads * size, buffer)
+
+
+@pytest.mark.parametrize(("source", "target", "heads"), [(0, 0, 4), (1, 2, 2), (3, 0, 1)])
+def test_only_the_chosen_heads_of_the_chosen_blocks_move(device, source, target, heads):
+    (sender, tensor, sent, _), (receiver, _, expected, read) = _filled(device), _filled(device)
+    counters.reset()
+    sender.gather([span := _span(tensor, [7, 2, 3], source, heads)])
+    receiver.scatter([_span(tensor, [1, 8, 4], target, heads, span.buffer)])
+    assert counters.snapshot()["format_conversions"] == 0
+    expected[[1, 8, 4], :, target : target + heads] = sent[[7, 2, 3], :, source : source + heads]
+    assert torch.equal(read().cpu().view_as(expected), expected)
+
+
+def test_without_its_wait_nothing_would_have_arrived(npu, monkeypatch):
+    mover, tensor, _, _ = _filled(npu)
+    monkeypatch.setattr(npu, "wait_for_queued_work", lambda: None)
+    mover.gather([span := _span(tensor, [5], 0, 4)])
+    assert not span.buffer.any()
+    npu.synchronize()
+    assert span.buffer.any()

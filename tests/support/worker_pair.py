@@ -1,0 +1,22 @@
+"""A prefill/decode connector's worker side on its own, with real Mooncake and no model."""
+
+from types import SimpleNamespace
+
+from ascend_overlay.connectors.disagg.claims import encode_routes
+from ascend_overlay.connectors.disagg.worker import DisaggWorker
+from ascend_overlay.connectors.transport.messages import Description
+
+
+def lone_worker(name, role, device, mover, shard, **extra):
+    config = SimpleNamespace(
+        kv_connector=name,
+        kv_connector_extra_config=extra,
+        is_kv_producer=role == "producer",
+        is_kv_consumer=role == "consumer",
+    )
+    return DisaggWorker(config, device, mover, shard, 0)
+
+
+def routes_to(endpoint, shard, pushes):
+    both = Description("", "", "", "", [], [shard], [endpoint])
+    return encode_routes(both, both, pushes)
