@@ -43,6 +43,11 @@ def sign_of_ascend(root: Path = Path("/"), environ: Mapping[str, str] = os.envir
     return "torch-npu is installed" if has_torch_npu() else None
 
 
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "ascend-overlay")
+
+
 def _is_allowed(plugin: str) -> bool:
     # As vLLM reads it: no stripping, and an empty value allows nothing.
     return "VLLM_PLUGINS" not in os.environ or plugin in os.environ["VLLM_PLUGINS"].split(",")

@@ -21,6 +21,7 @@ INDEX = (
     "platform.spawn_after_npu",
     "platform.ray_on_host",
     "platform.ray_visible_cards",
+    "platform.live_metrics",
     "runner_310p.host_ops",
     "runner_310p.non_finite_logits",
     "runner_310p.norm_kernels",

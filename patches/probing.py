@@ -1,5 +1,8 @@
 """What several probes share."""
 
+import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,6 +37,22 @@ def has_layer(layer: type) -> Evidence:
 
     needed = layer.__name__ not in op_registry_oot
     return Evidence(needed, f"layers registered out of tree: {sorted(op_registry_oot)}")
+
+
+def loads_torch_npu(subject: str, code: str, autoload: bool) -> Evidence:
+    """Whether `code` begins to load torch_npu, in a new process."""
+    loading = 17  # the status with which it stops there: what would follow may abort
+    watch = (
+        "import os, sys; sys.addaudithook(lambda event, details: event == 'exec' and "
+        f"'/torch_npu/' in getattr(details[0], 'co_filename', '') and os._exit({loading})); "
+    )
+    environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(autoload))}
+    command = [sys.executable, "-c", watch + code]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if ended.returncode not in (0, loading):
+        raise RuntimeError(f"{subject} ends with status {ended.returncode}: {ended.stderr[-300:]}")
+    found = "loads torch_npu" if ended.returncode else "leaves torch_npu alone"
+    return Evidence(ended.returncode == loading, f"{subject} {found}")
 
 
 @contextmanager

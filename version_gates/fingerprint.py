@@ -1,4 +1,4 @@
-"""A definition's signature and a digest of its syntax tree.
+"""A symbol's signature, a digest of its syntax tree, and where it is defined.
 
 Comments, docstrings and layout do not count. `ast.dump` is of no use here, as its output changes
 between Python versions.
@@ -8,33 +8,73 @@ import ast
 import hashlib
 from typing import NamedTuple
 
-from ascend_overlay.version_gates.symbols import Definition
+from ascend_overlay.version_gates.symbols import Definition, Symbols
+from ascend_overlay.version_gates.syntax import Function, dotted, flatten, is_prose
 
 _NOT_SYNTAX = ("ctx", "kind", "type_comment")
+_BINDING_DECORATORS = ("staticmethod", "classmethod", "property", "cached_property")
 
 
 class Fingerprint(NamedTuple):
     signature: str
     digest: str
+    home: str
 
 
-def fingerprint(definition: Definition) -> Fingerprint:
-    digest = hashlib.sha256(_canonical(definition.statements).encode()).hexdigest()
-    return Fingerprint(_signature(definition.statements[-1]), digest[:16])
+def fingerprint(symbols: Symbols, symbol: str) -> Fingerprint | None:
+    found = symbols.find(symbol)
+    if found is None:
+        return None
+    digest = hashlib.sha256(_canonical(found.statements).encode()).hexdigest()
+    return Fingerprint(signature(symbols, found), digest[:16], symbols.home(symbol))
 
 
-def _signature(node: ast.stmt) -> str:
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-        return f"({ast.unparse(node.args)}){returns}"
-    if isinstance(node, ast.ClassDef):
-        return f"class({', '.join(map(ast.unparse, node.bases))})"
-    return "value"
+def signature(symbols: Symbols, definition: Definition) -> str:
+    """How it is called. Annotations change no call, so they count as body."""
+    if definition.as_class:
+        return f"class{_constructor(symbols, definition)}"
+    node = definition.statements[-1]
+    if not isinstance(node, Function):
+        return "value"
+    first = definition.statements[0]  # a property's setter comes after it
+    decorators = [name for item in getattr(first, "decorator_list", []) for name in dotted(item)]
+    words = [f"@{name}" for name in decorators if name in _BINDING_DECORATORS]
+    words += ["async"] * isinstance(node, ast.AsyncFunctionDef)
+    return " ".join([*words, _parameters(node.args)])
+
+
+def _constructor(symbols: Symbols, definition: Definition) -> str:
+    """The parameters of `__init__`. Without one, the fields in order, as a dataclass takes them."""
+    initializer = symbols.member(definition, "__init__")
+    if initializer and isinstance(node := initializer.statements[-1], Function):
+        return _parameters(node.args)
+    fields = {
+        item.target.id: "=..." if item.value else ""
+        for _, ancestor in reversed(list(symbols.lineage(definition)))
+        for item in flatten(ancestor.body)
+        if isinstance(item, ast.AnnAssign)
+        and isinstance(item.target, ast.Name)
+        and "ClassVar" not in dotted(getattr(item.annotation, "value", item.annotation))
+    }
+    return f"({', '.join(name + default for name, default in fields.items())})"
+
+
+def _parameters(given: ast.arguments) -> str:
+    bare = ast.arguments(
+        posonlyargs=[ast.arg(item.arg) for item in given.posonlyargs],
+        args=[ast.arg(item.arg) for item in given.args],
+        vararg=given.vararg and ast.arg(given.vararg.arg),
+        kwonlyargs=[ast.arg(item.arg) for item in given.kwonlyargs],
+        kw_defaults=given.kw_defaults,
+        kwarg=given.kwarg and ast.arg(given.kwarg.arg),
+        defaults=given.defaults,
+    )
+    return f"({ast.unparse(bare)})"
 
 
 def _canonical(node: object) -> str:
     if isinstance(node, list):
-        return f"[{','.join(_canonical(item) for item in node if not _is_prose(item))}]"
+        return f"[{','.join(_canonical(item) for item in node if not is_prose(item))}]"
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
@@ -48,9 +88,3 @@ def _canonical(node: object) -> str:
         )
         return f"{type(node).__name__}({','.join(fields)})"
     return ascii(node)
-
-
-def _is_prose(node: object) -> bool:
-    return isinstance(node, ast.Pass) or (
-        isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    )

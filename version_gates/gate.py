@@ -1,6 +1,6 @@
 """Decides whether the overlay runs on a given vLLM, and as which release."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.record import Patch
 from ascend_overlay.settings import ASSUME_VLLM
-from ascend_overlay.version_gates.fingerprint import fingerprint
+from ascend_overlay.version_gates.fingerprint import Fingerprint, fingerprint, signature
 from ascend_overlay.version_gates.records import (
     Record,
-    load_record,
+    combined_record,
     release_of,
     supported_releases,
 )
@@ -43,8 +43,7 @@ def admit(source: Source, index: Sequence[Patch], assume: str | None) -> Admissi
     if (release := release_of(version)) in supported:
         return Admission(version, str(release))
 
-    symbols = Symbols(source)
-    changes = {name: _changed(symbols, load_record(name)) for name in reversed(supported)}
+    changes = changes_by_release(Symbols(source), index)
     closest = min(changes, key=lambda name: len(changes[name]))
     if not changes[closest]:
         warning = (
@@ -65,17 +64,40 @@ def admit(source: Source, index: Sequence[Patch], assume: str | None) -> Admissi
     )
 
 
-def _changed(symbols: Symbols, record: Record) -> set[str]:
-    return {
-        symbol
-        for symbol, recorded in record.symbols.items()
-        if not (found := symbols.find(symbol)) or fingerprint(found).digest != recorded.digest
-    }
+def changes_by_release(symbols: Symbols, index: Sequence[Patch]) -> dict[str, set[str]]:
+    """For each supported release, newest first, the symbols that do not match its record."""
+    records = {name: combined_record(name, index) for name in reversed(supported_releases())}
+    recorded = {symbol for record in records.values() for symbol in record.symbols}
+    prints = {symbol: fingerprint(symbols, symbol) for symbol in recorded}
+    return {name: set(_changed(symbols, prints, record, index)) for name, record in records.items()}
+
+
+def _changed(
+    symbols: Symbols,
+    prints: Mapping[str, Fingerprint | None],
+    record: Record,
+    index: Sequence[Patch],
+) -> Iterator[str]:
+    for symbol, recorded in record.symbols.items():
+        found = prints[symbol]
+        if not found or (found.digest, found.home) != (recorded.digest, recorded.home):
+            yield symbol
+    for symbol, recorded in record.imports.items():
+        if (
+            not (imported := symbols.find(symbol))
+            or signature(symbols, imported) != recorded.signature
+        ):
+            yield symbol
+    # Nothing vouches for the targets of a package that has no record.
+    for patch in index:
+        if patch.covers(record.vllm):
+            yield from set(patch.vllm_symbols()) - record.symbols.keys()
 
 
 def _affected(index: Sequence[Patch], release: str, changed: set[str]) -> str:
     patches = [p for p in index if p.covers(release) and changed.intersection(p.vllm_symbols())]
     subclassed = changed.difference(*(patch.vllm_symbols() for patch in patches))
     classes = sorted({symbol.split(":")[1].split(".")[0] for symbol in subclassed})
-    sentence = f"Patches affected, against {release}: {', '.join(p.id for p in patches) or 'none'}"
+    named = ", ".join(patch.label for patch in patches)
+    sentence = f"Patches affected, against {release}: {named or 'none'}"
     return sentence + (f"; changed under the runner: {', '.join(classes)}." if classes else ".")

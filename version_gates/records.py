@@ -1,33 +1,57 @@
 """The stored record of a supported release. docs/patches.md specifies the format."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.record import OWN_PACKAGE, Patch
 from ascend_overlay.version_gates.fingerprint import Fingerprint
 
-FORMAT = 1
+FORMAT = 2
 RECORDS = Path(__file__).parent / "records"
+
+
+class UnreadableRecord(OverlayError):
+    """Damaged, or of another format."""
 
 
 @dataclass(frozen=True)
 class Record:
     vllm: str
     torch: str
-    torch_npu: str
-    symbols: dict[str, Fingerprint]
+    torch_npu: str | None  # None until one is known to exist
+    symbols: dict[str, Fingerprint]  # patched, subclassed or overridden
+    imports: dict[str, Fingerprint]  # only imported or called
+
+    def get(self, symbol: str) -> Fingerprint | None:
+        return self.symbols.get(symbol) or self.imports.get(symbol)
 
     def to_json(self) -> dict[str, Any]:
-        symbols = {
-            symbol: {"signature": found.signature, "fingerprint": found.digest}
-            for symbol, found in sorted(self.symbols.items())
-        }
         versions = {"vllm": self.vllm, "torch": self.torch, "torch_npu": self.torch_npu}
-        return {"format": FORMAT, **versions, "symbols": symbols}
+        sections = {"symbols": _to_json(self.symbols), "imports": _to_json(self.imports)}
+        return {"format": FORMAT, **versions, **sections}
+
+
+def _to_json(section: dict[str, Fingerprint]) -> dict[str, dict[str, str]]:
+    return {
+        symbol: {"signature": found.signature, "fingerprint": found.digest}
+        | ({} if found.home == symbol else {"defined_as": found.home})
+        for symbol, found in sorted(section.items())
+    }
+
+
+def _from_json(section: dict[str, dict[str, str]]) -> dict[str, Fingerprint]:
+    return {
+        symbol: Fingerprint(
+            entry["signature"], entry["fingerprint"], entry.get("defined_as", symbol)
+        )
+        for symbol, entry in section.items()
+    }
 
 
 def release_of(version: str) -> str | None:
@@ -50,22 +74,35 @@ def load_record(release: str, folder: Path = RECORDS) -> Record:
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] != FORMAT:
-            raise OverlayError(
+            raise UnreadableRecord(
                 f"{path} has format {stored['format']!r}, and this overlay reads format {FORMAT}. "
-                "Upgrade ascend-overlay."
+                f"Upgrade ascend-overlay, or write it anew with `ascend-overlay gate {release}`."
             )
-        symbols = {
-            symbol: Fingerprint(entry["signature"], entry["fingerprint"])
-            for symbol, entry in stored["symbols"].items()
-        }
-        if not symbols:
+        symbols, imports = _from_json(stored["symbols"]), _from_json(stored["imports"])
+        if not symbols and folder == RECORDS:  # another package may patch only torch
             raise ValueError("it lists no symbols")
-        return Record(stored["vllm"], stored["torch"], stored["torch_npu"], symbols)
+        return Record(stored["vllm"], stored["torch"], stored["torch_npu"], symbols, imports)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise OverlayError(
+        raise UnreadableRecord(
             f"The gate record {path} is damaged ({type(error).__name__}: {error}). "
             f"Write it anew with `ascend-overlay gate {release}`."
         ) from None
+
+
+def records_folder(patch: Patch) -> Path:
+    """Each package of patches keeps its own."""
+    return RECORDS if patch.package == OWN_PACKAGE else patch.package_folder / "gate_records"
+
+
+def combined_record(release: str, index: Sequence[Patch]) -> Record:
+    """The overlay's record, with what other packages have recorded of that release."""
+    record = load_record(release)
+    for folder in sorted({records_folder(patch) for patch in index} - {RECORDS}):
+        if (folder / f"{release}.json").exists():
+            theirs = load_record(release, folder)
+            symbols, imports = theirs.symbols | record.symbols, theirs.imports | record.imports
+            record = replace(record, symbols=symbols, imports=imports)
+    return record
 
 
 def save_record(record: Record, folder: Path = RECORDS) -> Path:

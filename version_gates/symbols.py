@@ -1,116 +1,122 @@
 """Finds a `module:qualname` in source, through re-exports and inheritance, without running it."""
 
 import ast
-from collections.abc import Iterable, Iterator
-from importlib.util import resolve_name
+import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.version_gates.source import Source
-
-_MAX_HOPS = 32  # ends import cycles
+from ascend_overlay.version_gates.syntax import Module, base_names, bindings, dotted, extend
 
 
 class Definition(NamedTuple):
     module: str
-    statements: list[ast.stmt]  # all that bind the name: overloads, branches, later assignments
+    qualname: str
+    statements: list[ast.stmt]
+
+    @property
+    def symbol(self) -> str:
+        return f"{self.module}:{self.qualname}"
 
     @property
     def as_class(self) -> ast.ClassDef | None:
         return next((node for node in self.statements if isinstance(node, ast.ClassDef)), None)
 
 
-class Module(NamedTuple):
-    name: str
-    package: str
-    tree: ast.Module
-
-    def imports(self) -> dict[str, str]:
-        """Local name to `module:name`, for each `from` import outside functions and classes."""
-        found: dict[str, str] = {}
-        for node in _flatten(self.tree.body):
-            if isinstance(node, ast.ImportFrom):
-                origin = resolve_name("." * node.level + (node.module or ""), self.package)
-                found |= {item.asname or item.name: f"{origin}:{item.name}" for item in node.names}
-        return found
-
-
 class Symbols:
     def __init__(self, source: Source) -> None:
-        self._source = source
-        self._modules: dict[str, Module | None] = {}
+        self.source = source
+        self.parsed: dict[str, Module | None] = {}
+        self._searching: set[tuple[str, str]] = set()  # ends import cycles
 
     def module(self, name: str) -> Module | None:
-        if name not in self._modules:
-            self._modules[name] = self._parse(name)
-        return self._modules[name]
+        if name not in self.parsed:
+            self.parsed[name] = self._parse(name)
+        return self.parsed[name]
 
     def find(self, symbol: str) -> Definition | None:
-        module, qualname = symbol.split(":")
+        module, qualname = self.normalize(symbol).split(":")
         first, *members = qualname.split(".")
-        found = self._find_global(module, first, _MAX_HOPS)
+        found = self._find_global(module, first)
         for member in members:
-            found = found and self._find_member(found, member, _MAX_HOPS)
+            found = found and self.member(found, member)
         return found
 
-    def _parse(self, name: str) -> Module | None:
-        stem = name.replace(".", "/")
-        for path, package in (f"{stem}/__init__.py", name), (f"{stem}.py", name.rpartition(".")[0]):
-            if (text := self._source.read(path)) is not None:
-                try:
-                    return Module(name, package, ast.parse(text))
-                except (SyntaxError, ValueError) as error:
-                    raise OverlayError(
-                        f"{path} in {self._source.path} does not parse: {error}. Restore the file."
-                    ) from None
+    def home(self, symbol: str) -> str:
+        """The symbol's name in the module that defines it, or that defines its class."""
+        module, qualname = self.normalize(symbol).split(":")
+        first, *members = qualname.split(".")
+        found = self._find_global(module, first)
+        return extend(found.symbol, members) if found else symbol
+
+    def normalize(self, path: str) -> str:
+        """`vllm.envs:X` for `vllm:envs.X`, and `vllm.envs:` for the module itself."""
+        module, qualname = path.split(":")
+        first, _, rest = qualname.partition(".")
+        inner = f"{module}.{first}"
+        if first and self.source.file_of(inner) and not self._find_global(module, first):
+            return self.normalize(f"{inner}:{rest}")
+        return path
+
+    def member(self, owner: Definition, name: str) -> Definition | None:
+        for ancestor, node in self.lineage(owner):
+            if statements := bindings(node.body).get(name):
+                return Definition(ancestor.module, f"{ancestor.qualname}.{name}", statements)
         return None
 
-    def _find_global(self, module_name: str, name: str, hops: int) -> Definition | None:
+    def lineage(self, start: Definition) -> Iterator[tuple[Definition, ast.ClassDef]]:
+        """A class, then its ancestors in this source, depth first."""
+        waiting, seen = [start], set()
+        while waiting:
+            current = waiting.pop()
+            if current.as_class and current.symbol not in seen:
+                seen.add(current.symbol)
+                yield current, current.as_class
+                bases = (self.resolve(current.module, n) for n in base_names(current.as_class))
+                waiting += reversed(list(filter(None, bases)))
+
+    def resolve(self, module_name: str, names: list[str]) -> Definition | None:
+        """What `a.b.c` means at the top level of a module."""
         module = self.module(module_name)
-        if module is None or hops == 0:
+        if module and names[0] in module.imports and names[0] not in module.bindings:
+            return self.find(extend(module.imports[names[0]], names[1:]))
+        return self.find(extend(f"{module_name}:", names))
+
+    def _parse(self, name: str) -> Module | None:
+        path = self.source.file_of(name)
+        if path is None:
             return None
-        if statements := _bindings(module.tree.body, name):
-            return Definition(module_name, statements)
-        if origin := module.imports().get(name):
-            origin_module, origin_name = origin.split(":")
-            return self._find_global(origin_module, origin_name, hops - 1)
-        return None
+        text = self.source.read(path) or ""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of another project's escapes
+                tree = ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise OverlayError(
+                f"{path} in {self.source.path} does not parse: {error}. Restore the file."
+            ) from None
+        package = name if path.endswith("/__init__.py") else name.rpartition(".")[0]
+        return Module(name, package, text, tree)
 
-    def _find_member(self, owner: Definition, name: str, hops: int) -> Definition | None:
-        if owner.as_class is None or hops == 0:
+    def _find_global(self, module_name: str, name: str) -> Definition | None:
+        module = self.module(module_name) if name else None
+        if module is None or (module_name, name) in self._searching:
             return None
-        if statements := _bindings(owner.as_class.body, name):
-            return Definition(owner.module, statements)
-        for base_name in base_names(owner.as_class):
-            base = self._find_global(owner.module, base_name, _MAX_HOPS)
-            if base and (found := self._find_member(base, name, hops - 1)):
-                return found
+        self._searching.add((module_name, name))
+        try:
+            if statements := module.bindings.get(name):
+                return self._alias(module, statements) or Definition(module_name, name, statements)
+            if origin := module.imports.get(name):
+                return self._find_global(*origin.split(":"))
+            starred = (self._find_global(other, name) for other in module.star_imports)
+            return next(filter(None, starred), None)
+        finally:
+            self._searching.discard((module_name, name))
+
+    def _alias(self, module: Module, statements: list[ast.stmt]) -> Definition | None:
+        """What `Old = New` re-exports."""
+        match statements:
+            case [ast.Assign(value=value)] if names := dotted(value):
+                found = self.resolve(module.name, names)
+                return found if found and "." not in found.qualname else None
         return None
-
-
-def base_names(node: ast.ClassDef) -> list[str]:
-    bases = (base.value if isinstance(base, ast.Subscript) else base for base in node.bases)
-    return [base.id for base in bases if isinstance(base, ast.Name)]
-
-
-def bound_names(node: ast.stmt) -> list[str]:
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return [node.name]
-    if isinstance(node, ast.Assign):
-        return [target.id for target in node.targets if isinstance(target, ast.Name)]
-    if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
-        return [node.target.id]
-    return []
-
-
-def _bindings(body: Iterable[ast.stmt], name: str) -> list[ast.stmt]:
-    return [node for node in _flatten(body) if name in bound_names(node)]
-
-
-def _flatten(body: Iterable[ast.AST]) -> Iterator[ast.stmt]:
-    """The statements of one scope, those under `if`, `try` and `with` included."""
-    for node in body:
-        if isinstance(node, ast.If | ast.Try | ast.With | ast.ExceptHandler):
-            yield from _flatten(ast.iter_child_nodes(node))
-        elif isinstance(node, ast.stmt):
-            yield node

@@ -1,5 +1,6 @@
 """The tasks that `child` runs. Each imports what it needs, since that import may be the fault."""
 
+import os
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -7,6 +8,9 @@ from typing import Any
 
 from ascend_overlay.checks.child import describe
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.index import find, load_index
+from ascend_overlay.patching.record import Evidence
+from ascend_overlay.settings import DEVICE, SKIP
 from ascend_overlay.torch_npu_loading import prepare
 
 
@@ -48,6 +52,21 @@ def import_mooncake() -> Iterator[None]:
     import_module("mooncake.engine")
     import_module("mooncake.store")
     yield None
+
+
+def run_probes(ids: list[str]) -> Iterator[tuple[bool, str]]:
+    # A probe takes no card, and talks to no other host.
+    os.environ.update({DEVICE: "cpu", SKIP: "", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"})
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    prepare()  # leaves vLLM as it is, but lets torch load beside torch-npu
+    index = load_index()
+    for patch_id in ids:
+        evidence = find(index, patch_id).probe()
+        if not isinstance(evidence, Evidence) or evidence.needed not in (True, False):
+            raise TypeError(f"it returned {evidence!r}, not Evidence(True or False, text)")
+        if not isinstance(evidence.detail, str) or not evidence.detail.strip():
+            raise ValueError("its Evidence does not say what it saw")
+        yield bool(evidence.needed), evidence.detail
 
 
 def try_kernels(numbers: list[int] | None) -> Iterator[dict[str, Any]]:

@@ -49,14 +49,15 @@ def check_torch(record: Record, timeout: float) -> Check:
 
 
 def check_torch_npu(record: Record) -> Check:
-    install = f"Run `pip install torch-npu=={record.torch_npu}`."
+    wanted = record.torch_npu or record.torch  # Huawei numbers it after its torch
+    install = f"Run `pip install torch-npu=={wanted}`."
     if not has_torch_npu():
         return failed("torch-npu", "torch-npu is not installed.", install)
     if (version := installed_version("torch-npu")) is None:
         return noted(
             "torch-npu", "torch_npu is on the path, with no record of its version.", install
         )
-    if _series(version) != _series(record.torch_npu):
+    if _series(version) != _series(wanted):
         detail = (
             f"torch-npu {version} is built for torch {_series(version)}, and vLLM {record.vllm} "
             f"needs torch {record.torch}."

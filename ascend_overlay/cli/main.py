@@ -1,17 +1,21 @@
 """Parses the command line. Exits 0 when all is well, 1 on failure and 2 on wrong usage."""
 
 import argparse
+import gc
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
 from ascend_overlay import __version__
-from ascend_overlay.cli import gate, patches, proxy
+from ascend_overlay.cli import patches, proxy
 from ascend_overlay.errors import OverlayError, print_error
-from ascend_overlay.version_gates.records import RECORDS
+from ascend_overlay.patching.record import OWN_PACKAGE
+
+_RELEASE = "a version, a wheel, or a folder that holds vllm/"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,6 +38,17 @@ def _lazily(command: str) -> Callable[[argparse.Namespace], int]:
     return lambda arguments: import_module(f"ascend_overlay.cli.{command}").run(arguments)
 
 
+def _reading_source(command: str) -> Callable[[argparse.Namespace], int]:
+    def run(arguments: argparse.Namespace) -> int:
+        # Syntax trees hold no cycles, yet the collector would spend half the time walking them.
+        gc.disable()
+        status = _lazily(command)(arguments)
+        gc.freeze()  # or it would at exit
+        return status
+
+    return run
+
+
 def _seconds(text: str) -> float:
     try:
         seconds = float(text)
@@ -42,6 +57,12 @@ def _seconds(text: str) -> float:
     if not 0 < seconds <= 86400:
         raise argparse.ArgumentTypeError(f"give seconds, above 0 and up to 86400, not {text!r}")
     return seconds
+
+
+def _symbol(text: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*(:\w+(\.\w+)*)?", text) or len(text) > 500:
+        raise argparse.ArgumentTypeError(f"give module:qualname, as in vllm:LLM, not {text!r}")
+    return text
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,18 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("id", metavar="ID")
     show.set_defaults(run=patches.show)
 
-    generate = commands.add_parser("gate", help="write the record that admits a vLLM release")
-    generate.add_argument(
-        "release", metavar="RELEASE", help="a version, a wheel, or a folder that holds vllm/"
-    )
-    generate.add_argument(
-        "--output",
-        type=Path,
-        default=RECORDS,
-        metavar="FOLDER",
-        help="default: among the overlay's own records, which makes the release supported",
-    )
-    generate.set_defaults(run=gate.run)
+    _add_audit_commands(commands)
 
     doctor = commands.add_parser("doctor", help="can this host serve, and if not, what to do")
     doctor.set_defaults(run=_lazily("doctor"))
@@ -92,14 +102,61 @@ def _parser() -> argparse.ArgumentParser:
 
     proxy.add_arguments(commands.add_parser("proxy", help="the front for prefill/decode serving"))
 
-    for waiting, step in (doctor, "a check"), (selftest, "a kernel"):
-        waiting.add_argument(
-            "--timeout",
-            type=_seconds,
-            default=180,
-            metavar="SECONDS",
-            help=f"when {step} counts as hung; default: %(default)s",
-        )
-    for command in formats, show, generate, doctor, selftest:
-        command.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    _add_timeout(doctor, "a check")
+    _add_timeout(selftest, "a kernel")
+    for command in formats, show, doctor, selftest:
+        _add_json(command)
     return parser
+
+
+def _add_audit_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    check = commands.add_parser("check", help="would the patches survive a vLLM release?")
+    check.add_argument("--vllm", metavar="RELEASE", help=f"{_RELEASE}; default: the installed one")
+    check.add_argument(
+        "--against", metavar="VERSION", help="the record to compare with; default: the nearest"
+    )
+
+    drift = commands.add_parser("drift", help="what became of one symbol between two releases")
+    drift.add_argument("symbol", type=_symbol, metavar="SYMBOL", help="module:qualname")
+    for flag, name in ("--from", "old"), ("--to", "new"):
+        drift.add_argument(flag, dest=name, required=True, metavar="RELEASE", help=_RELEASE)
+
+    probe = commands.add_parser("probe", help="is each patch still needed on the installed vLLM?")
+    probe.add_argument("ids", nargs="*", metavar="ID", help="default: every patch")
+    probe.add_argument(
+        "--patched", action="store_true", help="with the overlay on, where none should be needed"
+    )
+    probe.set_defaults(run=_lazily("probe"))
+    _add_timeout(probe, "a probe")
+    _add_json(probe)
+
+    gate = commands.add_parser("gate", help="write the record that admits a vLLM release")
+    gate.add_argument("release", metavar="RELEASE", help=_RELEASE)
+    gate.add_argument(
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="default: among the package's records, which makes the release supported",
+    )
+    gate.add_argument(
+        "--package", default=OWN_PACKAGE, metavar="NAME", help="whose record; default: %(default)s"
+    )
+
+    for name, command in {"check": check, "drift": drift, "gate": gate}.items():
+        command.set_defaults(run=_reading_source(name))
+        _add_json(command)
+        command.add_argument("--offline", action="store_true", help="ask no package index")
+
+
+def _add_timeout(command: argparse.ArgumentParser, step: str) -> None:
+    command.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=180,
+        metavar="SECONDS",
+        help=f"when {step} counts as hung; default: %(default)s",
+    )
+
+
+def _add_json(command: argparse._ActionsContainer) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON and nothing else")

@@ -8,7 +8,7 @@ from typing import Any
 
 from ascend_overlay.cli import render
 from ascend_overlay.errors import OverlayError, print_error
-from ascend_overlay.patching.index import check_skips, find, load_index
+from ascend_overlay.patching.index import check_skips, find, load_index, select
 from ascend_overlay.patching.record import Patch
 from ascend_overlay.settings import read_settings
 from ascend_overlay.version_gates.gate import admit, installed_vllm
@@ -39,6 +39,8 @@ def list_patches(arguments: Namespace) -> int:
         print(render.markdown([_describe(patch) for patch in index], supported_releases()))
         return 0
     here = _situation(index, arguments.vllm)
+    if here.release:
+        select(index, here.release, here.skip)  # refuses two owners, as a server would
     rows = [_describe(patch) | {"status": here.status(patch)} for patch in index]
     if arguments.json:
         listing = {"vllm": here.version, "release": here.release, "patches": rows}
@@ -86,6 +88,7 @@ def _describe(patch: Patch) -> dict[str, Any]:
     return {
         "id": patch.id,
         "family": str(patch.family),
+        "package": patch.package,
         "kind": str(patch.kind),
         "targets": list(patch.targets),
         "versions": patch.versions,

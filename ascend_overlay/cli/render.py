@@ -8,6 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from ascend_overlay.patching.record import OWN_PACKAGE
+
 Row = Mapping[str, Any]
 
 _LABELS = {
@@ -29,11 +31,14 @@ def print_table(rows: Sequence[Row], vllm: str | None, note: str | None) -> None
     table.padding = (0, 1, 0, 0)
     for row in rows:
         table.add_row(*(row[key].replace(",", ",\n") for key in keys))  # a range takes two lines
-    console = _console()
+    console = plain_console()
     console.print(table)
     if vllm:
         applying = sum(row["status"] == "applies" for row in rows)
         console.print(f"\n{applying} of {len(rows)} patches apply to vLLM {vllm}.")
+    for package, members in groupby(rows, key=lambda row: row["package"]):
+        if package != OWN_PACKAGE:
+            console.print(f"From {package}: {', '.join(row['id'] for row in members)}.")
     if note:
         console.print(note)
     console.print("`ascend-overlay show ID` gives a patch's reason and when it can go.")
@@ -43,9 +48,10 @@ def print_patch(row: Row) -> None:
     table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
     table.add_row("Patch", row["id"])
     table.add_row("Family", row["family"])
+    table.add_row("Package", row["package"])
     for key, label in _LABELS.items():
         table.add_row(label, "\n".join(row[key]) if key == "targets" else _text(row[key]))
-    _console().print(table)
+    plain_console().print(table)
 
 
 def markdown(rows: Sequence[Row], releases: Sequence[str]) -> str:
@@ -69,6 +75,6 @@ def _text(value: str | bool) -> str:
     return value if isinstance(value, str) else "yes" if value else "no"
 
 
-def _console() -> Console:
+def plain_console(soft_wrap: bool = False, stderr: bool = False) -> Console:
     # Targets hold [brackets], which are not markup.
-    return Console(markup=False, highlight=False)
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=soft_wrap, stderr=stderr)

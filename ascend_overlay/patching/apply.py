@@ -14,6 +14,7 @@ import wrapt
 
 from ascend_overlay import hook
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.index import two_owners
 from ascend_overlay.patching.record import Kind, Patch, Target
 
 
@@ -31,6 +32,7 @@ class Patcher:
                 else:
                     self._by_module[module].append((patch, target))
         self._applied = set() if applied is None else applied
+        self._replacements: list[tuple[Any, Patch]] = []
 
     def arm(self) -> None:
         """Patch the modules that are loaded, and watch for the rest. Safe to repeat."""
@@ -77,22 +79,36 @@ class Patcher:
         for patch, target in self._by_module[module.__name__]:
             if target in self._applied:
                 continue
+            self._refuse_second_owner(patch, target, module)
             try:
-                _apply(patch, target, module, importers)
+                replacement = _apply(patch, target, module, importers)
             except Exception as error:
                 raise OverlayError(_describe_failure(patch, target, error)) from error
             self._applied.add(target)
+            if callable(replacement) or isinstance(replacement, classmethod | property):
+                self._replacements.append((replacement, patch))
+
+    def _refuse_second_owner(self, patch: Patch, target: str, module: ModuleType) -> None:
+        """The index compares names, but a re-export gives one object a second name."""
+        found: Any = module
+        for name in Target.parse(target).qualname.split("."):
+            found = getattr(found, "__dict__", {}).get(name)
+        for replacement, owner in self._replacements:
+            if found is replacement and owner is not patch and patch.kind is not Kind.REGISTER:
+                raise two_owners(owner, patch, target)
 
 
-def _apply(patch: Patch, target: str, module: ModuleType, importers: Iterable[ModuleType]) -> None:
+def _apply(patch: Patch, target: str, module: ModuleType, importers: Iterable[ModuleType]) -> Any:
+    """Returns the replacement, if there is one."""
     change = patch.targets[target]
     owner, name, original = wrapt.resolve_path(module, Target.parse(target).qualname)
     if patch.kind is Kind.REGISTER:
         change(getattr(owner, name))
-        return
+        return None
     wrapt.apply_patch(owner, name, replacement := _replacement(change, original))
     if owner is module:
         _rebind(importers, name, original, replacement)
+    return replacement
 
 
 def _replacement(change: Any, original: Any) -> Any:
@@ -121,6 +137,6 @@ def _rebind(importers: Iterable[ModuleType], name: str, original: Any, replaceme
 def _describe_failure(patch: Patch, target: str, error: Exception) -> str:
     way_out = "" if patch.indispensable else f", or set ASCEND_OVERLAY_SKIP={patch.id}"
     return (
-        f"Patch {patch.id} cannot be applied to {target}: {type(error).__name__}: {error}. "
+        f"Patch {patch.label} cannot be applied to {target}: {type(error).__name__}: {error}. "
         f"Install an unmodified, supported vLLM release{way_out}."
     )

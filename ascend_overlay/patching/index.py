@@ -1,9 +1,13 @@
 """Loads the patch index, and chooses the patches for one process."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from importlib import import_module
 
+from packaging.utils import canonicalize_name
+
 from ascend_overlay.errors import OverlayError, nearest
+from ascend_overlay.patching.packages import load_package_patches
 from ascend_overlay.patching.record import Patch
 from ascend_overlay.settings import SKIP
 
@@ -11,7 +15,15 @@ _PACKAGE = "ascend_overlay.patches"
 
 
 def load_index() -> list[Patch]:
-    return _load(import_module(_PACKAGE).INDEX)
+    """The overlay's own patches, then those of other installed packages."""
+    index = [*_load(import_module(_PACKAGE).INDEX), *load_package_patches()]
+    by_id: dict[str, Patch] = {}
+    for patch in index:
+        if (first := by_id.setdefault(patch.id, patch)) is not patch:
+            raise OverlayError(
+                f"{first.package} and {patch.package} both declare a patch {patch.id}. Rename one."
+            )
+    return index
 
 
 def load_early_patches() -> list[Patch]:
@@ -20,7 +32,8 @@ def load_early_patches() -> list[Patch]:
 
 
 def _load(names: Iterable[str]) -> list[Patch]:
-    return [import_module(f"{_PACKAGE}.{name}").PATCH for name in names]
+    modules = (import_module(f"{_PACKAGE}.{name}") for name in names)
+    return [replace(module.PATCH, module=module.__name__) for module in modules]
 
 
 def find(index: Sequence[Patch], patch_id: str) -> Patch:
@@ -33,10 +46,19 @@ def find(index: Sequence[Patch], patch_id: str) -> Patch:
     )
 
 
+def patches_of(index: Sequence[Patch], package: str) -> list[Patch]:
+    if found := [p for p in index if canonicalize_name(p.package) == canonicalize_name(package)]:
+        return found
+    known = sorted({patch.package for patch in index})
+    raise OverlayError(
+        f"No installed package {package!r} declares a patch. These do: {', '.join(known)}."
+    )
+
+
 def select(index: Sequence[Patch], release: str, skip: Collection[str]) -> list[Patch]:
     check_skips(index, skip)
     chosen = [p for p in index if p.covers(release) and p.fits_installation() and p.id not in skip]
-    _check_one_owner(chosen)
+    check_one_owner(chosen)
     return chosen
 
 
@@ -52,12 +74,16 @@ def check_skips(index: Sequence[Patch], skip: Collection[str]) -> None:
             )
 
 
-def _check_one_owner(patches: Iterable[Patch]) -> None:
+def check_one_owner(patches: Iterable[Patch]) -> None:
     owners: dict[str, Patch] = {}
     for patch in patches:
         for target in patch.targets:
             owner = owners.setdefault(target, patch)
             if owner is not patch:
-                raise OverlayError(
-                    f"Patches {owner.id} and {patch.id} both change {target}. Merge or drop one."
-                )
+                raise two_owners(owner, patch, target)
+
+
+def two_owners(first: Patch, second: Patch, target: str) -> OverlayError:
+    return OverlayError(
+        f"Patches {first.label} and {second.label} both change {target}. Merge or drop one."
+    )

@@ -1,13 +1,16 @@
 """The record by which a patch describes itself."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
+OWN_PACKAGE = "ascend-overlay"
 _ID = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 _TARGET = re.compile(r"(?P<module>[\w.]+):(?P<qualname>[\w.]+)(\[(?P<name>[\w.-]+)\])?")
 
@@ -81,7 +84,7 @@ class Patch:
     """
 
     id: str
-    family: Family
+    family: Family | str  # another package may name its own
     kind: Kind
     targets: Mapping[str, Callable[[Any], Any]]
     versions: str
@@ -91,10 +94,21 @@ class Patch:
     probe: Callable[[], Evidence]  # on stock vLLM: is the patch still needed?
     indispensable: bool = True  # ASCEND_OVERLAY_SKIP refuses it
     only_if: Callable[[], bool] | None = None  # is what it mends installed? Imports nothing.
+    called_from_outside: bool = False  # users call its targets, so `check` seeks no caller in vLLM
+    # The index fills in these two.
+    package: str = OWN_PACKAGE
+    module: str = __name__
 
     def __post_init__(self) -> None:
-        if not _ID.fullmatch(self.id):
-            raise ValueError(f"patch id {self.id!r} is not lower-case words joined by hyphens")
+        for field, name in ("id", self.id), ("family", self.family):
+            if not _ID.fullmatch(name):
+                raise ValueError(
+                    f"patch {field} {name!r} is not lower-case words joined by hyphens"
+                )
+        if not isinstance(self.kind, Kind):
+            raise ValueError(f"patch {self.id}: its kind {self.kind!r} is not a member of Kind")
+        if not all(map(callable, [self.probe, *self.targets.values()])):
+            raise ValueError(f"patch {self.id}: its probe and each target need a function")
         texts = {name: getattr(self, name) for name in ("versions", "reason", "remove_when")}
         texts |= {"upstream": self.upstream.detail, "targets": "".join(self.targets)}
         if empty := [name for name, text in texts.items() if not text.strip()]:
@@ -103,6 +117,19 @@ class Patch:
         for target in self.targets:
             if (Target.parse(target).registered_name is None) == (self.kind is Kind.REGISTER):
                 raise ValueError(f"patch {self.id}: registrations, and only they, end in [name]")
+
+    @property
+    def file(self) -> Path:
+        return Path(str(sys.modules[self.module].__file__)).resolve()
+
+    @property
+    def package_folder(self) -> Path:
+        return Path(next(iter(sys.modules[self.module.split(".")[0]].__path__)))
+
+    @property
+    def label(self) -> str:
+        """Its id, with its package if that is not the overlay."""
+        return self.id if self.package == OWN_PACKAGE else f"{self.id} (of {self.package})"
 
     def covers(self, release: str) -> bool:
         return SpecifierSet(self.versions).contains(release, prereleases=True)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ascend_overlay import __version__
+from ascend_overlay.environment import cache_folder
 from ascend_overlay.torch_npu_loading.trial import Outcome, Verdict
 
 _LASTING = (Verdict.WORKS, Verdict.FAILS)
@@ -17,8 +18,7 @@ def file_for(torch: Path, torch_npu: Path) -> Path:
     libraries = [*torch.glob("lib/libc10*.so"), *torch_npu.glob("lib/libtorch_npu.so")]
     builds = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in libraries]
     key = hashlib.sha256(repr((__version__, sorted(builds))).encode()).hexdigest()[:16]
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "ascend-overlay", f"allocator-keys-{key}.json")
+    return cache_folder() / f"allocator-keys-{key}.json"
 
 
 def recall(file: Path) -> Outcome | None:

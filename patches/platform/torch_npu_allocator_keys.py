@@ -4,6 +4,7 @@ import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 from ascend_overlay.torch_npu_loading.installation import (
     has_torch_npu_and_cuda_torch,
@@ -22,9 +23,9 @@ def _cure(extension: ModuleSpec) -> None:
 def _probe() -> Evidence:
     code = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); import torch_npu"
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
-    if ended.returncode > 0:
-        return Evidence(True, "not known, as torch_npu fails to load for another reason")
     aborted = ended.returncode == -signal.SIGABRT
+    if ended.returncode and not aborted:
+        raise OverlayError("torch_npu does not load here. `ascend-overlay doctor` says why.")
     return Evidence(aborted, f"`import torch_npu` ends its process with {ended.returncode}")
 
 

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from collections.abc import Callable
 from importlib.metadata import EntryPoints
 from typing import Any
@@ -20,10 +18,9 @@ def _without_torch_npu(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _probe() -> Evidence:
-    code = "import sys, torch; sys.exit('torch_npu' in sys.modules)"
-    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
-    found = "loads torch_npu, or fails trying" if ended.returncode else "leaves torch_npu alone"
-    return Evidence(ended.returncode != 0, f"`import torch` {found}")
+    from ascend_overlay.patches.probing import loads_torch_npu
+
+    return loads_torch_npu("`import torch`", "import torch", autoload=True)
 
 
 PATCH = Patch(

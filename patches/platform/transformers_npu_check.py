@@ -1,4 +1,3 @@
-import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,15 +14,11 @@ def _only_once_loaded(original: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def _probe() -> Evidence:
+    from ascend_overlay.patches.probing import loads_torch_npu
+
     # torch's own autoload is another patch's matter.
-    code = (
-        "import os, sys; os.environ['TORCH_DEVICE_BACKEND_AUTOLOAD'] = '0'; import torch; "
-        "from transformers.utils import is_torch_npu_available as check; check(); "
-        "sys.exit('torch_npu' in sys.modules)"
-    )
-    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
-    found = "loads torch_npu, or fails trying" if ended.returncode else "leaves torch_npu alone"
-    return Evidence(ended.returncode != 0, f"transformers' check for an NPU {found}")
+    code = "import torch, transformers.utils as utils; utils.is_torch_npu_available()"
+    return loads_torch_npu("transformers' check for an NPU", code, autoload=False)
 
 
 PATCH = Patch(

@@ -1,9 +1,13 @@
 import shutil
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from ascend_overlay.version_gates.gate import installed_vllm
+from ascend_overlay.version_gates.records import release_of
+
+RELEASE = release_of(metadata.version("vllm"))
 
 
 class VllmCopy:
@@ -12,9 +16,9 @@ class VllmCopy:
     def __init__(self, folder):
         self.path = folder
         self._installed = installed_vllm().path
-        for metadata in self._installed.glob("vllm-*.dist-info/METADATA"):
-            (folder / metadata.parent.name).mkdir()
-            shutil.copy(metadata, folder / metadata.parent.name)
+        for file in self._installed.glob("vllm-*.dist-info/METADATA"):
+            (folder / file.parent.name).mkdir()
+            shutil.copy(file, folder / file.parent.name)
         (folder / "vllm").symlink_to(self._installed / "vllm")
 
     def write(self, name, text):
@@ -41,7 +45,9 @@ class VllmCopy:
             folder.unlink()
             folder.mkdir()
             for entry in real.iterdir():
-                if entry.name != "__pycache__":
+                if entry.name == "__pycache__":  # a copy, as an edited file's is written anew
+                    shutil.copytree(entry, folder / entry.name)
+                else:
                     (folder / entry.name).symlink_to(entry)
 
 

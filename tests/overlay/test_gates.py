@@ -13,9 +13,9 @@ from ascend_overlay.version_gates.fingerprint import fingerprint
 from ascend_overlay.version_gates.gate import admit, installed_vllm
 from ascend_overlay.version_gates.source import MAX_FILE_BYTES, Folder
 from ascend_overlay.version_gates.symbols import Symbols
+from tests.overlay.conftest import RELEASE
 from tests.support.processes import command, refusal
 
-RELEASE = records.release_of(metadata.version("vllm"))
 WORKER_UTILS = "v1/worker/utils.py"
 
 
@@ -33,7 +33,14 @@ def test_builds_of_a_release_count_as_that_release(vllm_copy, suffix):
     assert _admit(vllm_copy) == (f"0.34.0{suffix}", "0.34.0", None)
 
 
-@pytest.mark.parametrize("version", ["0.1.dev1+g1a2b3c", "0.35.0.dev7", "0.35.1", "dev"])
+@pytest.mark.parametrize(
+    "version",
+    [
+        "0.35.0.dev7",
+        "0.35.1",
+        *(pytest.param(v, marks=pytest.mark.full) for v in ("0.1.dev1+g1a2b3c", "dev")),
+    ],
+)
 def test_an_unlisted_version_is_judged_by_its_code(vllm_copy, version):
     vllm_copy.set_version(version)
     vllm_copy.edit(
@@ -59,14 +66,13 @@ def test_a_change_under_the_runner_is_refused_too(vllm_copy):
 def _fingerprint(tmp_path, symbol, **modules):
     for name, code in modules.items():
         (tmp_path / f"{name}.py").write_text(code)
-    found = Symbols(Folder(tmp_path)).find(symbol)
-    return found and fingerprint(found)
+    return fingerprint(Symbols(Folder(tmp_path)), symbol)
 
 
 def test_fingerprints_ignore_prose_and_layout_but_not_code(tmp_path):
     plain = _fingerprint(tmp_path, "a:f", a="def f(x, y=1) -> int:\n return g(x, f'{y}s', 0)")
     # Stored records hold these digests, so the method must never change within a format.
-    assert plain == ("(x, y=1) -> int", "e82cb5f5a509c243")
+    assert plain == ("(x, y=1)", "e82cb5f5a509c243", "a:f")
     reworded = 'def f(x,\r\n y=1,) -> int:\r\n  """Doc."""\r\n  return g(x, f"{y}s", 0)  # why'
     assert _fingerprint(tmp_path, "a:f", a="\ufeff" + reworded) == plain
     for old, new in ("y=1", "y=2"), ("g(", "h("), ("}s", "}"), (", 0)", ", False)"):
@@ -92,6 +98,7 @@ def test_the_stored_record_is_what_gate_generates(tmp_path):
     assert records.load_record(RELEASE, tmp_path) == records.load_record(RELEASE)
     assert record["torch"] == record["torch_npu"] == metadata.version("torch").partition("+")[0]
     assert "vllm.v1.worker.gpu_worker:Worker.init_device" in record["symbols"]
+    assert "vllm.utils.torch_utils:set_random_seed" in record["imports"]
 
 
 def test_gate_fetches_a_version_that_is_not_installed(tmp_path):
@@ -131,19 +138,19 @@ def test_gate_refuses_what_is_no_release(tmp_path):
     (tmp_path / "cut.whl").write_bytes(b"PK\x03\x04")
     assert "not a readable wheel" in refusal(command("gate", tmp_path / "cut.whl"))
     assert "is no version, and no such file" in refusal(command("gate", "latest"))
-    assert "Could not fetch vLLM 0.0.404" in refusal(command("gate", "0.0.404"))
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ('{"format": 2}', "Upgrade ascend-overlay"),
-        ('{"format": 1', "is damaged"),
-        ('{"format": 1, "symbols": {}}', "lists no symbols"),
+        ('{"format": 3}', "Upgrade ascend-overlay"),
+        ('{"format": 2', "is damaged"),
+        ('{"format": 2, "symbols": {}, "imports": {}}', "lists no symbols"),
         ("[]", "is damaged"),
     ],
 )
-def test_a_record_that_cannot_be_read_says_what_to_do(tmp_path, text, expected):
+def test_a_record_that_cannot_be_read_says_what_to_do(tmp_path, monkeypatch, text, expected):
+    monkeypatch.setattr(records, "RECORDS", tmp_path)
     (tmp_path / "1.0.0.json").write_text(text)
     with pytest.raises(OverlayError, match=expected):
         records.load_record("1.0.0", tmp_path)

@@ -103,6 +103,18 @@ def test_one_target_has_one_owner_on_a_release():
         select([old, new], "2.0.0", skip=())
 
 
+@pytest.mark.parametrize(("target", "alias"), [("f", "g"), ("C.m", "D.m")])
+def test_a_re_export_hides_no_second_owner(write_modules, target, alias):
+    write_modules(
+        owner="def f(): return 1\nclass C:\n def m(self): return 1",
+        user="from owner import f as g, C as D",
+    )
+    second = make_patch({f"user:{alias}": plus_one}, id="second", package="theirs")
+    Patcher([make_patch({f"owner:{target}": plus_one}), second]).arm()
+    with pytest.raises(OverlayError, match=r"example and second \(of theirs\) both change"):
+        importlib.import_module("user")
+
+
 @pytest.mark.parametrize(
     ("targets", "changes", "expected"),
     [

@@ -6,8 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
 import pytest
+import requests
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
+from ascend_overlay import __version__
 from tests.support.agreement import assert_agrees
 from tests.support.models import SMOLLM2, reference_logits, reference_logprobs
 from tests.support.processes import command, overlay_on
@@ -44,6 +47,16 @@ def test_start_up_logs_one_line(server):
         f"vLLM {metadata.version('vllm')}, device {device}, "
         f"{len(applying)} patches applied: {', '.join(applying)}"
     )
+
+
+def test_metrics_say_what_the_worker_applied(server):
+    text = requests.get(f"{server.url}/metrics", timeout=60).text
+    found = {family.name: family.samples for family in text_string_to_metric_families(text)}
+    (info,) = found["ascend_overlay_info"]
+    running = __version__, metadata.version("vllm"), "sim-310p" if server.simulated else "cpu"
+    assert tuple(info.labels[name] for name in ("version", "vllm", "device")) == running
+    applied = re.search(r"patches applied: (.+)", server.log())[1].split(", ")
+    assert [sample.labels["id"] for sample in found["ascend_overlay_patch_info"]] == applied
 
 
 def test_a_bfloat16_checkpoint_is_converted_with_a_warning_not_a_flood(server):

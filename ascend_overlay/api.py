@@ -1,0 +1,6 @@
+"""All that a package needs to declare its own patches. docs/own-patches.md shows how."""
+
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+__all__ = ["Evidence", "Family", "Kind", "OverlayError", "Patch", "Upstream", "UpstreamState"]

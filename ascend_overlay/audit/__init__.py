@@ -1,0 +1,1 @@
+"""What a vLLM release does to the patches. Imports neither torch nor vLLM."""

@@ -1,0 +1,55 @@
+"""Runs the patches' probes in a child process, and judges their answers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ascend_overlay.checks.child import ChildFailed, start
+from ascend_overlay.patching.record import OWN_PACKAGE, Patch
+from ascend_overlay.version_gates.records import supported_releases
+
+
+class Answer(NamedTuple):
+    patch: Patch
+    status: str  # needed, not-needed, error or skipped
+    evidence: str
+
+    def to_json(self) -> dict[str, Any]:
+        needed = {"needed": True, "not-needed": False}.get(self.status)
+        answer = {"status": self.status, "needed": needed, "evidence": self.evidence}
+        return {"id": self.patch.id, **answer, "file": str(self.patch.file)}
+
+
+def why_idle(patch: Patch, release: str) -> Answer | None:
+    """The answer for a patch whose probe has nothing to run on."""
+    if not patch.covers(release):
+        if any(map(patch.covers, supported_releases())):
+            return Answer(patch, "skipped", f"it is for vLLM {patch.versions}")
+        return Answer(patch, "not-needed", f"no supported release is {patch.versions}")
+    if not patch.fits_installation():
+        return Answer(patch, "skipped", "what it mends is not installed")
+    return None
+
+
+def run_probes(patches: Sequence[Patch], patched: bool, timeout: float) -> Iterator[Answer]:
+    """They share one import of vLLM, until one fails: it may have left anything behind."""
+    waiting = list(patches)
+    while waiting:
+        with start("run_probes", [patch.id for patch in waiting], overlay_on=patched) as child:
+            try:
+                while waiting:
+                    needed, evidence = child.receive(timeout)
+                    yield Answer(waiting.pop(0), "needed" if needed else "not-needed", evidence)
+            except ChildFailed as failure:
+                yield Answer(waiting.pop(0), "error", f"the probe {failure.how}: {failure}")
+
+
+def how_to_retire(patch: Patch, release: str) -> str:
+    entry = "INDEX in patches/__init__.py" if patch.package == OWN_PACKAGE else "the entry points"
+    delete = f"delete {patch.file} and its line in {entry}."
+    others = [name for name in supported_releases() if name != release and patch.covers(name)]
+    if not others:
+        return f"No supported release needs it: {delete}"
+    return (
+        f"Take {release} out of its versions. If `probe` says the same on {', '.join(others)}, "
+        + delete
+    )

@@ -1,0 +1,52 @@
+"""A release's symbols, with a search of all its source."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from ascend_overlay.version_gates.source import Source
+from ascend_overlay.version_gates.symbols import Definition, Symbols
+from ascend_overlay.version_gates.syntax import Module
+
+
+class Release(Symbols):
+    """Parsing all of vLLM is slow, so its text decides which files are parsed."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._texts: dict[str, bytes] = {}
+
+    @cached_property
+    def label(self) -> str:
+        return self.source.version() or str(self.source.path)
+
+    def mentioning(self, pattern: str, word: str, near: str = "vllm") -> Iterator[Module]:
+        """The modules whose text holds `word` and matches `pattern`, the cheapest first."""
+        needle, search = word.encode(), re.compile(pattern.encode(), re.MULTILINE).search
+        for names in self._rings(near):
+            texts = {name: text for name in names if needle in (text := self._text(name))}
+            for name in sorted(texts, key=lambda name: (len(texts[name]), name)):
+                if search(texts[name]) and (module := self.module(name)):
+                    yield module
+
+    def _rings(self, centre: str) -> Iterator[set[str]]:
+        """The modules that are parsed already, then ever wider packages around one."""
+        left = set(self.source.modules)
+        ring = left & self.parsed.keys()
+        while left:
+            yield ring
+            left -= ring
+            ring = {name for name in left if name.startswith(centre)}
+            centre = centre.rpartition(".")[0]
+
+    def _text(self, module: str) -> bytes:
+        if module not in self._texts:
+            self._texts[module] = self.source.read_bytes(self.source.modules[module]) or b""
+        return self._texts[module]
+
+    def definitions_named(self, name: str) -> Iterator[Definition]:
+        """At the top level of any module."""
+        word = re.escape(name)
+        for module in self.mentioning(rf"\b(def|class) {word}\b|^\s*{word}\s*[:=]", name):
+            if name in module.bindings and (found := self.find(f"{module.name}:{name}")):
+                yield found

@@ -1,0 +1,119 @@
+"""All of vLLM that a package of patches rests on, found by reading the package's own source."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from ascend_overlay.patching.record import Patch
+from ascend_overlay.version_gates.source import Folder
+from ascend_overlay.version_gates.symbols import Definition, Symbols
+from ascend_overlay.version_gates.syntax import Module, base_names, bindings, dotted, extend
+
+
+class How(StrEnum):
+    PATCHES = "patches"
+    SUBCLASSES = "subclasses"
+    OVERRIDES = "overrides"
+    IMPORTS = "imports"
+    CALLS = "calls"  # an inherited member, or one of an imported module or class
+
+    @property
+    def rests_on_body(self) -> bool:
+        """Otherwise it is enough that the symbol can be reached and called as before."""
+        return self not in (How.IMPORTS, How.CALLS)
+
+
+class Use(NamedTuple):
+    symbol: str
+    how: How
+    user: str  # a module
+    required: bool  # if not, a release that never had the symbol is none the worse
+
+
+def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use]:
+    """Of the packages that hold `patches`, less the files of patches for other releases."""
+    idle = {patch.module for patch in patches} - {p.module for p in patches if p.covers(release)}
+    probes = {(patch.module, getattr(patch.probe, "__name__", "")) for patch in patches}
+    uses = [
+        Use(symbol, How.PATCHES, patch.module, True)
+        for patch in patches
+        if patch.covers(release)
+        for symbol in patch.vllm_symbols()
+    ]
+    for folder in dict.fromkeys(patch.package_folder for patch in patches):
+        ours = Symbols(Folder(folder.parent, package=folder.name))
+        # What only a probe needs is left out: a probe that breaks says so itself.
+        for name in ours.source.modules:
+            if name not in idle and not name.endswith("probing") and (module := ours.module(name)):
+                code = [n for n in module.tree.body if (name, getattr(n, "name", 0)) not in probes]
+                uses += _Reader(ours, vllm, module, code).uses()
+    # A module has no fingerprint, and matters only when it is gone.
+    return sorted({use for use in uses if not use.symbol.endswith(":")})
+
+
+class _Reader:
+    """The uses in one module."""
+
+    def __init__(self, ours: Symbols, vllm: Symbols, module: Module, code: list[ast.stmt]) -> None:
+        self._ours, self._vllm, self._module = ours, vllm, module
+        # Most modules never name vLLM, though their classes may descend from its.
+        names_vllm = "from vllm" in module.text or "import vllm" in module.text
+        self._nodes = [n for top in code for n in ast.walk(top)] if names_vllm else list(code)
+        self._imported: dict[str, str] = {}
+
+    def uses(self) -> Iterator[Use]:
+        yield from self._imports()
+        for node in self._nodes:
+            if isinstance(node, ast.ClassDef):
+                yield from self._inherited(node)
+            elif isinstance(node, ast.Attribute) and (path := self._vllm_path(dotted(node))):
+                yield self._use(path, How.CALLS, required=False)
+
+    def _imports(self) -> Iterator[Use]:
+        attempts = (node for node in self._nodes if isinstance(node, ast.Try) and node.handlers)
+        guarded = {inner for node in attempts for inner in node.body}
+        for node in self._nodes:
+            for name, path in self._module.brought(node):
+                if _is_vllm(path) and name != "*":
+                    self._imported[name] = path
+                    yield self._use(path, How.IMPORTS, required=node not in guarded)
+
+    def _inherited(self, node: ast.ClassDef) -> Iterator[Use]:
+        defined = bindings(node.body)
+        for base in self._vllm_bases(node):
+            yield self._use(base, How.SUBCLASSES, required=True)
+            # A member that the base lacks is our own.
+            for name in defined:
+                yield self._use(extend(base, [name]), How.OVERRIDES, required=False)
+            for name in set(_attributes_of_self(node)) - defined.keys():
+                yield self._use(extend(base, [name]), How.CALLS, required=False)
+
+    def _vllm_bases(self, node: ast.ClassDef) -> Iterator[str]:
+        """Those of our own ancestors too."""
+        yield from filter(None, map(self._vllm_path, base_names(node)))
+        start = Definition(self._module.name, node.name, [node])
+        for ancestor, ancestor_node in list(self._ours.lineage(start))[1:]:
+            module = self._ours.module(ancestor.module)
+            assert module is not None
+            for first, *rest in base_names(ancestor_node):
+                if _is_vllm(path := module.imports.get(first, "")):
+                    yield extend(path, rest)
+
+    def _vllm_path(self, names: list[str]) -> str | None:
+        path = self._imported.get(names[0]) if names else None
+        return path and extend(path, names[1:])
+
+    def _use(self, path: str, how: How, required: bool) -> Use:
+        return Use(self._vllm.normalize(path), how, self._module.name, required)
+
+
+def _is_vllm(path: str) -> bool:
+    return path.startswith(("vllm.", "vllm:"))
+
+
+def _attributes_of_self(node: ast.ClassDef) -> Iterator[str]:
+    for inner in ast.walk(node):
+        match inner:
+            case ast.Attribute(ast.Name("self" | "cls") | ast.Call(ast.Name("super")), name):
+                yield name
