@@ -37,6 +37,7 @@ lint: env
 
 bench: model modelslim
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.check
 	$(BIN)/python -m benchmarks.decode $(ARGS)
 	$(BIN)/python -m benchmarks.quantized
 
