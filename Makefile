@@ -12,22 +12,38 @@ UV := .venvs/uv/bin/uv
 BIN := .venvs/vllm-$(VLLM)/bin
 # Much of a test is one core importing vLLM. A file stays in one process, to share its engines.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# Mooncake listens on every interface, so it gets a network that has only loopback.
+ISOLATED := $(BIN)/python -m tests.support.network --isolate
 
-.PHONY: serve test test-serving test-full lint bench generate constraints env model modelslim
+.PHONY: serve demo-disagg demo-pool test test-core test-connectors test-serving test-full soak
+.PHONY: lint bench generate constraints env model modelslim
 
 serve: env
 	ASCEND_OVERLAY=1 ASCEND_OVERLAY_DEVICE=$(DEVICE) VLLM_NO_USAGE_STATS=1 \
 		$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-test: model modelslim
+demo-disagg demo-pool: model
+	PATH="$(CURDIR)/$(BIN):$$PATH" MODEL=$(MODEL) ASCEND_OVERLAY_DEVICE=$(DEVICE) \
+		$(ISOLATED) examples/$@.sh $(ARGS)
+
+test: test-core test-connectors
+
+test-core: model modelslim
 	$(PYTEST) $(ARGS)
 
+test-connectors: model modelslim
+	$(ISOLATED) $(PYTEST) tests/connectors $(ARGS)
+
 # The tests that lean most on the vLLM release.
-test-serving: model modelslim
-	$(PYTEST) -m "serving and not full" $(ARGS)
+test-serving:
+	$(MAKE) test ARGS='-m "serving and not full" $(ARGS)'
 
 test-full:
-	for release in $(RELEASES); do $(MAKE) test VLLM=$$release ARGS='-m "" $(ARGS)' || exit; done
+	for release in $(RELEASES); do \
+		$(MAKE) test VLLM=$$release ARGS='-m "not soak" $(ARGS)' || exit; done
+
+soak: env
+	$(ISOLATED) $(BIN)/pytest tests/connectors -m soak -s $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .
@@ -40,6 +56,9 @@ bench: model modelslim
 	$(BIN)/python -m benchmarks.check
 	$(BIN)/python -m benchmarks.decode $(ARGS)
 	$(BIN)/python -m benchmarks.quantized
+	$(ISOLATED) $(BIN)/python -m benchmarks.transfer
+	$(ISOLATED) $(BIN)/python -m benchmarks.layerwise
+	$(ISOLATED) $(BIN)/python -m benchmarks.pool
 
 generate: $(RELEASES:%=.venvs/vllm-%/ready)
 	for release in $(RELEASES); do .venvs/vllm-$$release/bin/ascend-overlay gate $$release || exit; done

@@ -15,6 +15,7 @@ from ascend_overlay.connectors.failure import TransferError
 from ascend_overlay.connectors.loan import Terms
 from ascend_overlay.connectors.sides import Orders
 from ascend_overlay.connectors.transport import mooncake
+from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.lane import Lane
 from ascend_overlay.simulator import counters
 from tests.support.deployment import PULL, PUSH
@@ -119,3 +120,19 @@ def test_the_direct_path_is_taken_only_after_its_pattern_has_arrived(
     through_the_host = counters.snapshot()["bytes_to_host"] >= 4 * 3 * SHARD[0].nbytes
     assert through_the_host == ("test pattern arrived damaged" in caplog.text) == (not is_intact)
     assert _arrived(pair) == [True] * 3
+
+
+def test_a_worker_that_restarts_on_mooncakes_same_port_is_reached(monkeypatch):
+    caller = Lane("127.0.0.1", "tcp", "", 4096)
+    monkeypatch.setenv("MC_LEGACY_RPC_PORT_BINDING", "1")  # which fixes that port
+    addresses = set()
+    for life in 1, 2:
+        peer = Lane("127.0.0.1", "tcp", "", 4096)
+        addresses.add(peer.address)
+        with caller.for_us.slot() as ours, peer.for_peers.slot() as theirs:
+            theirs.buffer.fill_(life)
+            name = caller.name_of(peer.address, Address("127.0.0.1", life))
+            caller.read(name, theirs.address, ours, 4096)
+            assert ours.buffer.unique().tolist() == [life]
+        del peer
+    assert len(addresses) == 1

@@ -19,7 +19,8 @@ FILE = r"quant_model_weights\.safetensors"
 @pytest.fixture(scope="module")
 def load(driver, checkpoint):
     """Loads another model inside one worker, which saves starting an engine for each."""
-    with offline.engine(driver("cpu"), checkpoint("qwen3"), **OPTIONS) as call:
+    # A mixture of experts, as only then does vLLM make the process group that one needs.
+    with offline.engine(driver("cpu"), checkpoint("qwen3-moe"), **OPTIONS) as call:
         yield lambda folder: call(offline.in_worker, _load, str(folder))
 
 

@@ -14,7 +14,7 @@ def isolated(*command):
     """`command`, to be run from the repository's root. Its children end when it does."""
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     namespaces = "--net", "--pid", "--mount-proc", "--kill-child"
-    return ["unshare", *as_root, *namespaces, sys.executable, "-m", __name__, *command]
+    return ["unshare", *as_root, *namespaces, sys.executable, "-m", __spec__.name, *command]
 
 
 def require_isolation():
@@ -28,6 +28,8 @@ def require_isolation():
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "--isolate":
+        os.execvp("unshare", isolated(*sys.argv[2:]))
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    os.execv(sys.argv[1], sys.argv[1:])
+    os.execvp(sys.argv[1], sys.argv[1:])

@@ -20,9 +20,8 @@ def carry(
             # This also shows that the peer lives. Mooncake's first call to a frozen one would
             # stall its calls to all others for a minute.
             theirs = connection.ask(request, Staged).address
-            (lane.write if pushes else lane.read)(
-                peer.lanes[request.lane], theirs, slot, cargo.nbytes
-            )
+            name = lane.name_of(peer.lanes[request.lane], peer.address)
+            (lane.write if pushes else lane.read)(name, theirs, slot, cargo.nbytes)
             connection.ask(Moved(), Done)
         if not pushes:
             cargo.unpack(slot.buffer)

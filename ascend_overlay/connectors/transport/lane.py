@@ -1,16 +1,20 @@
 """One Mooncake transfer engine, with the staging memory that it moves."""
 
+import threading
+import time
+
 import torch
 
 from ascend_overlay.connectors.failure import TransferError
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.addresses import Address
+from ascend_overlay.connectors.transport.connection import SILENCE_SECONDS
 from ascend_overlay.connectors.transport.staging import Slot, Staging
 from ascend_overlay.errors import OverlayError
 
-IN_FLIGHT = 4  # slots that a worker moves at once, and as many that peers do
-_DESCRIPTOR_BYTES = 2**20  # smaller ones are slower, and larger ones no faster
-_MAX_DESCRIPTORS = 64  # for one slot
+# Slots that a worker moves at once, each as one descriptor. Its peers may move as many more.
+IN_FLIGHT = 4
+_POLL_SECONDS = 0.0005
 
 
 class Lane:
@@ -30,6 +34,10 @@ class Lane:
                     "log above says why; protocol tcp needs no hardware."
                 )
         self.address = Address(host, engine.get_rpc_port())
+        # Mooncake's own wait spins, on the cores that TCP needs for the bytes.
+        self._polls = protocol == "tcp"
+        self._naming = threading.Lock()
+        self._workers_at: dict[Address, list[Address]] = {}
         # Apart, or two servers that each wait for the other's slot could hold all their own.
         self.for_us, self.for_peers = (
             Staging(IN_FLIGHT, slot_bytes, engine.register_memory, engine.unregister_memory, device)
@@ -40,17 +48,37 @@ class Lane:
     def is_spoiled(self) -> bool:
         return self.for_us.is_spoiled or self.for_peers.is_spoiled
 
-    def read(self, peer: Address, theirs: int, slot: Slot, nbytes: int) -> None:
+    def name_of(self, peer: Address, worker: Address) -> str:
+        """Mooncake remembers a name's ports and keys for good, and a worker that restarts may get
+        the same name. So each further `worker` is called by it with one more leading zero.
+        """
+        with self._naming:
+            seen = self._workers_at.setdefault(peer, [])
+            if worker not in seen:
+                seen.append(worker)
+            return f"{str(peer).rpartition(':')[0]}:{'0' * seen.index(worker)}{peer.port}"
+
+    def read(self, peer: str, theirs: int, slot: Slot, nbytes: int) -> None:
         with self.for_us.receiving(slot):
             self._move("read", peer, theirs, slot, nbytes)
 
-    def write(self, peer: Address, theirs: int, slot: Slot, nbytes: int) -> None:
+    def write(self, peer: str, theirs: int, slot: Slot, nbytes: int) -> None:
         self._move("write", peer, theirs, slot, nbytes)
 
-    def _move(self, verb: str, peer: Address, theirs: int, slot: Slot, nbytes: int) -> None:
-        size = max(_DESCRIPTOR_BYTES, -(-nbytes // _MAX_DESCRIPTORS))
-        starts = range(0, nbytes, size)
-        lengths = [min(size, nbytes - start) for start in starts]
-        local, remote = ([base + start for start in starts] for base in (slot.address, theirs))
-        if getattr(self._engine, f"batch_transfer_sync_{verb}")(str(peer), local, remote, lengths):
+    def _move(self, verb: str, peer: str, theirs: int, slot: Slot, nbytes: int) -> None:
+        descriptor = peer, [slot.address], [theirs], [nbytes]
+        if self._polls:
+            batch = getattr(self._engine, f"batch_transfer_async_{verb}")(*descriptor)
+            has_arrived = batch and self._has_arrived(batch)
+        else:
+            has_arrived = not getattr(self._engine, f"batch_transfer_sync_{verb}")(*descriptor)
+        if not has_arrived:
             raise TransferError(f"Mooncake could not {verb} {nbytes:,} bytes at {peer}")
+
+    def _has_arrived(self, batch: int) -> bool:
+        began = time.monotonic()
+        while not (state := self._engine.transfer_check_status(batch)):
+            if (waited := time.monotonic() - began) > SILENCE_SECONDS:
+                return False
+            time.sleep(max(_POLL_SECONDS, waited / 10))
+        return bool(state == 1)

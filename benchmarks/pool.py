@@ -1,0 +1,100 @@
+"""Time to first token with no cache, vLLM's own prefix cache, and the pool in each mode.
+
+The pool's servers keep no prefix cache, and its one segment is in another process. The servers take
+turns, so that a change in the machine's load meets all.
+"""
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.serving import FLAGS, PROMPT_TOKENS, deployed, first_token_seconds
+from tests.support.deployment import POOL, connector
+from tests.support.models import SMOLLM2, random_prompts
+from tests.support.pool_client import PoolClient
+
+SHARED = PROMPT_TOKENS * 9 // 10
+NO_CACHE, LOCAL = "No cache", "Local prefix cache"
+MODES = {"Pool, whole blocks": False, "Pool, layerwise": True}
+Seconds = dict[str, list[float]]
+
+
+def measure(rounds: int, block_size: int) -> tuple[Seconds, Seconds]:
+    """The first tokens' times, and those of a cold prefill until all of it is saved."""
+    first_token: Seconds = defaultdict(list)
+    cold: Seconds = defaultdict(list)
+    flags = *FLAGS, f"--block-size={block_size}"
+    with deployed() as deployment:
+        master = deployment.master()
+        deployment.enter_context(PoolClient(master, 2**32))
+        env = master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": "0"}
+        servers = {LOCAL: deployment.serve("cpu", SMOLLM2, None, base=flags).ready()}
+        for name, layerwise in MODES.items():
+            transfer, flag = (
+                connector(POOL, "both", use_layerwise=layerwise),
+                "--no-enable-prefix-caching",
+            )
+            servers[name] = deployment.serve(
+                "cpu", SMOLLM2, transfer, flag, env=env, base=flags
+            ).ready()
+        for turn, (name, server) in enumerate([*servers.items()] * (rounds + 1)):
+            shared, *endings = random_prompts([SHARED, *[PROMPT_TOKENS - SHARED] * 4], seed=turn)
+            began = time.perf_counter()
+            alone = first_token_seconds(server, shared + endings[0])
+            while name != LOCAL and server.metric("vllm:ascend_kv_pool_blocks_held"):
+                time.sleep(0.02)
+            until_saved, hits = time.perf_counter() - began, server.loaded_tokens()
+            warm = statistics.median(first_token_seconds(server, shared + e) for e in endings[1:])
+            server.settle()
+            assert name == LOCAL or server.loaded_tokens() - hits == 3 * (
+                SHARED - SHARED % block_size
+            )
+            if turn >= len(servers):
+                first_token[NO_CACHE] += [alone] * (name == LOCAL)
+                first_token[name].append(warm)
+                cold[name].append(until_saved)
+    return first_token, cold
+
+
+def _ratio(over: list[float], under: list[float]) -> str:
+    ratios = [a / b for a, b in zip(over, under, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def plot(first_token: Seconds, cold: Seconds, path: Path) -> None:
+    figure = Figure(figsize=(9, 2.4), layout="constrained")
+    titles = "First token, with 90% of the prompt shared", "A cold prefill, until it is saved"
+    for axes, title, seconds in zip(
+        figure.subplots(1, 2), titles, (first_token, cold), strict=True
+    ):
+        medians = [statistics.median(each) for each in seconds.values()]
+        axes.bar_label(axes.barh(list(seconds), medians), fmt="%.2f", padding=3)
+        axes.set(title=title, xlabel="seconds", xlim=(0, 1.15 * max(medians)))
+        axes.invert_yaxis()
+    figure.savefig(path, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--block-size", type=int, default=16)
+    parser.add_argument("--plot", type=Path, default=Path("docs/pool.png"))
+    arguments = parser.parse_args()
+    first_token, cold = measure(arguments.rounds, arguments.block_size)
+    for name, seconds in first_token.items():
+        print(
+            f"{name}: {statistics.median(seconds):.2f} s; "
+            f"times as fast as no cache: {_ratio(first_token[NO_CACHE], seconds)}; "
+            f"times the local cache's: {_ratio(seconds, first_token[LOCAL])}"
+        )
+    for name in MODES:
+        print(f"{name}: a prefill and its saving, to a prefill: {_ratio(cold[name], cold[LOCAL])}")
+    plot(first_token, cold, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
