@@ -56,14 +56,20 @@ def check_model_for_connectors(config: Any) -> None:
         raise OverlayError(
             "A pooling model keeps no KV cache to pass on. Drop --kv-transfer-config."
         )
-    has_pool = any(
-        child.kv_connector in _POOL for child in connectors_in(config.kv_transfer_config)
-    )
-    if has_pool and config.model_config.is_hybrid and not config.cache_config.enable_prefix_caching:
-        raise OverlayError(
-            "Without prefix caching, vLLM keeps no recurrent state that the pool could save. Drop "
-            "--no-enable-prefix-caching."
-        )
+    if all(child.kv_connector in _DISAGG for child in connectors_in(config.kv_transfer_config)):
+        return
+    model = config.model_config
+    if not config.cache_config.enable_prefix_caching:
+        if model.is_hybrid:
+            raise OverlayError(
+                "Without prefix caching, vLLM keeps no recurrent state that the pool could save. "
+                "Drop --no-enable-prefix-caching."
+            )
+        if model.multimodal_config and not model.multimodal_config.mm_processor_cache_gb:
+            raise OverlayError(
+                "With --no-enable-prefix-caching and --mm-processor-cache-gb 0, vLLM does not hash "
+                "pictures, and the pool would take one for another. Drop either flag."
+            )
 
 
 def check_request(transfer_config: Any, params: Any) -> None:

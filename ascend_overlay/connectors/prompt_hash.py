@@ -10,8 +10,9 @@ import numpy as np
 class PrefixHashes:
     """For each multiple of `unit` tokens, as far as is asked. The unit changes no digest."""
 
-    def __init__(self, request: Any, unit: int) -> None:
+    def __init__(self, request: Any, unit: int, with_pictures: bool = True) -> None:
         self._request, self._unit = request, unit
+        self._pictures = request.mm_features if with_pictures else ()
         self._tokens = hashlib.sha256()
         self._known: list[str] = []
 
@@ -21,7 +22,7 @@ class PrefixHashes:
             self._tokens.update(np.array(request.all_token_ids[start : start + unit], "<u4").data)
             pictures = [
                 [item.identifier, item.mm_position.offset, item.mm_position.length]
-                for item in request.mm_features
+                for item in self._pictures
                 if item.mm_position.offset < start + unit
             ]
             lora = request.lora_request and [

@@ -1,10 +1,15 @@
 """A prefiller and a decoder give one server's tokens, and the decoder computes no prompt."""
 
+import base64
+import io
+import shutil
+
 import pytest
 
 from tests.connectors.asking import NEW_TOKENS, at_once, cold, fresh
+from tests.support import vision
 from tests.support.agreement import assert_agrees
-from tests.support.deployment import PULL, PUSH
+from tests.support.deployment import POOL, PULL, PUSH, connector
 
 TP, PP, DP = (f"--{kind}-parallel-size=2" for kind in ("tensor", "pipeline", "data"))
 MODELS = {
@@ -29,7 +34,8 @@ CASES = [
 ]
 CASES += [
     (PULL, "sim-a2", "qwen3-next", PP, "--no-enable-prefix-caching"),
-    (PUSH, "sim-a2", "deepseek-v3", TP, PP),
+    (PULL, "cpu", "ministral", "", PP),
+    (PUSH, "sim-a2", "deepseek-v3", PP, TP),
     (PULL, "cpu", "qwen3", DP, DP),
     (PUSH, "cpu", "qwen3", DP, DP),
 ]
@@ -81,3 +87,35 @@ def test_an_int8_cache(deployment, export):
     (prompt,) = fresh(300)
     assert proxy.answer(prompt, NEW_TOKENS).tokens == cold(decoder, prompt)
     assert decoder.loaded_tokens() == 299
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [PULL, PUSH])
+def test_pictures_beside_a_pool_with_the_model_at_two_paths(deployment, checkpoint, tmp_path, name):
+    env, original = deployment.master().env, checkpoint("qwen3-vl")
+    both = [connector(name, "producer"), connector(POOL, "producer", use_layerwise=True)]
+    (template := tmp_path / "chat.jinja").write_text(f"{'a' * 40}{vision.IMAGE}{'b' * 40}")
+    flags = ["--no-skip-tokenizer-init", "--served-model-name=tiny", f"--chat-template={template}"]
+    flags += ["--limit-mm-per-prompt.video=0", "--no-enable-prefix-caching"]
+    transfer = connector("MultiConnector", "producer", connectors=both)
+    prefiller = deployment.serve("cpu", original, transfer, *flags, env=env)
+    copy = shutil.copytree(original, tmp_path / "copy")
+    decoder = deployment.serve("cpu", copy, connector(name, "consumer"), *flags)
+    proxy = deployment.proxy(name, [prefiller.ready()], [decoder.ready()])
+
+    def describe(server, seed):
+        vision.picture(130, 90, seed).save(file := io.BytesIO(), "png")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        options = {"model": "tiny", "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
+        answer = server.post("chat/completions", messages=messages, **options).json()
+        prefiller.settle()
+        return answer["usage"]["prompt_tokens"], answer["choices"][0]["token_ids"]
+
+    answers = [describe(proxy, seed) for seed in (0, 1, 0)]
+    assert answers == [describe(decoder, seed) for seed in (0, 1, 0)]
+    assert answers[0] != answers[1]
+    length = answers[0][0]
+    assert decoder.loaded_tokens() == 3 * (length - 1)
+    # The text before another picture, and all of the same one.
+    assert prefiller.loaded_tokens() == 32 + (length - 2) // 16 * 16

@@ -28,7 +28,8 @@ from tests.connectors.asking import (
     tokens_in,
 )
 from tests.connectors.gates import gate
-from tests.support.deployment import PULL, PUSH, connector, next_port
+from tests.support.deployment import POOL, PULL, PUSH, connector, next_port
+from tests.support.pool_client import PoolClient
 from tests.support.processes import BIN
 from tests.support.server import wait_until
 
@@ -301,6 +302,7 @@ def test_lists_of_prompts_several_samples_and_streams(pair):
     choices = pair.proxy.choices("completions", prompt=prompts, **options)
     assert [choice["token_ids"] for choice in choices] == [cold(pair.decoder, p) for p in prompts]
     assert pair.decoder.loaded_tokens() - before == 39 + 69
+    pair.proxy.choices("completions", prompt=fresh(30) * 2, logprobs=1, logprob_token_ids=[20])
 
     options |= {"prompt": fresh(90)[0], "n": 3, "temperature": 1, "seed": 1}
     sampled = pair.proxy.choices("completions", **options)
@@ -333,6 +335,7 @@ def test_behind_the_real_vllm_router(pair):
     (prompt,), before = fresh(200), pair.decoder.loaded_tokens()
     assert tokens(router, prompt) == cold(pair.decoder, prompt)
     assert pair.decoder.loaded_tokens() - before == 199
+    assert len(router.choices("completions", prompt=fresh(50)[0], n=3, temperature=1)) == 3
 
 
 @full
@@ -343,6 +346,12 @@ def test_a_prefiller_that_does_not_fit_is_named(pair, checkpoint):
     proxy = pair.deployment.proxy(pair.name, [misfit], [pair.decoder])
     message = error_in(proxy.post("completions", prompt=fresh(50)[0]))
     assert "differ in the block size of model.layers.0" in message
+    if pair.name == PUSH:  # where the proxy learns of it in time
+        both, (prompt,) = (
+            pair.deployment.proxy(PUSH, [misfit, pair.prefiller], [pair.decoder]),
+            fresh(50),
+        )
+        assert tokens(both, prompt) == cold(pair.decoder, prompt)
     misfit.settle()
     misfit.kill()
 
@@ -368,3 +377,40 @@ def test_a_port_in_use_stops_start_up(pair, checkpoint):
         server = pair.deployment.serve("cpu", checkpoint("qwen3"), transfer)
         assert server.exit_code() == 1
     assert f"cannot listen on port {transfer['kv_port']}" in server.log()
+
+
+@full
+@pytest.mark.parametrize("name", [PULL, PUSH])
+def test_a_failed_hybrid_transfer_is_recomputed_on_two_ranks(deployment, checkpoint, name):
+    options = {"extra": {"staging_size": "1MB", "kv_load_failure_policy": "recompute"}}
+    options |= {"decode": ["--tensor-parallel-size=2"], "prepare": gates.install}
+    prefiller, decoder, proxy = deployment.pair(name, "cpu", checkpoint("qwen3.5"), **options)
+    (prompt,) = fresh(600)
+    with gate(decoder if name == PULL else prefiller, "spoil", *MOVES, after=1):
+        assert tokens(proxy, prompt) == cold(decoder, prompt)
+    assert "The decoder computes the prompt itself" in decoder.log()
+    for server in prefiller, decoder:
+        server.settle()
+
+
+@full
+def test_a_prefill_that_starts_over_pushes_all_again(deployment, checkpoint):
+    """Its load from the pool fails, after it has pushed a layer computed from that."""
+    master, model = deployment.master(), checkpoint("qwen3")
+    owner = deployment.enter_context(PoolClient(master))
+    both = [connector(PUSH, "producer"), connector(POOL, "producer", use_layerwise=True)]
+    options = {"env": master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": "0"}, "prepare": gates.install}
+    transfer = connector("MultiConnector", "producer", connectors=both)
+    prefiller = deployment.serve("cpu", model, transfer, "--no-enable-prefix-caching", **options)
+    decoder = deployment.serve("cpu", model, connector(PUSH, "consumer")).ready()
+    proxy, (prompt,) = deployment.proxy(PUSH, [prefiller.ready()], [decoder]), fresh(300)
+    expected = tokens(prefiller, prompt)
+    prefiller.settle()
+    with (
+        gate(prefiller, "hold", "Store.begin_reading") as reached,
+        meanwhile(proxy, prompt) as reply,
+    ):
+        reached()
+        owner.evict_all()
+    assert tokens_in(reply.result(30)) == expected
+    assert (prefiller.metric("vllm:num_preemptions_total"), decoder.loaded_tokens()) == (1, 299)

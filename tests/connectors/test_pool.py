@@ -3,11 +3,14 @@
 import shutil
 
 import pytest
+import requests
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.connectors.asking import NEW_TOKENS, at_once, cold, fresh, tokens
 from tests.support.agreement import assert_agrees
-from tests.support.deployment import POOL, PULL, connector
+from tests.support.deployment import POOL, PULL, PUSH, connector
+from tests.support.models import tiny_model
 
 MODES = {"whole": {}, "async": {"load_async": True}, "layerwise": {"use_layerwise": True}}
 TP, PP = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
@@ -106,7 +109,7 @@ def test_a_command_line_written_for_vllm_ascend(deployment, export, tmp_path):
         pull = connector(PULL, role, use_ascend_direct=True, **sizes)
         pool = connector(POOL, role, backend="mooncake", mooncake_rpc_port="0")
         transfer = connector("MultiConnector", role, use_layerwise=False, connectors=[pull, pool])
-        env = {"MOONCAKE_CONFIG_PATH": str(tmp_path / "mooncake.json")}
+        env = {"MOONCAKE_CONFIG_PATH": str(tmp_path / "mooncake.json"), "VLLM_SERVER_DEV_MODE": "1"}
         return deployment.serve("sim-a2", export("deepseek-v3.2"), transfer, *flags, env=env)
 
     prefiller, decoder = [server.ready() for server in [serve("producer"), serve("consumer")]]
@@ -114,6 +117,50 @@ def test_a_command_line_written_for_vllm_ascend(deployment, export, tmp_path):
     assert tokens(proxy, prompt) == cold(decoder, prompt)
     assert decoder.loaded_tokens() == 299
     assert _saved(prefiller) > 0
+    assert requests.post(f"{prefiller.url}/reset_prefix_cache").ok
+    assert requests.post(f"{decoder.url}/reset_prefix_cache").ok
+    assert tokens(proxy, prompt) == cold(decoder, prompt)
+    assert (prefiller.loaded_tokens(), decoder.loaded_tokens()) == (256, 2 * 299)
     ignored = "--async-scheduling", "ascend_scheduler_config", "use_ascend_direct"
     for setting in *ignored, "mooncake_rpc_port", "local_buffer_size":
         assert prefiller.log().count(f"{setting} is ignored") == 1, setting
+
+
+@pytest.mark.full
+def test_decoded_blocks_closer_checkpoints_and_hits_within_a_block(deployment, checkpoint):
+    env, model = deployment.master().env, checkpoint("granite")
+    settings = {"save_decode_cache": True, "state_checkpoint_tokens": 128, "use_layerwise": True}
+    transfer, flag = connector(POOL, "both", **settings), "--prefix-match-unit=16"
+    started = [deployment.serve("cpu", model, transfer, flag, env=env) for _ in "12"]
+    first, second = (server.ready() for server in started)
+    prompt, ending = fresh(370, 60)
+    conversation = prompt + tokens(first, prompt, 20)
+    first.settle()
+    for asked, loaded in (prompt[:130] + ending, 128), (conversation, 384):
+        for _ in range(2):  # the second time from its own cache
+            assert tokens(second, asked) == cold(first, asked)
+        assert second.loaded_tokens() == loaded
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mode", ["whole", "layerwise"])
+def test_an_overflow_reaches_neither_the_pool_nor_the_decoder(deployment, tmp_path, mode):
+    tiny, poison = tiny_model("qwen3"), 7
+    with torch.no_grad():
+        tiny.model.embed_tokens.weight[poison, 0], tiny.lm_head.weight[poison] = 1e6, 0
+    tiny.save_pretrained(tmp_path)
+    env, name = deployment.master().env, PUSH if mode == "layerwise" else PULL
+    both = [connector(name, "producer"), connector(POOL, "producer", **MODES[mode])]
+    transfers = (
+        connector("MultiConnector", "producer", connectors=both),
+        connector(name, "consumer"),
+    )
+    flag = "--num-gpu-blocks-override=9"
+    started = [deployment.serve("sim-310p", tmp_path, each, flag, env=env) for each in transfers]
+    prefiller, decoder = (server.ready() for server in started)
+    proxy, (prompt,) = deployment.proxy(name, [prefiller], [decoder]), fresh(200)
+    assert "overflow" in proxy.post("completions", prompt=[*prompt, poison, 20]).text
+    prefiller.settle()
+    for asked in prompt, *fresh(*[130] * 5):
+        assert tokens(proxy, asked) == cold(decoder, asked)
+    assert prefiller.loaded_tokens() == 0

@@ -11,12 +11,13 @@ from tests.connectors.asking import at_once, cold, fresh, meanwhile, tokens, tok
 from tests.connectors.gates import gate
 from tests.connectors.test_pool import MODES
 from tests.support.deployment import POOL, connector, next_port
-from tests.support.pool_client import PoolClient
+from tests.support.pool_client import CLIENT_SECONDS, PoolClient
 from tests.support.server import wait_until
 
 full = pytest.mark.full
 LEASE_SECONDS = 1
 GETS, PUTS = ("Store.get", "Store.read"), ("Store.put", "Store.write")
+FIRST_CALLS = "Store.get", "Store.begin_reading"
 # With several cache groups, where vLLM has no recovery of its own.
 MODELS = {"layerwise": "qwen3.5", "whole": "ministral", "async": "qwen3"}
 
@@ -27,7 +28,7 @@ MODELS = {"layerwise": "qwen3.5", "whole": "ministral", "async": "qwen3"}
 def running(request, deploy, checkpoint):
     with deploy() as deployment:
         master = deployment.master(
-            f"--default_kv_lease_ttl={LEASE_SECONDS * 1000}", "--client_ttl=4"
+            f"--default_kv_lease_ttl={LEASE_SECONDS * 1000}", f"--client_ttl={CLIENT_SECONDS}"
         )
         model, transfer = MODELS[request.param], connector(POOL, "both", **MODES[request.param])
         env = master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": "0"}
@@ -59,10 +60,20 @@ def pool(running):
 
 
 def _stored(pool, length=600):
-    (prompt,) = fresh(length)
-    expected = tokens(pool.writer, prompt)
-    pool.writer.settle()
-    return prompt, expected
+    """For a while after a fault, the master may still place objects in a segment that is gone."""
+    for _ in range(60):
+        (prompt,), before = fresh(length), _saves(pool.writer)
+        expected = tokens(pool.writer, prompt)
+        done, failed = (b - a for a, b in zip(before, _saves(pool.writer), strict=True))
+        if done and not failed:
+            return prompt, expected
+        time.sleep(0.5)
+    pytest.fail("the pool takes nothing")
+
+
+def _saves(server):
+    failures = _failures(server, "out")
+    return server.metric("vllm:ascend_kv_pool_transfers_total", '"out"'), failures
 
 
 def _failures(server, direction="in"):
@@ -86,21 +97,19 @@ def _despite(pool, fault, *calls, after=0):
     return prompt, expected
 
 
-def test_eviction_between_lookup_and_load(pool):
-    prompt, expected = _despite(pool, pool.owner.evict_all, "Store.get", "Store.begin_reading")
+def _is_saved_anew(pool, prompt, expected):
+    """By the reader, from what it computed after the failure and not from what failed."""
     pool.reader.settle()
-    tokens(pool.writer, fresh(900)[0])
-    _forget(pool.writer)
-    before = pool.writer.loaded_tokens()
-    assert tokens(pool.writer, prompt) == expected  # nor went to the pool
+    for other in fresh(*[1000] * 4):  # which push everything out of the writer's own cache
+        cold(pool.writer, other, 1)
+    before, failures = pool.writer.loaded_tokens(), _failures(pool.writer)
+    assert tokens(pool.writer, prompt) == expected
     assert pool.writer.loaded_tokens() > before
+    assert _failures(pool.writer) == failures
 
 
-def _forget(server):
-    """Pushes everything out of its own cache."""
-    for prompt in fresh(*[1000] * 4):
-        cold(server, prompt, 1)
-    server.settle()
+def test_eviction_between_lookup_and_load(pool):
+    _is_saved_anew(pool, *_despite(pool, pool.owner.evict_all, *FIRST_CALLS))
 
 
 def test_a_lease_that_expires_during_a_load(pool):
@@ -112,8 +121,7 @@ def test_a_lease_that_expires_during_a_load(pool):
 
 
 def test_an_object_that_was_published_with_gaps(pool):
-    _despite(pool, pool.owner.blank_all, "Store.get", "Store.begin_reading")
-    pool.owner.evict_all()
+    _is_saved_anew(pool, *_despite(pool, pool.owner.blank_all, *FIRST_CALLS))
 
 
 @full
@@ -135,7 +143,7 @@ def test_a_frozen_master(pool):
 
 @full
 def test_a_master_killed_and_restarted(pool):
-    _despite(pool, pool.master.kill, "Store.get", "Store.begin_reading")
+    _despite(pool, pool.master.kill, *FIRST_CALLS)
     prompts = fresh(*[300] * 6)
     answers = at_once(lambda prompt: tokens(pool.reader, prompt), prompts)
     assert answers == [cold(pool.writer, prompt) for prompt in prompts]
@@ -146,7 +154,7 @@ def test_a_master_killed_and_restarted(pool):
 def test_a_full_pool(pool):
     before = _failures(pool.writer, "out")
     with pool.owner.filled():
-        prompt, expected = _stored(pool)
+        expected = tokens(pool.writer, prompt := fresh(600)[0])
         assert _failures(pool.writer, "out") > before
         assert tokens(pool.reader, prompt) == expected
     pool.owner.evict_all()

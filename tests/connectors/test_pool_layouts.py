@@ -10,6 +10,7 @@ from vllm.config import KVTransferConfig
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
+from ascend_overlay.connectors.pool import loader
 from ascend_overlay.connectors.pool.scheduler import BACKLOG, PoolScheduler
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.pool.worker import PoolWorker
@@ -60,7 +61,9 @@ class _Engine:
         config = SimpleNamespace(
             kv_transfer_config=KVTransferConfig(**connector(POOL, "both", **extra)),
             parallel_config=SimpleNamespace(tensor_parallel_size=1, pipeline_parallel_size=1),
-            model_config=SimpleNamespace(dtype=torch.bfloat16, get_total_num_kv_heads=lambda: 1),
+            model_config=SimpleNamespace(
+                dtype=torch.bfloat16, get_total_num_kv_heads=lambda: 1, multimodal_config=None
+            ),
         )
         sizes = {"scheduler_block_size": 256, "hash_block_size": 4, "enable_caching": False}
         self.manager = cache_manager(groups, BLOCKS - 1, **sizes)
@@ -70,17 +73,20 @@ class _Engine:
         )
         self.scheduler = PoolScheduler(config, self.manager, [Introduction(shard, "model")])
 
-    def begin(self, asked, tokens, hit=0):
-        """A step in which `asked` is new."""
-        self.manager.allocate_slots(asked, tokens, num_external_computed_tokens=hit)
-        self.scheduler.allocated(asked, hit)
-        asked.num_computed_tokens = hit
-        self.tables = self.manager.get_block_ids(asked.request_id)
-        new = SimpleNamespace(
-            req_id=asked.request_id, num_computed_tokens=hit, block_ids=self.tables
-        )
-        self._step([new], {asked.request_id: tokens})
-        asked.num_computed_tokens += tokens
+    def begin(self, asked, tokens, hit=0, others=()):
+        """A step in which they are new."""
+        new = []
+        for each in *others, asked:
+            self.manager.allocate_slots(each, tokens, num_external_computed_tokens=hit)
+            self.scheduler.allocated(each, hit)
+            each.num_computed_tokens = hit
+            self.tables = tables = self.manager.get_block_ids(each.request_id)
+            new.append(
+                SimpleNamespace(req_id=each.request_id, num_computed_tokens=hit, block_ids=tables)
+            )
+        self._step(new, {each.req_id: tokens for each in new})
+        for each in *others, asked:
+            each.num_computed_tokens += tokens
 
     def offer(self, asked):
         self.scheduler.add(asked)
@@ -136,15 +142,16 @@ def test_the_round_trip_is_byte_for_byte(start, saves, loads):
     writer = _written(start, use_layerwise=saves)
     wait_until(writer.is_idle, 60)
     reader, asked = start(torch.zeros, use_layerwise=loads), request("second", 700)
-    assert reader.offer(asked) == HIT  # the end of no prompt
-    reader.begin(asked, 1, HIT)
+    twin = request("third", 700)  # which loads the same keys in the same step
+    assert reader.offer(asked) == reader.offer(twin) == HIT  # the end of no prompt
+    reader.begin(asked, 1, HIT, [twin])
     reader.compute()
     for group, (name, (size, _, window, *_)) in enumerate(LAYERS.items()):
         reachable = range((HIT - (window - 1)) // size if window else 0, HIT // size)
         sources, targets = ([each.tables[group][p] for p in reachable] for each in (writer, reader))
         for source, target in zip(writer.caches[name], reader.caches[name], strict=True):
             assert torch.equal(source[sources], target[targets]), name
-            assert target.flatten(1).any(1).sum() == len(reachable), name
+            assert target.flatten(1).any(1).sum() == 2 * len(reachable), name
 
 
 def test_a_hit_counts_only_where_every_group_can_serve_it(start):
@@ -194,7 +201,8 @@ def test_an_object_is_revoked_on_any_error(start, monkeypatch, fault):
     writer.scheduler._entries["first"].request.num_preemptions += fault == "preemption"
     wait_until(writer.is_idle, 60)
     assert writer.offer(request("late", 800)) == 0
-    assert writer.worker._store.begin_writing(writes[0], 8) == writes[0]  # nobody holds them
+    store = writer.worker._store
+    wait_until(lambda: store.begin_writing(writes[0], 8) == writes[0], 30)  # nobody holds them
 
 
 def test_the_backlog_is_bounded_and_its_blocks_are_not_reused(start, monkeypatch):
@@ -215,3 +223,29 @@ def test_the_backlog_is_bounded_and_its_blocks_are_not_reused(start, monkeypatch
     go_on.set()
     wait_until(writer.is_idle, 60)
     assert free() == BLOCKS - 1
+
+
+def test_a_silent_master_holds_back_no_step_and_no_request_for_long(start, monkeypatch):
+    go_on = threading.Event()
+    monkeypatch.setattr(Store, "has", lambda store, keys: go_on.wait(60) and [True] * len(keys))
+    engine, asked = start(torch.zeros), request("first", 700)
+    engine.scheduler.add(asked)
+    assert engine.scheduler.offer(asked, 0) == (None, False)
+    assert engine.offer(asked) == 0  # the call has still not returned
+    engine.scheduler.add(later := request("later", 700))
+    assert engine.scheduler.offer(later, 0) == (0, False)
+    go_on.set()
+
+
+def test_a_stalled_load_fails_and_so_does_the_next_at_once(start, monkeypatch):
+    wait_until(_written(start).is_idle, 60)
+    go_on, reader = threading.Event(), start(torch.zeros)
+    monkeypatch.setattr(Store, "get", lambda *args: go_on.wait(60))
+    monkeypatch.setattr(loader, "_STALL_SECONDS", 0.3)
+    for name in "first", "second":
+        reader.begin(asked := request(name, 700), 1, reader.offer(asked))
+        assert reader.worker._loading.has_failed == (name == "second")
+        reader.compute()
+        reader.worker.end_step()
+        assert reader.worker.invalid_blocks >= set(reader.tables[1])
+    go_on.set()

@@ -110,7 +110,9 @@ def test_a_ticket_ends_with_its_last_claim_and_once():
 def test_only_a_claimant_can_say_that_all_was_pushed():
     tickets = Tickets(480, is_pushed=True)
     tickets.issue("t", "prompt", 0)
-    assert _release(tickets, "stranger") == {"t": "nothing was pushed"}
+    assert _release(tickets, "stranger") == {}  # another prefiller may still come
+    tickets.expect_claim("t")
+    assert tickets.take_ended() == {"t": "nothing was pushed"}
 
 
 def test_a_ticket_that_was_given_up_early_is_never_issued():

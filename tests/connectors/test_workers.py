@@ -18,7 +18,8 @@ from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.lane import Lane
 from ascend_overlay.simulator import counters
-from tests.support.deployment import PULL, PUSH
+from tests.support.deployment import PULL, PUSH, next_port
+from tests.support.processes import child
 from tests.support.server import wait_until
 from tests.support.tagged_caches import Whole, empty_worker
 from tests.support.worker_pair import lone_worker, routes_to
@@ -122,17 +123,26 @@ def test_the_direct_path_is_taken_only_after_its_pattern_has_arrived(
     assert _arrived(pair) == [True] * 3
 
 
-def test_a_worker_that_restarts_on_mooncakes_same_port_is_reached(monkeypatch):
-    caller = Lane("127.0.0.1", "tcp", "", 4096)
-    monkeypatch.setenv("MC_LEGACY_RPC_PORT_BINDING", "1")  # which fixes that port
-    addresses = set()
-    for life in 1, 2:
-        peer = Lane("127.0.0.1", "tcp", "", 4096)
-        addresses.add(peer.address)
-        with caller.for_us.slot() as ours, peer.for_peers.slot() as theirs:
-            theirs.buffer.fill_(life)
-            name = caller.name_of(peer.address, Address("127.0.0.1", life))
-            caller.read(name, theirs.address, ours, 4096)
-            assert ours.buffer.unique().tolist() == [life]
-        del peer
-    assert len(addresses) == 1
+_engines = []
+
+
+def _listen_on(port, value):
+    """Mooncake draws its two ports from a range. Gives the address of four bytes."""
+    while not _engines or _engines[0].get_rpc_port() != port:
+        _engines.clear()
+        _engines.append(mooncake.load("engine").TransferEngine())
+        _engines[0].initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+    address = _engines[0].allocate_managed_buffer(4)
+    _engines[0].write_bytes_to_buffer(address, bytes([value] * 4), 4)
+    return address
+
+
+@pytest.mark.full
+def test_a_worker_that_restarts_under_mooncakes_same_name_is_reached():
+    caller, port = Lane("127.0.0.1", "tcp", "", 4096), next_port() + 1
+    for life, lowest in (1, port - 1), (2, port):  # so that its other port changes
+        ports = {"MC_MIN_RPC_PORT": str(lowest), "MC_MAX_RPC_PORT": str(lowest + 1)}
+        with child(ports | {"MC_FORCE_TCP": "1"}) as peer, caller.for_us.slot() as slot:
+            name = caller.name_of(Address("127.0.0.1", port), Address("127.0.0.1", life))
+            caller.read(name, peer(_listen_on, port, life), slot, 4)
+            assert slot.buffer[:4].tolist() == [life] * 4

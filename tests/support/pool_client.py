@@ -4,12 +4,14 @@ import itertools
 import os
 import signal
 import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 
 import requests
 
 from tests.support.processes import child
 
+CLIENT_SECONDS = 4  # for the master's --client_ttl
 _store = None
 _stop_leasing = threading.Event()
 
@@ -31,6 +33,7 @@ class PoolClient(ExitStack):
 
     def restart(self):
         self.close()
+        time.sleep(CLIENT_SECONDS + 1)  # until the master has dropped the old segment
         self._start()
 
     def keys(self):

@@ -4,11 +4,21 @@ import secrets
 from typing import Any
 
 from ascend_overlay.connectors.base import OverlayConnector
-from ascend_overlay.connectors.disagg.scheduler import DisaggScheduler, Transfer, has_succeeded
+from ascend_overlay.connectors.disagg.recent import Recent
+from ascend_overlay.connectors.disagg.scheduler import (
+    DisaggScheduler,
+    Transfer,
+    external_id,
+    has_succeeded,
+)
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
 
 
 class PullScheduler(DisaggScheduler):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._of_samples: Recent[tuple[str, str], dict[str, Any]] = Recent(1024)
+
     def offer(self, request: Any, cached: int) -> tuple[int | None, bool]:
         transfer = self.transfers.get(request.request_id)
         if not (transfer and transfer.params.do_remote_prefill):
@@ -41,14 +51,25 @@ class PullScheduler(DisaggScheduler):
         if transfer.params.do_remote_prefill:
             self.give_up(transfer, None)
             return None
+        return self._keep(transfer) if transfer.is_due and has_succeeded(request) else None
+
+    def _keep(self, transfer: Transfer) -> dict[str, Any] | None:
+        # The samples of one prompt share a ticket, as the answer has room for only one.
+        family = external_id(transfer.request.request_id), transfer.prompt
+        is_sample = transfer.request.request_id.partition("_")[0].isdigit()
+        shared = self._of_samples.get(family) if is_sample else None
+        if shared and self.tickets.is_open(shared["remote_request_id"]):
+            return dict(shared)
         ticket = transfer.params.transfer_id
         if ticket is None or self.tickets.is_open(ticket):
             ticket = secrets.token_hex(16)
-        is_whole = transfer.is_due and has_succeeded(request)
-        if not (is_whole and self.tickets.issue(ticket, transfer.prompt, 0)):
+        if not self.tickets.issue(ticket, transfer.prompt, 0):
             return None
         blocks = self.blocks(transfer, self.needed(transfer, 0))
-        return self.serve(transfer, ticket, self.lend(transfer, blocks, self.fail))
+        params = self.serve(transfer, ticket, self.lend(transfer, blocks, self.fail))
+        if is_sample:
+            self._of_samples[family] = dict(params)
+        return params
 
 
 class MooncakeConnectorV1(OverlayConnector):

@@ -75,7 +75,9 @@ class DisaggScheduler(SchedulerSide):
         if params is None:
             return
         tokens = request.num_prompt_tokens - 1
-        prompt = PrefixHashes(request, tokens)[tokens] if _can_hand_over(request, tokens) else ""
+        # vLLM's names for a picture may differ between the two servers.
+        hashes = PrefixHashes(request, tokens, with_pictures=False)
+        prompt = hashes[tokens] if _can_hand_over(request, tokens) else ""
         transfer = Transfer(request, params, tokens, prompt, is_due=bool(prompt))
         self.transfers[request.request_id] = transfer
         if params.do_remote_decode == self._pushes:

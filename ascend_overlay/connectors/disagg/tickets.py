@@ -25,6 +25,8 @@ class _Ticket:
     deadline: float  # for the first claim
     overdue: str
     claims: dict[str, float] = field(default_factory=dict)
+    may_be_retried: bool = False  # the proxy can still try another prefiller
+    error: str | None = None  # of the last one
 
 
 class Tickets:
@@ -49,13 +51,22 @@ class Tickets:
         )
         with self._lock:
             if name not in self._past:
-                self._open[name] = _Ticket(prompt, start, time.monotonic() + seconds, overdue)
+                self._open[name] = _Ticket(
+                    prompt,
+                    start,
+                    time.monotonic() + seconds,
+                    overdue,
+                    may_be_retried=self._is_pushed,
+                )
             return name in self._open
 
     def expect_claim(self, name: str) -> None:
         """The prefiller has answered the proxy, so a claim that has not come never will."""
         with self._lock:
             if ticket := self._open.get(name):
+                ticket.may_be_retried = False
+                if ticket.error and not ticket.claims:
+                    self._end(name, ticket.error)
                 ticket.deadline = min(ticket.deadline, time.monotonic() + LEASE_SECONDS)
                 ticket.overdue = "the prefiller answered, and sent nothing. Check its kv_connector"
 
@@ -89,6 +100,7 @@ class Tickets:
         if ticket.prompt != hold.prompt:
             return Refused("that remote_request_id is for another prompt")
         ticket.claims[hold.claim] = time.monotonic() + LEASE_SECONDS
+        ticket.error = None
         return Granted(ticket.start)
 
     def _release(self, release: Release) -> None:
@@ -101,7 +113,9 @@ class Tickets:
         if held and error is None and self._is_pushed:
             self._end(name, None)
         elif not ticket.claims:
-            self._end(name, (error or "nothing was pushed") if self._is_pushed else None)
+            ticket.error = (error or "nothing was pushed") if self._is_pushed else None
+            if not ticket.may_be_retried:
+                self._end(name, ticket.error)
 
     def _end(self, name: str, error: str | None) -> None:
         if self._open.pop(name, None):

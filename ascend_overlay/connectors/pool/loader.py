@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ascend_overlay.connectors.failure import describe
 from ascend_overlay.connectors.loan import Loan
-from ascend_overlay.connectors.pool.porter import Objects, Porter
+from ascend_overlay.connectors.pool.porter import DamageError, Objects, Porter
 from ascend_overlay.connectors.pool.store import Store
 
-_STALL_SECONDS = 5.0  # that a step waits for a load which does not advance
+_STALL_SECONDS = 5.0
+STALLED = f"the pool gave nothing for {_STALL_SECONDS:g} s"
 
 
 class Loading:
@@ -33,24 +34,17 @@ class Loading:
 
     def end(self, error: str | None) -> None:
         with self._changed:
-            self.has_failed |= error is not None
+            self.has_failed |= self._bands_done < len(self.bands)
             for loan, _ in self.loads:
                 loan.end(error)
             self._changed.notify_all()
 
-    def wait_for(self, bands: int) -> None:
-        """Returns once so many are loaded, or the loading has failed and touches no block."""
+    def has_reached(self, bands: int, seconds: float) -> bool:
+        """Or has failed."""
         with self._changed:
-            seen, deadline = None, 0.0
-            while self._bands_done < bands and not self.has_failed:
-                if seen != (seen := sum(loan.nbytes for loan, _ in self.loads)):
-                    deadline = time.monotonic() + _STALL_SECONDS
-                if time.monotonic() > deadline:
-                    self.end(f"the pool gave nothing for {_STALL_SECONDS:g} s")
-                else:
-                    self._changed.wait(0.5)
-        for loan, _ in self.loads if self.has_failed else ():
-            loan.wait_for_copies()
+            return self._changed.wait_for(
+                lambda: self._bands_done >= bands or self.has_failed, seconds
+            )
 
 
 class Loader:
@@ -59,9 +53,25 @@ class Loader:
     def __init__(self, store: Store, porter: Porter) -> None:
         self._store, self._porter = store, porter
         self._thread = ThreadPoolExecutor(1, "kv-pool-load")
+        self._queued: set[Loading] = set()
 
     def begin(self, loading: Loading) -> None:
+        self._queued.add(loading)
         self._thread.submit(self._load, loading)
+        self.fail_if_stalled()
+
+    def wait_for(self, loading: Loading, bands: int) -> None:
+        """Returns once so many are loaded, or the loading has failed and touches no block."""
+        while not loading.has_reached(bands, 0.2):
+            self.fail_if_stalled()
+        for loan, _ in loading.loads if loading.has_failed else ():
+            loan.wait_for_copies()
+
+    def fail_if_stalled(self) -> None:
+        """Mooncake may wait a minute for a frozen server. Nothing waits behind it that long."""
+        if (since := self._porter.fetching_since) and time.monotonic() > since + _STALL_SECONDS:
+            for loading in self._queued.copy():
+                loading.end(STALLED)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -79,6 +89,9 @@ class Loader:
                         self._porter.load(loan, wanted, band)
                 loading.advance()
         except Exception as error:
+            if isinstance(error, DamageError):  # or no save would ever replace it
+                self._store.remove(keys)
             loading.end(describe(error))
+        self._queued.discard(loading)
         if None not in loading.bands:
             self._store.end_reading(keys)

@@ -1,6 +1,8 @@
 """Takes parts of objects between a loan's blocks and the store, through staging."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,6 +19,10 @@ _SLOT_BYTES = 8 * 2**20
 _MAX_KEYS = 512  # in one call, well below Mooncake's queue for a peer
 
 
+class DamageError(TransferError):
+    pass
+
+
 class Objects(NamedTuple):
     """Of one format."""
 
@@ -29,6 +35,7 @@ class Porter:
 
     def __init__(self, store: Store, mover: Mover, largest_part: int) -> None:
         self._store, self._mover = store, mover
+        self.fetching_since: float | None = None
         slot_bytes = max(_SLOT_BYTES, largest_part)
         self._staging = Staging(2, slot_bytes, store.register, store.unregister)  # one each way
 
@@ -37,13 +44,13 @@ class Porter:
         for keys in self._batches(loan, wanted, sections):
             with self._staging.slot() as slot:
                 rows, places = _rows(slot, len(keys), sections)
-                with self._staging.receiving(slot):
+                with self._staging.receiving(slot), self._fetching():
                     if band is None:
                         self._store.get(keys, places, rows.shape[1])
                     else:
                         self._store.read(keys, places, rows.shape[1], sections[0].start)
                 if not objects.is_intact(rows.numpy(), keys, sections):
-                    raise TransferError("an object is damaged")
+                    raise DamageError("an object is damaged")
                 for positions in zip(*(wanted.positions[key] for key in keys), strict=True):
                     loan.copy(self._mover.scatter, _spans(loan, positions, rows, sections))
 
@@ -59,6 +66,14 @@ class Porter:
                     self._store.put(keys, places, rows.shape[1])
                 else:
                     self._store.write(keys, places, rows.shape[1], sections[0].start)
+
+    @contextmanager
+    def _fetching(self) -> Iterator[None]:
+        self.fetching_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self.fetching_since = None
 
     def _batches(self, loan: Loan, wanted: Objects, sections: list[Section]) -> Iterator[list[str]]:
         keys = list(wanted.positions) if sections else []

@@ -39,9 +39,9 @@ class Saver:
             saving.loan.check_open()
             work(saving, argument)
         except Exception as error:
+            saving.loan.end(describe(error))
             unpublished, saving.unpublished = saving.unpublished, []
             self._store.revoke(unpublished)
-            saving.loan.end(describe(error))
 
     def _write_until(self, saving: Saving, bands: int) -> None:
         for band in self._bands[saving.bands_written : bands]:

@@ -11,6 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from ascend_overlay.connectors.failure import CALLED_OFF, logger
 from ascend_overlay.connectors.groups import Blocks, Group, pick
+from ascend_overlay.connectors.pool.loader import STALLED
 from ascend_overlay.connectors.pool.lookup import Finder, Lookup, alignment_of, worth_keeping
 from ascend_overlay.connectors.pool.objects import Format, formats_of
 from ascend_overlay.connectors.pool.orders import AtStake, Hashes, Load, Save, Setup, Share, Verdict
@@ -21,6 +22,7 @@ from ascend_overlay.connectors.sides import Introduction, SchedulerSide
 
 BACKLOG = 8  # steps whose saves have not ended
 _CHECKPOINT_BLOCKS = 4
+_SAVE_SECONDS = 20.0  # that a save may keep its blocks, after its step
 _WARNING_SECONDS = 10.0
 _UNSOUND = (RequestStatus.FINISHED_ERROR, RequestStatus.FINISHED_ABORTED)
 
@@ -67,9 +69,16 @@ class PoolScheduler(SchedulerSide):
         store = Store(read_store_settings(os.environ)[0], segment_bytes=0)
         self._finder = Finder(store, [each for own in formats for each in own], alignment)
         logger.info("Pool keys begin with %s.", formats[0][0].prefix)
+        if config.model_config.multimodal_config:
+            logger.warning(
+                "vLLM's hash of a picture includes the model's name. From a prompt's first picture "
+                "on, only servers that were also started with %s can share blocks.",
+                config.model_config.model,
+            )
         self._entries: dict[str, _Entry] = {}
         self._unjudged: dict[int, _Unjudged] = {}
         self._backlog: dict[int, int] = {}  # each save's step
+        self._deadlines: dict[int, float] = {}  # of the saves that have been judged
         self._steps = 0
         self._warned_at = -math.inf
 
@@ -112,6 +121,8 @@ class PoolScheduler(SchedulerSide):
     def plan(self, step: Any) -> None:
         self._steps += 1
         self._judge_saves()
+        overdue = (loan for loan, last in self._deadlines.items() if last < time.monotonic())
+        self.orders.ends |= dict.fromkeys(overdue, f"it took over {_SAVE_SECONDS:g} s")
         new = [self._entries.get(each.req_id) for each in step.scheduled_new_reqs]
         if loading := [entry for entry in new if entry and entry.to_load]:
             for each in loading:
@@ -146,6 +157,8 @@ class PoolScheduler(SchedulerSide):
         if error:
             entry.may_load, entry.saved = False, 0
             self._warn("A load", error)
+        if error == STALLED:
+            self._finder.rest()
 
     def _filled_for_new_requests(self, step: Any) -> set[int]:
         """Only a new request can have had a hit on blocks that another loads in this step."""
@@ -183,12 +196,15 @@ class PoolScheduler(SchedulerSide):
             spoiled = request.status in _UNSOUND or request.num_preemptions != save.preemptions
             if spoiled or request.num_computed_tokens - request.num_in_flight_tokens >= save.stop:
                 del self._unjudged[loan]
+                if loan in self._backlog:  # else it has failed already
+                    self._deadlines[loan] = time.monotonic() + _SAVE_SECONDS
                 self.orders.items.append(Verdict(loan, not spoiled))
                 if spoiled and (entry := self._entries.get(request.request_id)):
                     entry.saved = 0
 
     def _saved(self, loan: int, error: str | None) -> None:
         del self._backlog[loan]
+        self._deadlines.pop(loan, None)
         if error:
             self._warn("A save", error)
 

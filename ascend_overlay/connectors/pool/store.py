@@ -47,6 +47,7 @@ class Store:
         check_master(settings)
         self._client = client = mooncake.load("store").MooncakeDistributedStore()
         self._resting_until = 0.0
+        self._unrevoked: list[str] = []
         with mooncake.speaking(settings.protocol):
             code = client.setup(
                 own_host(),
@@ -93,6 +94,7 @@ class Store:
 
     def begin_writing(self, keys: list[str], nbytes: int) -> list[str]:
         """Gives the keys that are ours to write."""
+        self.revoke([])
         self._check_rested()
         codes = self._client.batch_put_session_start(keys, [nbytes] * len(keys))
         ours = [key for key, code in zip(keys, codes, strict=True) if code == 0]
@@ -112,9 +114,18 @@ class Store:
         self._call(self._client.batch_put_session_end, keys)
 
     def revoke(self, keys: list[str]) -> None:
-        """Tried even with no master, so that the client forgets them."""
+        """With no master it is put off: until it succeeds, the client refuses to write the keys."""
+        self._unrevoked += keys
         with suppress(TransferError):
-            self._check(self._client.batch_put_session_revoke(keys) if keys else [])
+            self._check_rested()
+            keys, self._unrevoked = self._unrevoked, []
+            codes = self._client.batch_put_session_revoke(keys) if keys else []
+            self._unrevoked = [k for k, code in zip(keys, codes, strict=True) if code in _NO_MASTER]
+            self._check(codes)
+
+    def remove(self, keys: list[str]) -> None:
+        with suppress(TransferError):
+            self._call(self._client.batch_remove, keys, True)  # whoever has leased them
 
     def _call(self, function: Callable[..., list[int]], keys: list[str], *args: Any) -> list[int]:
         self._check_rested()

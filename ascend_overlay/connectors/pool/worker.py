@@ -26,7 +26,7 @@ class PoolWorker(WorkerSide):
         self._at_stake: set[int] = set()
         self._new_savings: list[Saving] = []
         self._uncomputed: list[set[str]] = []  # of each band
-        self._set_up([])
+        self._shares: list[Share] = []  # with which the threads begin
 
     def _set_up(self, shares: list[Share]) -> None:
         self._shares, formats = shares, [share.format for share in shares]
@@ -67,7 +67,8 @@ class PoolWorker(WorkerSide):
 
     def before_layer(self, layer: str) -> None:
         if self._loading:
-            self._loading.wait_for(self._band_of.get(layer, len(self._parts) - 1) + 1)
+            bands = self._band_of.get(layer, len(self._parts) - 1) + 1
+            self._loader.wait_for(self._loading, bands)
 
     def after_layer(self, layer: str) -> None:
         if not self._uncomputed:
@@ -80,8 +81,10 @@ class PoolWorker(WorkerSide):
                 self._saver.write_until(saving, done)
 
     def end_step(self) -> None:
+        if self._shares:
+            self._loader.fail_if_stalled()
         if self._loading:
-            self._loading.wait_for(len(self._parts))
+            self._loader.wait_for(self._loading, len(self._parts))
             if self._loading.has_failed:
                 self.invalid_blocks = self._at_stake
         self._loading, self._new_savings, self._uncomputed = None, [], []
@@ -90,8 +93,9 @@ class PoolWorker(WorkerSide):
         super().close()
         for saving in self._savings.values():
             self._saver.conclude(saving, is_sound=False)
-        self._loader.close()
-        self._saver.close()
+        if self._shares:
+            self._loader.close()
+            self._saver.close()
         self._store.close()
 
     def _objects(self, hashes: Hashes, in_turn: bool) -> list[Objects]:

@@ -9,7 +9,14 @@ from aiohttp import web
 
 MAX_PROMPTS = 1024
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
-_OF_DECODING = ("stream_options", "max_completion_tokens", "best_of", "logprobs", "top_logprobs")
+_OF_DECODING = (
+    "stream_options",
+    "max_completion_tokens",
+    "best_of",
+    "logprobs",
+    "top_logprobs",
+    "logprob_token_ids",
+)
 
 
 class Rejected(Exception):

@@ -1,6 +1,7 @@
 """Calls a prefiller, or relays a decoder's answer. Either tries another server if one fails."""
 
 import json
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -27,10 +28,13 @@ async def prefill(
     failures: dict[Backend, str] = {}
     while backend := fleet.choose(failures):
         trying(backend)
+        # One request may need several prefills, and vLLM must not see one id twice.
+        own_id = f"{call.headers['X-Request-Id']}-{secrets.token_hex(4)}"
+        headers = call.headers | {"X-Request-Id": own_id}
         try:
             async with (
                 backend.called(),
-                session.post(backend.url + call.path, json=body, headers=call.headers) as reply,
+                session.post(backend.url + call.path, json=body, headers=headers) as reply,
             ):
                 data = await reply.read()
             if reply.status == 200:

@@ -28,15 +28,14 @@ class PullProtocol:
             asyncio.create_task(self._prefill(call, body, tickets)) for body in call.prompts
         ]
         try:
-            offers = [offer for offer in await asyncio.gather(*prefills) if offer]
+            found = enumerate(await asyncio.gather(*prefills))
+            # By the ids that the decoder will give the prompts, as two of them may be equal.
+            offers = {f"cmpl-{call.headers['X-Request-Id']}-{n}": each for n, each in found if each}
             body = dict(call.body)
             if offers:
-                batch = {"batch_kv_transfer_params": dict(enumerate(offers))}
-                body["kv_transfer_params"] = offers[0] | (batch if len(offers) > 1 else {})
-            response = await relay(self._session, self._decoders, request, call.headers, body)
-            if response.status == 200 and not response.prepared:
-                tickets.clear()  # the decoder has seen to them
-            return response
+                batch = {"batch_kv_transfer_params": offers} if len(prefills) > 1 else {}
+                body["kv_transfer_params"] = next(iter(offers.values())) | batch
+            return await relay(self._session, self._decoders, request, call.headers, body)
         finally:
             for task in prefills:
                 task.cancel()
