@@ -51,6 +51,9 @@ class Source(ABC):
         return {stem.replace("/", "."): name for name, stem in stems.items() if "." not in stem}
 
     def file_of(self, module: str) -> str | None:
+        # In site-packages other projects lie beside the package. In its wheel they do not.
+        if module.partition(".")[0] != self._package:
+            return None
         stem = module.replace(".", "/")
         return next(filter(self._has, (f"{stem}/__init__.py", f"{stem}.py")), None)
 

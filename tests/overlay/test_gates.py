@@ -64,15 +64,16 @@ def test_a_change_under_the_runner_is_refused_too(vllm_copy):
 
 
 def _fingerprint(tmp_path, symbol, **modules):
+    (tmp_path / "vllm").mkdir(exist_ok=True)
     for name, code in modules.items():
-        (tmp_path / f"{name}.py").write_text(code)
-    return fingerprint(Symbols(Folder(tmp_path)), symbol)
+        (tmp_path / "vllm" / f"{name}.py").write_text(code)
+    return fingerprint(Symbols(Folder(tmp_path)), f"vllm.{symbol}")
 
 
 def test_fingerprints_ignore_prose_and_layout_but_not_code(tmp_path):
     plain = _fingerprint(tmp_path, "a:f", a="def f(x, y=1) -> int:\n return g(x, f'{y}s', 0)")
     # Stored records hold these digests, so the method must never change within a format.
-    assert plain == ("(x, y=1)", "e82cb5f5a509c243", "a:f")
+    assert plain == ("(x, y=1)", "e82cb5f5a509c243", "vllm.a:f")
     reworded = 'def f(x,\r\n y=1,) -> int:\r\n  """Doc."""\r\n  return g(x, f"{y}s", 0)  # why'
     assert _fingerprint(tmp_path, "a:f", a="\ufeff" + reworded) == plain
     for old, new in ("y=1", "y=2"), ("g(", "h("), ("}s", "}"), (", 0)", ", False)"):
@@ -82,8 +83,8 @@ def test_fingerprints_ignore_prose_and_layout_but_not_code(tmp_path):
 def test_symbols_are_followed_through_re_exports_and_bases(tmp_path):
     modules = {
         "base": "class Base:\n def m(self, x): ...\ndef n(): ...",
-        "mid": "from base import Base as B\nclass C(B[int]): ...",
-        "top": "try:\n from mid import C\nexcept ImportError:\n pass\nfrom top import loop",
+        "mid": "from .base import Base as B\nclass C(B[int]): ...",
+        "top": "try:\n from .mid import C\nexcept ImportError:\n pass\nfrom .top import loop",
     }
     assert _fingerprint(tmp_path, "top:C.m", **modules).signature == "(self, x)"
     for absent in "top:C.n", "top:Base", "top:loop", "nowhere:C":
