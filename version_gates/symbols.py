@@ -66,15 +66,22 @@ class Symbols:
         return None
 
     def lineage(self, start: Definition) -> Iterator[tuple[Definition, ast.ClassDef]]:
-        """A class, then its ancestors in this source, depth first."""
-        waiting, seen = [start], set()
-        while waiting:
-            current = waiting.pop()
-            if current.as_class and current.symbol not in seen:
-                seen.add(current.symbol)
-                yield current, current.as_class
-                bases = (self.resolve(current.module, n) for n in base_names(current.as_class))
-                waiting += reversed(list(filter(None, bases)))
+        """A class, then its ancestors in this source. A shared one follows all its heirs."""
+        if start.as_class is None:
+            return
+        yield start, start.as_class  # often enough, and then no base is parsed
+        seen, eldest_first = {start.symbol}, []
+
+        def climb(module: str, node: ast.ClassDef) -> None:
+            for names in reversed(base_names(node)):
+                base = self.resolve(module, names)
+                if base and base.as_class and base.symbol not in seen:
+                    seen.add(base.symbol)
+                    climb(base.module, base.as_class)
+                    eldest_first.append((base, base.as_class))
+
+        climb(start.module, start.as_class)
+        yield from reversed(eldest_first)
 
     def resolve(self, module_name: str, names: list[str]) -> Definition | None:
         """What `a.b.c` means at the top level of a module."""
@@ -108,7 +115,8 @@ class Symbols:
                 return self._alias(module, statements) or Definition(module_name, name, statements)
             if origin := module.imports.get(name):
                 return self._find_global(*origin.split(":"))
-            starred = (self._find_global(other, name) for other in module.star_imports)
+            sources = filter(None, map(self.module, module.star_imports))
+            starred = (self._find_global(m.name, name) for m in sources if m.exports(name))
             return next(filter(None, starred), None)
         finally:
             self._searching.discard((module_name, name))

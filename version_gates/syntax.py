@@ -31,6 +31,17 @@ class Module:
         brought = (item for node in flatten(self.tree.body) for item in self.brought(node))
         return [path.removesuffix(":*") for name, path in brought if name == "*"]
 
+    def exports(self, name: str) -> bool:
+        """Whether `import *` takes that name, if it is bound here."""
+        if "__all__" not in self.bindings:
+            return not name.startswith("_")
+        match self.bindings["__all__"]:
+            case [ast.Assign(value=ast.List(items) | ast.Tuple(items))] if self.text.count(
+                "__all__"
+            ) == 1 and all(isinstance(i, ast.Constant) for i in items):
+                return any(getattr(item, "value", None) == name for item in items)
+        return True  # it is computed, or added to
+
     @cached_property
     def all_imports(self) -> dict[str, set[str]]:
         """As `imports`, with those inside functions. Two of them may share a name."""

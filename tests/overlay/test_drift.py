@@ -97,6 +97,29 @@ def test_a_method_is_followed_into_a_base_and_with_its_class(release):
     assert _trace("vllm.a:Pool.take", old, elsewhere).kind == "removed"
 
 
+def test_a_method_is_found_where_python_finds_it_in_a_diamond(release):
+    code = POOL + "class A(Pool): ...\nclass B(Pool): ...\nclass C(A, B): ..."
+    new = code.replace("B(Pool): ...", "B(Pool):\n def take(self, blocks, owner): ...")
+    drift = _trace("vllm.a:C.take", release(a=code), release(a=new))
+    assert (drift.kind, drift.now) == ("signature", "vllm.a:B.take")
+
+
+@pytest.mark.parametrize(
+    ("name", "listed", "reachable"),
+    [
+        ("_plan", "", False),
+        ("plan", "__all__ = ['other']", False),
+        ("_plan", "__all__ = ['_plan']", True),
+        ("plan", "__all__ = []\n__all__ += ['plan']", True),
+    ],
+)
+def test_a_star_import_brings_only_what_is_exported(release, name, listed, reachable):
+    code = PLAN.replace("plan", name)
+    new = release(a="from .b import *", b=code + listed)
+    drift = _trace(f"vllm.a:{name}", release(a=code), new)
+    assert (drift.kind, drift.reachable) == ("moved", reachable)
+
+
 def test_a_dataclass_has_its_fields_and_its_bases_for_a_signature(release):
     code = "class Base:\n size: int\nclass Spec(Base):\n heads: int\n dtype: str"
     for changed in (
