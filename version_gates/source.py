@@ -3,7 +3,6 @@
 import os
 import re
 import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -149,7 +148,7 @@ class Wheel(Source):
         try:
             with self._archive.open(name) as file:
                 return file.read(MAX_FILE_BYTES + 1)
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        except Exception as error:  # each method of compression has errors of its own
             raise self._damaged(error) from None
 
     def _package_files(self) -> Iterator[str]:

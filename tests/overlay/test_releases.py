@@ -100,10 +100,13 @@ def test_an_oversized_wheel_is_refused_unread(tmp_path, monkeypatch):
         open_release(str(wheel))
 
 
-def test_a_wheel_that_is_damaged_inside_is_refused(tmp_path):
-    wheel = write_wheel(tmp_path, "vllm", "1", {"vllm/__init__.py": "def f(): ...\n" * 99})
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
+def test_a_wheel_that_is_damaged_inside_is_refused(tmp_path, method):
+    wheel = tmp_path / "vllm.whl"
+    with zipfile.ZipFile(wheel, "w", method) as archive:
+        archive.writestr("vllm/__init__.py", "def f(): ...\n" * 99)
     data = wheel.read_bytes()
-    wheel.write_bytes(data[:50] + bytes(8) + data[58:])
+    wheel.write_bytes(data[:50] + b"\xff" * 8 + data[58:])
     assert "not a readable wheel" in refusal(_drift(wheel, wheel, env={}))
 
 
