@@ -81,10 +81,11 @@ class _Uv(Installer):
 
 
 def find_installer() -> Installer:
+    # Without -P they would import from the current folder, which may be the inspected checkout.
     if find_spec("pip"):
-        return _Pip(sys.executable, "-m", "pip")
+        return _Pip(sys.executable, "-P", "-m", "pip")
     if find_spec("uv"):
-        return _Uv(sys.executable, "-m", "uv")
+        return _Uv(sys.executable, "-P", "-m", "uv")
     if uv := shutil.which("uv"):
         return _Uv(uv)
     raise OverlayError("Asking the package index needs pip or uv. Install one, or name a wheel.")

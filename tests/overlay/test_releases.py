@@ -67,6 +67,17 @@ def test_a_fetched_wheel_writes_nothing_outside_the_cache(tmp_path, installer):
         assert not [name for name in zipfile.ZipFile(kept).namelist() if "escaped" in name]
 
 
+def test_asking_the_index_runs_nothing_from_the_current_folder(tmp_path, monkeypatch):
+    index = Index(tmp_path, "uv")
+    index.publish("torch-npu", "9.1.0", {})
+    for name, value in index.env.items():
+        monkeypatch.setenv(name, str(value))
+    for name in "pip.py", "uv.py":
+        (tmp_path / name).write_text("raise SystemExit('the checkout ran')")
+    monkeypatch.chdir(tmp_path)
+    assert find_torch_npu("9.1.0", offline=False).version == "9.1.0"
+
+
 def test_the_index_says_whether_a_torch_npu_exists(tmp_path, monkeypatch):
     index = Index(tmp_path, "uv")
     for name, value in index.env.items():
