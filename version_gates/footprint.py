@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from ascend_overlay.patching.record import Patch
+from ascend_overlay.patching.record import Kind, Patch
 from ascend_overlay.version_gates.source import Folder
 from ascend_overlay.version_gates.symbols import Definition, Symbols
 from ascend_overlay.version_gates.syntax import Module, base_names, bindings, dotted, extend
@@ -39,7 +39,7 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
         Use(symbol, How.PATCHES, patch.module, True)
         for patch in patches
         if patch.covers(release)
-        for symbol in patch.vllm_symbols()
+        for symbol in patched_symbols(patch, vllm)
     ]
     for folder in dict.fromkeys(patch.package_folder for patch in patches):
         ours = Symbols(Folder(folder.parent, package=folder.name))
@@ -50,6 +50,13 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
                 uses += _Reader(ours, vllm, module, code).uses()
     # A module has no fingerprint, and matters only when it is gone.
     return sorted({use for use in uses if not use.symbol.endswith(":")})
+
+
+def patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
+    """A `precede` patch's target is a module, which counts only once it is gone."""
+    if patch.kind is not Kind.PRECEDE:
+        return patch.vllm_symbols()
+    return [s for s in patch.vllm_symbols() if not vllm.source.file_of(s.replace(":", "."))]
 
 
 class _Reader:
@@ -78,6 +85,11 @@ class _Reader:
                 if _is_vllm(path) and name != "*":
                     self._imported[name] = path
                     yield self._use(path, How.IMPORTS, required=node not in guarded)
+            for item in node.names if isinstance(node, ast.Import) else []:
+                # `import vllm.a.b` binds only vllm, yet needs b.
+                if _is_vllm(item.name) and not self._vllm.source.file_of(item.name):
+                    path = ":".join(item.name.rsplit(".", 1))
+                    yield Use(path, How.IMPORTS, self._module.name, node not in guarded)
 
     def _inherited(self, node: ast.ClassDef) -> Iterator[Use]:
         defined = bindings(node.body)

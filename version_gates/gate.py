@@ -9,6 +9,7 @@ from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.record import Patch
 from ascend_overlay.settings import ASSUME_VLLM
 from ascend_overlay.version_gates.fingerprint import Fingerprint, fingerprint, signature
+from ascend_overlay.version_gates.footprint import patched_symbols
 from ascend_overlay.version_gates.records import (
     Record,
     combined_record,
@@ -91,7 +92,7 @@ def _changed(
     # Nothing vouches for the targets of a package that has no record.
     for patch in index:
         if patch.covers(record.vllm):
-            yield from set(patch.vllm_symbols()) - record.symbols.keys()
+            yield from set(patched_symbols(patch, symbols)) - record.symbols.keys()
 
 
 def _affected(index: Sequence[Patch], release: str, changed: set[str]) -> str:

@@ -6,11 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from ascend_overlay.audit.check import check
 from ascend_overlay.audit.release import Release
 from ascend_overlay.patching.index import load_index
 from ascend_overlay.patching.record import Kind
 from ascend_overlay.version_gates.footprint import footprint
+from ascend_overlay.version_gates.gate import changes_by_release
+from ascend_overlay.version_gates.generate import generate_record
+from ascend_overlay.version_gates.records import records_folder, save_record
 from ascend_overlay.version_gates.source import Folder
+from tests.overlay.conftest import RELEASE
 
 POOLS = """
 class Base:
@@ -30,6 +35,7 @@ def _write(package, modules):
 
 def _vllm(site, **modules):
     _write(site / "vllm", modules)
+    (site / "PKG-INFO").write_text(f"Version: {RELEASE}\nRequires-Dist: torch==1.0\n")
     return Release(Folder(site))
 
 
@@ -46,6 +52,21 @@ def declare(tmp_path, monkeypatch):
     return declare
 
 
+@pytest.fixture
+def upgrade(tmp_path):
+    """Gates `old`, which then passes, and gives the verdict and findings of `check` on `new`."""
+
+    def upgrade(patch, old, new):
+        before = _vllm(tmp_path / "old", **old)
+        save_record(generate_record(before, [patch], None), records_folder(patch))
+        assert check(before, [patch], offline=True).ok
+        report = check(_vllm(tmp_path / "new", **new), [patch], offline=True)
+        found = {item.drift.symbol: item.drift.kind for item in report.findings if not item.ok}
+        return report.verdicts[patch.id], found
+
+    return upgrade
+
+
 def test_what_shares_site_packages_with_vllm_or_the_patches_does_not_count(tmp_path, declare):
     patch = declare(OURS)
     code = "from torch import Module\n" + POOLS.replace("class Base", "class Base(Module)")
@@ -56,3 +77,16 @@ def test_what_shares_site_packages_with_vllm_or_the_patches_does_not_count(tmp_p
     )
     assert footprint([patch], "1", beside) == apart
     assert beside.find("vllm.a:Pool.to") is None
+
+
+@pytest.mark.parametrize("code", ["import vllm.a\nvllm.a.Pool()", "import vllm.a as a\na.x"])
+def test_an_imported_module_is_missed(declare, upgrade, code):
+    assert upgrade(declare(code), {"a": POOLS}, {}) == ("removed", {"vllm:a": "removed"})
+
+
+def test_a_module_of_vllm_can_be_preceded(tmp_path, declare, upgrade):
+    patch = declare(target="vllm:a", kind=Kind.PRECEDE)
+    assert upgrade(patch, {"a": POOLS}, {}) == ("removed", {"vllm:a": "removed"})
+    for folder, is_missed in ("old", False), ("new", True):
+        changes = changes_by_release(Release(Folder(tmp_path / folder)), [patch])
+        assert ("vllm:a" in changes[RELEASE]) == is_missed
