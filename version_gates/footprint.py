@@ -95,6 +95,9 @@ class _Reader:
         defined = bindings(node.body)
         for base in self._vllm_bases(node):
             yield self._use(base, How.SUBCLASSES, required=True)
+            if found := self._vllm.find(base):
+                for ancestor, _ in list(self._vllm.lineage(found))[1:]:
+                    yield self._use(ancestor.symbol, How.SUBCLASSES, required=False)
             # A member that the base lacks is our own.
             for name in defined:
                 yield self._use(extend(base, [name]), How.OVERRIDES, required=False)

@@ -90,3 +90,8 @@ def test_a_module_of_vllm_can_be_preceded(tmp_path, declare, upgrade):
     for folder, is_missed in ("old", False), ("new", True):
         changes = changes_by_release(Release(Folder(tmp_path / folder)), [patch])
         assert ("vllm:a" in changes[RELEASE]) == is_missed
+
+
+def test_a_subclass_rests_on_every_ancestor(declare, upgrade):
+    new = POOLS.replace("class Base:", "class Base:\n    @abstractmethod\n    def give(self): ...")
+    assert upgrade(declare(OURS), {"a": POOLS}, {"a": new}) == ("body", {"vllm.a:Base": "body"})
