@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ascend_overlay.patching.record import Kind, Patch
+from ascend_overlay.version_gates.bypasses import Bypasses
 from ascend_overlay.version_gates.source import Folder
 from ascend_overlay.version_gates.symbols import Definition, Symbols
 from ascend_overlay.version_gates.syntax import Module, base_names, bindings, dotted, extend
@@ -17,11 +18,12 @@ class How(StrEnum):
     OVERRIDES = "overrides"
     IMPORTS = "imports"
     CALLS = "calls"  # an inherited member, or one of an imported module or class
+    MISSES = "misses"  # an override in vLLM that never calls the patched method
 
     @property
     def rests_on_body(self) -> bool:
         """Otherwise it is enough that the symbol can be reached and called as before."""
-        return self not in (How.IMPORTS, How.CALLS)
+        return self in (How.PATCHES, How.SUBCLASSES, How.OVERRIDES)
 
 
 class Use(NamedTuple):
@@ -41,6 +43,7 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
         if patch.covers(release)
         for symbol in patched_symbols(patch, vllm)
     ]
+    uses += _missed([patch for patch in patches if patch.covers(release)], vllm)
     for folder in dict.fromkeys(patch.package_folder for patch in patches):
         ours = Symbols(Folder(folder.parent, package=folder.name))
         # What only a probe needs is left out: a probe that breaks says so itself.
@@ -57,6 +60,16 @@ def patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
     if patch.kind is not Kind.PRECEDE:
         return patch.vllm_symbols()
     return [s for s in patch.vllm_symbols() if not vllm.source.file_of(s.replace(":", "."))]
+
+
+def _missed(patches: Sequence[Patch], vllm: Symbols) -> Iterator[Use]:
+    bypasses = Bypasses(vllm)
+    for patch in patches:
+        if patch.kind in (Kind.WRAP, Kind.REPLACE):
+            targets = patch.vllm_symbols()
+            for override in {found for target in targets for found in bypasses.of(target)}:
+                if override not in targets:
+                    yield Use(override, How.MISSES, patch.module, False)
 
 
 class _Reader:

@@ -26,7 +26,7 @@ class Record:
     torch: str
     torch_npu: str | None  # None until one is known to exist
     symbols: dict[str, Fingerprint]  # patched, subclassed or overridden
-    imports: dict[str, Fingerprint]  # only imported or called
+    imports: dict[str, Fingerprint]  # only imported or called, or known to bypass a patch
 
     def get(self, symbol: str) -> Fingerprint | None:
         return self.symbols.get(symbol) or self.imports.get(symbol)

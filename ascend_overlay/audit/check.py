@@ -26,7 +26,9 @@ class Finding:
 
     def troubles(self, use: Use) -> bool:
         drift = self.drift
-        if use.how.rests_on_body or drift.kind is Verdict.UNRECORDED:
+        if use.how is How.MISSES:  # one that is recorded has had its look
+            return drift.kind is Verdict.BYPASSED
+        if use.how.rests_on_body or drift.kind in (Verdict.UNRECORDED, Verdict.BYPASSED):
             return True
         return not drift.reachable or drift.signature_before != drift.signature_now
 
@@ -124,7 +126,9 @@ class _Judge:
         before, now = self._record.get(symbol), fingerprint(self._vllm, symbol)
         if before is None:
             if now:
-                return Drift(symbol, Verdict.UNRECORDED, now.home, reachable=True)
+                is_bypass = any(use.how is How.MISSES for use in uses)
+                kind = Verdict.BYPASSED if is_bypass else Verdict.UNRECORDED
+                return Drift(symbol, kind, now.home, reachable=True)
             return Drift(symbol, Verdict.REMOVED) if any(use.required for use in uses) else None
         if now and classify(before, now) is Verdict.UNCHANGED:
             return Drift(symbol, Verdict.UNCHANGED, now.home, reachable=True)

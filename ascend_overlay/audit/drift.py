@@ -16,6 +16,7 @@ class Verdict(StrEnum):
     REMOVED = "removed"
     MOVED = "moved"
     UNCALLED = "uncalled"  # from `check` only
+    BYPASSED = "bypassed"  # from `check` only
     SIGNATURE = "signature"
     BODY = "body"
     UNRECORDED = "unrecorded"  # from `check` only

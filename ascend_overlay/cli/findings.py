@@ -60,6 +60,8 @@ def _details(drift: Drift) -> Iterator[str]:
         yield f"likely successor: {', or '.join(drift.successors)}"
     if drift.kind is Verdict.UNCALLED:
         yield "nothing in vLLM uses it, so patching it does nothing"
+    if drift.kind is Verdict.BYPASSED:
+        yield "it overrides a patched method and never calls it, so its class goes unpatched"
 
 
 def _signature_change(before: str, now: str) -> Iterator[str]:

@@ -95,3 +95,24 @@ def test_a_module_of_vllm_can_be_preceded(tmp_path, declare, upgrade):
 def test_a_subclass_rests_on_every_ancestor(declare, upgrade):
     new = POOLS.replace("class Base:", "class Base:\n    @abstractmethod\n    def give(self): ...")
     assert upgrade(declare(OURS), {"a": POOLS}, {"a": new}) == ("body", {"vllm.a:Base": "body"})
+
+
+@pytest.mark.parametrize(
+    ("base", "body", "bypassed"),
+    [
+        ("Middle", "return 1", True),
+        ("Middle", "return self.inner.take()", True),
+        ("Middle", "return super().take()", False),
+        ("Middle", "return a.Pool.take(self)", False),
+        ("a.Base", "return 1", False),
+        ("Pool", "return 1", False),  # a namesake
+    ],
+)
+def test_a_new_override_in_vllm_bypasses_a_patch(declare, upgrade, base, body, bypassed):
+    known = "from . import a\nclass Middle(a.Pool): ...\nclass Old(Middle):\n def take(self): ..."
+    new = f"from . import a\nfrom .b import Middle\nclass Pool: ...\nclass New({base}):\n"
+    old = {"a": POOLS, "b": known}
+    patch = declare(target="vllm.a:Pool.take")
+    verdict, found = upgrade(patch, old, old | {"c": f"{new} def take(self): {body}"})
+    assert verdict == ("bypassed" if bypassed else "unchanged")
+    assert found == ({"vllm.c:New.take": "bypassed"} if bypassed else {})

@@ -1,0 +1,67 @@
+"""Overrides in vLLM's own subclasses, which a patch of the base's method does not reach."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from ascend_overlay.version_gates.symbols import Definition, Symbols
+from ascend_overlay.version_gates.syntax import bindings
+
+_CLASS = re.compile(rb"\nclass (\w+)(?:\[[^\]]*\])?\(([^)]*)\)")
+_WORD = re.compile(rb"\w+")
+
+
+class Bypasses:
+    """Parsing all of vLLM is slow, so its text nominates the subclasses."""
+
+    def __init__(self, vllm: Symbols) -> None:
+        self._vllm = vllm
+
+    def of(self, symbol: str) -> Iterator[str]:
+        """The overrides of a method that never call it."""
+        owner_symbol, _, name = symbol.rpartition(".")
+        # A subclass nearly always reaches its base's constructor, by one road or another.
+        if ":" not in owner_symbol or name == "__init__":
+            return
+        if (owner := self._vllm.find(owner_symbol)) is None:
+            return
+        for heir in self._nominees(owner, name):
+            statements = heir.as_class and bindings(heir.as_class.body).get(name)
+            if statements and not _calls_up(statements, name):
+                ancestors = [ancestor for ancestor, _ in self._vllm.lineage(heir)][1:]
+                if owner in ancestors:
+                    yield f"{heir.symbol}.{name}"
+
+    def _nominees(self, owner: Definition, member: str) -> Iterator[Definition]:
+        source, waiting, seen = self._vllm.source, [owner.qualname], set()
+        while waiting:
+            for module, name in self._heirs.get(waiting.pop().encode(), ()):
+                if (module, name) not in seen:
+                    seen.add((module, name))
+                    waiting.append(name)
+                    text = source.read(source.modules[module]) or ""
+                    if member in text and (found := self._vllm.find(f"{module}:{name}")):
+                        yield found
+
+    @cached_property
+    def _heirs(self) -> dict[bytes, list[tuple[str, str]]]:
+        """For each name among the bases of top-level classes, their modules and names."""
+        heirs = defaultdict(list)
+        for module, file in self._vllm.source.modules.items():
+            for name, bases in _CLASS.findall(b"\n" + (self._vllm.source.read_bytes(file) or b"")):
+                for base in _WORD.findall(bases):
+                    heirs[base].append((module, name.decode()))
+        return heirs
+
+
+def _calls_up(statements: list[ast.stmt], name: str) -> bool:
+    """As `super().name(...)` or `Base.name(self, ...)`."""
+    for node in (inner for statement in statements for inner in ast.walk(statement)):
+        match node:
+            case ast.Attribute(ast.Call(ast.Name("super")), called) | ast.Call(
+                ast.Attribute(_, called), [ast.Name("self"), *_]
+            ) if called == name:
+                return True
+    return False
