@@ -9,6 +9,7 @@ from typing import Any
 from ascend_overlay.audit.baseline import choose_baseline, source_of
 from ascend_overlay.audit.callers import is_used
 from ascend_overlay.audit.drift import Drift, Verdict, classify, trace
+from ascend_overlay.audit.naming import nearest_symbols
 from ascend_overlay.audit.release import Release
 from ascend_overlay.audit.torch_npu_wheel import TorchNpu, find_torch_npu
 from ascend_overlay.errors import OverlayError
@@ -129,7 +130,10 @@ class _Judge:
                 is_bypass = any(use.how is How.MISSES for use in uses)
                 kind = Verdict.BYPASSED if is_bypass else Verdict.UNRECORDED
                 return Drift(symbol, kind, now.home, reachable=True)
-            return Drift(symbol, Verdict.REMOVED) if any(use.required for use in uses) else None
+            if not any(use.required for use in uses):
+                return None
+            # No record has it either, so it may be mistyped.
+            return Drift(symbol, Verdict.REMOVED, successors=nearest_symbols(symbol, self._vllm))
         if now and classify(before, now) is Verdict.UNCHANGED:
             return Drift(symbol, Verdict.UNCHANGED, now.home, reachable=True)
         # An installed copy of the baseline may have been edited too.

@@ -13,9 +13,15 @@ _MOST = 5
 def unknown_symbol(text: str, old: Release, new: Release) -> OverlayError:
     if ":" in text and new.find(text):
         return OverlayError(f"{text} is not in vLLM {old.label}. It is new in {new.label}.")
-    meant = _nearest(text, old)[:_MOST]
+    if old.source.file_of(module := text.replace(":", ".")):
+        return OverlayError(f"{module} is a module. Name a symbol in it, as {module}:NAME.")
+    meant = nearest_symbols(text, old)
     hint = f"Did you mean {' or '.join(meant)}?" if meant else "Name it as module:qualname."
     return OverlayError(f"vLLM {old.label} has no symbol {text}. {hint}")
+
+
+def nearest_symbols(text: str, release: Release) -> list[str]:
+    return _nearest(text, release)[:_MOST]
 
 
 def _nearest(text: str, release: Release) -> list[str]:

@@ -168,6 +168,7 @@ def test_a_use_is_told_from_a_mention(release, symbol, code, used):
         ("Pool.take", "Did you mean vllm.cache:Pool.take?"),
         ("vllm.cache:Pool.tak", "Did you mean vllm.cache:Pool.take?"),
         ("vllm.cache:later", "It is new in"),
+        ("vllm.cache", "is a module. Name a symbol in it, as vllm.cache:NAME."),
         ("zzz", "Name it as module:qualname."),
     ],
 )

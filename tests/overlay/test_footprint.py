@@ -116,3 +116,8 @@ def test_a_new_override_in_vllm_bypasses_a_patch(declare, upgrade, base, body, b
     verdict, found = upgrade(patch, old, old | {"c": f"{new} def take(self): {body}"})
     assert verdict == ("bypassed" if bypassed else "unchanged")
     assert found == ({"vllm.c:New.take": "bypassed"} if bypassed else {})
+
+
+def test_a_mistyped_target_gets_the_nearest(tmp_path, declare):
+    report = check(_vllm(tmp_path, a=POOLS), [declare(target="vllm.a:Pool.tak")], offline=True)
+    assert [item.drift.successors for item in report.findings] == [["vllm.a:Pool.take"]]
