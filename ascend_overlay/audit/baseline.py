@@ -21,6 +21,7 @@ class Baseline(NamedTuple):
 
 def choose_baseline(vllm: Symbols, index: Sequence[Patch], asked: str | None = None) -> Baseline:
     supported = supported_releases()
+    asked = asked and (release_of(asked) or asked)
     if asked and asked not in supported:
         raise OverlayError(f"vLLM {asked} has no record. Use one of {', '.join(supported)}.")
     release = release_of(vllm.source.version() or "")

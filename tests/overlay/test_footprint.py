@@ -8,6 +8,7 @@ import pytest
 
 from ascend_overlay.audit.check import check
 from ascend_overlay.audit.release import Release
+from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.index import load_index
 from ascend_overlay.patching.record import Kind
 from ascend_overlay.version_gates.footprint import footprint
@@ -121,3 +122,10 @@ def test_a_new_override_in_vllm_bypasses_a_patch(declare, upgrade, base, body, b
 def test_a_mistyped_target_gets_the_nearest(tmp_path, declare):
     report = check(_vllm(tmp_path, a=POOLS), [declare(target="vllm.a:Pool.tak")], offline=True)
     assert [item.drift.successors for item in report.findings] == [["vllm.a:Pool.take"]]
+
+
+def test_against_reads_a_version_as_the_gates_do(tmp_path, declare):
+    vllm, patch = _vllm(tmp_path), declare()
+    assert check(vllm, [patch], f"{RELEASE}+empty", offline=True).against == RELEASE
+    with pytest.raises(OverlayError, match=rf"0\.1\.0 has no record\. Use one of .*{RELEASE}"):
+        check(vllm, [patch], "0.1.0", offline=True)
