@@ -61,7 +61,9 @@ def test_a_fetched_wheel_writes_nothing_outside_the_cache(tmp_path, installer):
     index = Index(tmp_path, installer)
     escapes = ["../" * depth + "escaped.py" for depth in range(1, 5)] + [f"{tmp_path}/escaped.py"]
     index.publish("vllm", "0.1.0", OLD | dict.fromkeys(escapes, ""))
-    assert "Traceback" not in _drift("0.1.0", "0.1.0", env=index.env).stderr
+    messages = _drift("0.1.0", "0.1.0", env=index.env).stderr
+    assert "Fetching vLLM 0.1.0" in messages
+    assert "Traceback" not in messages
     assert list(tmp_path.rglob("escaped.py")) == []
     for kept in index.cache.iterdir():
         assert not [name for name in zipfile.ZipFile(kept).namelist() if "escaped" in name]
