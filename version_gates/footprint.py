@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from ascend_overlay.patching.record import Patch
+from ascend_overlay.patching.record import Kind, Patch
+from ascend_overlay.version_gates.bypasses import Bypasses
 from ascend_overlay.version_gates.source import Folder
 from ascend_overlay.version_gates.symbols import Definition, Symbols
 from ascend_overlay.version_gates.syntax import Module, base_names, bindings, dotted, extend
@@ -17,11 +18,12 @@ class How(StrEnum):
     OVERRIDES = "overrides"
     IMPORTS = "imports"
     CALLS = "calls"  # an inherited member, or one of an imported module or class
+    MISSES = "misses"  # an override in vLLM that never calls the patched method
 
     @property
     def rests_on_body(self) -> bool:
         """Otherwise it is enough that the symbol can be reached and called as before."""
-        return self not in (How.IMPORTS, How.CALLS)
+        return self in (How.PATCHES, How.SUBCLASSES, How.OVERRIDES)
 
 
 class Use(NamedTuple):
@@ -39,8 +41,9 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
         Use(symbol, How.PATCHES, patch.module, True)
         for patch in patches
         if patch.covers(release)
-        for symbol in patch.vllm_symbols()
+        for symbol in patched_symbols(patch, vllm)
     ]
+    uses += _missed([patch for patch in patches if patch.covers(release)], vllm)
     for folder in dict.fromkeys(patch.package_folder for patch in patches):
         ours = Symbols(Folder(folder.parent, package=folder.name))
         # What only a probe needs is left out: a probe that breaks says so itself.
@@ -50,6 +53,23 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
                 uses += _Reader(ours, vllm, module, code).uses()
     # A module has no fingerprint, and matters only when it is gone.
     return sorted({use for use in uses if not use.symbol.endswith(":")})
+
+
+def patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
+    """A `precede` patch's target is a module, which counts only once it is gone."""
+    if patch.kind is not Kind.PRECEDE:
+        return patch.vllm_symbols()
+    return [s for s in patch.vllm_symbols() if not vllm.source.file_of(s.replace(":", "."))]
+
+
+def _missed(patches: Sequence[Patch], vllm: Symbols) -> Iterator[Use]:
+    bypasses = Bypasses(vllm)
+    for patch in patches:
+        if patch.kind in (Kind.WRAP, Kind.REPLACE):
+            targets = patch.vllm_symbols()
+            for override in {found for target in targets for found in bypasses.of(target)}:
+                if override not in targets:
+                    yield Use(override, How.MISSES, patch.module, False)
 
 
 class _Reader:
@@ -78,11 +98,19 @@ class _Reader:
                 if _is_vllm(path) and name != "*":
                     self._imported[name] = path
                     yield self._use(path, How.IMPORTS, required=node not in guarded)
+            for item in node.names if isinstance(node, ast.Import) else []:
+                # `import vllm.a.b` binds only vllm, yet needs b.
+                if _is_vllm(item.name) and not self._vllm.source.file_of(item.name):
+                    path = ":".join(item.name.rsplit(".", 1))
+                    yield Use(path, How.IMPORTS, self._module.name, node not in guarded)
 
     def _inherited(self, node: ast.ClassDef) -> Iterator[Use]:
         defined = bindings(node.body)
         for base in self._vllm_bases(node):
             yield self._use(base, How.SUBCLASSES, required=True)
+            if found := self._vllm.find(base):
+                for ancestor, _ in list(self._vllm.lineage(found))[1:]:
+                    yield self._use(ancestor.symbol, How.SUBCLASSES, required=False)
             # A member that the base lacks is our own.
             for name in defined:
                 yield self._use(extend(base, [name]), How.OVERRIDES, required=False)

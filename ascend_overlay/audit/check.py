@@ -9,6 +9,7 @@ from typing import Any
 from ascend_overlay.audit.baseline import choose_baseline, source_of
 from ascend_overlay.audit.callers import is_used
 from ascend_overlay.audit.drift import Drift, Verdict, classify, trace
+from ascend_overlay.audit.naming import nearest_symbols
 from ascend_overlay.audit.release import Release
 from ascend_overlay.audit.torch_npu_wheel import TorchNpu, find_torch_npu
 from ascend_overlay.errors import OverlayError
@@ -26,7 +27,9 @@ class Finding:
 
     def troubles(self, use: Use) -> bool:
         drift = self.drift
-        if use.how.rests_on_body or drift.kind is Verdict.UNRECORDED:
+        if use.how is How.MISSES:  # one that is recorded has had its look
+            return drift.kind is Verdict.BYPASSED
+        if use.how.rests_on_body or drift.kind in (Verdict.UNRECORDED, Verdict.BYPASSED):
             return True
         return not drift.reachable or drift.signature_before != drift.signature_now
 
@@ -124,8 +127,13 @@ class _Judge:
         before, now = self._record.get(symbol), fingerprint(self._vllm, symbol)
         if before is None:
             if now:
-                return Drift(symbol, Verdict.UNRECORDED, now.home, reachable=True)
-            return Drift(symbol, Verdict.REMOVED) if any(use.required for use in uses) else None
+                is_bypass = any(use.how is How.MISSES for use in uses)
+                kind = Verdict.BYPASSED if is_bypass else Verdict.UNRECORDED
+                return Drift(symbol, kind, now.home, reachable=True)
+            if not any(use.required for use in uses):
+                return None
+            # No record has it either, so it may be mistyped.
+            return Drift(symbol, Verdict.REMOVED, successors=nearest_symbols(symbol, self._vllm))
         if now and classify(before, now) is Verdict.UNCHANGED:
             return Drift(symbol, Verdict.UNCHANGED, now.home, reachable=True)
         # An installed copy of the baseline may have been edited too.

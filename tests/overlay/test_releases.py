@@ -61,10 +61,23 @@ def test_a_fetched_wheel_writes_nothing_outside_the_cache(tmp_path, installer):
     index = Index(tmp_path, installer)
     escapes = ["../" * depth + "escaped.py" for depth in range(1, 5)] + [f"{tmp_path}/escaped.py"]
     index.publish("vllm", "0.1.0", OLD | dict.fromkeys(escapes, ""))
-    assert "Traceback" not in _drift("0.1.0", "0.1.0", env=index.env).stderr
+    messages = _drift("0.1.0", "0.1.0", env=index.env).stderr
+    assert "Fetching vLLM 0.1.0" in messages
+    assert "Traceback" not in messages
     assert list(tmp_path.rglob("escaped.py")) == []
     for kept in index.cache.iterdir():
         assert not [name for name in zipfile.ZipFile(kept).namelist() if "escaped" in name]
+
+
+def test_asking_the_index_runs_nothing_from_the_current_folder(tmp_path, monkeypatch):
+    index = Index(tmp_path, "uv")
+    index.publish("torch-npu", "9.1.0", {})
+    for name, value in index.env.items():
+        monkeypatch.setenv(name, str(value))
+    for name in "pip.py", "uv.py":
+        (tmp_path / name).write_text("raise SystemExit('the checkout ran')")
+    monkeypatch.chdir(tmp_path)
+    assert find_torch_npu("9.1.0", offline=False).version == "9.1.0"
 
 
 def test_the_index_says_whether_a_torch_npu_exists(tmp_path, monkeypatch):
@@ -100,10 +113,13 @@ def test_an_oversized_wheel_is_refused_unread(tmp_path, monkeypatch):
         open_release(str(wheel))
 
 
-def test_a_wheel_that_is_damaged_inside_is_refused(tmp_path):
-    wheel = write_wheel(tmp_path, "vllm", "1", {"vllm/__init__.py": "def f(): ...\n" * 99})
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
+def test_a_wheel_that_is_damaged_inside_is_refused(tmp_path, method):
+    wheel = tmp_path / "vllm.whl"
+    with zipfile.ZipFile(wheel, "w", method) as archive:
+        archive.writestr("vllm/__init__.py", "def f(): ...\n" * 99)
     data = wheel.read_bytes()
-    wheel.write_bytes(data[:50] + bytes(8) + data[58:])
+    wheel.write_bytes(data[:50] + b"\xff" * 8 + data[58:])
     assert "not a readable wheel" in refusal(_drift(wheel, wheel, env={}))
 
 
