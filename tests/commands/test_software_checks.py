@@ -1,5 +1,8 @@
 """The overlay's variables, rival plugins, the vLLM release and Mooncake."""
 
+from functools import partial
+from importlib import metadata
+
 import pytest
 
 from ascend_overlay.checks import overlay, versions
@@ -87,7 +90,10 @@ def test_no_mooncake_is_no_failure(monkeypatch, on_npu, wheel):
         ({"-non-cuda": VERSION, "-npu": VERSION}, "overwrite each other"),
     ],
 )
-def test_the_wrong_mooncake_wheel_fails(distribution, wheels, cause):
+def test_the_wrong_mooncake_wheel_fails(distribution, wheels, cause, monkeypatch, tmp_path):
+    # The tests' own wheel must not be seen.
+    found = partial(metadata.distributions, path=[str(tmp_path / "site")])
+    monkeypatch.setattr(metadata, "distributions", found)
     for suffix, version in wheels.items():
         distribution(FAMILY + suffix, version)
     check = check_mooncake(False, 600)

@@ -43,7 +43,8 @@ CASES += [
 
 def _case(values):
     label = "-".join(value.strip("-").split("-parallel")[0] or "1" for value in values)
-    return pytest.param(*values, id=label, marks=[] if values in IN_CI else [pytest.mark.full])
+    marks = [pytest.mark.serving] * ("qwen3.5" in values) if values in IN_CI else [pytest.mark.full]
+    return pytest.param(*values, id=label, marks=marks)
 
 
 def _counted(server, name, direction):

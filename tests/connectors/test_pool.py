@@ -33,7 +33,9 @@ CASES += [
 
 def _case(values):
     label = "-".join(value.strip("-").split("-parallel")[0] for value in values if value)
-    return pytest.param(*values, id=label, marks=[] if values in IN_CI else [pytest.mark.full])
+    return pytest.param(
+        *values, id=label, marks=pytest.mark.serving if values in IN_CI else pytest.mark.full
+    )
 
 
 def _saved(server):

@@ -39,6 +39,7 @@ def test_a_file_loads_alike_however_it_was_saved(tmp_path, encoding, size):
         (FILE | {"global_segment_size": "4 lots"}, "global_segment_size"),
         (FILE | {"global_segment_size": -1}, "global_segment_size"),
         (FILE | {"global_segment_size": True}, "global_segment_size"),
+        (FILE | {"global_segment_size": float("nan")}, "Expected a size.*global_segment_size"),
         (FILE | {"protocol": "udp"}, "protocol"),
         (FILE | {"master_server_address": "127.0.0.1"}, "must be HOST:PORT"),
         ({"master_server_adress": "127.0.0.1:1"}, "Did you mean master_server_address"),

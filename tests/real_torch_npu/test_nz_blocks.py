@@ -4,11 +4,15 @@ The stand-in's copies are real, so values can be checked, though its kernels do 
 """
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from ascend_overlay.devices.selection import current_device
+from ascend_overlay.kv_cache.block_bytes import BlockBytes, Heads
+from ascend_overlay.kv_cache.layer_cache import LayerCache
+from ascend_overlay.kv_cache.mover import Mover, Span
 from tests.devices.shapes import shape_for
 from tests.real_torch_npu.cann import take_notes
 
@@ -22,6 +26,8 @@ WAYS = {
     "write": lambda npu, blocks, data: npu.blocks.write(blocks, [63, 3], data),
     "copy": lambda npu, blocks, data: npu.blocks.copy(blocks, [63, 3, 3], [3, 63, 0]),
     "zero": lambda npu, blocks, data: npu.blocks.zero(blocks, [63, 3]),
+    "transfer": lambda npu, blocks, data: _transfer(npu, blocks, heads=2),
+    "transfer_a_head": lambda npu, blocks, data: _transfer(npu, blocks, heads=1),
     "index": lambda npu, blocks, data: blocks[[63, 3]],
     "assign": lambda npu, blocks, data: blocks[3].copy_(data[0]),
     "fill": lambda npu, blocks, data: blocks[3].zero_(),
@@ -31,6 +37,17 @@ WAYS = {
 def values(count):
     generator = torch.Generator().manual_seed(count)
     return torch.randn(count, *BLOCK_SHAPE, generator=generator).half()
+
+
+def _transfer(npu, blocks, heads):
+    """Through the host, from a thread, as a connector does."""
+    size = BLOCK_BYTES // 2
+    tensor = BlockBytes("layer", 0, 0, "float16", "NZ tiles", 1, (Heads.of(2, size, 0, 1),))
+    mover = Mover(npu, {"layer": LayerCache(blocks)})
+    span = Span(tensor, [63, 3], 0, heads * size, torch.zeros(2, heads * size, dtype=torch.uint8))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(mover.gather, [span]).result()
+        thread.submit(mover.scatter, [span._replace(ids=[0, 1])]).result()
 
 
 def _watch(way):
@@ -88,3 +105,15 @@ def test_zeroing_fills_one_block_and_copies_it(watch):
 def test_plain_indexing_converts_the_whole_cache(watch, way):
     notes, _, _ = watch(way)
     assert ("Identity", BLOCKS * BLOCK_BYTES) in notes
+
+
+def test_a_transfer_takes_whole_blocks_through_the_host(watch):
+    notes, _, cache = watch("transfer")
+    assert {name for name, _ in notes} == {"memcpy"}
+    assert torch.equal(cache, values(BLOCKS)[[63, 3, *range(2, BLOCKS)]])
+
+
+def test_a_transfer_of_some_heads_converts_no_whole_cache(watch):
+    notes, _, cache = watch("transfer_a_head")
+    assert max(size for _, size in notes) <= 2 * BLOCK_BYTES
+    assert torch.equal(cache[2:], values(BLOCKS)[2:])

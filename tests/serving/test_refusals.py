@@ -33,7 +33,7 @@ def _refused(driver, model, expected, **options):
         ({"prefix_match_unit": 16}, "--prefix-match-unit"),
         ({"enable_lora": True}, "--enable-lora"),
         ({"speculative_config": NGRAM}, "--speculative-config"),
-        ({"kv_transfer_config": CONNECTOR}, "--kv-transfer-config"),
+        ({"kv_transfer_config": CONNECTOR}, "--kv-transfer-config names ExampleConnector"),
         ({"kv_offloading_size": 1}, "--kv-offloading-size"),
         ({"use_replayssm": True}, "--use-replayssm"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),

@@ -80,7 +80,7 @@ class PoolScheduler(SchedulerSide):
         self._backlog: dict[int, int] = {}  # each save's step
         self._deadlines: dict[int, float] = {}  # of the saves that have been judged
         self._steps = 0
-        self._warned_at = -math.inf
+        self._quiet_until: dict[str, float] = {}  # for each cause
 
     def add(self, request: Any) -> None:
         if not request.resumable:  # whose tokens can be replaced
@@ -215,8 +215,10 @@ class PoolScheduler(SchedulerSide):
         }
 
     def _warn(self, subject: str, error: str) -> None:
-        if error != CALLED_OFF and time.monotonic() > self._warned_at + _WARNING_SECONDS:
-            self._warned_at = time.monotonic()
+        now = time.monotonic()
+        self._quiet_until = {cause: end for cause, end in self._quiet_until.items() if end > now}
+        if error != CALLED_OFF and error not in self._quiet_until:
+            self._quiet_until[error] = now + _WARNING_SECONDS
             logger.warning("%s in the KV pool failed, as %s. No answer changes.", subject, error)
 
 
