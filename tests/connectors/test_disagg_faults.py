@@ -302,7 +302,8 @@ def test_lists_of_prompts_several_samples_and_streams(pair):
     choices = pair.proxy.choices("completions", prompt=prompts, **options)
     assert [choice["token_ids"] for choice in choices] == [cold(pair.decoder, p) for p in prompts]
     assert pair.decoder.loaded_tokens() - before == 39 + 69
-    pair.proxy.choices("completions", prompt=fresh(30) * 2, logprobs=1, logprob_token_ids=[20])
+    scoring = {"logprobs": 1, "logprob_token_ids": [20], "return_tokens_as_token_ids": True}
+    pair.proxy.choices("completions", prompt=fresh(30) * 2, **scoring)
 
     options |= {"prompt": fresh(90)[0], "n": 3, "temperature": 1, "seed": 1}
     sampled = pair.proxy.choices("completions", **options)

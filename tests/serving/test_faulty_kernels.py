@@ -5,7 +5,7 @@ import pytest
 from tests.support import offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
-from tests.support.processes import overlay_on
+from tests.support.processes import FORKING, overlay_on
 from tests.support.server import serve
 
 LAYERS = ["npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_apply_rotary_pos_emb"]
@@ -27,7 +27,7 @@ def test_a_310p_with_no_sound_kernel_serves_on_plain_torch(checkpoint, tmp_path)
     )
     flags = "--skip-tokenizer-init", "--max-model-len=256", "--max-num-batched-tokens=160"
     flags += "--max-num-seqs=8", "--kv-cache-memory-bytes=4M"
-    with serve(checkpoint("qwen3"), *flags, env=env, folder=tmp_path) as server:
+    with serve(checkpoint("qwen3"), *flags, env=env | FORKING, folder=tmp_path) as server:
         answers = [server.answer(prompt, 8) for prompt in PROMPTS]
     assert_agrees(checkpoint("qwen3"), answers, exact=False)
     warnings = "".join(line for line in server.log().splitlines() if "WARNING" in line)

@@ -8,7 +8,7 @@ import torch
 from tests.support import offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts, tiny_model
-from tests.support.processes import overlay_on
+from tests.support.processes import FORKING, overlay_on
 from tests.support.server import serve
 
 pytestmark = pytest.mark.serving
@@ -64,7 +64,7 @@ def _count_non_finite_in_cache(worker):
 
 def test_the_client_is_told_of_float16_overflow(model, tmp_path):
     flags = "--skip-tokenizer-init", "--max-model-len=64", "--kv-cache-memory-bytes=4M"
-    with serve(model, *flags, env=overlay_on("sim-310p"), folder=tmp_path) as server:
+    with serve(model, *flags, env=overlay_on("sim-310p", **FORKING), folder=tmp_path) as server:
         whole = server.post("completions", prompt=[20, POISON])
         stream = server.post("completions", prompt=[20, POISON], stream=True)
         first_event = json.loads(next(stream.iter_lines()).removeprefix(b"data: "))

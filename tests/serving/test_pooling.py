@@ -12,7 +12,7 @@ from tests.support import offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR
 from tests.support.models import random_prompts
 from tests.support.pooling import MINILM, MS_MARCO, POOLING, reference, save_pooling_model
-from tests.support.processes import overlay_on
+from tests.support.processes import FORKING, overlay_on
 from tests.support.server import serve
 
 IN_CI = {("sim-a2", "xlm-roberta-rerank"), ("cpu", "qwen3-embed")}
@@ -73,7 +73,7 @@ def test_concurrent_prompts_and_then_the_same_again(llm):
 def test_an_overflow_fails_its_request_alone(tmp_path):
     save_pooling_model("bert-embed", tmp_path, overflowing=7)
     flags = "--runner=pooling", "--dtype=float16"
-    with serve(tmp_path, *flags, env=overlay_on("sim-310p"), folder=tmp_path) as server:
+    with serve(tmp_path, *flags, env=overlay_on("sim-310p", **FORKING), folder=tmp_path) as server:
         failed, sound = (server.post("embeddings", input=[20, token]) for token in (7, 8))
     assert (failed.status_code, sound.status_code) == (500, 200)
     assert "float16 overflow" in failed.text

@@ -127,8 +127,6 @@ def _fork(arguments, env, folder, prepare):
         os.dup2(log, 2)
         os.environ.update(env, VLLM_WORKER_MULTIPROC_METHOD="fork")
         multiprocessing.set_start_method("fork", force=True)
-        # An import has asked for CUDA's devices. None is used, but vLLM would spawn because of it.
-        sys.modules["torch"].cuda._is_in_bad_fork = lambda: False
         if prepare:
             prepare()
         sys.argv = ["vllm", *arguments]

@@ -40,11 +40,18 @@ def start(model, **options):
 
 
 def import_what_workers_need():
-    """Once here, not again in each engine that is forked. `vllm serve` tests the cold start."""
+    """Once here, not again in each process that is forked. `vllm serve` tests the cold start."""
+    import torch
+    from vllm.model_executor.models import registry
+
     import ascend_overlay.runner.worker  # noqa: F401
     from ascend_overlay.activation import active_overlay
 
     active_overlay().patcher.apply_all()
+    # To keep CUDA out of a process that forks, vLLM would inspect each architecture in a new
+    # interpreter, and spawn its workers. No test uses CUDA.
+    registry._run_in_subprocess = lambda inspect: inspect()
+    torch.cuda._is_in_bad_fork = lambda: False
 
 
 def stop():

@@ -18,6 +18,8 @@ LOOPBACK_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+# For a server whose test is not about starting. It saves importing vLLM a second time.
+FORKING = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
 def overlay_on(device="cpu", **others):
