@@ -8,7 +8,7 @@ import torch
 
 from tests.serving.scenarios import CHUNK, DEVICES, case
 from tests.support import offline, vision
-from tests.support.exports import BY_THE_TOOL, FROM_THE_FORMAT
+from tests.support.exports import BY_THE_TOOL, FROM_THE_FORMAT, edited
 from tests.support.models import random_prompts
 from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR, end_to_end_error, layer_errors
 from tests.support.quantized_reference import Export, reference
@@ -179,3 +179,13 @@ def test_an_export_in_a_hub_repository(driver, export, tmp_path):
     ) as call:
         answers = call(offline.generate, PROMPTS, 8)
     assert end_to_end_error(export("llama-c8"), answers, True) < MEAN_LOGPROB_ERROR
+
+
+@pytest.mark.full
+def test_the_indexers_rotations_are_applied(driver, export, tmp_path):
+    """Equal ones leave every score as it was. Opposite ones select the wrong tokens."""
+    with edited(export("deepseek-v3.2"), folder := tmp_path / "export") as found:
+        found.tensors |= {n: -x for n, x in found.tensors.items() if n.endswith("q_rot")}
+    with offline.engine(driver("cpu"), folder, **OPTIONS) as call:
+        answers = call(offline.generate, PROMPTS[-1:], 12)
+    assert end_to_end_error(folder, answers, True) > MEAN_LOGPROB_ERROR

@@ -63,6 +63,8 @@ def build_from_the_format(name, folder):
     with edited(floats, target) as found:
         _quantize_by_token(found)
         _add_latent_ranges(found)
+        if name == "deepseek-v3":
+            _fix_attentions_input_range(found)
     return target
 
 
@@ -122,6 +124,26 @@ def _quantize_by_token(found):
             put(found, name, "W8A8_DYNAMIC", (weight / scale).round().to(torch.int8))
             put(found, f"{name}_scale", "W8A8_DYNAMIC", scale)
             put(found, f"{name}_offset", "W8A8_DYNAMIC", torch.zeros_like(scale))
+
+
+def _fix_attentions_input_range(found):
+    """Huawei's recipes for DeepSeek have W8A8 in attention, and W8A8_DYNAMIC elsewhere."""
+    step, offset = 2**-5, 3
+    for part in "q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "o_proj":
+        layer = f"model.layers.0.self_attn.{part}"
+        for suffix in "weight_offset", "weight_scale":
+            del found.labels[f"{layer}.{suffix}"]
+            scale = found.tensors.pop(f"{layer}.{suffix}")
+        weight = found.tensors[f"{layer}.weight"]
+        stored = {
+            "weight": weight,
+            "input_scale": torch.tensor([step]).bfloat16(),
+            "input_offset": torch.tensor([offset]).bfloat16(),
+            "deq_scale": scale.flatten() * step,
+            "quant_bias": -offset * weight.sum(1, dtype=torch.int32),
+        }
+        for suffix, tensor in stored.items():
+            put(found, f"{layer}.{suffix}", "W8A8", tensor)
 
 
 def _add_latent_ranges(found):
