@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 
-from tests.connectors.asking import NEW_TOKENS, at_once, cold, fresh
+from tests.connectors.asking import NEW_TOKENS, at_once, cold
 from tests.support import vision
 from tests.support.agreement import assert_agrees
 from tests.support.deployment import POOL, PULL, PUSH, connector
+from tests.support.models import random_prompts
 
 TP, PP, DP = (f"--{kind}-parallel-size=2" for kind in ("tensor", "pipeline", "data"))
 MODELS = {
@@ -33,9 +34,9 @@ CASES = [
     )
 ]
 CASES += [
-    (PULL, "sim-a2", "qwen3-next", PP, "--no-enable-prefix-caching"),
+    (PULL, "cpu", "qwen3-next", PP, "--no-enable-prefix-caching"),
     (PULL, "cpu", "ministral", "", PP),
-    (PUSH, "sim-a2", "deepseek-v3", PP, TP),
+    (PUSH, "cpu", "deepseek-v3", PP, TP),
     (PULL, "cpu", "qwen3", DP, DP),
     (PUSH, "cpu", "qwen3", DP, DP),
 ]
@@ -59,13 +60,12 @@ def test_a_pair_gives_one_servers_tokens(
 ):
     flags = {"prefill": prefill.split(), "decode": decode.split()}
     prefiller, decoder, proxy = deployment.pair(name, device, checkpoint(model), **flags)
-    prompts = fresh(1, 2, 17, 128, 129, 130, 257, 600)
+    *prompts, ending = random_prompts([1, 2, 17, 128, 129, 130, 257, 600, 150], seed=0)
     answers = at_once(lambda prompt: proxy.answer(prompt, NEW_TOKENS), prompts)
     decoder.settle()
     assert decoder.loaded_tokens() == sum(len(prompt) - 1 for prompt in prompts)
 
     # The decoder now holds the first part of this one.
-    (ending,) = fresh(150)
     before = decoder.loaded_tokens()
     answers.append(proxy.answer(prompts[-2] + ending, NEW_TOKENS))
     decoder.settle()
@@ -85,7 +85,7 @@ def test_a_pair_gives_one_servers_tokens(
 @pytest.mark.full
 def test_an_int8_cache(deployment, export):
     _, decoder, proxy = deployment.pair(PULL, "sim-a2", export("deepseek-v3"))
-    (prompt,) = fresh(300)
+    (prompt,) = random_prompts([300], seed=0)
     assert proxy.answer(prompt, NEW_TOKENS).tokens == cold(decoder, prompt)
     assert decoder.loaded_tokens() == 299
 

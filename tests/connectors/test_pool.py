@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.connectors.asking import NEW_TOKENS, at_once, cold, fresh, tokens
 from tests.support.agreement import assert_agrees
 from tests.support.deployment import POOL, PULL, PUSH, connector
-from tests.support.models import tiny_model
+from tests.support.models import random_prompts, tiny_model
 
 MODES = {"whole": {}, "async": {"load_async": True}, "layerwise": {"use_layerwise": True}}
 TP, PP = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
@@ -26,7 +26,7 @@ CASES = [
 CASES += [
     ("async", "sim-310p", "qwen3.5", ""),
     ("layerwise", "cpu", "granite", TP),
-    ("layerwise", "sim-a2", "deepseek-v3.2", ""),
+    ("layerwise", "cpu", "deepseek-v3.2", ""),
     ("layerwise", "cpu", "ministral", PP),
 ]
 
@@ -50,7 +50,7 @@ def test_a_second_server_hits(deployment, checkpoint, mode, device, model, flag)
     transfer = connector(POOL, "both", mooncake_rpc_port="0", **MODES[mode])
     started = [deployment.serve(device, checkpoint(model), transfer, *flags, env=env) for _ in "12"]
     first, second = (server.ready() for server in started)
-    whole, shared, ending, other_ending = fresh(385, 1024, 500, 400)
+    whole, shared, ending, other_ending = random_prompts([385, 1024, 500, 400], seed=0)
     at_once(lambda prompt: tokens(first, prompt), [whole, shared + ending])
     written = _saved(first)
 
