@@ -41,7 +41,7 @@ class Export:
         if label != "FLOAT":
             weight = weight * part("weight_scale")
         if label.endswith(("_DYNAMIC", "_MIX")) and not layer.endswith(_KEPT_IN_FLOATS):
-            step = x.abs().amax(-1, keepdim=True) / 127
+            step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127  # a pad token's row is 0
             x = _to_int8(x, step, 0) * step
         bias = part("bias") if f"{layer}.bias" in self.tensors else 0
         return (x.double() @ weight.T + bias).float()
