@@ -14,10 +14,13 @@ from ascend_overlay.connectors.disagg.scheduler import (
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
 from ascend_overlay.connectors.failure import CALLED_OFF
 
+_IDLE_SECONDS = 0.02  # the most that this delays a new request
+
 
 class PushScheduler(DisaggScheduler):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, config: Any, *args: Any) -> None:
+        super().__init__(config, *args)
+        self._has_one_stage = config.parallel_config.pipeline_parallel_size == 1
         self._metaserver = Metaserver(self.tickets)
 
     def offer(self, request: Any, cached: int) -> tuple[int | None, bool]:
@@ -53,6 +56,10 @@ class PushScheduler(DisaggScheduler):
         self.fail(transfer, error)
 
     def plan(self, step: Any) -> None:
+        # For a whole prefill, vLLM would step an idle decoder a thousand times a second. With
+        # several stages, an empty step does not show that it is idle.
+        if self._has_one_stage and not (step.num_scheduled_tokens or self.orders.items):
+            self.tickets.wait_for_an_end(_IDLE_SECONDS)
         super().plan(step)
         for name in step.num_scheduled_tokens.keys() & self.transfers.keys():
             transfer = self.transfers[name]

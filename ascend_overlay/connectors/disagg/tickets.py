@@ -34,7 +34,7 @@ class Tickets:
 
     def __init__(self, unclaimed_seconds: float, is_pushed: bool) -> None:
         self._unclaimed_seconds, self._is_pushed = unclaimed_seconds, is_pushed
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._open: dict[str, _Ticket] = {}
         self._ended: dict[str, str | None] = {}
         self._past: Recent[str, str | None] = Recent(16384)
@@ -73,6 +73,11 @@ class Tickets:
     def end(self, name: str, error: str | None) -> None:
         with self._lock:
             self._end(name, error)
+
+    def wait_for_an_end(self, seconds: float) -> None:
+        with self._lock:
+            if self._open:
+                self._lock.wait_for(lambda: self._ended, seconds)
 
     def take_ended(self) -> dict[str, str | None]:
         now = time.monotonic()
@@ -120,3 +125,4 @@ class Tickets:
     def _end(self, name: str, error: str | None) -> None:
         if self._open.pop(name, None):
             self._ended[name] = self._past[name] = error
+            self._lock.notify_all()
