@@ -24,9 +24,9 @@ def _probe() -> Evidence:
 
     from ascend_overlay.patches.probing import tiny_config
 
-    params = SamplingParams(extra_args={"kv_transfer_params": "text"})
+    config, params = tiny_config(), SamplingParams(extra_args={"kv_transfer_params": "text"})
     # A real one would load a tokenizer, which this check does not use.
-    processor = Mock(vllm_config=(config := tiny_config()), tokenizer=None, **vars(config))
+    processor = Mock(vllm_config=config, tokenizer=None, **vars(config))
     try:
         InputProcessor._validate_params(processor, params, ("generate",))
     except VLLMValidationError as error:
