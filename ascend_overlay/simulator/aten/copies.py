@@ -18,8 +18,7 @@ def copy_from(
     if target.is_cpu and non_blocking:
         in_flight.queue(target, _values(source))
     else:
-        if target.is_cpu:
-            in_flight.deliver()
+        _follow_earlier_copies(source, target.is_cpu, non_blocking)
         _values(target).copy_(_values(source))
     _count(source, target, non_blocking)
     return target
@@ -37,6 +36,7 @@ def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any)
     if source.is_meta or device.type != "npu":
         target = torch.empty_like(source, dtype=dtype, device=device, memory_format=order)
         return target.copy_(source, non_blocking)
+    _follow_earlier_copies(source, False, non_blocking)
     memory.require_this_card(device)
     memory.require_room(source.numel() * dtype.itemsize)
     target = memory.adopt(_values(source).detach().to(dtype, copy=True, memory_format=order))
@@ -48,6 +48,12 @@ def item(tensor: torch.Tensor) -> Any:
     in_flight.deliver()
     TALLY.copied_to_host(tensor.itemsize, blocking=True)
     return _values(tensor).item()
+
+
+def _follow_earlier_copies(source: torch.Tensor, to_host: bool, non_blocking: bool) -> None:
+    """A blocking copy to the host waits for them. A queued one from the host runs after them."""
+    if to_host or (source.is_cpu and non_blocking):
+        in_flight.deliver()
 
 
 def _count(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
