@@ -14,8 +14,9 @@ DEVICES = ("cpu", "sim-310p", "sim-a2")
 CHUNK = 160
 
 
-def case(*parts, full=False):
-    return pytest.param(parts, id="-".join(parts), marks=[pytest.mark.full] if full else [])
+def case(*parts, full=False, serving=False):
+    marks = [pytest.mark.full] * full + [pytest.mark.serving] * serving
+    return pytest.param(parts, id="-".join(parts), marks=marks)
 
 
 @contextmanager

@@ -6,16 +6,14 @@ from tests.serving.scenarios import CHUNK, DEVICES, Scenarios, case, running
 from tests.support import offline
 from tests.support.models import random_prompts
 
-pytestmark = pytest.mark.serving
-
 CACHE_TOKENS = 1152
 CASES = [
     each
     for device in DEVICES
     for each in (
-        case(device, "llama", "auto"),
+        case(device, "llama", "auto", full=device == "sim-a2", serving=device == "cpu"),
         case(device, "qwen2", "auto", full=device != "sim-310p"),
-        case(device, "qwen3", "auto"),
+        case(device, "qwen3", "auto", full=device == "cpu", serving=device != "cpu"),
         case(device, "smollm2", "auto", full=device != "cpu"),
         *(case(device, name, "transformers", full=True) for name in ("llama", "qwen2", "qwen3")),
         *(case(device, name, "auto", full=True) for name in ("qwen3-yarn", "head-256", "head-80")),

@@ -6,8 +6,6 @@ from ascend_overlay.errors import OverlayError
 from tests.support import offline
 from tests.support.models import random_prompts
 
-pytestmark = pytest.mark.serving
-
 MIB = 2**20
 CARD = 4096 * MIB
 

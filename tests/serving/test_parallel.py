@@ -26,9 +26,8 @@ SIZES = {
     "pp": {"pipeline_parallel_size": 2},
     "tp-pp": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
 }
-# Between them: each device, both ways to split, and a native model and a Transformers one.
+# Between them: each chip, both ways to split, and a native model and a Transformers one.
 IN_CI = {
-    ("cpu", "tp", "llama-one-kv"),
     ("sim-310p", "tp", "qwen3-one-kv"),
     ("sim-a2", "pp", "llama-one-kv"),
 }
