@@ -58,7 +58,10 @@ def environment(tmp_path_factory):
     shutil.rmtree(folder)  # gigabytes, where uv cannot link
 
 
-@pytest.mark.parametrize(("source", "device"), [("wheel", "cpu"), ("git", "sim-310p")])
+@pytest.mark.parametrize(
+    ("source", "device"),
+    [("wheel", "cpu"), pytest.param("git", "sim-310p", marks=pytest.mark.full)],
+)
 def test_it_serves_and_leaves_vllm_as_it_was(sources, environment, tmp_path, source, device):
     _install(environment, "--reinstall-package", "ascend-overlay", sources[source])
     flags = "--max-model-len=128", "--max-num-batched-tokens=128", "--max-num-seqs=4"

@@ -103,6 +103,7 @@ def test_workers_take_the_visible_cards(driver, checkpoint):
         call(offline.start, str(checkpoint("qwen3")), **OPTIONS, tensor_parallel_size=4)
 
 
+@pytest.mark.full
 def test_a_refusal_from_one_of_several_workers_is_one_message(checkpoint):
     flags = *FLAGS, "--host=127.0.0.1", "--port=0", "-tp=2", "--kv-cache-memory-bytes=9G"
     env = overlay_on("sim-310p", VLLM_WORKER_MULTIPROC_METHOD="fork")
@@ -110,6 +111,7 @@ def test_a_refusal_from_one_of_several_workers_is_one_message(checkpoint):
     assert "Lower or drop the flag" in refusal(result)
 
 
+@pytest.mark.full
 def test_data_parallelism_serves_from_two_cards(checkpoint, tmp_path):
     model, env = checkpoint("qwen3"), overlay_on("sim-310p", ASCEND_RT_VISIBLE_DEVICES="3,5")
     flags = *FLAGS, "--data-parallel-size=2", "--api-server-count=1"
