@@ -55,6 +55,7 @@ def test_everything_stays_level(deployment, checkpoint, name):
         "cpu",
         checkpoint("llama"),
         "--kv-cache-memory-bytes=4M",
+        "--shutdown-timeout=60",  # by default vLLM kills its engine at once
         # oneDNN would otherwise keep a kernel for each of a thousand batch sizes.
         env={"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"},
         prepare=_list_threads_after_shutdown,

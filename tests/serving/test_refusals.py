@@ -1,5 +1,7 @@
 """What cannot be served is refused at start-up, by name."""
 
+import re
+
 import pytest
 from transformers import AutoConfig
 
@@ -66,12 +68,24 @@ def test_model_shapes(driver, tmp_path, changes, options, expected):
 
 @pytest.mark.parametrize(
     ("model_type", "architecture"),
-    [("gemma2", "Gemma2ForCausalLM"), ("mixtral", "MixtralForCausalLM"), ("qwen3", "Nonesuch")],
+    [("gemma2", "Gemma2ForCausalLM"), ("mixtral", "MixtralForCausalLM")],
 )
 def test_other_architectures(driver, tmp_path, model_type, architecture):
     config = AutoConfig.for_model(model_type, architectures=[architecture], dtype="bfloat16")
     config.save_pretrained(tmp_path)
     _refused(driver, tmp_path, f"is a {architecture}, which is not supported yet.*Qwen3")
+
+
+def _why_not(model):
+    try:
+        offline.start(model)
+    except (OverlayError, ValueError) as error:  # vLLM 0.34 refuses it first, in its own words
+        return str(error)
+
+
+def test_an_architecture_that_vllm_does_not_know(driver, tmp_path):
+    tiny_config("qwen3", architectures=["Nonesuch"]).save_pretrained(tmp_path)
+    assert re.search("Nonesuch.* not supported", driver("sim-310p")(_why_not, str(tmp_path)))
 
 
 @pytest.mark.parametrize(
