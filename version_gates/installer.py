@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -81,10 +81,12 @@ class _Uv(Installer):
 
 
 def find_installer() -> Installer:
-    # Without -P they would import from the current folder, which may be the inspected checkout.
-    if find_spec("pip"):
+    # Not `find_spec`: setuptools' import hook takes a search for pip as a sign to switch itself
+    # off, and importing vLLM then fails in this process.
+    if PathFinder.find_spec("pip"):
+        # Without -P it would import from the current folder, which may be the inspected checkout.
         return _Pip(sys.executable, "-P", "-m", "pip")
-    if find_spec("uv"):
+    if PathFinder.find_spec("uv"):
         return _Uv(sys.executable, "-P", "-m", "uv")
     if uv := shutil.which("uv"):
         return _Uv(uv)

@@ -12,7 +12,7 @@ from ascend_overlay.errors import OverlayError
 from ascend_overlay.version_gates import source
 from ascend_overlay.version_gates.releases import open_release
 from tests.overlay.wheels import Index, write_wheel
-from tests.support.processes import command, refusal
+from tests.support.processes import command, last_line, refusal
 
 OLD = {"vllm/__init__.py": "def f(x): ...", "vllm/_C.so": "compiled"}
 NEW = {"vllm/__init__.py": "def f(x, y): ..."}
@@ -128,3 +128,13 @@ def test_the_package_itself_gets_its_parent_suggested(tmp_path):
     (tmp_path / "vllm/__init__.py").touch()
     with pytest.raises(OverlayError, match=f"holds no vllm/ package.*Did you mean {tmp_path}\\?"):
         open_release(str(tmp_path / "vllm"))
+
+
+def test_looking_for_an_installer_leaves_setuptools_importable():
+    code = """
+        from ascend_overlay.version_gates.installer import find_installer
+        find_installer()
+        import setuptools, distutils
+        print(distutils.__file__)
+    """
+    assert "setuptools" in last_line(code)
