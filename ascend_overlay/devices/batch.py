@@ -1,10 +1,11 @@
 """The host's description of the requests that one kernel call serves."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -85,6 +86,13 @@ class PackedBatch(Batch):
 
     def slots(self, positions: np.ndarray) -> np.ndarray:
         return self.block_table + positions
+
+
+@dataclass(frozen=True, kw_only=True)
+class UploadedBatch(Batch):
+    """Decodes whose lengths and table are on the device already, as int32."""
+
+    on_device: Mapping[str, Tensor]  # by the name of the field
 
 
 @dataclass(frozen=True)

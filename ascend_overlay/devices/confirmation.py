@@ -62,6 +62,11 @@ def largest_error(outcome: Outcome) -> float:
     return torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().item()
 
 
+def summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def _first_sound(
     candidates: Sequence[Candidate], trial: Callable[..., Outcome], allowed: float
 ) -> tuple[Candidate | None, list[str]]:
@@ -70,8 +75,7 @@ def _first_sound(
         try:
             error = largest_error(trial(candidate.kernel))
         except Exception as raised:  # without NNAL an OSError, from CANN a RuntimeError, and so on
-            summary = str(raised).strip().partition("\n")[0]
-            faults.append(f"{candidate.name} raised {type(raised).__name__}: {summary}")
+            faults.append(f"{candidate.name} raised {summary(raised)}")
             continue
         if error <= allowed:
             return candidate, faults

@@ -31,7 +31,7 @@ class Cpu(Device):
     auto_dtypes = (torch.float32,)
     collective_backend = "gloo"
     ray_resource = "CPU"
-    memory_is_shared = True
+    is_host = memory_is_shared = True
     workspace_share = 0.0
     default_cache_limit = 4 * 2**30  # the host's memory is not ours alone
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ascend_overlay.devices.batch import Batch, UploadedBatch
 from ascend_overlay.devices.kernels import BlockKernel, Candidate, Kernels, Matrix
 from ascend_overlay.devices.plain_blocks import PLAIN_BLOCKS
 from ascend_overlay.devices.shapes import ModelShape, Page
@@ -22,6 +23,15 @@ class Memory(NamedTuple):
     transient: int  # how far above `held` the process has been since `reset_peak_memory`
 
 
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    result: Tensor  # which each replay overwrites, as may another graph of the same recorder
+
+
+# Records what a function launches. Its graphs share their working memory.
+Recorder = Callable[[Callable[[], Tensor]], Graph]
+
+
 class Device(ABC):
     name: str  # for messages
     torch_type: str
@@ -33,6 +43,8 @@ class Device(ABC):
     has_latent_cache = True  # else MLA models keep full K and V
     has_int8_cache = True
     decodes_compressed_weights = False
+    is_host = False  # so there are no copies to save
+    replays_graphs = False
     tiles_blocks = False  # a block of K or V lies head by head, not token by token
 
     # For several workers.
@@ -40,6 +52,7 @@ class Device(ABC):
     ray_resource: str
     has_all_collectives = True
     has_expert_parallelism = True
+    max_collective_graphs: int | None = None
     memory_is_shared = False  # between the workers of one host
     visibility_variable = ""
 
@@ -92,6 +105,10 @@ class Device(ABC):
         """From host tensors. No trial confirms it, as nothing but the card can decode them."""
         raise NotImplementedError
 
+    def recorder(self) -> Recorder:
+        """Only if the device `replays_graphs`."""
+        raise NotImplementedError
+
     # These two assume that the second dimension of `blocks` is the slot within a block.
 
     def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
@@ -116,3 +133,9 @@ class Device(ABC):
     def upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
         """A copy on the device, converted on the host."""
         return torch.tensor(array, dtype=dtype, device="cpu").contiguous().to(self.torch_device)
+
+    def field_of(self, batch: Batch, name: str) -> Tensor:
+        """Its `block_table` or `context_lens`, as int32 on the device."""
+        if isinstance(batch, UploadedBatch):
+            return batch.on_device[name]
+        return self.upload(getattr(batch, name), torch.int32)

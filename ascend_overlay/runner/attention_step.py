@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -56,15 +56,15 @@ class AttentionStep:
     """Built once a step from the host's numbers, then run by every layer of a cache group."""
 
     def __init__(self, device: Device, batch: Batch, slots: np.ndarray) -> None:
-        self._device, self._kernels, self._batch = device, device.kernels, batch
-        self._slots = device.upload(slots, torch.int32)
+        self._device, self._kernels = device, device.kernels
+        self.batch, self.slots = batch, slots
         # One group may have layers with and without a window, or an int8 cache.
         self._parts: dict[tuple[int | None, bool], list[tuple[slice, Attend]]] = {}
 
     def run(self, inputs: AttentionInputs, window: int | None = None) -> None:
         if (kind := (window, bool(inputs.ranges))) not in self._parts:
             prepare = partial(self._prepare, kind[1])
-            self._parts[kind] = in_parts(replace(self._batch, window=window), prepare)
+            self._parts[kind] = in_parts(replace(self.batch, window=window), prepare)
         if inputs.ranges:
             pairs = zip((inputs.key, inputs.value), inputs.ranges, strict=True)
             key, value = (to_int8(rows.flatten(1), *steps) for rows, steps in pairs)
@@ -72,6 +72,10 @@ class AttentionStep:
         else:
             self._kernels.write_cache(inputs.key, inputs.value, inputs.cache, self._slots)
         _attend(self._parts[kind], inputs)
+
+    @cached_property
+    def _slots(self) -> torch.Tensor:
+        return self._device.upload(self.slots, torch.int32)
 
     def _prepare(self, is_int8: bool, phase: Phase, part: Batch) -> Attend:
         if is_int8:  # also for a fresh prompt, so that a prefix hit changes nothing

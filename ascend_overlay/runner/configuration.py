@@ -23,11 +23,12 @@ _HYBRID_BLOCK_SIZE = 128
 
 
 def run_eagerly(config: "VllmConfig") -> None:
+    """As far as vLLM goes. The runner captures its own graphs."""
     from vllm.config import CompilationMode, CUDAGraphMode
 
     compilation = config.compilation_config
     if compilation.mode not in (None, CompilationMode.NONE):
-        logger.warning("The overlay runs models eagerly, and ignores the compilation mode.")
+        logger.warning("The overlay compiles no model, and ignores the compilation mode.")
     compilation.mode = CompilationMode.NONE
     compilation.cudagraph_mode = CUDAGraphMode.NONE
 
@@ -43,7 +44,7 @@ def ir_op_priority() -> Any:
 
 
 def configure(config: "VllmConfig", device: Device) -> None:
-    # The runner samples on the host within the step, so nothing could overlap.
+    # The runner waits for its tokens within the step, so nothing could overlap.
     config.scheduler_config.async_scheduling = False
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "ascend_overlay.runner.worker.OverlayWorker"

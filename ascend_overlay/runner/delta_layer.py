@@ -10,7 +10,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from ascend_overlay.devices.kernels import ScanInputs
 from ascend_overlay.devices.shapes import RecurrentShape
 from ascend_overlay.runner.backend import current_step
-from ascend_overlay.runner.layer_hooks import using_cache
+from ascend_overlay.runner.layer_hooks import using_caches
 from ascend_overlay.runner.recurrent_layer import RecurrentLayer
 from ascend_overlay.runner.recurrent_step import RecurrentStep
 
@@ -31,7 +31,7 @@ class DeviceGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
         mixed, gate, strength, decay = self._project(hidden_states)
         if (step := current_step(self.prefix)) is None:
             return self._output_projection(torch.zeros_like(gate), gate)
-        with using_cache(self.prefix):
+        with using_caches([self.prefix]):
             scanned = self._mix(step, mixed, strength, decay)
         return self._output_projection(scanned, gate)
 

@@ -13,7 +13,7 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import IndexerShape, LatentShape
 from ascend_overlay.runner.backend import OverlayBackend, StepBuilder, current_step
 from ascend_overlay.runner.latent_step import LatentLayer, LatentStep, LatentTokens
-from ascend_overlay.runner.layer_hooks import using_cache
+from ascend_overlay.runner.layer_hooks import using_caches
 
 
 class LatentStepBuilder(StepBuilder):
@@ -99,7 +99,7 @@ class DeviceLatentAttention(MultiHeadLatentAttentionWrapper):
             )
             tokens = LatentTokens(query, query_rope, latent, key_rope, selected)
             own = inner.W_UK_T, inner.W_UV, inner.kv_cache, inner.scale, self._latent_range
-            with using_cache(inner.layer_name):
+            with using_caches([inner.layer_name]):
                 out = step.attend(tokens, LatentLayer(*own))
         return self.o_proj(out.flatten(1))[0]
 
@@ -120,5 +120,5 @@ class DeviceLatentAttention(MultiHeadLatentAttentionWrapper):
         if self.rotations:
             query, key = query @ self.rotations[0], key @ self.rotations[1]
         cache = indexer.k_cache
-        with using_cache(cache.prefix):
+        with using_caches([cache.prefix]):
             return current_step(cache.prefix).select(query, weights, key[:, 0], cache.kv_cache[0])

@@ -52,13 +52,25 @@ def rotary(
     is_neox: bool,
 ) -> tuple[Tensor, Tensor]:
     """May overwrite `query` and `key`."""
-    halves = cos_sin_cache.index_select(0, positions.flatten()).chunk(2, dim=-1)
-    cos, sin = (torch.cat((half, half), dim=-1) for half in halves)
+    cos, sin = _angles(positions, cos_sin_cache)
     by_head = (len(cos), -1, head_size)
     new_query, new_key = current_device().kernels.rotary(
         query.view(by_head), key.view(by_head), cos, sin
     )
     return new_query.view(query.shape), new_key.view(key.shape)
+
+
+def _angles(positions: Tensor, table: Tensor) -> list[Tensor]:
+    """Looked up by the first layer of a step, and kept for the others."""
+    from vllm.forward_context import get_forward_context, is_forward_context_available
+
+    kept = get_forward_context().additional_kwargs if is_forward_context_available() else {}
+    known = kept.get(key := f"angles in {id(table)}")
+    if known is None or known[0] is not positions:
+        halves = table.index_select(0, positions.flatten()).chunk(2, dim=-1)
+        # With the table, so that its id stays its own.
+        known = kept[key] = positions, table, [torch.cat((x, x), dim=-1) for x in halves]
+    return known[2]
 
 
 def takes_rotary(

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from ascend_overlay.devices.kernels import ScanInputs
 from ascend_overlay.devices.shapes import RecurrentShape
 from ascend_overlay.runner.backend import current_step
-from ascend_overlay.runner.layer_hooks import using_cache
+from ascend_overlay.runner.layer_hooks import using_caches
 from ascend_overlay.runner.recurrent_layer import RecurrentLayer
 from ascend_overlay.runner.recurrent_step import RecurrentStep
 
@@ -28,7 +28,7 @@ class DeviceMambaMixer2(RecurrentLayer, MambaMixer2):
         if (step := current_step(self.prefix)) is None:
             output.zero_()
             return
-        with using_cache(self.prefix):
+        with using_caches([self.prefix]):
             output.copy_(self._mix(step, projected_states))
 
     def _mix(self, step: RecurrentStep, projected_states: Tensor) -> Tensor:

@@ -1,60 +1,34 @@
 """vLLM's Triton-free runner, with its bookkeeping on the host and the model on the device."""
 
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.shapes import ModelShape
+from ascend_overlay.runner.card_sampler import CardSampler
+from ascend_overlay.runner.decoder import Decoder, obstacles
+from ascend_overlay.runner.log import logger
+from ascend_overlay.runner.model_on_device import ModelOnDevice
+from ascend_overlay.runner.replay import TrialError, replay_sizes, together
+from ascend_overlay.runner.residual_fusion import fuse_residuals
+from ascend_overlay.runner.sampler import SplitSampler, needs_the_host
 from ascend_overlay.runner.weight_layout import lay_out_weights
 
 _POOLING_HEADS = ("pooler", "classifier", "score")  # vLLM's names for them
 
 
-class ModelOnDevice(nn.Module):
-    """Takes host inputs and gives host logits. Hidden states stay on the device, unless pooled."""
-
-    def __init__(self, model: nn.Module, device: torch.device, pools: bool) -> None:
-        super().__init__()
-        self.inner = model
-        self._device, self._pools = device, pools
-        self.last_logits_finite = torch.ones(0, dtype=torch.bool)  # one entry a row
-
-    def forward(self, **inputs: Any) -> Tensor:
-        on_device = {
-            name: value.to(self._device) if isinstance(value, Tensor) else value
-            for name, value in inputs.items()
-        }
-        hidden_states = self.inner(**on_device)
-        return (
-            hidden_states.cpu()
-            if self._pools and isinstance(hidden_states, Tensor)
-            else hidden_states
-        )
-
-    def embed_multimodal(self, **inputs: Any) -> Any:
-        for name, value in inputs.items():  # the grids stay, as the host reads them
-            if name.startswith("pixel_values") or name.endswith("_embeds"):
-                inputs[name] = tree_map_only(Tensor, lambda x: x.to(self._device), value)
-        return self.inner.embed_multimodal(**inputs)  # type: ignore[operator]
-
-    def embed_input_ids(self, input_ids: Tensor, **others: Any) -> Tensor:
-        return self.inner.embed_input_ids(input_ids.to(self._device), **others)  # type: ignore[operator]
-
-    def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        logits = self.inner.compute_logits(hidden_states).cpu().float()  # type: ignore[operator]
-        self.last_logits_finite = logits.sum(-1).isfinite()
-        return logits
-
-
 class OverlayModelRunner(StandaloneCPUModelRunner):
     model: Any
+    sampler: Any
 
     def __init__(self, vllm_config: VllmConfig, device: Device) -> None:
         # The base class reads its buffers through numpy, so they must be the host's.
@@ -69,6 +43,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        fuse_residuals(self.model)
         device = self._compute_device.torch_device
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
@@ -87,6 +62,31 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         with_head = self.model_config.head_dtype == self.dtype
         lay_out_weights(self.get_model(), self._compute_device, self.dtype, with_head)
 
+    def move_sampling_to_card(self) -> None:
+        device = self._compute_device
+        if device.is_host or self.sampler is None or needs_the_host(self):
+            return
+        card = CardSampler(device, self.vocab_size)
+        try:
+            together(card.confirm)
+        except TrialError as error:
+            logger.warning("Sampling on the host, as the card's failed its trial: %s.", error)
+            return
+        card.capture(replay_sizes(self.vllm_config, device))
+        self.sampler = SplitSampler(self.sampler, card)
+
+    def prepare_decoding(self, shape: ModelShape, kernels: Mapping[str, str]) -> None:
+        """Once there is a cache."""
+        device = self._compute_device
+        if device.is_host or self.is_pooling_model:
+            return
+        if found := ", ".join(obstacles(self, shape)):
+            if replay_sizes(self.vllm_config, device):
+                logger.info("Decode steps run eagerly, as no graph takes %s.", found)
+            return
+        self.model.decoder = Decoder(self.get_model(), self.vllm_config, device, shape)
+        self.model.decoder.capture(self, kernels)
+
     def get_model(self) -> nn.Module:
         return self.model.inner
 
@@ -103,11 +103,48 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         self.kv_caches = [layers[name].kv_cache for group in groups for name in group.layer_names]
         self._init_kv_zero_meta()  # in any model, for the blocks of a request that overflowed
 
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        batch = super().prepare_inputs(*args, **kwargs)
+        if isinstance(self.sampler, SplitSampler):
+            self.sampler.prepare(batch)
+        return batch
+
+    def prepare_attn(self, input_batch: Any) -> tuple[tuple[Tensor, ...], Tensor]:
+        """With tables as wide as this batch needs. vLLM's clears room for the longest context."""
+        tables, requests = self.block_tables, input_batch.idx_mapping
+        counts = tables.num_blocks_np[:, input_batch.idx_mapping_np]
+        narrow = tuple(torch.empty(len(requests), x.max(), dtype=torch.int32) for x in counts)
+        computed = self.req_states.num_computed_tokens
+        tokens = input_batch.query_start_loc, input_batch.positions, input_batch.num_tokens
+        return (
+            tables.gather_block_tables(requests, len(requests), narrow, computed),
+            tables.compute_slot_mappings(requests, *tokens),
+        )
+
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
-        sampled = super().sample(hidden_states, input_batch, grammar_output)
-        rows = (~self.model.last_logits_finite).nonzero().flatten().tolist()
-        self._non_finite = {input_batch.req_ids[row] for row in rows}
-        return sampled
+        self._non_finite, sampler = set(), self.sampler
+        if not isinstance(sampler, SplitSampler) or not len(rows := sampler.card_rows):
+            output = self._sample_on_host(hidden_states, input_batch, grammar_output)
+            return output, output.num_sampled, output.num_rejected
+        last = hidden_states
+        if len(rows) < len(hidden_states):
+            last = hidden_states[input_batch.logits_indices[rows]]
+        drawn = sampler.draw(self.model.inner.compute_logits(last))
+        self._note_non_finite(input_batch, rows[~drawn.finite.numpy()])
+        from_host = None
+        if len(sampler.host_rows):
+            part = sampler.host_part(input_batch)
+            from_host = self._sample_on_host(hidden_states, part, grammar_output)
+        output = sampler.output(input_batch, drawn, from_host)
+        return output, output.num_sampled, output.num_rejected
+
+    def _sample_on_host(self, hidden_states: Tensor, batch: Any, grammar_output: Any) -> Any:
+        output, *_ = super().sample(hidden_states, batch, grammar_output)
+        self._note_non_finite(batch, np.flatnonzero(~self.model.last_logits_finite.numpy()))
+        return output
+
+    def _note_non_finite(self, batch: Any, rows: np.ndarray) -> None:
+        self._non_finite.update(batch.req_ids[row] for row in rows)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         """Marks the requests whose logits were not finite, for the scheduler to fail."""

@@ -15,6 +15,7 @@ from ascend_overlay.kv_cache.layer_cache import allocate_layer
 from ascend_overlay.runner.attention_step import AttentionStep
 from ascend_overlay.runner.latent_step import LatentLayer, LatentStep, LatentTokens
 from ascend_overlay.runner.recurrent_step import RecurrentStep
+from ascend_overlay.runner.sampler import SplitSampler
 
 
 @torch.inference_mode()
@@ -26,6 +27,11 @@ def profile_memory(runner: Any, device: Device, shape: ModelShape) -> Memory:
         # Prompt logprobs ask for more rows of logits at once than any batch does.
         rows = min(CHUNK_SIZE, runner.max_num_tokens)
         runner.model.compute_logits(layers.zeros(rows, shape.hidden_size))
+    if isinstance(runner.sampler, SplitSampler):
+        states = layers.zeros(min(runner.max_num_reqs, runner.max_num_tokens), shape.hidden_size)
+        top = runner.model_config.max_logprobs
+        runner.sampler.card.run_largest(runner.get_model().compute_logits(states), top)
+        del states
     model = device.memory()
 
     device.reset_peak_memory()

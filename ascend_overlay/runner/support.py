@@ -168,6 +168,8 @@ def check_flags(arguments: Any) -> None:
     for name, supported in _CHOICES.items():
         used[f"{name} {getattr(arguments, name)}"] = getattr(arguments, name) not in supported
     _refuse_used({f"--{name.replace('_', '-')}": value for name, value in used.items()})
+    if str(arguments.compilation_config.cudagraph_mode) == "NONE":
+        arguments.enforce_eager = True  # the mode itself is always NONE from here on
     for warning in _ignored_settings(arguments):
         logger.warning("%s", warning)
 
@@ -175,7 +177,7 @@ def check_flags(arguments: Any) -> None:
 def _ignored_settings(arguments: Any) -> Iterator[str]:
     if arguments.async_scheduling:
         arguments.async_scheduling = False
-        yield "--async-scheduling is ignored: tokens are sampled on the host, within the step."
+        yield "--async-scheduling is ignored: each step waits for its own tokens."
     for name in arguments.additional_config or ():
         if name != PLUGIN_NAME:
             yield f"--additional-config: {name} is ignored, as the overlay has no such setting."

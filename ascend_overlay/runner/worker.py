@@ -51,7 +51,7 @@ class OverlayWorker(Worker):
 
     def _confirm_kernels(self) -> None:
         confirmed = confirm_kernels(current_device(), self._shape)
-        current_device().kernels = confirmed.kernels
+        current_device().kernels, self._kernel_names = confirmed.kernels, confirmed.names
         for warning in confirmed.warnings:
             logger.warning(warning)
         chosen = ", ".join(f"{role}={name}" for role, name in confirmed.names.items())
@@ -81,6 +81,7 @@ class OverlayWorker(Worker):
     def determine_available_memory(self) -> int:
         device, cache = current_device(), self.cache_config
         try:
+            self.model_runner.move_sampling_to_card()
             memory = profile_memory(self.model_runner, device, self._shape)
         except torch.OutOfMemoryError as error:
             advice = "Lower --max-num-batched-tokens or --max-num-seqs."
@@ -104,6 +105,7 @@ class OverlayWorker(Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Real prefill and decode steps: what would kill the first request kills start-up."""
+        self.model_runner.prepare_decoding(self._shape, self._kernel_names)
         outputs = []
 
         def sample_tokens(grammar_output: Any) -> None:

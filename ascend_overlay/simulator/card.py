@@ -1,6 +1,7 @@
 """The state of the one simulated card that this process uses."""
 
 import os
+import threading
 
 from ascend_overlay.simulator.chips import Chip
 from ascend_overlay.simulator.settings import Settings, visible_cards
@@ -17,6 +18,8 @@ class Card:
         self.peak = 0
         self.index = 0  # among the visible cards
         self.number = 0  # on the host
+        self.is_busy = False  # something was launched since the host last waited
+        self.capturing_thread: int | None = None
         self._started_by: int | None = None
 
     def configure(self, chip: Chip, settings: Settings) -> None:
@@ -27,6 +30,10 @@ class Card:
     @property
     def free(self) -> int:
         return self.settings.memory_bytes - self.allocated
+
+    @property
+    def is_capturing(self) -> bool:
+        return self.capturing_thread == threading.get_ident()
 
     @property
     def is_started(self) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+GRAPHS = "NPUGraph"  # named like an operator, so that it can be missing or wrong like one
 _EVERY_CHIP = (
     "_npu_paged_attention",
     "_npu_reshape_and_cache",

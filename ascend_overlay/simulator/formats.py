@@ -28,7 +28,7 @@ def npu_format_cast(self: torch.Tensor, acl_format: int) -> torch.Tensor:
     layout = _layout(self.shape, self.dtype, acl_format)
     values = memory.host_alias(self).clone(memory_format=torch.contiguous_format)
     result = memory.adopt(values, layout)
-    TALLY.launches["npu_format_cast"] += 1
+    TALLY.launched("npu_format_cast")
     return result
 
 
@@ -78,8 +78,9 @@ def copy_memory_(self: torch.Tensor, src: torch.Tensor, non_blocking: bool = Fal
     require(self.dtype == src.dtype, f"the dtypes must match, got {self.dtype} and {src.dtype}")
     require(self.nbytes == src.nbytes, f"the sizes must match, got {self.nbytes} and {src.nbytes}")
     memory.host_alias(self).view(-1).copy_(memory.host_alias(src).view(-1))
-    TALLY.launches["copy_memory_"] += 1
-    TALLY.synchronizations += not non_blocking
+    TALLY.launched("copy_memory_")
+    if not non_blocking:
+        TALLY.waited()
     return self
 
 

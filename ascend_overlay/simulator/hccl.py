@@ -10,6 +10,7 @@ from torch import Tensor
 from ascend_overlay.simulator import formats, memory
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.graphs import recorded
 
 NAME = "hccl"
 
@@ -33,20 +34,22 @@ class _Group(dist.ProcessGroup):
     def getGroupName(self) -> str:
         return self._name
 
+    @recorded
     def allreduce(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
         if tensors[0].dtype is torch.int64:
             _require_all_collectives("an int64 all-reduce")
-        return self._gloo.allreduce(_buffers("all_reduce", tensors), options)
+        return _finished(self._gloo.allreduce(_buffers("all_reduce", tensors), options))
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
         _require_all_collectives("broadcast")
         return self._gloo.broadcast(_buffers("broadcast", tensors), options)
 
+    @recorded
     def allgather(  # type: ignore[override]
         self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any
     ) -> Any:
         sent, *received = _buffers("all_gather", inputs + outputs[0])
-        return self._gloo.allgather([received], [sent], options)
+        return _finished(self._gloo.allgather([received], [sent], options))
 
     def all_gather_single(self, output: Tensor, input: Tensor, options: Any) -> Any:  # type: ignore[override]
         parts = list(output.view(self.size(), *input.shape))
@@ -61,6 +64,12 @@ class _Group(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None) -> Any:
         return self._gloo.barrier()
+
+
+def _finished(work: Any) -> Any:
+    """In a replay nobody waits for it, yet the next launch reads its result."""
+    work.wait()
+    return work
 
 
 def _buffers(collective: str, tensors: list[Tensor]) -> list[Tensor]:

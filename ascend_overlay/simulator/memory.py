@@ -5,6 +5,7 @@ device storage carries its Allocation as an attribute, which torch keeps for as 
 lives.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ CPU = torch.device("cpu")
 NPU = torch.device("npu", 0)
 # Kernels that only change a tensor's metadata work on any device, so we borrow the CPU's.
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+SERIALS = itertools.count()  # tell allocations apart, and which came first
 
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset
 _storage_at: Callable[..., Any] = torch._C._construct_storage_from_data_pointer
@@ -42,12 +45,12 @@ class NzLayout:
 class Allocation:
     """The host memory behind one device storage, and its charge against the card."""
 
-    __slots__ = ("host", "nbytes", "nz")
+    __slots__ = ("__weakref__", "host", "nbytes", "nz", "serial")
 
     def __init__(
         self, owner: torch.UntypedStorage, nz: NzLayout | None, *, charged: bool = True
     ) -> None:
-        self.nbytes = 0
+        self.nbytes, self.serial = 0, next(SERIALS)
         # A storage made from a pointer cannot grow, so no CPU kernel can move the memory away
         # from under the device's views of it.
         self.host = _storage_at(owner.data_ptr(), CPU, owner.nbytes())
@@ -57,11 +60,8 @@ class Allocation:
             self._charge(nz.nbytes if nz else owner.nbytes())
 
     def _charge(self, nbytes: int) -> None:
-        require_room(nbytes)
+        charge(nbytes)
         self.nbytes = nbytes
-        CARD.allocated += nbytes
-        CARD.peak = max(CARD.peak, CARD.allocated)
-        TALLY.peak_memory = max(TALLY.peak_memory, CARD.allocated)
         TALLY.largest_allocation = max(TALLY.largest_allocation, nbytes)
 
     def __del__(self) -> None:
@@ -70,6 +70,13 @@ class Allocation:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def charge(nbytes: int) -> None:
+    require_room(nbytes)
+    CARD.allocated += nbytes
+    CARD.peak = max(CARD.peak, CARD.allocated)
+    TALLY.peak_memory = max(TALLY.peak_memory, CARD.allocated)
 
 
 def require_room(nbytes: int) -> None:
@@ -136,6 +143,15 @@ def adopt(host: torch.Tensor, nz: NzLayout | None = None) -> torch.Tensor:
     require_dtype(host.dtype)
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
     point_at(tensor, device_storage(host.untyped_storage(), nz), host)
+    return tensor
+
+
+def view_of(allocation: Allocation, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
+    """A device tensor at an offset, a shape and strides."""
+    storage = _storage_at(allocation.host.data_ptr(), NPU, allocation.host.nbytes())
+    vars(storage)["allocation"] = allocation
+    tensor = torch._C._acc.create_empty_tensor((0,), dtype)
+    _set_storage.redispatch(CPU_KERNEL, tensor, storage, *geometry)
     return tensor
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ascend_overlay.simulator import in_flight
+from ascend_overlay.simulator import graphs, in_flight
 from ascend_overlay.simulator.aten.compute import GENERATOR
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
@@ -25,6 +25,7 @@ class _Config:
 
 
 config = _Config()
+NPUGraph, graph, graph_pool_handle = graphs.NPUGraph, graphs.graph, graphs.graph_pool_handle
 
 
 def get_soc_version() -> int:
@@ -78,7 +79,7 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 def synchronize(device: _Device = None) -> None:
     _require_this_card(device)
     in_flight.deliver()
-    TALLY.synchronizations += 1
+    TALLY.waited()
 
 
 class Event:
@@ -91,7 +92,7 @@ class Event:
 
     def synchronize(self) -> None:
         in_flight.deliver(self._mark)
-        TALLY.synchronizations += 1
+        TALLY.waited()
 
 
 def empty_cache() -> None:

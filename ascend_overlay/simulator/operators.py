@@ -10,6 +10,7 @@ import torch
 from ascend_overlay.simulator import formats, memory
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.graphs import recorded
 from ascend_overlay.simulator.kernels import (
     cache,
     delta_rule,
@@ -64,11 +65,11 @@ def npu_fusion_attention(*args: Any, **kwargs: Any) -> NoReturn:
 
 def exported() -> dict[str, Function]:
     functions: list[Function] = [
-        formats.copy_memory_,
+        recorded(formats.copy_memory_),
         formats.empty_with_format,
         formats.get_npu_format,
         formats.npu_change_data_ptr,
-        formats.npu_format_cast,
+        recorded(formats.npu_format_cast),
         npu_fusion_attention,
         *map(_launcher, _KERNELS),
     ]
@@ -78,6 +79,7 @@ def exported() -> dict[str, Function]:
 def _launcher(kernel: Function) -> Function:
     name = kernel.__name__
 
+    @recorded
     @functools.wraps(kernel)
     def launch(*args: Any, **kwargs: Any) -> Any:
         require(name in CARD.chip.operators, f"the {CARD.chip.device_name} lacks this operator")
@@ -90,7 +92,7 @@ def _launcher(kernel: Function) -> Function:
             if name in CARD.settings.wrong_ops:
                 args, kwargs = (), _without_last_tile(kernel, *args, **kwargs)
             result = kernel(*args, **kwargs)
-        TALLY.launches[name] += 1
+        TALLY.launched(name)
         return result
 
     return launch

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ascend_overlay.simulator.chips import CHIPS
+from ascend_overlay.simulator.chips import CHIPS, GRAPHS
 
 MEMORY_GIB = "ASCEND_OVERLAY_SIM_MEMORY_GIB"
 MISSING_OPS = "ASCEND_OVERLAY_SIM_MISSING_OPS"
@@ -62,7 +62,7 @@ def _memory_bytes(text: str) -> int:
 
 
 def _kernel_names(variable: str, environ: Mapping[str, str]) -> frozenset[str]:
-    known = {name for chip in CHIPS.values() for name in chip.operators}
+    known = {name for chip in CHIPS.values() for name in chip.operators} | {GRAPHS}
     names = [name.strip() for name in environ.get(variable, "").split(",") if name.strip()]
     for name in names:
         if name not in known:

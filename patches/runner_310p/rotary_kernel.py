@@ -8,7 +8,9 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 def _register(operator: Any) -> None:
     from ascend_overlay.runner.layers import rotary, takes_rotary
 
-    operator.register_impl(PLUGIN_NAME, supports_args=takes_rotary, inplace=True)(rotary)
+    # Not declared in place, or vLLM would clone query and key in every layer. No model reads them
+    # again, as vLLM's own kernels overwrite them too.
+    operator.register_impl(PLUGIN_NAME, supports_args=takes_rotary)(rotary)
 
 
 def _probe() -> Evidence:

@@ -36,6 +36,7 @@ class Unconfirmed(OverlayWorker):
         device.blocks = kernels["blocks"]
         device.kernels = Kernels(**kernels)
         self.chosen = {role: candidate.name for role, candidate in chosen.items()}
+        self._kernel_names = self.chosen
         self.offered = {(role, c.name) for role, row in offered.items() for c in row}
 
     def _noting(self, role, kernel):

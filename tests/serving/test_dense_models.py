@@ -55,8 +55,7 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
 
     steps, layers = 17, 30 if llm.name == "smollm2" else 2
     head_norms = 0 if llm.name in ("llama", "qwen2", "smollm2") else 2 * layers
-    # The Transformers backend adds the residual itself.
-    fused_norms = 2 * layers if native else 0
+    fused_norms = 2 * layers - (not native)  # transformers adds the last residual itself
     fits_kernels = llm.name != "head-80"
     expected = {
         "_npu_reshape_and_cache": steps * layers,
@@ -72,7 +71,7 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
         # Head size 128 has it for both chunks; a smaller one, padded, for the first.
         chunks = {"qwen3": 2, "head-256": 0}.get(llm.name, 1)
         expected["npu_fused_infer_attention_score"] = chunks * layers
-    ran = {name: count for name, count in counts["launches"].items() if "aten::" not in name}
+    ran = {name: count for name, count in counts["kernels"].items() if "aten::" not in name}
     assert ran == {name: count for name, count in expected.items() if count}
     assert counts["nz_matmuls"] == steps * (4 * layers + 1) * (llm.device == "sim-310p")
     assert counts["format_conversions"] == 0

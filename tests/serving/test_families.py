@@ -70,7 +70,7 @@ class TestFamily(Scenarios):
         llm.check(random_prompts([CHUNK + 20], seed=5), 8)
         counts = llm.call(offline.in_worker, offline.take_counters)
         around = {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_apply_rotary_pos_emb"}
-        ran = {name for name in counts["launches"] if "aten::" not in name} - around
+        ran = {name for name in counts["kernels"] if "aten::" not in name} - around
         expected = _on_310p(llm.name) if llm.device == "sim-310p" else _on_a2(llm.name)
         assert ran == expected | (EXPERT_OPERATORS if llm.name in WITH_EXPERTS else set())
         assert counts["format_conversions"] == 0

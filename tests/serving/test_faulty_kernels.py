@@ -48,7 +48,7 @@ def test_an_a2_without_atb_uses_canns_own_operators(driver, checkpoint, setting)
     with offline.engine(call, checkpoint("qwen3"), **options):
         call(offline.in_worker, offline.take_counters)
         answers = call(offline.generate, PROMPTS, 8)
-        launches = call(offline.in_worker, offline.take_counters)["launches"]
+        launches = call(offline.in_worker, offline.take_counters)["kernels"]
     assert_agrees(checkpoint("qwen3"), answers, exact=False)
     assert launches.keys() >= {"npu_scatter_pa_kv_cache", "npu_fused_infer_attention_score"}
     assert launches.keys().isdisjoint(ATB)

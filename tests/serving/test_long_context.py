@@ -33,7 +33,7 @@ def test_no_mask_exceeds_64_mib(driver, checkpoint, missing, kernels, chunk):
         serving = call(offline.in_worker, offline.take_counters)
 
     assert_agrees(model, answers, exact=False)
-    assert serving["launches"].keys() & (FIXED | OLDER) == kernels
+    assert serving["kernels"].keys() & (FIXED | OLDER) == kernels
     # Start-up has profiled attention at the whole 131,072.
     for counts in start_up, serving:
         assert 0 < counts["largest_mask"] <= 64 * MIB

@@ -103,7 +103,7 @@ def test_weights_stay_quantized_and_the_chips_operators_run(llm):
         expected.add(
             "npu_grouped_matmul" if llm.device == "sim-a2" else "npu_quant_grouped_matmul_dequant"
         )
-    assert expected <= counts["launches"].keys()
+    assert expected <= counts["kernels"].keys()
     assert counts["format_conversions"] == 0
 
 

@@ -31,6 +31,12 @@ def test_views_and_allocations_are_not_launches(torch_npu):
     assert json.loads(json.dumps(snapshot)) == snapshot
 
 
+def test_a_strided_input_costs_a_launch(torch_npu):
+    x = halves(4, 64).npu()
+    torch_npu.npu_swiglu(x[:, :32])
+    assert counts("launches") == [{"npu_swiglu": 1, "aten::copy_": 1}]
+
+
 def test_copies_are_counted_in_device_bytes(torch_npu):
     x = halves(8).npu().copy_(torch.ones(8))
     x[:3].cpu()
@@ -49,6 +55,7 @@ def test_copies_are_counted_in_device_bytes(torch_npu):
         (lambda x: x.nonzero(), 1),
         (lambda x: x[x > 0], 1),
         (lambda x: x[[0, 1]] + 1, 0),
+        (lambda x: (x + 1)[[0, 1]], 1),  # a copy to the card waits for what is queued
         (lambda x: x.to("cpu", non_blocking=True), 0),
         (lambda x: halves(4).copy_(x, non_blocking=True), 0),
     ],

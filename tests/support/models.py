@@ -44,6 +44,7 @@ TINY = {
     "llama": ("llama", {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
     "qwen2": ("qwen2", {"hidden_size": 256, "initializer_range": 0.1}),
     "qwen3": ("qwen3", {"head_dim": 128}),
+    "qwen3-deep": ("qwen3", {"head_dim": 128, "num_hidden_layers": 5, "vocab_size": 9000} | _MILD),
     "llama-one-kv": ("llama", {"num_key_value_heads": 1}),
     "qwen3-one-kv": ("qwen3", {"head_dim": 128, "num_key_value_heads": 1}),
     # For quantizing, where sharp attention would magnify each activation that rounds the other way.

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import time
+from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -89,6 +90,15 @@ def generate_whole(prompt, **options):
     return _engines[-1].generate(prompt, SamplingParams(**options), use_tqdm=False)[0]
 
 
+def generate_each(prompts, options):
+    """vLLM's own completions, with its own options for each prompt."""
+    from vllm import SamplingParams
+
+    params = [SamplingParams(**{"detokenize": False, "ignore_eos": True} | o) for o in options]
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return [output.outputs[0] for output in _engines[-1].generate(inputs, params, use_tqdm=False)]
+
+
 def _answer(output):
     (completion,) = output.outputs
     prompt, tokens = output.prompt_token_ids, list(completion.token_ids)
@@ -124,11 +134,14 @@ def _call_with(function, args, worker):
 
 
 def take_counters(worker):
+    """With `kernels`: all that ran, launched alone or within a graph."""
     from ascend_overlay.simulator import counters
+    from ascend_overlay.simulator.chips import GRAPHS
 
     taken = counters.snapshot()
     counters.reset()
-    return taken
+    kernels = Counter(taken["launches"]) + Counter(taken["replayed"])
+    return taken | {"kernels": {name: n for name, n in kernels.items() if name != GRAPHS}}
 
 
 def cache_facts(worker):

@@ -8,6 +8,7 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
+from ascend_overlay.devices.interface import Graph, Recorder
 from ascend_overlay.devices.kernels import BlockKernel, Candidate, LinearKernel, Matrix
 from ascend_overlay.devices.npu import nz_blocks, quantized
 from ascend_overlay.devices.npu.attention_310p import attention_candidates
@@ -39,6 +40,9 @@ class Ascend310P(Npu):
     dtypes = auto_dtypes = (torch.float16,)
     has_latent_cache = has_int8_cache = has_all_collectives = has_expert_parallelism = False
     decodes_compressed_weights = tiles_blocks = True
+    # A graph freezes host arguments. Only this chip's attention reads its lengths on the card.
+    replays_graphs = True
+    max_collective_graphs = 2  # as vllm-ascend found on cards
     blocks = _NZ_BLOCKS
 
     def default_block_size(self, head_size: int) -> int:
@@ -81,6 +85,17 @@ class Ascend310P(Npu):
 
     def compressed_linear(self, matrix: Matrix, index: Tensor) -> Callable[[Tensor], Tensor]:
         return quantized.compressed_linear(matrix, index, self.torch_device)
+
+    def recorder(self) -> Recorder:
+        pool = torch_npu.npu.graph_pool_handle()
+
+        def record(function: Callable[[], Tensor]) -> Graph:
+            graph = torch_npu.npu.NPUGraph()
+            with torch_npu.npu.graph(graph, pool=pool):
+                result = function()
+            return Graph(graph.replay, result)
+
+        return record
 
     def slot_reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
         ids, index = self._among_own_blocks(slots, block_size)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-import torch
 import torch_npu
 from torch import Tensor
 
@@ -116,10 +115,8 @@ class _Attention:
         return attend
 
     def _context(self, batch: Batch) -> dict[str, Tensor]:
-        return {
-            "block_table": self._device.upload(batch.block_table, torch.int32),
-            "context_lens": self._device.upload(batch.context_lens, torch.int32),
-        }
+        fields = "block_table", "context_lens"
+        return {name: self._device.field_of(batch, name) for name in fields}
 
 
 def _pack_under_mask_limit(pieces: Batch) -> Iterator[slice]:

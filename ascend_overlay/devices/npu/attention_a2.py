@@ -57,7 +57,7 @@ def _scatter(key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor)
 
 def _decode(device: Device, batch: Batch) -> Attend:
     arguments = {
-        "block_table": device.upload(batch.block_table, torch.int32),
+        "block_table": device.field_of(batch, "block_table"),
         "context_lens": atb.host_lengths(batch.context_lens),
     }
     return partial(atb.attend_paged, torch_npu._npu_paged_attention, arguments)
@@ -86,7 +86,7 @@ class _FusedAttention:
         arguments = self._masking(batch) | {
             "actual_seq_lengths": batch.query_lens.cumsum().tolist(),
             "actual_seq_lengths_kv": batch.context_lens.tolist(),  # with a table, not cumulative
-            "block_table": self._device.upload(batch.block_table, torch.int32),
+            "block_table": self._device.field_of(batch, "block_table"),
             "block_size": batch.block_size,
         }
 

@@ -44,8 +44,9 @@ class Operator:
         if self.is_random and options.get("generator") is None:
             options["generator"] = GENERATOR
         result = _lift(self.compute(*lowered, **options), outputs)
-        TALLY.launches[self.name] += 1
-        TALLY.synchronizations += self.waits
+        TALLY.launched(self.name)
+        if self.waits:
+            TALLY.waited()
         return result
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +113,7 @@ def _count_index(index: torch.Tensor) -> None:
     if index.is_cpu:
         TALLY.copied_to_device(index.nbytes)
     elif index.dtype is torch.bool:
-        TALLY.synchronizations += 1
+        TALLY.waited()
 
 
 def _lift(result: Any, outputs: dict[int, torch.Tensor]) -> Any:

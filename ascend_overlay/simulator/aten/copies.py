@@ -62,7 +62,7 @@ def _count(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> No
     elif target.is_cpu:
         TALLY.copied_to_host(source.nbytes, blocking=not non_blocking)
     else:
-        TALLY.launches["aten::copy_"] += 1
+        TALLY.launched("aten::copy_")
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:

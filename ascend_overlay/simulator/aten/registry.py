@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 from ascend_overlay.simulator.aten import allocations, copies, views
 from ascend_overlay.simulator.aten.compute import Fill, Operator
 from ascend_overlay.simulator.aten.matmul import MATMULS, Matmul
+from ascend_overlay.simulator.graphs import recorded
 from ascend_overlay.simulator.refusals import named
 
 # torch withdraws a library's kernels when the library is collected.
@@ -16,7 +17,8 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 
 def register() -> None:
     kernels = {op: _kernel_for(op) for op in _operators_with_cpu_kernels()}
-    kernels |= allocations.KERNELS | copies.KERNELS | views.KERNELS
+    kernels |= {op: recorded(kernel) for op, kernel in copies.KERNELS.items()}
+    kernels |= allocations.KERNELS | views.KERNELS
     for op, kernel in kernels.items():
         _LIBRARY.impl(op, named(op._schema.name, kernel), "PrivateUse1")
     # torch resolves a lazy conjugate or negation by copying, so a copy must not ask it to.
@@ -29,10 +31,10 @@ def _kernel_for(op: OpOverload) -> views.Kernel:
     if op.is_view or name == "aten::is_set_to":
         return views.borrowed(op)
     if name in MATMULS:
-        return Matmul(op).run
+        return recorded(Matmul(op).run)
     if name in ("aten::zero_", "aten::fill_"):
-        return Fill(op).run
-    return Operator(op).run
+        return recorded(Fill(op).run)
+    return recorded(Operator(op).run)
 
 
 def _operators_with_cpu_kernels() -> Iterator[OpOverload]:

@@ -6,6 +6,7 @@ import torch
 
 from ascend_overlay.simulator import formats, memory
 from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.refusals import Refusal, require
 
 # A dimension is its required size, or a word for one that may have any size.
@@ -31,10 +32,12 @@ def require_on_device(name: str, tensor: object) -> None:
 def read(
     name: str, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype = torch.float16
 ) -> torch.Tensor:
-    """An input. It may be strided: torch_npu makes inputs contiguous."""
+    """An input. It may be strided: torch_npu makes inputs contiguous, in a launch of its own."""
     require_on_device(name, tensor)
     require_tensor(name, tensor, dtype, shape)
     formats.count_conversion(tensor)
+    if not tensor.is_contiguous() and not (tensor.dim() > 1 and tensor.mT.is_contiguous()):
+        TALLY.launched("aten::copy_")  # the matmuls take a transposed weight as it lies
     return memory.host_alias(tensor)
 
 
