@@ -1,13 +1,15 @@
 """The host CPU: the default where there is no card, and the numeric reference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.host_memory import host_memory, reset_host_peak
+from ascend_overlay.devices import host_attention
+from ascend_overlay.devices.host_memory import host_memory, keep_freed_memory, reset_host_peak
 from ascend_overlay.devices.interface import Device, Memory
-from ascend_overlay.devices.kernels import Candidate, LinearKernel
+from ascend_overlay.devices.kernels import Candidate, LinearKernel, Pair
 from ascend_overlay.devices.plain_attention import fused_softmax
 from ascend_overlay.devices.plain_candidates import ending_in_plain_torch
 from ascend_overlay.devices.shapes import ModelShape, Page
@@ -20,7 +22,28 @@ def _pack(weight: Tensor) -> Tensor:
 
 
 def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.jit.is_tracing():
+        return _scripted_linear()(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@cache
+def _scripted_linear() -> Callable[..., Tensor]:
+    """The tracer cannot record that operator's empty list, but it can a call of this."""
+    return torch.jit.CompilationUnit(
+        "def linear(x: Tensor, weight: Tensor, bias: Optional[Tensor]):\n"
+        "    scalars: List[Optional[number]] = []\n"
+        "    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, 'none', scalars, '')\n"
+    ).linear
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return torch.rms_norm(x, [len(weight)], weight, epsilon)
+
+
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Pair:
+    total = x + residual
+    return _rms_norm(total, weight, epsilon), total
 
 
 class Cpu(Device):
@@ -63,11 +86,27 @@ class Cpu(Device):
         reset_host_peak()
 
     def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
-        preferred = {}
-        # oneDNN has 16-bit kernels on some processors only.
-        if torch.backends.mkldnn.is_available() and shape.dtype == torch.float32:
-            preferred["linear"] = [Candidate("onednn", LinearKernel(_pack, _packed_linear))]
-        return ending_in_plain_torch(preferred, self, shape, fused_softmax, 2**26)
+        plain = ending_in_plain_torch({}, self, shape, fused_softmax, 2**26)
+        if shape.dtype != torch.float32:  # there are 16-bit kernels on some processors only
+            return plain
+        preferred = {
+            "rms_norm": Candidate("rms_norm", _rms_norm),
+            "add_rms_norm": Candidate("rms_norm", _add_rms_norm),
+            "write_cache": Candidate("index_put_", host_attention.write_cache),
+            "prefill": Candidate("causal_attention", host_attention.prefill),
+        }
+        if torch.backends.mkldnn.is_available():
+            preferred["linear"] = Candidate("onednn", LinearKernel(_pack, _packed_linear))
+        if shape.paged:
+            decode = partial(host_attention.decode, shape, plain["decode"][-1].kernel)
+            preferred["decode"] = Candidate(host_attention.DECODE, decode)
+        return {
+            role: [preferred[role], *others] if role in preferred else others
+            for role, others in plain.items()
+        }
+
+    def begin_serving(self) -> None:
+        keep_freed_memory()
 
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         # Left untouched, so that the system commits pages only as they fill.

@@ -1,5 +1,6 @@
 """The host's memory as Linux reports it, within a container's limit."""
 
+import ctypes
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,8 @@ _CGROUP_FILES = (
         "total_inactive_file",
     ),
 )
+# glibc's M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at the most that it takes.
+_MALLOC_OPTIONS = {-1: 2**28, -3: 2**25}
 
 
 def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> Memory:
@@ -33,6 +36,13 @@ def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> Memory:
 def reset_host_peak() -> None:
     with suppress(OSError):  # where a sandbox forbids it, the older peak only errs on the safe side
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def keep_freed_memory() -> None:
+    """Else each layer's large temporaries go back to the system, and fault in page by page."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, size in _MALLOC_OPTIONS.items():
+            mallopt(option, size)
 
 
 def _numbers(path: Path) -> dict[str, int]:

@@ -105,6 +105,9 @@ class Device(ABC):
         """From host tensors. No trial confirms it, as nothing but the card can decode them."""
         raise NotImplementedError
 
+    def begin_serving(self) -> None:  # noqa: B027
+        """Once memory has been measured and the cache allocated."""
+
     def recorder(self) -> Recorder:
         """Only if the device `replays_graphs`."""
         raise NotImplementedError

@@ -28,7 +28,6 @@ class DecodeStep:
     """Stands in for an AttentionStep."""
 
     def __init__(self, device: Device, batch: Batch, columns: Tensor) -> None:
-        self.model_inputs = {"input_ids": columns[TOKEN], "positions": columns[POSITION]}
         self._write_cache = device.kernels.write_cache
         # Each in an allocation of its own, as the kernels had them when they were confirmed.
         self._slots = columns[SLOT].clone()

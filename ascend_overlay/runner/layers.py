@@ -53,7 +53,7 @@ def rotary(
 ) -> tuple[Tensor, Tensor]:
     """May overwrite `query` and `key`."""
     cos, sin = _angles(positions, cos_sin_cache)
-    by_head = (len(cos), -1, head_size)
+    by_head = (cos.shape[0], -1, head_size)  # not `len`, which a trace would freeze
     new_query, new_key = current_device().kernels.rotary(
         query.view(by_head), key.view(by_head), cos, sin
     )

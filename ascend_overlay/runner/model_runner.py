@@ -14,8 +14,10 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.shapes import ModelShape
+from ascend_overlay.runner.card_decoder import CardDecoder
 from ascend_overlay.runner.card_sampler import CardSampler
-from ascend_overlay.runner.decoder import Decoder, obstacles
+from ascend_overlay.runner.decoder import obstacles
+from ascend_overlay.runner.host_decoder import HostDecoder
 from ascend_overlay.runner.log import logger
 from ascend_overlay.runner.model_on_device import ModelOnDevice
 from ascend_overlay.runner.replay import TrialError, replay_sizes, together
@@ -78,14 +80,14 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     def prepare_decoding(self, shape: ModelShape, kernels: Mapping[str, str]) -> None:
         """Once there is a cache."""
         device = self._compute_device
-        if device.is_host or self.is_pooling_model:
+        if self.is_pooling_model:
             return
         if found := ", ".join(obstacles(self, shape)):
             if replay_sizes(self.vllm_config, device):
                 logger.info("Decode steps run eagerly, as no graph takes %s.", found)
             return
-        self.model.decoder = Decoder(self.get_model(), self.vllm_config, device, shape)
-        self.model.decoder.capture(self, kernels)
+        self.model.decoder = (HostDecoder if device.is_host else CardDecoder)(self, device, shape)
+        self.model.decoder.record(kernels)
 
     def get_model(self) -> nn.Module:
         return self.model.inner

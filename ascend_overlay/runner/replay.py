@@ -55,15 +55,20 @@ class Graphs(dict[Hashable, Graph]):
         def compare() -> None:
             vary()
             graph.replay()
-            found = graph.result.cpu().float()
+            found = graph.result.cpu()
             vary()
-            expected = function().cpu().float()
-            allowed = self._tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
-            if not torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True):
-                raise TrialError("a replay differs from the eager step")
+            require_agreement(found, function(), self._tolerance)
 
         together(compare)
         self[key] = graph
+
+
+def require_agreement(found: Tensor, expected: Tensor, tolerance: float) -> None:
+    found, expected = found.cpu().float(), expected.cpu().float()
+    allowed = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
+    close = found.shape == expected.shape and torch.allclose(found, expected, 0, allowed, True)
+    if not close:
+        raise TrialError("a replay differs from the eager step")
 
 
 def together(attempt: Callable[[], Any]) -> Any:

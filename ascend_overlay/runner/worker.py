@@ -105,6 +105,7 @@ class OverlayWorker(Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Real prefill and decode steps: what would kill the first request kills start-up."""
+        current_device().begin_serving()
         self.model_runner.prepare_decoding(self._shape, self._kernel_names)
         outputs = []
 
