@@ -19,7 +19,7 @@ class _NormAhead:
     def __init__(self, norm: nn.Module) -> None:
         self._norm = norm.forward
         self._ready: tuple[Tensor, Tensor] | None = None
-        norm.forward = self  # type: ignore[assignment]
+        norm.forward = self
 
     def add(self, addend: Tensor, residual: Tensor) -> Tensor:
         self._ready = self._norm(addend, residual)

@@ -35,7 +35,7 @@ class _Group(dist.ProcessGroup):
         return self._name
 
     @recorded
-    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
         if tensors[0].dtype is torch.int64:
             _require_all_collectives("an int64 all-reduce")
         return _finished(self._gloo.allreduce(_buffers("all_reduce", tensors), options))
@@ -45,9 +45,7 @@ class _Group(dist.ProcessGroup):
         return self._gloo.broadcast(_buffers("broadcast", tensors), options)
 
     @recorded
-    def allgather(  # type: ignore[override]
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any
-    ) -> Any:
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any) -> Any:
         sent, *received = _buffers("all_gather", inputs + outputs[0])
         return _finished(self._gloo.allgather([received], [sent], options))
 

@@ -43,7 +43,6 @@ assert _cpu_ops.gumbel_sample_cpu.__module__ == "vllm._cpu_ops"
     assert last_line(code + OURS, env={"ASCEND_OVERLAY": "0"}) == "[]"
 
 
-@pytest.mark.serving
 @pytest.mark.parametrize(
     ("env", "first"),
     [

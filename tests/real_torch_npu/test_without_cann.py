@@ -48,7 +48,6 @@ def test_the_host_and_the_simulator_serve(with_no_cann, checkpoint, device):
     assert host.call(_installed_and_loaded) == (True, False)
 
 
-@pytest.mark.serving
 def test_auto_is_refused_with_the_cause(checkpoint):
     code = f"from vllm import LLM; LLM({str(checkpoint('qwen3'))!r})"
     message = refusal(python(code, env=overlay_on("auto", **without_cann())))

@@ -14,7 +14,7 @@ from tests.support.exports import build_compressed
 MODELS = {"310p": "qwen3", "a2": "qwen3-yarn"}
 
 
-@pytest.mark.parametrize("chip", [pytest.param("310p", marks=pytest.mark.serving), "a2"])
+@pytest.mark.parametrize("chip", MODELS)
 def test_every_candidate_serves_with_no_error_and_no_cpu_fallback(with_card, checkpoint, chip):
     host, tried = with_card(chip), set()
     host.take_log()

@@ -119,8 +119,8 @@ def _spoil(setting):
 
     from ascend_overlay.simulator.card import CARD
 
-    fields = {"wrong_ops": frozenset(), "missing_ops": frozenset()}
-    CARD.settings = dataclasses.replace(CARD.settings, **fields | dict.fromkeys(setting, {GRAPHS}))
+    fields = {name: {GRAPHS} if name in setting else () for name in ("wrong_ops", "missing_ops")}
+    CARD.settings = dataclasses.replace(CARD.settings, **fields)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ CASES = [
     for each in (
         case(device, "llama", "auto", full=device == "sim-a2", serving=device == "cpu"),
         case(device, "qwen2", "auto", full=device != "sim-310p"),
-        case(device, "qwen3", "auto", full=device == "cpu", serving=device != "cpu"),
+        case(device, "qwen3", "auto", full=device == "cpu", serving=device == "sim-a2"),
         case(device, "smollm2", "auto", full=device != "cpu"),
         *(case(device, name, "transformers", full=True) for name in ("llama", "qwen2", "qwen3")),
         *(case(device, name, "auto", full=True) for name in ("qwen3-yarn", "head-256", "head-80")),
@@ -75,6 +75,14 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
     assert ran == {name: count for name, count in expected.items() if count}
     assert counts["nz_matmuls"] == steps * (4 * layers + 1) * (llm.device == "sim-310p")
     assert counts["format_conversions"] == 0
+
+
+def test_the_host_decodes_from_its_trace(llm):
+    assert llm.call(offline.in_worker, _has_trace) == (llm.device == "cpu")
+
+
+def _has_trace(worker):
+    return getattr(worker.model_runner.model.decoder, "_trace", None) is not None
 
 
 def _linear_layouts(worker):

@@ -53,6 +53,9 @@ def import_what_workers_need():
     # interpreter, and spawn its workers. No test uses CUDA.
     registry._run_in_subprocess = lambda inspect: inspect()
     torch.cuda._is_in_bad_fork = lambda: False
+    # Else each fork's collections go through all that was imported, and copy its pages.
+    gc.freeze()
+    gc.unfreeze = lambda: None
 
 
 def stop():

@@ -1,5 +1,6 @@
 """Fresh interpreters. The hook acts at start-up, so it cannot be tested in pytest's own."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -20,6 +21,11 @@ LOOPBACK_ONLY = {
 }
 # For a server whose test is not about starting. It saves importing vLLM a second time.
 FORKING = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
+
+def collect_seldom():
+    """It saves a sixth of importing vLLM."""
+    gc.set_threshold(100_000, 50, 50)
 
 
 def overlay_on(device="cpu", **others):
@@ -68,7 +74,7 @@ def refusal(result):
 @contextmanager
 def child(env):
     """Yields `call(function, *args)`, which runs in one long-lived interpreter with `env`."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), collect_seldom) as pool:
         with mock.patch.dict(os.environ, env):
             pool.submit(os.getpid).result()
         yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result(900)
