@@ -54,7 +54,11 @@ lint: env
 bench: model modelslim
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.check
-	$(BIN)/python -m benchmarks.decode $(ARGS)
+	$(BIN)/python -m benchmarks.launches
+	$(BIN)/python -m benchmarks.imports --device $(DEVICE)
+	$(BIN)/python -m benchmarks.host_time --device $(DEVICE)
+	$(BIN)/python -m benchmarks.decode --device $(DEVICE) $(ARGS)
+	$(BIN)/python -m benchmarks.long_prefill --device $(DEVICE)
 	$(BIN)/python -m benchmarks.quantized
 	$(ISOLATED) $(BIN)/python -m benchmarks.transfer
 	$(ISOLATED) $(BIN)/python -m benchmarks.layerwise

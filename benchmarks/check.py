@@ -4,7 +4,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from benchmarks.startup import RUNS, median_seconds
+from benchmarks.startup import median_seconds
+from benchmarks.targets import report
 
 TARGET_SECONDS = 3
 
@@ -12,7 +13,7 @@ TARGET_SECONDS = 3
 def main() -> None:
     program = Path(sys.executable).with_name("ascend-overlay")
     seconds = median_seconds(program, "check", "--vllm", sysconfig.get_path("purelib"))
-    print(f"check: {seconds:.2f} s (target: under {TARGET_SECONDS} s); median of {RUNS}")
+    report("check", f"{seconds:.2f} s", f"under {TARGET_SECONDS} s", seconds < TARGET_SECONDS)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,32 @@
-"""Decode speed through `vllm serve` on the host, beside transformers' `generate`.
+"""Decode and prefill through `vllm serve`, beside transformers' `generate` and the matmuls alone.
 
-Both sides are timed from the moment that every request has its first token, so prefill is left
-out. They take turns, so that a change in the machine's load meets both.
+A decode is timed from the moment that every request has its first token, so prefill is left out.
+The sides take turns, so that a change in the machine's load meets all of them.
 """
 
-import argparse
 import json
-import os
 import statistics
 import tempfile
 import time
 from importlib import metadata
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from matplotlib.figure import Figure
 
+from benchmarks import peers
+from benchmarks.engines import Call, device_parser, driver
+from benchmarks.serving import PROMPT_TOKENS as LONG_PROMPT_TOKENS
+from benchmarks.serving import first_token_seconds
+from benchmarks.targets import ratios, report
 from tests.support.models import SMOLLM2, random_prompts
-from tests.support.processes import LOOPBACK_ONLY, overlay_on
+from tests.support.processes import overlay_on
 from tests.support.server import Server, serve
 
 PROMPT_TOKENS = 128
 NEW_TOKENS = 32
+MATMUL_STEPS = 8
+SIDES = "transformers", "overlay", "the matmuls alone"
+FLAGS = "--max-model-len=2176", "--max-num-batched-tokens=4096", "--kv-cache-memory-bytes=1G"
 
 
 def overlay_speed(server: Server, prompts: list[list[int]]) -> float:
@@ -40,56 +45,71 @@ def overlay_speed(server: Server, prompts: list[list[int]]) -> float:
     return tokens / (time.perf_counter() - start)
 
 
-def transformers_speed(model: PreTrainedModel, prompts: list[list[int]]) -> float:
-    times = []
+def time_decode(server: Server, peer: Call, batch: int, rounds: int) -> list[float]:
+    """The median speed of each of SIDES."""
+    prompts = random_prompts([PROMPT_TOKENS] * batch, seed=batch)
 
-    def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        times.append(time.perf_counter())
-        return scores
+    def one_round() -> tuple[float, float, float]:
+        _, first, *later = peer(peers.token_times, prompts, NEW_TOKENS)
+        theirs = batch * len(later) / (later[-1] - first)
+        return theirs, overlay_speed(server, prompts), peer(peers.matmul_speed, batch, MATMUL_STEPS)
 
-    inputs = torch.tensor(prompts)
-    model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        do_sample=False,
-        min_new_tokens=NEW_TOKENS,
-        max_new_tokens=NEW_TOKENS,
-        logits_processor=[note_time],
+    _warm_up, *timed = [one_round() for _ in range(rounds + 1)]
+    theirs, ours, floor = sides = list(zip(*timed, strict=True))
+    speeds = [statistics.median(side) for side in sides]
+    print(f"batch {batch}:", ", ".join(f"{a} {b:.1f}" for a, b in zip(SIDES, speeds, strict=True)))
+    (ratio, text), wanted = ratios(ours, theirs), 1.2 if batch == 1 else 1.5
+    report("  to transformers", text, f"at least {wanted}", ratio >= wanted)
+    ratio, text = ratios(ours, floor)
+    report("  to the matmuls alone", text, "0.8, as an aim beyond that", ratio >= 0.8)
+    return speeds
+
+
+def time_prefill(server: Server, peer: Call, rounds: int) -> None:
+    (prompt,) = random_prompts([LONG_PROMPT_TOKENS], seed=0)
+
+    def one_round() -> tuple[float, float]:
+        start, first = peer(peers.token_times, [prompt], 1)
+        return first - start, first_token_seconds(server, prompt)
+
+    _warm_up, *timed = [one_round() for _ in range(rounds + 1)]
+    theirs, ours = zip(*timed, strict=True)
+    ratio, text = ratios(theirs, ours)
+    text += f", {statistics.median(ours):.2f} s beside {statistics.median(theirs):.2f} s"
+    report(
+        f"prefill of {len(prompt)} tokens, to transformers' speed", text, "at least 1", ratio >= 1
     )
-    return len(prompts) * (len(times) - 1) / (times[-1] - times[0])
+
+
+def plot(speeds: dict[int, list[float]], path: Path) -> None:
+    figure = Figure(figsize=(9, 2), layout="constrained")
+    row = figure.subplots(1, len(speeds), sharey=True, squeeze=False)[0]
+    for axes, (batch, medians) in zip(row, speeds.items(), strict=True):
+        axes.bar_label(axes.barh(SIDES, medians, color=["C7", "C0", "C7"]), fmt="%.0f", padding=3)
+        axes.set(title=f"Batch {batch}", xlabel="tokens a second", xlim=(0, 1.2 * max(medians)))
+    row[0].invert_yaxis()
+    figure.savefig(path, dpi=80)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = device_parser(__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path, default=Path("docs/decode.png"))
     arguments = parser.parse_args()
 
-    os.environ.update(LOOPBACK_ONLY)
-    model = AutoModelForCausalLM.from_pretrained(
-        SMOLLM2, dtype=torch.float32, local_files_only=True
-    )
+    flags, env = (*FLAGS, "--no-enable-prefix-caching"), overlay_on(arguments.device)
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("vllm", "transformers"))
-    print(f"{SMOLLM2}, float32, {torch.get_num_threads()} threads, {versions}")
-    print(f"{PROMPT_TOKENS} tokens in, {NEW_TOKENS} out; tokens a second, median of the rounds")
-    print("batch  overlay  transformers  ratio (lowest to highest)")
-    flags = "--dtype=float32", "--max-model-len=512", "--no-enable-prefix-caching"
     with (
+        driver(arguments.device) as peer,
         tempfile.TemporaryDirectory() as folder,
-        serve(SMOLLM2, *flags, env=overlay_on("cpu"), folder=Path(folder)) as server,
+        serve(SMOLLM2, *flags, env=env, folder=Path(folder)) as server,
     ):
-        for batch in arguments.batches:
-            prompts = random_prompts([PROMPT_TOKENS] * batch, seed=batch)
-            _warm_up, *rounds = [
-                (overlay_speed(server, prompts), transformers_speed(model, prompts))
-                for _ in range(arguments.rounds + 1)
-            ]
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-            ratios = [first / second for first, second in rounds]
-            print(
-                f"{batch:5}  {ours:7.1f}  {theirs:12.1f}  "
-                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            )
+        print(f"{SMOLLM2}, {peer(peers.describe)}, {versions}")
+        print(f"{PROMPT_TOKENS} tokens in, {NEW_TOKENS} out; tokens a second, median of the rounds")
+        speeds = {n: time_decode(server, peer, n, arguments.rounds) for n in arguments.batches}
+        time_prefill(server, peer, arguments.rounds)
+    plot(speeds, arguments.plot)
 
 
 if __name__ == "__main__":

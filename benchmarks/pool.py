@@ -13,6 +13,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.serving import FLAGS, PROMPT_TOKENS, deployed, first_token_seconds
+from benchmarks.targets import ratios
 from tests.support.deployment import POOL, connector
 from tests.support.models import SMOLLM2, random_prompts
 from tests.support.pool_client import PoolClient
@@ -61,8 +62,7 @@ def measure(rounds: int, block_size: int) -> tuple[Seconds, Seconds]:
 
 
 def _ratio(over: list[float], under: list[float]) -> str:
-    ratios = [a / b for a, b in zip(over, under, strict=True)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return ratios(over, under)[1]
 
 
 def plot(first_token: Seconds, cold: Seconds, path: Path) -> None:

@@ -6,11 +6,15 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.imports import compile_as_an_installer_does
+from benchmarks.targets import report
+
 RUNS = 15
 TARGET_SECONDS = 0.5
 
 
 def median_seconds(*command: str | Path) -> float:
+    compile_as_an_installer_does()
     times = []
     for _ in range(RUNS):
         start = time.perf_counter()
@@ -22,10 +26,8 @@ def median_seconds(*command: str | Path) -> float:
 def main() -> None:
     bare = median_seconds(sys.executable, "-c", "")
     listing = median_seconds(Path(sys.executable).with_name("ascend-overlay"), "list-patches")
-    print(
-        f"list-patches: {listing:.2f} s (target: under {TARGET_SECONDS} s), "
-        f"{listing / bare:.0f} times a bare Python start; median of {RUNS}"
-    )
+    found = f"{listing:.2f} s, {listing / bare:.0f} times a bare Python start"
+    report("list-patches", found, f"under {TARGET_SECONDS} s", listing < TARGET_SECONDS)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ between Python versions.
 
 import ast
 import hashlib
+from functools import cache
 from typing import NamedTuple
 
 from ascend_overlay.version_gates.symbols import Definition, Symbols
@@ -74,17 +75,24 @@ def _parameters(given: ast.arguments) -> str:
 
 def _canonical(node: object) -> str:
     if isinstance(node, list):
-        return f"[{','.join(_canonical(item) for item in node if not is_prose(item))}]"
+        return f"[{','.join([_canonical(item) for item in node if not is_prose(item)])}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    if isinstance(node, ast.Name):  # the commonest, so spared the general rule
+        return f"Name(id={node.id!a})"
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
         # Some versions of Python pad an f-string's parts with empty text.
         return "f" + _canonical([part for part in node.values if getattr(part, "value", 0) != ""])
-    if isinstance(node, ast.AST):
-        fields = (
-            f"{name}={_canonical(value)}"
-            for name, value in sorted(ast.iter_fields(node))
-            if name not in _NOT_SYNTAX and value not in (None, [])
-        )
-        return f"{type(node).__name__}({','.join(fields)})"
-    return ascii(node)
+    fields = [
+        f"{name}={_canonical(value)}"
+        for name in _syntax_fields(type(node))
+        if (value := getattr(node, name, None)) is not None and value != []
+    ]
+    return f"{type(node).__name__}({','.join(fields)})"
+
+
+@cache
+def _syntax_fields(kind: type[ast.AST]) -> list[str]:
+    return sorted(name for name in kind._fields if name not in _NOT_SYNTAX)

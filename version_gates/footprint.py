@@ -1,6 +1,7 @@
 """All of vLLM that a package of patches rests on, found by reading the package's own source."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
@@ -10,6 +11,9 @@ from ascend_overlay.version_gates.bypasses import Bypasses
 from ascend_overlay.version_gates.source import Folder
 from ascend_overlay.version_gates.symbols import Definition, Symbols
 from ascend_overlay.version_gates.syntax import Module, base_names, bindings, dotted, extend
+
+# A module is parsed if it imports vLLM, or has a class that could descend from one of vLLM's.
+_MAY_USE = re.compile(r"from vllm|import vllm|class \w+ *(\[|\((?!(NamedTuple|ABC|\w*Enum)\)))")
 
 
 class How(StrEnum):
@@ -47,8 +51,10 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
     for folder in dict.fromkeys(patch.package_folder for patch in patches):
         ours = Symbols(Folder(folder.parent, package=folder.name))
         # What only a probe needs is left out: a probe that breaks says so itself.
-        for name in ours.source.modules:
-            if name not in idle and not name.endswith("probing") and (module := ours.module(name)):
+        for name, file in ours.source.modules.items():
+            if name in idle or name.endswith("probing"):
+                continue
+            if _MAY_USE.search(ours.source.read(file) or "") and (module := ours.module(name)):
                 code = [n for n in module.tree.body if (name, getattr(n, "name", 0)) not in probes]
                 uses += _Reader(ours, vllm, module, code).uses()
     # A module has no fingerprint, and matters only when it is gone.

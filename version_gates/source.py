@@ -24,7 +24,7 @@ class Source(ABC):
     def __init__(self, path: Path, package: str = "vllm") -> None:
         self.path = path
         self._package = package
-        self._counted: set[str] = set()
+        self._contents: dict[str, bytes] = {}
         self._bytes_read = 0
 
     @abstractmethod
@@ -61,16 +61,17 @@ class Source(ABC):
         return None if data is None else data.decode("utf-8-sig", errors="replace")
 
     def read_bytes(self, name: str) -> bytes | None:
+        if name in self._contents:
+            return self._contents[name]
         if not self._has(name):
             return None
         data = self._read(name)
         if len(data) > MAX_FILE_BYTES:
             raise self._oversized(f"holds a file of over {MAX_FILE_BYTES >> 20} MiB, {name}")
-        if name not in self._counted:
-            self._counted.add(name)
-            self._bytes_read += len(data)
+        self._bytes_read += len(data)
         if self._bytes_read > MAX_SOURCE_BYTES:
             raise self._too_much_source()
+        self._contents[name] = data
         return data
 
     def version(self) -> str | None:

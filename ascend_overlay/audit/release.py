@@ -4,17 +4,12 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
-from ascend_overlay.version_gates.source import Source
 from ascend_overlay.version_gates.symbols import Definition, Symbols
 from ascend_overlay.version_gates.syntax import Module
 
 
 class Release(Symbols):
     """Parsing all of vLLM is slow, so its text decides which files are parsed."""
-
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        self._texts: dict[str, bytes] = {}
 
     @cached_property
     def label(self) -> str:
@@ -40,9 +35,7 @@ class Release(Symbols):
             centre = centre.rpartition(".")[0]
 
     def _text(self, module: str) -> bytes:
-        if module not in self._texts:
-            self._texts[module] = self.source.read_bytes(self.source.modules[module]) or b""
-        return self._texts[module]
+        return self.source.read_bytes(self.source.modules[module]) or b""
 
     def definitions_named(self, name: str) -> Iterator[Definition]:
         """At the top level of any module."""

@@ -1,8 +1,6 @@
 """`proxy`: the front for prefill/decode serving."""
 
 import argparse
-import asyncio
-import logging
 import re
 import socket
 from urllib.parse import urlsplit
@@ -30,6 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # Here, as every command's start would pay for them.
+    import asyncio
+    import logging
+
     try:
         from ascend_overlay.connectors.proxy.app import run_proxy
         from ascend_overlay.connectors.transport.addresses import Address

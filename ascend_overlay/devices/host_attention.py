@@ -73,20 +73,22 @@ class Scores(NamedTuple):
         return torch.segment_reduce(values, reduction, offsets=self.offsets, unsafe=True)
 
 
-def is_short(shape: ModelShape, batch: Batch) -> bool:
-    return int(batch.context_lens.sum()) * shape.num_heads <= _MAX_SCORES
+def is_sparse(shape: ModelShape, batch: Batch, keys: Tensor) -> bool:
+    """Whether `Scores` can serve. Profiling lets one block stand for a long context."""
+    fits_the_cache = batch.context_lens.max() <= len(keys) * batch.block_size
+    return bool(fits_the_cache) and int(batch.context_lens.sum()) * shape.num_heads <= _MAX_SCORES
 
 
-def decode(shape: ModelShape, for_long_batches: AttentionKernel, batch: Batch) -> Attend:
-    if not is_short(shape, batch):
-        return for_long_batches(batch)
-    by_cache_size: dict[int, Scores] = {}
+def decode(shape: ModelShape, otherwise: AttentionKernel, batch: Batch) -> Attend:
+    by_cache_size: dict[int, Attend] = {}
 
     def attend(inputs: AttentionInputs) -> None:
         keys = inputs.cache[0]
         if len(keys) not in by_cache_size:
-            by_cache_size[len(keys)] = Scores.of(shape, batch, keys)
-        by_cache_size[len(keys)].attend(inputs)
+            sparse = is_sparse(shape, batch, keys)
+            found = Scores.of(shape, batch, keys).attend if sparse else otherwise(batch)
+            by_cache_size[len(keys)] = found
+        by_cache_size[len(keys)](inputs)
 
     return attend
 

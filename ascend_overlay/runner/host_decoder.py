@@ -52,7 +52,7 @@ class HostDecoder(Decoder):
     _trace: Callable[..., Tensor] | None = None
 
     def _decode(self, tokens: np.ndarray, slots: np.ndarray, batch: Batch) -> Tensor | None:
-        if self._trace is None or not host_attention.is_short(self._shape, batch):
+        if self._trace is None or not host_attention.is_sparse(self._shape, batch, self._held[0]):
             return None
         with using_caches(self._layers):
             return self._replay(self._trace, tokens, slots, batch)

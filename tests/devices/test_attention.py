@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_overlay.devices import batch as batch_module
-from ascend_overlay.devices import grouping
+from ascend_overlay.devices import grouping, host_attention
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.confirmation import TOLERANCE, confirm_kernels, largest_error
 from ascend_overlay.devices.kernels import AttentionInputs
@@ -56,6 +56,12 @@ def test_batches_that_take_several_calls(device, monkeypatch):
     _assert_all_agree(
         device, shape_for(device, block_size=128), "chunked_prefill", queries, contexts
     )
+
+
+def test_a_decode_with_too_many_scores_to_index(cpu, monkeypatch):
+    monkeypatch.setattr(host_attention, "_MAX_SCORES", 100)
+    monkeypatch.setattr(host_attention, "Scores", None)
+    _assert_all_agree(cpu, shape_for(cpu), "decode", [1, 1], [90, 7])
 
 
 class _Operators(TorchDispatchMode):
