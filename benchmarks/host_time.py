@@ -68,7 +68,8 @@ def _instrument(worker: Any) -> None:
     for graphs in runner.model.decoder._graphs, runner.sampler.card._graphs:
         graphs.update({key: x._replace(replay=on_card(x.replay)) for key, x in graphs.items()})
     runner.get_model().compute_logits = on_card(runner.get_model().compute_logits)
-    sampling.choose, sampling.report = on_card(sampling.choose), on_card(sampling.report)
+    for name in "screen", "choose", "report":
+        setattr(sampling, name, on_card(getattr(sampling, name)))
 
     timers.put(VLLMS, type(runner).__base__, "execute_model", "prepare_inputs", "sample_tokens")
     timers.put(VLLMS, runner.block_tables, "gather_block_tables", "compute_slot_mappings")

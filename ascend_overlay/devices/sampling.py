@@ -18,6 +18,7 @@ MAX_SHORT_TOP_K = 128
 # The first columns of the settings. The luck follows.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, LUCK = range(5)
 _NO_LIMIT = 2.0  # for top-p: rounding may take a sum of weights past 1
+_LEAST_TOP_P = 1e-9  # less could round to 0, and leave no token
 
 
 class Work(IntEnum):
@@ -41,7 +42,7 @@ def pack_settings(
     luck: np.ndarray,
 ) -> np.ndarray:
     """A row for each request. A top-k of 0 is none."""
-    limit = np.where(top_p < 1, top_p, _NO_LIMIT)
+    limit = np.where(top_p < 1, np.maximum(top_p, _LEAST_TOP_P), _NO_LIMIT)
     return np.column_stack((temperature, top_k, limit, min_p, luck)).astype(np.float32, copy=False)
 
 
@@ -52,6 +53,15 @@ def work_for(settings: np.ndarray) -> Work:
     if (top_k > MAX_SHORT_TOP_K).any() or (top_p[top_k == 0] < 1).any():
         return Work.RANK_ALL
     return Work.RANK_FEW if top_k.any() or min_p.any() else Work.DRAW
+
+
+def screen(logits: Tensor) -> Tensor:
+    """[rows, 1]: whether a row was not finite. If so it is zeroed, as what a card's argmax or topk
+    makes of a NaN is unknown, and an index out of range would end every request.
+    """
+    spoiled = logits.sum(-1, keepdim=True) * 0 != 0
+    logits.masked_fill_(spoiled, 0)
+    return spoiled
 
 
 def choose(logits: Tensor, settings: Tensor | None, work: Work) -> Tensor:
@@ -68,19 +78,20 @@ def choose(logits: Tensor, settings: Tensor | None, work: Work) -> Tensor:
     return torch.where(is_greedy, best, _race(weights, settings[:, LUCK:]))
 
 
-def report(logits: Tensor, chosen: Tensor, top: int | None, normalize: bool) -> Tensor:
+def report(
+    logits: Tensor, spoiled: Tensor, chosen: Tensor, top: int | None, normalize: bool
+) -> Tensor:
     """All that the host needs, as one float32 matrix for one copy. Ids below 2**24 are exact.
 
-    A row holds the sum of its logits, which is finite only if they all are, and the chosen id.
-    With `top`, there follow that many best ids, the score of each id, and the chosen one's rank.
+    A row holds `spoiled` and the chosen id. With `top`, there follow that many best ids, the score
+    of each id, and the chosen one's rank.
     """
-    total = logits.sum(-1, keepdim=True)
     if top is None:
-        return torch.cat((total, chosen.float()), dim=1)
+        return torch.cat((spoiled.float(), chosen.float()), dim=1)
     ids = torch.cat((chosen, logits.topk(top).indices), dim=1) if top else chosen
     scores = logits.log_softmax(-1) if normalize else logits
     rank = (logits >= logits.gather(1, chosen)).float().sum(-1, keepdim=True)
-    return torch.cat((total, ids.float(), scores.gather(1, ids), rank), dim=1)
+    return torch.cat((spoiled.float(), ids.float(), scores.gather(1, ids), rank), dim=1)
 
 
 def _filter(weights: Tensor, settings: Tensor, count: int) -> Tensor:

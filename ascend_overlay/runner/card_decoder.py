@@ -50,6 +50,7 @@ class CardDecoder(Decoder):
         graphs, self._inputs = Graphs(device, TOLERANCE[self._shape.dtype]), {}
         for size in reversed(sizes):  # so that the smaller fit in the memory of the first
             self._capture(graphs, size)
+        together(self._require_room)
         self._graphs, self._sizes = graphs, sizes
         logger.info("Decode steps are replayed from graphs, at batch sizes %s.", sizes)
 
@@ -60,7 +61,7 @@ class CardDecoder(Decoder):
         # Captured on padding alone, and compared on requests with some padding.
         ones = np.ones(size, np.int32)
         idle = Batch(ones, ones, np.zeros((size, 1), np.int32), block_size)
-        self._feed(as_columns(ones, -ones, idle, size))
+        self._feed(as_columns(ones, ones - 1, idle, size))
         tokens, slots, trial = self._trial(max(size - 1, 1))
 
         def forward() -> Tensor:
@@ -75,6 +76,11 @@ class CardDecoder(Decoder):
             graphs.add(size, forward, vary)
         finally:
             self._erase(trial)
+
+    def _require_room(self) -> None:
+        """The graphs' memory is theirs alone, and was not known when the cache was sized."""
+        if self._device.memory().free < self._runner.largest_step_bytes:
+            raise TrialError("they leave no room for the largest step; make the cache smaller")
 
     def _feed(self, columns: np.ndarray) -> None:
         self._inputs[columns.shape[1]][: len(columns)].copy_(torch.from_numpy(columns))

@@ -16,7 +16,7 @@ from ascend_overlay.runner.log import logger
 from ascend_overlay.runner.replay import Graphs, TrialError, size_for
 
 _DRAWING = (Work.RANK_ALL, Work.RANK_FEW, Work.DRAW)  # by the memory that they take
-_TRIAL_ROWS = 4
+_TRIAL_ROWS = 5  # one for each kind of setting, and one that overflowed
 _TRIAL_LOGPROBS = 3
 
 
@@ -49,29 +49,35 @@ class CardSampler:
             self._settings = self._device.upload(settings, torch.float32)
 
     def draw(self, logits: Tensor, top: int | None, normalize: bool) -> Drawn:
+        rows = len(logits)
+        logits = self._inputs[0][:rows].copy_(logits) if self._size else logits.float()
+        spoiled = sampling.screen(logits)
         if self._size:
-            logits = self._inputs[0][: len(logits)].copy_(logits)
             graph = self._graphs[self._size, self._work]
             graph.replay()
-            chosen = graph.result[: len(logits)]
+            chosen = graph.result[:rows]
         else:
-            logits = logits.float()
             chosen = sampling.choose(logits, self._settings, self._work)
-        return _read(sampling.report(logits, chosen, top, normalize).cpu(), top, self.vocabulary)
+        return _read(sampling.report(logits, spoiled, chosen, top, normalize).cpu(), top)
 
     @torch.inference_mode()
     def confirm(self) -> None:
         """Raises unless the card samples as the host does."""
         (logits, settings), card = self._example(_TRIAL_ROWS), self._device.torch_device
+        logits[-1, 0] = torch.inf
 
         def sample(logits: Tensor, settings: Tensor, work: Work) -> Tensor:
+            spoiled = sampling.screen(logits)
             chosen = sampling.choose(logits, settings, work)
-            return sampling.report(logits, chosen, _TRIAL_LOGPROBS, normalize=True).cpu()[:, 1:]
+            found = sampling.report(logits, spoiled, chosen, _TRIAL_LOGPROBS, True).cpu()
+            return torch.cat((found[:-1].flatten(), found[-1, :1]))  # the rest of it is all ties
 
         for work in Work:
             found = sample(logits.to(card), settings.to(card), work)
             allowed = TOLERANCE[torch.float16]  # less than one id differs from the next
-            if not torch.allclose(found, sample(logits, settings, work), rtol=0, atol=allowed):
+            if not torch.allclose(
+                found, sample(logits.clone(), settings, work), rtol=0, atol=allowed
+            ):
                 raise TrialError("it differs from the host's")
 
     @torch.inference_mode()
@@ -121,9 +127,8 @@ class CardSampler:
         return sampling.pack_settings(temperature, top_k, top_p, min_p, luck)
 
 
-def _read(report: Tensor, top: int | None, vocabulary: int) -> Drawn:
+def _read(report: Tensor, top: int | None) -> Drawn:
     width = 1 + (top or 0)
-    # What a card makes of a row of NaN is unknown. Its request fails, but vLLM indexes with this.
-    ids = report[:, 1 : 1 + width].long().clamp_(0, vocabulary - 1)
+    ids = report[:, 1 : 1 + width].long()
     logprobs = None if top is None else (ids, report[:, 1 + width : -1], report[:, -1].long())
-    return Drawn(ids[:, :1].contiguous(), report[:, 0].isfinite(), logprobs)
+    return Drawn(ids[:, :1].contiguous(), report[:, 0] == 0, logprobs)

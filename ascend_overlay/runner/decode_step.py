@@ -15,12 +15,12 @@ TOKEN, POSITION, SLOT, CONTEXT, BLOCKS = range(5)
 
 
 def as_columns(tokens: np.ndarray, slots: np.ndarray, batch: Batch, size: int) -> np.ndarray:
-    """Padded to `size` requests. A padding one reads a slot of block 0, and writes nothing."""
+    """Padded to `size` requests. The padding uses block 0, which vLLM gives to no request."""
     rows, width = len(batch), -(-int(batch.context_lens.max()) // batch.block_size)
     columns = np.zeros((BLOCKS + width, size), np.int32)
     columns[:BLOCKS, :rows] = tokens, batch.context_lens - 1, slots, batch.context_lens
     columns[BLOCKS:, :rows] = batch.block_table[:, :width].T
-    columns[SLOT, rows:], columns[CONTEXT, rows:] = -1, 1
+    columns[CONTEXT, rows:] = 1
     return columns
 
 

@@ -31,6 +31,7 @@ _POOLING_HEADS = ("pooler", "classifier", "score")  # vLLM's names for them
 class OverlayModelRunner(StandaloneCPUModelRunner):
     model: Any
     sampler: Any
+    largest_step_bytes: int  # set by the worker, once profiled
 
     def __init__(self, vllm_config: VllmConfig, device: Device) -> None:
         # The base class reads its buffers through numpy, so they must be the host's.

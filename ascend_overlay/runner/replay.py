@@ -49,17 +49,13 @@ class Graphs(dict[Hashable, Graph]):
 
     def add(self, key: Hashable, function: Callable[[], Tensor], vary: Callable[[], None]) -> None:
         """`vary` sets inputs that differ from the present ones, the same at each call."""
-        function()  # operators set themselves up in their first call, which a graph cannot hold
+        together(function)  # operators set themselves up in a first call, which no graph can hold
         graph = together(lambda: self._record(function))
-
-        def compare() -> None:
-            vary()
-            graph.replay()
-            found = graph.result.cpu()
-            vary()
-            require_agreement(found, function(), self._tolerance)
-
-        together(compare)
+        together(vary)
+        together(graph.replay)
+        found = graph.result.cpu()
+        together(vary)
+        together(lambda: require_agreement(found, function(), self._tolerance))
         self[key] = graph
 
 

@@ -86,6 +86,7 @@ class OverlayWorker(Worker):
         except torch.OutOfMemoryError as error:
             advice = "Lower --max-num-batched-tokens or --max-num-seqs."
             raise _out_of_memory("The largest step does", advice) from error
+        self.model_runner.largest_step_bytes = memory.transient
         if device.memory_is_shared:
             workers = self.parallel_config.local_world_size
             memory = memory._replace(total=memory.total // workers, free=memory.free // workers)

@@ -19,6 +19,7 @@ class Card:
         self.index = 0  # among the visible cards
         self.number = 0  # on the host
         self.is_busy = False  # something was launched since the host last waited
+        self.stream = "default"  # a name, and no more
         self.capturing_thread: int | None = None
         self._started_by: int | None = None
 

@@ -136,6 +136,7 @@ def graph(
     npu_graph: NPUGraph, pool: Pool | None = None, capture_error_mode: str = "global"
 ) -> Iterator[None]:
     global _recording
+    stream, CARD.stream = CARD.stream, "capture"  # as in torch_npu, it stays if this is refused
     named(GRAPHS, _require_graphs)()
     in_flight.deliver()
     TALLY.waited()
@@ -147,6 +148,7 @@ def graph(
             yield
     finally:
         _recording = CARD.capturing_thread = None
+        CARD.stream = stream
         temporaries, CARD.peak = CARD.peak - CARD.allocated, max(peak, CARD.peak)
     for buffer in recording.buffers.values():
         if buffer.in_pool and (kept := buffer.allocation()):

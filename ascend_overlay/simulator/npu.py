@@ -82,6 +82,14 @@ def synchronize(device: _Device = None) -> None:
     TALLY.waited()
 
 
+def current_stream() -> str:
+    return CARD.stream
+
+
+def set_stream(stream: str) -> None:
+    CARD.stream = stream
+
+
 class Event:
     def __init__(self) -> None:
         self._mark = 0

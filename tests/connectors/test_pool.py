@@ -14,7 +14,7 @@ from tests.support.models import random_prompts, tiny_model
 
 MODES = {"whole": {}, "async": {"load_async": True}, "layerwise": {"use_layerwise": True}}
 TP, PP = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
-IN_CI = {("layerwise", "sim-310p", "qwen3.5", "")}
+IN_CI = {("layerwise", "sim-310p", "qwen3.5", ""), ("layerwise", "sim-310p", "qwen3", "")}
 CASES = [
     (mode, *rest)
     for mode in ("whole", "layerwise")
@@ -33,9 +33,8 @@ CASES += [
 
 def _case(values):
     label = "-".join(value.strip("-").split("-parallel")[0] for value in values if value)
-    return pytest.param(
-        *values, id=label, marks=pytest.mark.serving if values in IN_CI else pytest.mark.full
-    )
+    marks = [pytest.mark.serving] * ("qwen3.5" in values) if values in IN_CI else [pytest.mark.full]
+    return pytest.param(*values, id=label, marks=marks)
 
 
 def _saved(server):
@@ -56,6 +55,8 @@ def test_a_second_server_hits(deployment, checkpoint, mode, device, model, flag)
 
     answers = [second.answer(whole, NEW_TOKENS)]
     assert (second.loaded_tokens(), _saved(second)) == (384, 0)
+    # That left one token to compute, so a replay is what had to wait for the load.
+    assert model != "qwen3" or "Decode steps are replayed" in second.log()
     answers.append(second.answer(shared + other_ending, NEW_TOKENS))
     assert second.loaded_tokens() == 384 + 1024
     # It holds the first part itself, and the pool has the rest.

@@ -62,3 +62,11 @@ def test_a_card_of_another_kind_is_refused_by_name(npu, a2):
 def test_a_card_that_is_not_there_is_refused(npu):
     with pytest.raises(OverlayError, match="needs card 8, and torch_npu sees 8"):
         npu.open(8)
+
+
+def test_a_refused_capture_leaves_the_model_on_its_stream(npu, change_settings):
+    change_settings(missing_ops={"NPUGraph"})
+    before = torch.npu.current_stream()
+    with pytest.raises(RuntimeError, match="cannot capture"):
+        npu.recorder()(lambda: torch.ones(1, device="npu"))
+    assert torch.npu.current_stream() == before

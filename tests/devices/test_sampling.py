@@ -93,8 +93,18 @@ def test_what_its_neighbours_need_does_not_change_a_requests_token(npu):
 @pytest.mark.parametrize("top", [0, 3])
 def test_the_report_holds_ids_scores_and_ranks(npu, top, normalize):
     logits = torch.tensor([[1.0, 4, 2, 3], [0, torch.inf, 1, 2]])
-    found = sampling.report(logits.npu(), torch.tensor([[2], [0]]).npu(), top, normalize).cpu()
+    on_card, chosen = logits.npu(), torch.tensor([[2], [0]]).npu()
+    found = sampling.report(on_card, sampling.screen(on_card), chosen, top, normalize).cpu()
     ids = [2, 1, 3, 2][: top + 1]
     scores = logits[0].log_softmax(0) if normalize else logits[0]
-    assert found[0].tolist() == pytest.approx([10, *ids, *scores[ids].tolist(), 3])
-    assert not found[1, 0].isfinite()
+    assert found[0].tolist() == pytest.approx([0, *ids, *scores[ids].tolist(), 3])
+    assert found[1, 0] == 1
+    assert found.isfinite().all()
+
+
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_the_least_top_p_leaves_the_likeliest_token(npu, top_k):
+    logits, settings = torch.randn(4, VOCABULARY), settings_for((1, top_k, 1e-50, 0), range(4))
+    given = torch.from_numpy(settings).npu()
+    chosen = sampling.choose(logits.npu(), given, sampling.work_for(settings))
+    assert chosen.flatten().tolist() == logits.argmax(-1).tolist()

@@ -18,7 +18,7 @@ _OTHER_LIBRARIES = (
 )
 _LINKED = re.compile(r"acl|rt[A-Z]|Msprof|Hccl|_ZN3atb")
 # Looked up with dlsym, so they appear only as text.
-_LOOKED_UP = re.compile(rb"\0(aclnn[A-Z]\w+|aclrt[A-Z]\w+|acl(?:Create|Destroy)\w+)(?=\0)")
+_LOOKED_UP = re.compile(rb"\0(acl(?:nn|rt|mdlRI)[A-Z]\w+|acl(?:Create|Destroy)\w+)(?=\0)")
 # torch-npu does without these where CANN lacks them, and success would have to fill something in.
 _LEFT_OUT = re.compile(
     r"aclrt(GetDeviceInfo|\w+ResLimit|\w+InCurrentThread|MallocHostWithCfg|MemcpyBatch\w*"

@@ -60,6 +60,20 @@ long aclrtGetDevice(int *card) {
 long aclsysGetVersionStr(const char *package, char *version) { strcpy(version, "9.1.0"); return 0; }
 long aclsysGetCANNVersion(int package, char *text_first) { return aclsysGetVersionStr("", text_first); }
 
+/* Graphs. As on a card, nothing can wait during a capture. */
+static int capturing;
+
+long aclmdlRICaptureBegin(void) { return !(capturing = 1); }
+long aclmdlRICaptureEnd(void *stream, void **graph) { capturing = 0; return make_object(graph); }
+long aclmdlRIExecuteAsync(void) { return note("replay", 0); }
+long aclrtSynchronizeStream(void) { return capturing; }
+long aclrtSynchronizeStreamWithTimeout(void) { return capturing; }
+
+long aclmdlRICaptureGetInfo(void *stream, int *status, void **graph) {
+    *status = capturing;
+    return graph ? make_object(graph) : 0;
+}
+
 /* Operators are never compiled at run time. */
 size_t aclGetCompileoptSize(void) { return sizeof "disable"; }
 long aclGetCompileopt(int option, char *value) { strcpy(value, "disable"); return 0; }

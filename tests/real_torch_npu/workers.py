@@ -1,9 +1,12 @@
 """Our worker with what these tests add to it, for vLLM's `worker_cls`."""
 
+from ascend_overlay.devices import sampling
 from ascend_overlay.devices.kernels import Kernels
 from ascend_overlay.devices.selection import current_device
+from ascend_overlay.runner import replay
 from ascend_overlay.runner.worker import OverlayWorker
 from tests.real_torch_npu import calls
+from tests.real_torch_npu.cann import take_notes
 from tests.real_torch_npu.exercise import exercise
 
 ATTENTION = ("prefill", "chunked_prefill", "decode")
@@ -48,15 +51,17 @@ class Unconfirmed(OverlayWorker):
 
     def load_model(self, **options):
         super().load_model(**options)
-        # What is left in memory may read as NaN, which would end a request before its decode.
-        model = self.get_model()
-        compute_logits = model.compute_logits
-        model.compute_logits = lambda hidden: compute_logits(hidden).cpu().zero_()
+        # Results are whatever memory held. No comparison could pass, and a NaN would end a request.
+        report = sampling.report
+        sampling.report = lambda *args, **kwargs: report(*args, **kwargs).cpu().zero_()
+        replay.require_agreement = lambda *args: None
 
     def compile_or_warm_up_model(self):
         times = super().compile_or_warm_up_model()
         self.steps.clear()
+        take_notes()
         return times
 
     def report(self):
-        return {name: getattr(self, name) for name in ("chosen", "offered", "steps")}
+        self.replays = take_notes().count(("replay", 0))
+        return {name: getattr(self, name) for name in ("chosen", "offered", "steps", "replays")}

@@ -10,12 +10,13 @@ from tests.support.models import random_prompts, reference_logprobs
 from tests.support.steps import SAMPLING, decode_steps
 
 SMALL = {"kv_cache_memory_bytes": 2**26, "max_num_seqs": 40}
+LOGGING = SMALL | {"max_model_len": 512, "worker_cls": "tests.support.logging_worker.LoggingWorker"}
 REPLAYED = [1, 4, 8]
 # One engine shows both ways, as it runs the batches above its graphs eagerly.
 CASES = [
     case("sim-310p", "qwen3-deep", "auto", serving=True),
-    case("sim-310p", "qwen3", "transformers"),
-    case("sim-310p", "llama", "auto", full=True),
+    case("sim-310p", "qwen3", "transformers", full=True),
+    case("sim-310p", "llama", "auto"),
     case("sim-a2", "qwen3-deep", "auto", full=True),
 ]
 (PROMPT,) = random_prompts([12], seed=0)
@@ -138,7 +139,7 @@ def test_without_sound_graphs_steps_run_eagerly(driver, checkpoint, setting, opt
     call = driver("sim-310p")
     call(offline.import_what_workers_need)
     call(_spoil, setting)
-    options = options | SMALL | {"worker_cls": "tests.support.logging_worker.LoggingWorker"}
+    options = options | LOGGING
     try:
         with running(call, "sim-310p", "qwen3", checkpoint("qwen3"), **options) as llm:
             llm.check(random_prompts([3, 130], seed=0), 6)
@@ -153,3 +154,26 @@ def test_without_sound_graphs_steps_run_eagerly(driver, checkpoint, setting, opt
 
 def _warnings(worker):
     return worker.warnings
+
+
+def _record_again_without_room(worker):
+    runner = worker.model_runner
+    runner.largest_step_bytes = 2**40
+    runner.prepare_decoding(worker._shape, worker._kernel_names)
+    return worker.warnings
+
+
+@pytest.mark.full
+def test_graphs_that_leave_no_room_for_a_step_are_dropped(driver, checkpoint):
+    with offline.engine(driver("sim-310p"), checkpoint("qwen3"), **LOGGING) as call:
+        (warning,) = call(offline.in_worker, _record_again_without_room)
+        assert not decode_steps(call, 1)[-1]["replayed"]
+    assert "no room for the largest step" in warning
+
+
+def test_the_host_traces_no_model_that_reads_its_positions(driver, checkpoint):
+    rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
+    options = {"model_impl": "transformers", "hf_overrides": {"rope_parameters": rope}}
+    with offline.engine(driver("cpu"), checkpoint("qwen2"), **LOGGING, **options) as call:
+        (warning,) = call(offline.in_worker, _warnings)
+    assert "depends on its inputs' values" in warning

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ascend_overlay.simulator import counters
+from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.chips import GRAPHS
 from tests.simulator.cases import halves
 
@@ -89,7 +90,8 @@ def test_a_pool_holds_the_temporaries_of_its_largest_graph(torch_npu):
     assert torch.npu.memory_allocated() == before
 
 
-def test_graphs_can_be_missing_or_wrong(torch_npu, change_settings):
+def test_graphs_can_be_missing_or_wrong(torch_npu, change_settings, monkeypatch):
+    monkeypatch.setattr(CARD, "stream", "default")
     x = torch.ones(3, device="npu")
     graph, result = capture(lambda: x + 1)
     change_settings(wrong_ops={GRAPHS}, missing_ops={GRAPHS})
@@ -97,3 +99,4 @@ def test_graphs_can_be_missing_or_wrong(torch_npu, change_settings):
     assert result.cpu().isnan().all()
     with pytest.raises(RuntimeError, match="cannot capture"):
         capture(lambda: x + 1)
+    assert torch.npu.current_stream() == "capture"

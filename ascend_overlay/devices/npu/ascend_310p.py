@@ -90,9 +90,14 @@ class Ascend310P(Npu):
         pool = torch_npu.npu.graph_pool_handle()
 
         def record(function: Callable[[], Tensor]) -> Graph:
-            graph = torch_npu.npu.NPUGraph()
-            with torch_npu.npu.graph(graph, pool=pool):
-                result = function()
+            graph, stream = torch_npu.npu.NPUGraph(), torch_npu.npu.current_stream()
+            try:
+                with torch_npu.npu.graph(graph, pool=pool):
+                    result = function()
+            finally:
+                # A capture that cannot begin or end leaves its own stream current. The model would
+                # then run in no order with the connectors' copies.
+                torch_npu.npu.set_stream(stream)
             return Graph(graph.replay, result)
 
         return record
