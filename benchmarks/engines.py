@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from tests.support import offline
 from tests.support.models import tiny_config
@@ -32,7 +33,9 @@ def driver(device: str) -> Iterator[Call]:
 
 @contextmanager
 def tiny_engine(call: Call, name: str, changes: dict[str, Any], **options: Any) -> Iterator[Call]:
+    disable_progress_bar()
+    options = {"kv_cache_memory_bytes": 2**28, "use_tqdm_on_load": False} | options
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(tiny_config(name, **changes)).save_pretrained(folder)
-        with offline.engine(call, folder, **{"kv_cache_memory_bytes": 2**28} | options):
+        with offline.engine(call, folder, **options):
             yield call

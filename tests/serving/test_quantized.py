@@ -112,7 +112,7 @@ def _int8_weight_bytes(worker):
 
     from ascend_overlay.devices.kernels import Matrix
 
-    gc.unfreeze()  # vLLM hides what exists after start-up from the collector
+    offline.unfreeze()  # vLLM hides what exists after start-up from the collector
     weights = (each.weight for each in gc.get_objects() if type(each) is Matrix)
     return sum(x.nbytes for x in weights if x.dtype == torch.int8)
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+unfreeze = gc.unfreeze  # which `import_what_workers_need` replaces
 _engines = []  # the newest is in use
 
 
