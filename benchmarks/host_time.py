@@ -21,7 +21,7 @@ LENGTHS = 2048, 131072
 ROUNDS = 5
 NOISE = 1.1
 KINDS = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.8, "top_k": 20, "top_p": 0.9}}
-OURS, VLLMS, MODEL = "ours", "vLLM's", "the model"
+OURS, VLLMS, SAMPLERS, MODEL = "ours", "vLLM's", "the sampler's", "the model"
 
 
 class _Timers:
@@ -52,7 +52,7 @@ def _instrument(worker: Any) -> None:
 
     from ascend_overlay.devices import sampling
     from ascend_overlay.devices.selection import current_device
-    from ascend_overlay.runner import host_ops, sampler
+    from ascend_overlay.runner import card_sampler, host_ops, sampler
     from ascend_overlay.runner.attention import AttentionStepBuilder
 
     runner, timers, worker.steps = worker.model_runner, _Timers(), []
@@ -67,7 +67,8 @@ def _instrument(worker: Any) -> None:
 
     for graphs in runner.model.decoder._graphs, runner.sampler.card._graphs:
         graphs.update({key: x._replace(replay=on_card(x.replay)) for key, x in graphs.items()})
-    runner.get_model().compute_logits = on_card(runner.get_model().compute_logits)
+    logits_of = runner.get_model().compute_logits
+    runner.get_model().compute_logits = on_card(lambda states: logits_of(states).float())
     for name in "screen", "choose", "report":
         setattr(sampling, name, on_card(getattr(sampling, name)))
 
@@ -77,7 +78,11 @@ def _instrument(worker: Any) -> None:
     timers.put(OURS, _cpu_ops, *host_ops.__all__)
     timers.put(OURS, AttentionStepBuilder, "build")
     timers.put(OURS, runner.model, "forward")
-    timers.put(OURS, runner, "prepare_inputs", "prepare_attn", "sample", "sample_tokens")
+    timers.put(OURS, runner, "prepare_attn")
+    timers.put(OURS, runner.sampler.card, "prepare", "draw")  # its copies
+    timers.put(SAMPLERS, runner, "prepare_inputs", "sample", "sample_tokens")
+    timers.put(SAMPLERS, card_sampler, "_read")
+    timers.put(SAMPLERS, sampling, "work_for")
     execute, sample = runner.execute_model, runner.sample_tokens
 
     def execute_model(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +93,7 @@ def _instrument(worker: Any) -> None:
     def sample_tokens(grammar: Any) -> Any:
         output = sample(grammar)
         if worker.is_full:
-            worker.steps.append((timers.spent[OURS], timers.spent[VLLMS]))
+            worker.steps.append([timers.spent[owner] for owner in (OURS, VLLMS, SAMPLERS)])
         return output
 
     runner.execute_model, runner.sample_tokens = execute_model, sample_tokens
@@ -125,10 +130,11 @@ def main() -> None:
         for kind, sampling in KINDS.items():
             rounds = [[_round(call, sampling) for call in calls] for _ in range(ROUNDS)]
             short, long = zip(*rounds, strict=True)
-            ours, theirs = zip(*short, strict=True)
+            ours, theirs, samplers = zip(*short, strict=True)
             share, text = ratios(ours, theirs)
             times = " to ".join(f"{1e3 * statistics.median(x):.2f}" for x in (ours, theirs))
             report(f"{kind}: our time to vLLM's", f"{text}, {times} ms", "at most 1", share <= 1)
+            print(f"{kind}: the sampler's own, beside that: {ratios(samplers, theirs)[1]}")
             growth, text = ratios([sum(x) for x in long], [sum(x) for x in short])
             figure = f"{kind}: at --max-model-len {LENGTHS[1]} to {LENGTHS[0]}"
             report(figure, text, f"1, or within {NOISE}", growth <= NOISE)

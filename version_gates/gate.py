@@ -9,7 +9,6 @@ from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.record import Patch
 from ascend_overlay.settings import ASSUME_VLLM
 from ascend_overlay.version_gates.fingerprint import Fingerprint, fingerprint, signature
-from ascend_overlay.version_gates.footprint import patched_symbols
 from ascend_overlay.version_gates.records import (
     Record,
     combined_record,
@@ -79,6 +78,8 @@ def _changed(
     record: Record,
     index: Sequence[Patch],
 ) -> Iterator[str]:
+    from ascend_overlay.version_gates.footprint import patched_symbols  # few starts need it
+
     for symbol, recorded in record.symbols.items():
         found = prints[symbol]
         if not found or (found.digest, found.home) != (recorded.digest, recorded.home):

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from itertools import repeat
+from operator import is_
 from types import ModuleType
 from typing import Any
 
@@ -128,6 +130,8 @@ def _rebind(importers: Iterable[ModuleType], name: str, original: Any, replaceme
             continue
         # Past any __getattribute__, which would wake a lazy module.
         namespace = object.__getattribute__(importer, "__dict__")
+        if not any(map(is_, namespace.values(), repeat(original))):  # far quicker than the loop
+            continue
         # A constant such as True is everywhere, so there only the name tells.
         for alias in list(namespace) if callable(original) else [name]:
             if alias in namespace and namespace[alias] is original:

@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from importlib import import_module
 
-from packaging.utils import canonicalize_name
-
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.patching.packages import load_package_patches
 from ascend_overlay.patching.record import Patch
@@ -47,6 +45,8 @@ def find(index: Sequence[Patch], patch_id: str) -> Patch:
 
 
 def patches_of(index: Sequence[Patch], package: str) -> list[Patch]:
+    from packaging.utils import canonicalize_name  # slow to import, and no server needs it
+
     if found := [p for p in index if canonicalize_name(p.package) == canonicalize_name(package)]:
         return found
     known = sorted({patch.package for patch in index})

@@ -30,8 +30,9 @@ class StepBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
     def batch(self, host: CommonAttentionMetadata) -> Batch:
+        starts = host.query_start_loc.numpy()
         return Batch(
-            query_lens=np.diff(host.query_start_loc.numpy()),
+            query_lens=starts[1:] - starts[:-1],
             context_lens=host.seq_lens.numpy(),
             block_table=host.block_table_tensor.numpy(),
             block_size=self.kv_cache_spec.block_size,
@@ -39,7 +40,7 @@ class StepBuilder(AttentionMetadataBuilder):
 
     def slots(self, host: CommonAttentionMetadata) -> np.ndarray:
         # A dummy run marks its slots -1. They go to block 0, which vLLM gives to no request.
-        return host.slot_mapping.numpy().clip(min=0)
+        return np.maximum(host.slot_mapping.numpy(), 0)
 
 
 def current_step(layer_name: str) -> Any:

@@ -116,7 +116,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         """With tables as wide as this batch needs. vLLM's clears room for the longest context."""
         tables, requests = self.block_tables, input_batch.idx_mapping
         counts = tables.num_blocks_np[:, input_batch.idx_mapping_np]
-        narrow = tuple(torch.empty(len(requests), x.max(), dtype=torch.int32) for x in counts)
+        narrow = tuple(torch.from_numpy(np.empty((len(x), x.max()), np.int32)) for x in counts)
         computed = self.req_states.num_computed_tokens
         tokens = input_batch.query_start_loc, input_batch.positions, input_batch.num_tokens
         return (

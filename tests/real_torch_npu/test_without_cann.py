@@ -39,7 +39,7 @@ def _installed_and_loaded():
     return PathFinder.find_spec("torch_npu") is not None, "torch_npu._C" in sys.modules
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim-310p"])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.full), "sim-310p"])
 def test_the_host_and_the_simulator_serve(with_no_cann, checkpoint, device):
     host = with_no_cann(device)
     with host.engine(checkpoint("qwen3")):

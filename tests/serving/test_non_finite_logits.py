@@ -11,8 +11,6 @@ from tests.support.models import random_prompts, tiny_model
 from tests.support.processes import FORKING, overlay_on
 from tests.support.server import serve
 
-pytestmark = pytest.mark.serving
-
 POISON = 7
 
 
@@ -29,6 +27,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim-310p"])
+@pytest.mark.serving
 def test_neighbours_and_successors_are_unharmed(driver, model, device):
     shared, other = random_prompts([140, 30], seed=0)
     # So few blocks that those full of NaN are used again.

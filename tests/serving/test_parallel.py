@@ -128,7 +128,7 @@ def test_data_parallelism_serves_from_two_cards(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("device", "flags"),
     [
-        pytest.param("sim-310p", ["-tp=2", RAY], id="310p-tp"),
+        pytest.param("sim-310p", ["-tp=2", RAY], id="310p-tp", marks=pytest.mark.full),
         pytest.param("cpu", ["-tp=2", RAY], id="cpu-tp", marks=pytest.mark.full),
         pytest.param("sim-a2", ["-pp=2", RAY], id="a2-pp", marks=pytest.mark.full),
         pytest.param("sim-a2", ["-dp=2", *RAY_DATA], id="a2-dp", marks=pytest.mark.full),

@@ -16,17 +16,18 @@ from tests.support.models import SMOLLM2, reference_logits, reference_logprobs
 from tests.support.processes import command, overlay_on
 from tests.support.server import serve, wait_until
 
-pytestmark = pytest.mark.serving
-
 FRANCE = "The capital of France is"
 COUNTING = "1, 2, 3, 4,"
 
 
-@pytest.fixture(scope="module", params=["auto", "sim-310p"])
+@pytest.fixture(
+    scope="module", params=["auto", pytest.param("sim-310p", marks=pytest.mark.serving)]
+)
 def server(request, tmp_path_factory):
     # An empty CUDA_VISIBLE_DEVICES makes stock vLLM sample top-k with Triton.
     env = overlay_on(request.param, CUDA_VISIBLE_DEVICES="")
     flags = "--max-model-len=1024", "--max-num-batched-tokens=256", "--max-num-seqs=16"
+    flags += "--cudagraph-capture-sizes", "1", "4"  # each is slow to capture on the simulator
     with serve(SMOLLM2, *flags, env=env, folder=tmp_path_factory.mktemp("server")) as running:
         running.simulated = request.param != "auto"
         yield running

@@ -13,6 +13,8 @@ def flatten(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Lengths [2, 0, 1] give runs [0, 0, 2] and offsets [0, 1, 0].
     """
+    if (lengths == 1).all():  # as in every decode step
+        return np.arange(len(lengths)), np.zeros(len(lengths), np.intp)
     runs = np.repeat(np.arange(len(lengths)), lengths)
     starts = np.cumsum(lengths) - lengths
     return runs, np.arange(len(runs)) - starts[runs]
