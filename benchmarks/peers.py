@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from tests.support.models import SMOLLM2
 
@@ -22,6 +23,7 @@ def _device() -> Any:
 
 @cache
 def _model() -> Any:
+    disable_progress_bar()
     dtype = _device().auto_dtypes[0]
     return AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype).to(_device().torch_device)
 

@@ -87,12 +87,12 @@ def _canonical(node: object) -> str:
         return "f" + _canonical([part for part in node.values if getattr(part, "value", 0) != ""])
     fields = [
         f"{name}={_canonical(value)}"
-        for name in _syntax_fields(type(node))
+        for name in _syntax_fields(node._fields)
         if (value := getattr(node, name, None)) is not None and value != []
     ]
     return f"{type(node).__name__}({','.join(fields)})"
 
 
 @cache
-def _syntax_fields(kind: type[ast.AST]) -> list[str]:
-    return sorted(name for name in kind._fields if name not in _NOT_SYNTAX)
+def _syntax_fields(fields: tuple[str, ...]) -> list[str]:
+    return sorted(name for name in fields if name not in _NOT_SYNTAX)

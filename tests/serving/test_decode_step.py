@@ -173,7 +173,8 @@ def test_graphs_that_leave_no_room_for_a_step_are_dropped(driver, checkpoint):
 
 def test_the_host_traces_no_model_that_reads_its_positions(driver, checkpoint):
     rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
-    options = {"model_impl": "transformers", "hf_overrides": {"rope_parameters": rope}}
+    outgrown = {"rope_parameters": rope, "max_position_embeddings": 256}
+    options = {"model_impl": "transformers", "hf_overrides": outgrown}
     with offline.engine(driver("cpu"), checkpoint("qwen2"), **LOGGING, **options) as call:
         (warning,) = call(offline.in_worker, _warnings)
     assert "depends on its inputs' values" in warning
