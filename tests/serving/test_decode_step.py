@@ -1,5 +1,7 @@
 """What a decode step asks of the card, eagerly and from graphs, and sampling there."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -113,6 +115,24 @@ def test_first_tokens_follow_the_models_distribution(llm):
     found = torch.tensor([answer.token_ids[0] for answer in answers])[:, None] == best.indices
     assert found.any(1).all()
     assert ((found.sum(0) - expected) ** 2 / expected).sum() < 16.3  # chi-squared, at 0.1%
+
+
+def _confirm_a_card_that_ignores_filters(worker):
+    from ascend_overlay.devices import sampling
+    from ascend_overlay.runner.replay import TrialError
+
+    sound = sampling._filter
+
+    def faulty(weights, *others):
+        return sound(weights, *others) if weights.is_cpu else weights
+
+    with mock.patch.object(sampling, "_filter", faulty), pytest.raises(TrialError) as raised:
+        worker.model_runner.sampler.card.confirm()
+    return str(raised.value)
+
+
+def test_a_card_that_samples_wrongly_fails_its_trial(llm):
+    assert "differs" in llm.call(offline.in_worker, _confirm_a_card_that_ignores_filters)
 
 
 def _spoil(setting):

@@ -14,12 +14,14 @@ SAMPLING = {
 def decode_steps(call, batch, **sampling):
     """The counters of each step that decodes `batch` requests, with `by_layer` of its launches."""
     call(offline.in_worker, _watch)
-    # Long enough that the first is still running when the last has arrived.
-    options = {"temperature": 0, "max_tokens": 8 + batch // 2} | sampling
-    call(offline.generate_each, random_prompts([3] * batch, seed=batch), [options] * batch)
-    steps = [step for tokens, step in call(offline.in_worker, _take) if tokens == [1] * batch]
-    assert steps
-    return steps
+    # On a busy host, the first request may end before the last has arrived.
+    for length in 8 + batch // 2, 60, 200:
+        options = {"temperature": 0, "max_tokens": length} | sampling
+        call(offline.generate_each, random_prompts([3] * batch, seed=batch), [options] * batch)
+        watched = call(offline.in_worker, _take)
+        if steps := [step for tokens, step in watched if tokens == [1] * batch]:
+            return steps
+    raise AssertionError(f"no step decoded {batch} requests")
 
 
 def _watch(worker):
