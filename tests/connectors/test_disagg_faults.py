@@ -3,20 +3,18 @@
 The waits of 30 s are the product's promise, not a timing.
 """
 
-import json
 import os
 import signal
 import socket
 import time
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.dialer import Dialer
 from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
-from tests.connectors import gates
+from tests.connectors import gates, pairs
 from tests.connectors.asking import (
     abandoned,
     at_once,
@@ -28,59 +26,14 @@ from tests.connectors.asking import (
     tokens_in,
 )
 from tests.connectors.gates import gate
-from tests.support.deployment import POOL, PULL, PUSH, connector, next_port
+from tests.connectors.pairs import UNCLAIMED_SECONDS, full, prefilled, pull_only
+from tests.support.deployment import POOL, PULL, PUSH, connector
 from tests.support.pool_client import PoolClient
-from tests.support.processes import BIN
 from tests.support.server import wait_until
 
-full = pytest.mark.full
-UNCLAIMED_SECONDS = 20
+# Each test file has a pair of its own.
+running, pair = pairs.running, pairs.pair
 MOVES = "Lane.read", "Lane.write"
-FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
-
-
-@pytest.fixture(scope="module", params=[PULL, pytest.param(PUSH, marks=full)])
-def running(request, deploy, checkpoint):
-    options = {
-        "extra": {"staging_size": "1MB", "allowed_peers": "127.0.0.1, localhost"},
-        "env": {"VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(UNCLAIMED_SECONDS)},
-        "prepare": gates.install,
-    }
-    with deploy() as deployment:
-        name, model = request.param, checkpoint("qwen3")
-        prefiller, decoder, proxy = deployment.pair(
-            name, "cpu", model, "--num-gpu-blocks-override=70", **options
-        )
-        mover = decoder if name == PULL else prefiller
-        yield SimpleNamespace(
-            name=name,
-            deployment=deployment,
-            prefiller=prefiller,
-            decoder=decoder,
-            proxy=proxy,
-            mover=mover,
-        )
-
-
-@pytest.fixture
-def pair(running):
-    yield running
-    for server in running.prefiller, running.decoder:
-        server.settle()
-    wait_until(running.proxy.is_healthy, 30)
-    (prompt,), before = fresh(100), running.decoder.loaded_tokens()
-    assert tokens(running.proxy, prompt) == cold(running.decoder, prompt)
-    assert running.decoder.loaded_tokens() - before == 99
-
-
-pull_only = pytest.mark.parametrize("running", [PULL], indirect=True)
-
-
-def _prefilled(prefiller, prompt):
-    reply = prefiller.post(
-        "completions", prompt=prompt, max_tokens=1, kv_transfer_params=FOR_PREFILL
-    )
-    return reply.json()["kv_transfer_params"]
 
 
 def _held(server):
@@ -139,7 +92,7 @@ def test_a_frozen_prefiller(pair):
 
 def test_a_prefiller_killed_and_restarted_on_the_same_ports(pair):
     during, before = fresh(500, 100)
-    stale = _prefilled(pair.prefiller, before) if pair.name == PULL else None
+    stale = prefilled(pair.prefiller, before) if pair.name == PULL else None
     with (
         gate(pair.mover, "hold", *MOVES, after=2) as reached,
         meanwhile(pair.proxy, during) as reply,
@@ -185,7 +138,7 @@ def test_a_request_that_is_never_claimed(pair):
     (prompt,) = fresh(100)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         if pair.name == PULL:
-            issuer, params = pair.prefiller, _prefilled(pair.prefiller, prompt)
+            issuer, params = pair.prefiller, prefilled(pair.prefiller, prompt)
         else:
             url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1/metaserver"
             issuer, params = pair.decoder, {"do_remote_prefill": True, "metaserver": url}
@@ -204,7 +157,7 @@ def test_a_request_that_is_never_claimed(pair):
 @pull_only
 def test_late_and_repeated_acknowledgements_free_nothing_else(pair):
     first, second = fresh(100, 100)
-    used, waiting = (_prefilled(pair.prefiller, prompt) for prompt in (first, second))
+    used, waiting = (prefilled(pair.prefiller, prompt) for prompt in (first, second))
     expected = [cold(pair.decoder, prompt) for prompt in (first, second)]
     for _ in range(2):  # the second time, the ticket is spent
         assert tokens(pair.decoder, first, kv_transfer_params=used) == expected[0]
@@ -220,123 +173,11 @@ def test_late_and_repeated_acknowledgements_free_nothing_else(pair):
 @pull_only
 def test_another_prompts_blocks_are_never_taken(pair):
     ours, theirs = fresh(100, 100)
-    params = _prefilled(pair.prefiller, theirs)
-    forged = params | {"prompt": (own := _prefilled(pair.prefiller, ours))["prompt"]}
+    params = prefilled(pair.prefiller, theirs)
+    forged = params | {"prompt": (own := prefilled(pair.prefiller, ours))["prompt"]}
     reply = pair.decoder.post("completions", prompt=ours, kv_transfer_params=forged)
     assert "for another prompt" in error_in(reply)
     assert tokens(pair.decoder, theirs, kv_transfer_params=own) == cold(pair.decoder, theirs)
-
-
-def _valid_params(pair, prompt, stack):
-    """As the claimant would get them, with the request that they belong to."""
-    if pair.name == PULL:
-        return pair.decoder, _prefilled(pair.prefiller, prompt)
-    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/metaserver"
-    asked = {"do_remote_prefill": True, "metaserver": url}
-    stack.enter_context(abandoned(pair.decoder, prompt, kv_transfer_params=asked))
-    posted = stack.enter_context(stack.enter_context(listener.accept()[0]).makefile("rb"))
-    headers = dict(
-        line.lower().split(b": ") for line in iter(posted.readline, b"\r\n") if b": " in line
-    )
-    return pair.prefiller, json.loads(posted.read(int(headers[b"content-length"])))
-
-
-def test_each_field_missing_or_of_the_wrong_type(pair):
-    (prompt,) = fresh(40)
-    expected, needed = cold(pair.decoder, prompt, 1), 0
-    with ExitStack() as stack:
-        server, valid = _valid_params(pair, prompt, stack)
-        others = "metaserver", "transfer_id", "batch_kv_transfer_params"
-        changed = [{k: v for k, v in valid.items() if k != name} for name in valid]
-        changed += [valid | {name: [1.5]} for name in (*valid, *others) if name != "request_id"]
-        changed += [valid | {"remote_port": port} for port in (0, 65536, "80", True)]
-        changed += [valid | FOR_PREFILL | {"do_remote_prefill": True}]
-        for params in changed:
-            with meanwhile(server, prompt, max_tokens=1, kv_transfer_params=params) as reply:
-                if (reply := reply.result(30)).ok:
-                    assert server is pair.prefiller or tokens_in(reply) == expected
-                else:
-                    assert (reply.status_code, "kv_transfer_params" in error_in(reply)) == (
-                        400,
-                        True,
-                    )
-                    needed += 1
-    assert needed == 5 + 8 + 3 + 4 + 1 - (pair.name == PUSH)
-    smuggled = {"kv_transfer_params": "text"}
-    assert server.post("completions", prompt=prompt, vllm_xargs=smuggled).status_code == 400
-
-
-def test_no_host_outside_the_allowed_peers_is_contacted(pair):
-    (prompt,) = fresh(40)
-    with socket.create_server(("127.0.0.2", 0)) as outsider, ExitStack() as stack:
-        host, port = outsider.getsockname()
-        server, valid = _valid_params(pair, prompt, stack)
-        elsewhere = valid | {"remote_host": host, "remote_port": port}
-        asked = [
-            (server, elsewhere),
-            (server, valid | {"batch_kv_transfer_params": {"0": elsewhere}}),
-        ]
-        if pair.name == PUSH:
-            url = f"http://{host}:{port}/v1/metaserver"
-            asked.append((pair.decoder, {"do_remote_prefill": True, "metaserver": url}))
-        for target, params in asked:
-            reply = target.post(
-                "completions", prompt=prompt, max_tokens=1, kv_transfer_params=params
-            )
-            assert "127.0.0.2 is not an allowed peer" in error_in(reply)
-            assert "allowed_peers" in error_in(reply)
-        # The proxy drops them.
-        assert tokens(pair.proxy, prompt, kv_transfer_params=elsewhere) == cold(
-            pair.decoder, prompt
-        )
-        tokens(server, prompt, 1, kv_transfer_params=valid)
-        outsider.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            outsider.accept()
-
-
-def test_lists_of_prompts_several_samples_and_streams(pair):
-    prompts, before = fresh(40, 70, 1), pair.decoder.loaded_tokens()
-    options = {"max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
-    choices = pair.proxy.choices("completions", prompt=prompts, **options)
-    assert [choice["token_ids"] for choice in choices] == [cold(pair.decoder, p) for p in prompts]
-    assert pair.decoder.loaded_tokens() - before == 39 + 69
-    scoring = {"logprobs": 1, "logprob_token_ids": [20], "return_tokens_as_token_ids": True}
-    pair.proxy.choices("completions", prompt=fresh(30) * 2, **scoring)
-
-    options |= {"prompt": fresh(90)[0], "n": 3, "temperature": 1, "seed": 1}
-    sampled = pair.proxy.choices("completions", **options)
-    assert sampled == pair.decoder.choices("completions", cache_salt="other", **options)
-
-    (prompt,) = fresh(60)
-    stream = pair.proxy.post("completions", prompt=prompt, stream=True, return_token_ids=True)
-    events = [line.removeprefix(b"data: ") for line in stream.iter_lines() if line]
-    assert events.pop() == b"[DONE]"
-    streamed = [token for event in events for token in json.loads(event)["choices"][0]["token_ids"]]
-    assert streamed[:8] == cold(pair.decoder, prompt)
-
-    scored = pair.proxy.complete(prompt, prompt_logprobs=0, max_tokens=1)
-    assert len(scored["prompt_logprobs"]) == 60
-
-
-def test_a_client_that_leaves_a_stream_stops_the_decoder(pair):
-    before = pair.decoder.metric("vllm:generation_tokens_total")
-    with abandoned(pair.proxy, *fresh(20), stream=True, max_tokens=1000) as link:
-        link.getresponse().readline()
-    pair.decoder.settle()
-    assert pair.decoder.metric("vllm:generation_tokens_total") - before < 1000
-
-
-@pull_only
-def test_behind_the_real_vllm_router(pair):
-    command = [BIN / "vllm-router", "--vllm-pd-disaggregation", "--host=127.0.0.1"]
-    command += [f"--prometheus-port={next_port()}", "--prometheus-host=127.0.0.1"]
-    router = pair.deployment.front(command, [pair.prefiller], [pair.decoder])
-    (prompt,), before = fresh(200), pair.decoder.loaded_tokens()
-    assert tokens(router, prompt) == cold(pair.decoder, prompt)
-    assert pair.decoder.loaded_tokens() - before == 199
-    assert len(router.choices("completions", prompt=fresh(50)[0], n=3, temperature=1)) == 3
 
 
 @full
