@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 GRAPHS = "NPUGraph"  # named like an operator, so that it can be missing or wrong like one
+# After the name of a splitfuse operator, this names only its code path for long queries.
+LONG_QUERIES = ":long"
 _EVERY_CHIP = (
     "_npu_paged_attention",
     "_npu_reshape_and_cache",
@@ -30,9 +32,14 @@ class Chip:
     context_lens_on_device: bool
     limited_experts: bool  # cumulative counts, NZ weights, and every expert present
     operators: tuple[str, ...]
+    saturates: bool = False  # overflow gives the largest value, and NaN gives 0
+    has_float32_matmul: bool = True  # else its inputs are rounded to float16
+    has_masked_index_put: bool = True
+    max_block_table_columns: int | None = None
     max_head_size: int = 256
     max_block_elements: int | None = None  # block size times head size
     splitfuse_max_block_size: int = 128
+    splitfuse_max_cache_bytes: int = 8 * 2**30  # of K or V, whose offsets have 32 bits
     splitfuse_max_requests: int = 2000
     splitfuse_max_heads: int = 256
     splitfuse_max_width: int = 16384  # query heads times head size
@@ -61,6 +68,10 @@ CHIPS = {
             "npu_matmul_compress_dequant",
             "npu_quant_grouped_matmul_dequant",
         ),
+        saturates=True,
+        has_float32_matmul=False,
+        has_masked_index_put=False,
+        max_block_table_columns=5119,
         max_block_elements=16384,
         min_norm_bytes=32,
         swiglu_alignment=32,

@@ -25,6 +25,7 @@ def get_npu_format(self: torch.Tensor) -> int:
 def npu_format_cast(self: torch.Tensor, acl_format: int) -> torch.Tensor:
     if get_npu_format(self) == acl_format:
         return self
+    require(not CARD.is_capturing, "it is an operator of the older kind, which no graph can hold")
     layout = _layout(self.shape, self.dtype, acl_format)
     values = memory.host_alias(self).clone(memory_format=torch.contiguous_format)
     result = memory.adopt(values, layout)

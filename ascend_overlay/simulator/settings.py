@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ascend_overlay.simulator.chips import CHIPS, GRAPHS
+from ascend_overlay.simulator.chips import CHIPS, GRAPHS, LONG_QUERIES
 
 MEMORY_GIB = "ASCEND_OVERLAY_SIM_MEMORY_GIB"
 MISSING_OPS = "ASCEND_OVERLAY_SIM_MISSING_OPS"
@@ -63,6 +63,8 @@ def _memory_bytes(text: str) -> int:
 
 def _kernel_names(variable: str, environ: Mapping[str, str]) -> frozenset[str]:
     known = {name for chip in CHIPS.values() for name in chip.operators} | {GRAPHS}
+    if variable == WRONG_OPS:
+        known |= {name + LONG_QUERIES for name in known if "splitfuse" in name}
     names = [name.strip() for name in environ.get(variable, "").split(",") if name.strip()]
     for name in names:
         if name not in known:

@@ -88,7 +88,7 @@ def test_reading_a_slot_that_was_never_written_shows(torch_npu):
     call, _ = cases.paged_call(DECODE)
     call["context_lens"][1] += 1
     torch_npu._npu_paged_attention(**call)
-    assert call["out"].isnan().flatten(1).any(1).tolist() == [False, True, False]
+    assert (call["out"] == 0).flatten(1).all(1).tolist() == [False, True, False]  # NaN gives 0
 
 
 def test_tokens_are_cached_at_the_documented_address(torch_npu):

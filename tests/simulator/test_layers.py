@@ -25,12 +25,12 @@ def test_add_rms_norm_returns_the_sum_and_no_usable_rstd(torch_npu):
     assert rstd.isnan().all()
 
 
-def test_swiglu_gates_with_the_first_half_and_overflows_to_inf(torch_npu):
+def test_swiglu_gates_with_the_first_half_and_saturates(torch_npu):
     x = halves(3, 64)
     x[0] = 300
     gate, up = x[:, :32].float(), x[:, 32:].float()
     result = torch_npu.npu_swiglu(x.npu())
-    assert result[0].isposinf().all()
+    assert (result[0] == 65504).all()
     assert_near(result[1:], (gate / (1 + (-gate).exp()) * up)[1:])
 
 

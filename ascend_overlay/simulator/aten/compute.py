@@ -1,12 +1,15 @@
 """Run an aten operator for the device: check its arguments, then use the CPU's kernel."""
 
 import math
+import re
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.arithmetic import saturate
+from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.refusals import Refusal, require
 
@@ -17,6 +20,11 @@ GENERATOR = torch.Generator(memory.CPU)
 _TAKE_HOST_INDICES = ("aten::index", "aten::_index_put_impl_")
 # The host needs these results, or their sizes, before it can go on.
 _WAIT_FOR_THE_RESULT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+# These move or select values and compute none, so an inf or a NaN passes on any chip.
+_MOVES_VALUES = re.compile(
+    r"aten::_?(cat|fill|flip|gather|index|masked_(fill|scatter|select)|put|roll|scatter|sort|stack"
+    r"|take|topk|tril|triu|where|zero)(_|_copy_?|_fill_?|_put_impl_|_select)?"
+)
 
 
 class Operator:
@@ -28,6 +36,7 @@ class Operator:
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
         self.is_random = any(a.name == "generator" and a.kwarg_only for a in arguments)
         self.indexes = self.name in _TAKE_HOST_INDICES
+        self.computes = not _MOVES_VALUES.fullmatch(self.name)
         takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
         self.tensor_only = [
             i for i, a in enumerate(arguments) if str(a.type) == "Tensor" and not takes_numbers
@@ -43,7 +52,12 @@ class Operator:
         self._wrap_numbers(lowered)
         if self.is_random and options.get("generator") is None:
             options["generator"] = GENERATOR
-        result = _lift(self.compute(*lowered, **options), outputs)
+        computed = self.compute(*lowered, **options)
+        if self.computes:
+            for values in computed if isinstance(computed, list | tuple) else [computed]:
+                if isinstance(values, torch.Tensor):
+                    saturate(values)
+        result = _lift(computed, outputs)
         TALLY.launched(self.name)
         if self.waits:
             TALLY.waited()
@@ -66,13 +80,23 @@ class Operator:
     def _lower(self, name: str, value: Any, outputs: dict[int, torch.Tensor]) -> Any:
         if isinstance(value, torch.Tensor):
             if self.indexes and name == "indices":
-                _count_index(value)
+                self._check_index(value)
             if value.is_cpu:
                 return self._host_argument(name, value)
             return self._device_argument(name, value, outputs)
         if isinstance(value, list):
             return [self._lower(name, element, outputs) for element in value]
         return memory.CPU if isinstance(value, torch.device) else value
+
+    def _check_index(self, index: torch.Tensor) -> None:
+        is_mask = index.dtype in (torch.bool, torch.uint8)
+        if is_mask and self.written and not CARD.chip.has_masked_index_put:
+            # Users of vllm-ascend report this error, and that index_copy_ avoids it.
+            raise Refusal("a write through a boolean mask fails with error 507018; use index_copy_")
+        if index.is_cpu:
+            TALLY.copied_to_device(index.nbytes)
+        elif is_mask:
+            TALLY.waited()
 
     def _host_argument(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         is_scalar = tensor.dim() == 0 and name not in self.written
@@ -107,13 +131,6 @@ class Fill(Operator):
         layout = memory.allocation_of(tensor).nz
         if layout and tensor.numel() != math.prod(layout.shape):
             formats.count_conversion(tensor)
-
-
-def _count_index(index: torch.Tensor) -> None:
-    if index.is_cpu:
-        TALLY.copied_to_device(index.nbytes)
-    elif index.dtype is torch.bool:
-        TALLY.waited()
 
 
 def _lift(result: Any, outputs: dict[int, torch.Tensor]) -> Any:

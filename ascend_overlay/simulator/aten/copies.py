@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ascend_overlay.simulator import formats, in_flight, memory
+from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.aten.views import Kernel
 from ascend_overlay.simulator.counters import TALLY
 
@@ -20,6 +21,7 @@ def copy_from(
     else:
         _follow_earlier_copies(source, target.is_cpu, non_blocking)
         _values(target).copy_(_values(source))
+        _saturate_cast(source, target)
     _count(source, target, non_blocking)
     return target
 
@@ -40,6 +42,7 @@ def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any)
     memory.require_this_card(device)
     memory.require_room(source.numel() * dtype.itemsize)
     target = memory.adopt(_values(source).detach().to(dtype, copy=True, memory_format=order))
+    _saturate_cast(source, target)
     _count(source, target, non_blocking)
     return target
 
@@ -54,6 +57,12 @@ def _follow_earlier_copies(source: torch.Tensor, to_host: bool, non_blocking: bo
     """A blocking copy to the host waits for them. A queued one from the host runs after them."""
     if to_host or (source.is_cpu and non_blocking):
         in_flight.deliver()
+
+
+def _saturate_cast(source: torch.Tensor, target: torch.Tensor) -> None:
+    """A cast within the card is arithmetic. One on the way to or from the host is the host's."""
+    if source.dtype != target.dtype and not source.is_cpu and not target.is_cpu:
+        saturate(memory.host_alias(target))
 
 
 def _count(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:

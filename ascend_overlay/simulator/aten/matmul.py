@@ -6,7 +6,9 @@ import torch
 from torch._ops import OpOverload
 
 from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.aten.compute import Operator
+from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 
 # Each product, and the name of its right-hand matrix: the weight.
@@ -36,6 +38,9 @@ class Matmul(Operator):
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         dtype, *others = {getattr(arg, "dtype", None) for arg in args}
+        if dtype is torch.float32 and not others and not CARD.chip.has_float32_matmul:
+            *bias, left, right = args
+            args = (*bias, saturate(left.half()).float(), saturate(right.half()).float())
         if others or dtype not in (torch.float16, torch.bfloat16):
             return super().compute(*args, **kwargs)
         # Most hosts are very slow at 16-bit products.

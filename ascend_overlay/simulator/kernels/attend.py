@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.kernels import masks
 
 # Query tokens go a band at a time, so that a band's float32 mask stays near 64 MiB.
@@ -23,7 +24,7 @@ def attend(
     result = scaled_dot_product_attention(
         by_head[None], keys[None], values[None], attn_mask=mask, scale=scale, enable_gqa=True
     )
-    return result[0].transpose(0, 1)
+    return saturate(result[0].transpose(0, 1))
 
 
 def attend_masked(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
@@ -93,7 +94,7 @@ def npu_grouped_matmul(
         out *= arguments.read("per_token_scale", per_token_scale[0], [len(rows)], torch.float32)[
             :, None
         ]
-    return [memory.adopt(out.to(output_dtype or rows.dtype))]
+    return [memory.adopt(round_to(out, output_dtype or rows.dtype))]
 
 
 def npu_moe_token_unpermute(
@@ -105,4 +106,4 @@ def npu_moe_token_unpermute(
     require(shares.numel() == len(rows), "`probs` must have an entry for each row")
     require(places.min() >= 0 and places.max() < len(rows), "an index is out of range")
     weighted = rows[places].float() * shares.reshape(-1, 1)
-    return memory.adopt(weighted.unflatten(0, shares.shape).sum(1).to(rows.dtype))
+    return memory.adopt(round_to(weighted.unflatten(0, shares.shape).sum(1), rows.dtype))

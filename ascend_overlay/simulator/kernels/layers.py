@@ -3,6 +3,7 @@
 import torch
 
 from ascend_overlay.simulator import memory
+from ascend_overlay.simulator.arithmetic import round_to, saturate
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
@@ -22,7 +23,7 @@ def npu_add_rms_norm(
     normed, rstd = _rms_norm(total, gamma, x1.dtype, epsilon)
     # On the 310P this operator's rstd means nothing, so nothing may rely on it.
     memory.poison(rstd)
-    return memory.adopt(normed), memory.adopt(rstd), memory.adopt(_rounded(total, x1.dtype))
+    return memory.adopt(normed), memory.adopt(rstd), memory.adopt(round_to(total, x1.dtype))
 
 
 def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
@@ -31,7 +32,7 @@ def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     require(width % alignment == 0, f"{alignment} must divide the last dimension, which is {width}")
     require(values.shape[dim] % 2 == 0, f"dimension {dim} must have two equal halves")
     gate, up = values.float().chunk(2, dim)
-    return memory.adopt(_rounded(torch.nn.functional.silu(gate) * up, input.dtype))
+    return memory.adopt(round_to(torch.nn.functional.silu(gate) * up, input.dtype))
 
 
 def npu_apply_rotary_pos_emb(
@@ -56,7 +57,7 @@ def npu_apply_rotary_pos_emb(
     for heads in (queries, keys):
         values = heads.float()
         first, second = values.chunk(2, -1)
-        heads.copy_(values * cosines + torch.cat((-second, first), -1) * sines)
+        saturate(heads.copy_(values * cosines + torch.cat((-second, first), -1) * sines))
     return query, key
 
 
@@ -75,8 +76,4 @@ def _rms_norm(
     require(width * dtype.itemsize >= least, f"the last dimension must be at least {least} bytes")
     weights = arguments.read("gamma", gamma, [width], dtype)
     rstd = (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    return _rounded(values * rstd * weights, dtype), rstd
-
-
-def _rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return values.to(dtype).contiguous()
+    return round_to(values * rstd * weights, dtype), rstd

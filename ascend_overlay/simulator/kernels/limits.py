@@ -20,8 +20,22 @@ def check_block(block_size: int, head_size: int) -> None:
         _at_most("block size times head size", block_size * head_size, most)
 
 
-def check_splitfuse(requests: int, heads: int, head_size: int, block_size: int) -> None:
+def check_block_table(columns: int) -> None:
+    """A card does not check this: the kernel's copy of a row overruns its buffer."""
+    if most := CARD.chip.max_block_table_columns:
+        _at_most("the number of columns of `block_table`", columns, most)
+
+
+def splitfuse_tile_rows(head_size: int) -> int:
+    """Return how many query tokens splitfuse takes at a time."""
+    return min(128, 16384 // head_size // 16 * 16)
+
+
+def check_splitfuse(
+    requests: int, heads: int, head_size: int, block_size: int, cache_bytes: int
+) -> None:
     chip = CARD.chip
+    _at_most("the size of `key_cache` in bytes", cache_bytes, chip.splitfuse_max_cache_bytes)
     _at_most("the block size", block_size, chip.splitfuse_max_block_size)
     _at_most("the number of requests", requests, chip.splitfuse_max_requests)
     _at_most("`num_heads`", heads, chip.splitfuse_max_heads)

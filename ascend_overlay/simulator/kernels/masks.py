@@ -81,6 +81,31 @@ def causal_rows(first: int, count: int) -> torch.Tensor:
     return rows
 
 
+def splitfuse_v2_rows(
+    cached: int, context: int, tile_rows: int, block_size: int, first: int, count: int
+) -> torch.Tensor:
+    """Return the mask that splitfuse v2 applies to `count` query tokens, from the `first`.
+
+    Beyond FIXED_SIDE tokens of context it is not causal. For each block of keys, the kernel reads
+    the fixed mask from the row `the tile's first position - the block's first position`, and from
+    row 0 if that is negative, as it is where a query tile crosses into the block. Pieces of 8 rows
+    by 16 keys that lie wholly on one side of the diagonal are still right, as it reads no mask for
+    them. The source is ATB's paged_attention_decoder_mask.cce.
+    """
+    if context <= FIXED_SIDE:
+        return causal_rows(cached + first, count)
+    columns = min(cached + first + count + 32, context)
+    row = torch.arange(first, first + count)[:, None] % tile_rows
+    keys = torch.arange(cached + first, columns)
+    key = keys % block_size
+    offset = torch.arange(cached + first, cached + first + count)[:, None] - row - (keys - key)
+    piece_row, piece_key = offset + row - row % 8, key - key % 16
+    by_mask = (piece_key + 15 > piece_row) & (key > offset.clamp(min=0) + row)
+    rows = torch.zeros(count, columns, dtype=torch.float32)
+    rows[:, cached + first :].masked_fill_((piece_key > piece_row + 7) | by_mask, -math.inf)
+    return rows
+
+
 def _note(mask: torch.Tensor) -> None:
     arguments.require_on_device("mask", mask)
     TALLY.largest_mask = max(TALLY.largest_mask, mask.nbytes)

@@ -1,8 +1,11 @@
 """Attention over the paged cache, which must already hold the query tokens' keys and values."""
 
+from functools import partial
+
 import torch
 
 from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.chips import LONG_QUERIES
 from ascend_overlay.simulator.kernels import arguments, limits, masks
 from ascend_overlay.simulator.kernels.attend import attend, attend_masked, mask_source
 from ascend_overlay.simulator.kernels.cache import Cache
@@ -27,6 +30,7 @@ class _Batch:
         self.out = arguments.output("out", out, query.shape, query.dtype)
         self.cache = Cache(*caches, kv_heads, query.shape[2], query.dtype)
         self.table = arguments.read("block_table", block_table, ["requests", "blocks"], torch.int32)
+        limits.check_block_table(self.table.shape[1])
         if CARD.chip.context_lens_on_device:
             context_lens = arguments.read("context_lens", context_lens, ["requests"], torch.int32)
         self.contexts = arguments.host_lengths("context_lens", context_lens, len(self.table))
@@ -43,20 +47,30 @@ class _Batch:
         tokens, heads, head_size = self.query.shape
         lengths, requests = arguments.query_lengths(seq_len, tokens), len(self.contexts)
         require(len(lengths) == requests, f"`seq_len` must have {requests} entries, one a request")
-        limits.check_splitfuse(requests, heads, head_size, self.cache.block_size)
+        cache = self.cache
+        limits.check_splitfuse(requests, heads, head_size, cache.block_size, cache.keys.nbytes)
         for length, context in zip(lengths, self.contexts, strict=True):
             if context < length:
                 raise Refusal(f"`context_lens` includes the query, but {context} is below {length}")
         return lengths
 
-    def splitfuse(self, lengths: list[int], tiles: torch.Tensor | None, scale: float) -> None:
-        first = 0
+    def splitfuse(
+        self, name: str, lengths: list[int], tiles: torch.Tensor | None, scale: float
+    ) -> None:
+        """Attend under the caller's mask or, with none, as splitfuse v2 does."""
+        first, tile_rows = 0, limits.splitfuse_tile_rows(self.cache.head_size)
         for table_row, length, context in zip(self.table, lengths, self.contexts, strict=True):
             rows = slice(first, first + length)
             keys, values = self.cache.context(table_row, context)
             mask_rows = mask_source(tiles, first, length, context)
+            if tiles is None:
+                sizes = context - length, context, tile_rows, self.cache.block_size
+                mask_rows = partial(masks.splitfuse_v2_rows, *sizes)
             attend_masked(self.query[rows], keys, values, scale, mask_rows, self.out[rows])
             first += length
+        # One query that is longer than a tile sends the whole call down another code path.
+        if max(lengths) > tile_rows and name + LONG_QUERIES in CARD.settings.wrong_ops:
+            self.out[-1, -1, -16:] = 0
 
 
 def _npu_paged_attention(
@@ -96,7 +110,7 @@ def _npu_paged_attention_splitfuse(
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
     lengths = batch.splitfuse_lengths(seq_len)
     tiles = masks.read_per_token(mask, len(query), max(batch.contexts))
-    batch.splitfuse(lengths, tiles, scale_value)
+    batch.splitfuse("_npu_paged_attention_splitfuse", lengths, tiles, scale_value)
 
 
 def _npu_paged_attention_splitfuse_v2(
@@ -114,10 +128,10 @@ def _npu_paged_attention_splitfuse_v2(
     mask_type: int = 5,
     out: torch.Tensor,
 ) -> None:
-    """The same, causal at any context length from one fixed mask."""
+    """The same from one fixed mask, and causal only as far as `splitfuse_v2_rows` says."""
     require(mask_type == 5, f"`mask_type` must be 5, not {mask_type}")
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
     lengths = batch.splitfuse_lengths(seq_len)
     masks.check_fixed_plain(mask)
-    batch.splitfuse(lengths, None, scale_value)
+    batch.splitfuse("_npu_paged_attention_splitfuse_v2", lengths, None, scale_value)

@@ -5,6 +5,7 @@ from typing import NoReturn
 import torch
 
 from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.kernels import arguments
@@ -61,7 +62,7 @@ def npu_quant_matmul(
         sums *= arguments.read("pertoken_scale", pertoken_scale, [len(left)], torch.float32)[
             :, None
         ]
-    return memory.adopt((sums * factors).to(output_dtype))
+    return memory.adopt(round_to(sums * factors, output_dtype))
 
 
 def npu_weight_quant_batchmatmul(
@@ -70,7 +71,7 @@ def npu_weight_quant_batchmatmul(
     left = arguments.read_half("x", x, ["m", "k"])
     right = arguments.read("weight", weight, [left.shape[1], "n"], torch.int8)
     scale = arguments.read("antiquant_scale", antiquant_scale, [right.shape[1]], x.dtype)
-    return memory.adopt((left.float() @ (right * scale).float()).to(x.dtype))
+    return memory.adopt(round_to(left.float() @ (right * scale).float(), x.dtype))
 
 
 def npu_quant_grouped_matmul_dequant(
@@ -94,7 +95,7 @@ def npu_quant_grouped_matmul_dequant(
     require(ends == sorted(ends) and ends[-1] == len(x), "`group_list` must add up to every row")
     groups = zip(rounded.tensor_split(ends[:-1]), weights, scales, strict=True)
     sums = torch.cat([rows.double() @ weight.double().T * scale for rows, weight, scale in groups])
-    return memory.adopt((sums * steps[:, None]).half())
+    return memory.adopt(round_to(sums * steps[:, None], torch.float16))
 
 
 def npu_matmul_compress_dequant(*args: torch.Tensor) -> NoReturn:
@@ -118,4 +119,6 @@ def _weight(name: str, tensor: torch.Tensor, inputs: int) -> torch.Tensor:
     if memory.allocation_of(tensor).nz:
         require(formats.keeps_tiles(tensor.T), f"an NZ `{name}` must be a transposed matrix")
         TALLY.nz_matmuls += 1
+    elif CARD.chip.internal_format_by_default:
+        TALLY.format_conversions += 1  # on the 310P the operator tiles a plain weight itself
     return memory.host_alias(tensor)
