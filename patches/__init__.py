@@ -34,6 +34,7 @@ INDEX = (
     "runner_310p.delta_kernels",
     "runner_310p.mamba_kernels",
     "runner_310p.vision_kernels",
+    "runner_310p.multimodal_merge",
     "weight_remapping.modelslim_detection",
     "weight_remapping.modelslim_quantization",
     "weight_remapping.modelslim_loader",

@@ -49,6 +49,21 @@ class Batch:
         context_lens = cached + ends if self.causal else self.context_lens[rows]
         return self._with(ends - starts, context_lens, self.block_table[rows])
 
+    def split_at_first_block_boundary(self, wanted: np.ndarray) -> Self:
+        """Cut each `wanted` request in two where its query first enters another block.
+
+        With blocks of 128, a query at positions 100 to 299 becomes 100 to 127, and 128 to 299.
+        """
+        cached = self.context_lens - self.query_lens
+        to_boundary = -cached % self.block_size
+        is_cut = wanted & (to_boundary > 0) & (to_boundary < self.query_lens)
+        rows = np.repeat(np.arange(len(self)), 1 + is_cut)
+        is_second = ordinals(1 + is_cut) == 1
+        boundary = (cached + to_boundary)[rows]
+        starts = np.where(is_second, boundary, cached[rows])
+        ends = np.where(is_cut[rows] & ~is_second, boundary, self.context_lens[rows])
+        return self._with(ends - starts, ends, self.block_table[rows])
+
     def within_window(self) -> Self:
         """Without the leading blocks that no query sees. vLLM may have given those to others."""
         if self.window is None:

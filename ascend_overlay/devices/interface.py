@@ -45,6 +45,7 @@ class Device(ABC):
     decodes_compressed_weights = False
     is_host = False  # so there are no copies to save
     replays_graphs = False
+    max_cache_tensor_bytes: int | None = None  # of one layer's K or V
     tiles_blocks = False  # a block of K or V lies head by head, not token by token
 
     # For several workers.
@@ -60,7 +61,7 @@ class Device(ABC):
     kernels: Kernels  # set by the worker, once confirmed
     blocks: BlockKernel = PLAIN_BLOCKS  # for tensors from `allocate_blocks`; set on confirming
 
-    # These two run in the front end, and must not touch the device's runtime.
+    # These three run in the front end, and must not touch the device's runtime.
 
     @abstractmethod
     def default_block_size(self, head_size: int) -> int: ...
@@ -68,6 +69,10 @@ class Device(ABC):
     @abstractmethod
     def check_shape(self, shape: ModelShape) -> None:
         """Raise OverlayError if the device cannot serve such a model."""
+
+    def max_context_len(self, shape: ModelShape) -> int | None:
+        """Return the most tokens that attention takes for one request, if it has a limit."""
+        return None
 
     @abstractmethod
     def open(self, index: int) -> None:

@@ -151,6 +151,8 @@ class Kernels(NamedTuple):
     swiglu: Callable[[Tensor], Tensor]
     # (query, key, cos, sin), the last two [T, D]. Pairs the halves. May overwrite query and key.
     rotary: Callable[[Tensor, Tensor, Tensor, Tensor], Pair]
+    # [T, N] -> [T, 1], each row's largest magnitude. It is not finite if the row is not.
+    row_max_abs: Callable[[Tensor], Tensor] = _unconfirmed
     experts: ExpertKernel = ExpertKernel(_unconfirmed, _unconfirmed)
     static_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
     dynamic_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
@@ -164,6 +166,8 @@ class Kernels(NamedTuple):
     decode: AttentionKernel = _unconfirmed  # one query token a request
     # Nothing cached before, and at most MAX_PREFILL_LEN tokens a request.
     prefill: AttentionKernel = _unconfirmed
+    # The same at any length. A device that has none takes such prompts as chunks.
+    long_prefill: AttentionKernel | None = None
     chunked_prefill: AttentionKernel = _unconfirmed  # any batch
     windowed: AttentionKernel = _unconfirmed  # any batch that has a window
     int8_attention: AttentionKernel = _unconfirmed  # any batch, over an int8 cache

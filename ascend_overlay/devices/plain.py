@@ -18,6 +18,12 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) ->
     return rms_norm(total, weight, epsilon), total
 
 
+def row_max_abs(x: Tensor) -> Tensor:
+    # Whether a card's maximum passes a NaN on is not documented. Its sum does.
+    nan_or_zero = x.sum(-1, keepdim=True, dtype=torch.float32).mul_(0)
+    return nan_or_zero.add_(x.abs().amax(-1, keepdim=True))
+
+
 def swiglu(x: Tensor) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
     return functional.silu(gate).mul_(up)

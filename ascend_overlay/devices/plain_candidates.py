@@ -22,7 +22,7 @@ _QUANTIZED: dict[Scheme, Callable[..., Tensor]] = {
     Scheme.STATIC: plain_quantized.static,
     Scheme.DYNAMIC: plain_quantized.dynamic,
     Scheme.WEIGHT_ONLY: plain_quantized.weight_only,
-    Scheme.INT4: partial(plain_quantized.unpacking, plain_quantized.dynamic, Tensor.detach),
+    Scheme.INT4: partial(plain_quantized.unpacking, plain_quantized.dynamic),
     Scheme.DYNAMIC_EXPERTS: plain_quantized.dynamic_experts,
 }
 
@@ -36,6 +36,10 @@ def ending_in_plain_torch(
 ) -> dict[str, list[Candidate]]:
     """`max_scores` bounds one head's scores in a call. Unneeded kernels are left out."""
     kernels = _layers(shape) | _attention(device, shape, softmax, max_scores)
+    if not device.is_host:
+        kernels["row_max_abs"] = plain.row_max_abs
+    if "long_prefill" in preferred and shape.paged:
+        kernels["long_prefill"] = kernels["chunked_prefill"]
     if shape.recurrent:
         kernels["convolve"] = partial(plain_recurrent.convolve, device, shape.recurrent.conv_width)
         kernels["scan_decode"] = partial(plain_recurrent.scan_decode, device)

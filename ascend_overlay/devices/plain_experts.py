@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ascend_overlay.devices.overflow import current_check
+
 # (rows in their experts' order, prepared weight, int64 row at which each expert ends)
 GroupedMatmul = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -69,6 +71,8 @@ def sort_and_apply(
     by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, experts.shape)
     # The rows of other workers' experts were never written.
     by_token.masked_fill_((experts == count)[..., None], 0)
+    if check := current_check():  # before the routing weights scale an overflow down
+        check.add(by_token.flatten(1))
     return (by_token * shares[..., None]).sum(1).to(x.dtype)
 
 

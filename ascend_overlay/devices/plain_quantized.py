@@ -54,14 +54,9 @@ def weight_only(x: Tensor, matrix: Matrix) -> Tensor:
     return (_product(x, matrix.weight) * matrix.scale).to(x.dtype)
 
 
-def unpacking(
-    apply: Callable[[Tensor, Matrix], Tensor],
-    lay_out: Callable[[Tensor], Tensor],
-    x: Tensor,
-    matrix: Matrix,
-) -> Tensor:
+def unpacking(apply: Callable[[Tensor, Matrix], Tensor], x: Tensor, matrix: Matrix) -> Tensor:
     """Int4 weights stay packed, and become int8 for the length of a call."""
-    return apply(x, matrix._replace(weight=lay_out(unpack(matrix.weight))))
+    return apply(x, matrix._replace(weight=unpack(matrix.weight)))
 
 
 def dynamic_experts(matrices: Matrix, rows: Tensor, ends: Tensor) -> Tensor:

@@ -55,13 +55,13 @@ def work_for(settings: np.ndarray) -> Work:
     return Work.RANK_FEW if top_k.any() or min_p.any() else Work.DRAW
 
 
-def screen(logits: Tensor) -> Tensor:
-    """[rows, 1]: whether a row was not finite. If so it is zeroed, as what a card's argmax or topk
-    makes of a NaN is unknown, and an index out of range would end every request.
+def screen(logits: Tensor, max_abs: Tensor, limit: float) -> None:
+    """Zero each row whose largest magnitude is not below `limit`.
+
+    What a card's argmax or topk makes of a NaN is unknown, and an index out of range would end
+    every request.
     """
-    spoiled = logits.sum(-1, keepdim=True) * 0 != 0
-    logits.masked_fill_(spoiled, 0)
-    return spoiled
+    logits.masked_fill_(~(max_abs < limit), 0)
 
 
 def choose(logits: Tensor, settings: Tensor | None, work: Work) -> Tensor:
@@ -79,19 +79,19 @@ def choose(logits: Tensor, settings: Tensor | None, work: Work) -> Tensor:
 
 
 def report(
-    logits: Tensor, spoiled: Tensor, chosen: Tensor, top: int | None, normalize: bool
+    logits: Tensor, max_abs: Tensor, chosen: Tensor, top: int | None, normalize: bool
 ) -> Tensor:
     """All that the host needs, as one float32 matrix for one copy. Ids below 2**24 are exact.
 
-    A row holds `spoiled` and the chosen id. With `top`, there follow that many best ids, the score
+    A row holds `max_abs` and the chosen id. With `top`, there follow that many best ids, the score
     of each id, and the chosen one's rank.
     """
     if top is None:
-        return torch.cat((spoiled.float(), chosen.float()), dim=1)
+        return torch.cat((max_abs, chosen.float()), dim=1)
     ids = torch.cat((chosen, logits.topk(top).indices), dim=1) if top else chosen
     scores = logits.log_softmax(-1) if normalize else logits
     rank = (logits >= logits.gather(1, chosen)).float().sum(-1, keepdim=True)
-    return torch.cat((spoiled.float(), ids.float(), scores.gather(1, ids), rank), dim=1)
+    return torch.cat((max_abs, ids.float(), scores.gather(1, ids), rank), dim=1)
 
 
 def _filter(weights: Tensor, settings: Tensor, count: int) -> Tensor:

@@ -26,6 +26,10 @@ class Page(NamedTuple):
     head_size: int
     dtype: torch.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return self.block_size * self.num_kv_heads * self.head_size * self.dtype.itemsize
+
 
 class ExpertShape(NamedTuple):
     experts: int  # on this worker

@@ -35,7 +35,7 @@ def block_bytes(layout: Layout) -> int:
 
 
 def _bytes(part: Page | State) -> int:
-    return math.prod(part.shape if isinstance(part, State) else part[:3]) * part.dtype.itemsize
+    return math.prod(part.shape) * part.dtype.itemsize if isinstance(part, State) else part.nbytes
 
 
 def shelve(groups: Sequence[Mapping[str, Layout]]) -> list[Shelf]:

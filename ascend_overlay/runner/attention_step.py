@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ T = TypeVar("T")
 class Phase(Enum):
     DECODE = auto()  # one token a request
     FRESH = auto()  # nothing cached, and no request above MAX_PREFILL_LEN
+    LONG_FRESH = auto()  # nothing cached, and one request above that
     CHUNKED = auto()
 
 
@@ -40,13 +42,17 @@ def in_parts(batch: Batch, prepare: Callable[[Phase, Batch], T]) -> list[tuple[s
 
 def _divide(batch: Batch) -> Iterator[tuple[Phase, Batch]]:
     decodes = count_decodes(batch.query_lens)
-    for start, stop in (0, decodes), (decodes, len(batch)):
+    is_fresh = batch.query_lens == batch.context_lens
+    long = np.flatnonzero(is_fresh & (batch.query_lens > MAX_PREFILL_LEN)).tolist()
+    bounds = sorted({0, decodes, len(batch), *long, *(row + 1 for row in long)})
+    for start, stop in pairwise(bounds):
         for first in range(start, stop, MAX_REQUESTS):
             part = batch.take(slice(first, min(first + MAX_REQUESTS, stop)))
-            fresh = np.array_equal(part.query_lens, part.context_lens)
             if first < decodes:
                 yield Phase.DECODE, part
-            elif fresh and part.query_lens.max() <= MAX_PREFILL_LEN:
+            elif first in long:
+                yield Phase.LONG_FRESH, part
+            elif np.array_equal(part.query_lens, part.context_lens):
                 yield Phase.FRESH, part
             else:
                 yield Phase.CHUNKED, part
@@ -85,6 +91,7 @@ class AttentionStep:
         kernel = {
             Phase.DECODE: self._kernels.decode,
             Phase.FRESH: self._kernels.prefill,
+            Phase.LONG_FRESH: self._kernels.long_prefill or self._kernels.chunked_prefill,
             Phase.CHUNKED: self._kernels.chunked_prefill,
         }[phase]
         return kernel(replace(part, window=None))

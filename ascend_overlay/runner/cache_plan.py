@@ -19,6 +19,7 @@ from ascend_overlay.kv_cache.layout import (
     count_state_groups,
     shelve,
 )
+from ascend_overlay.runner.log import logger
 from ascend_overlay.runner.memory import gib
 from ascend_overlay.version_gates.adapter import spec_of, specs_of
 
@@ -51,6 +52,7 @@ class CachePlanner(DefaultKVCacheConfigBuilder):
     ) -> KVCacheConfig:
         """Described as if the shelves lay end to end in one buffer, which vLLM sizes by."""
         shelves = _shelves(vllm_config, kv_cache_groups)
+        num_blocks = _within_tensor_limit(vllm_config, shelves, num_blocks)
         total, offset = _bytes(shelves, num_blocks), 0
         tensors: list[KVCacheTensor] = []
         for layout, layers in shelves:
@@ -74,6 +76,22 @@ def allocate_caches(plan: KVCacheConfig) -> dict[str, LayerCache]:
             f"{gib(free)} free. Lower or drop --num-gpu-blocks-override."
         )
     return allocate_shelves(device, shelves, plan.num_blocks)
+
+
+def _within_tensor_limit(config: Any, shelves: list[Shelf], num_blocks: int) -> int:
+    """Lower the number of blocks to what the device's attention can address."""
+    device = current_device()
+    pages = [part.nbytes for shelf in shelves for part in shelf.layout if isinstance(part, Page)]
+    if not (limit := device.max_cache_tensor_bytes) or num_blocks * max(pages, default=0) <= limit:
+        return num_blocks
+    most, reason = (
+        limit // max(pages),
+        f"one layer's K or V may hold {gib(limit)} on the {device.name}",
+    )
+    if config.cache_config.num_gpu_blocks_override:
+        raise OverlayError(f"Lower --num-gpu-blocks-override to {most} or less, as {reason}.")
+    logger.info("The KV cache gets %d blocks and not %d, as %s.", most, num_blocks, reason)
+    return most
 
 
 def _bytes(shelves: list[Shelf], num_blocks: int) -> int:

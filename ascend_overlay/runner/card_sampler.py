@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices import sampling
+from ascend_overlay.devices import plain, sampling
 from ascend_overlay.devices.confirmation import TOLERANCE
 from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.overflow import FLOAT16_MAX
 from ascend_overlay.devices.sampling import Work
 from ascend_overlay.runner.log import logger
 from ascend_overlay.runner.replay import Graphs, TrialError, size_for
@@ -48,28 +49,35 @@ class CardSampler:
         else:
             self._settings = self._device.upload(settings, torch.float32)
 
-    def draw(self, logits: Tensor, top: int | None, normalize: bool) -> Drawn:
+    def draw(
+        self, logits: Tensor, hidden_states: Tensor, top: int | None, normalize: bool
+    ) -> Drawn:
+        """Sample a token from each row. `hidden_states` say which are marked as overflowed."""
         rows = len(logits)
+        limit = min(torch.finfo(x.dtype).max for x in (logits, hidden_states))
         logits = self._inputs[0][:rows].copy_(logits) if self._size else logits.float()
-        spoiled = sampling.screen(logits)
+        max_abs = self._device.kernels.row_max_abs(logits).maximum(hidden_states[:, :1])
+        sampling.screen(logits, max_abs, limit)
         if self._size:
             graph = self._graphs[self._size, self._work]
             graph.replay()
             chosen = graph.result[:rows]
         else:
             chosen = sampling.choose(logits, self._settings, self._work)
-        return _read(sampling.report(logits, spoiled, chosen, top, normalize).cpu(), top)
+        return _read(sampling.report(logits, max_abs, chosen, top, normalize).cpu(), top, limit)
 
     @torch.inference_mode()
     def confirm(self) -> None:
         """Raises unless the card samples as the host does."""
         (logits, settings), card = self._example(_TRIAL_ROWS), self._device.torch_device
-        logits[-1, 0] = torch.inf
+        logits[-1, 0] = FLOAT16_MAX  # what an overflow leaves on a chip that has no inf
 
         def sample(logits: Tensor, settings: Tensor, work: Work) -> Tensor:
-            spoiled = sampling.screen(logits)
+            kernel = plain.row_max_abs if logits.is_cpu else self._device.kernels.row_max_abs
+            max_abs = kernel(logits)
+            sampling.screen(logits, max_abs, FLOAT16_MAX)
             chosen = sampling.choose(logits, settings, work)
-            found = sampling.report(logits, spoiled, chosen, _TRIAL_LOGPROBS, True).cpu()
+            found = sampling.report(logits, max_abs, chosen, _TRIAL_LOGPROBS, True).cpu()
             return torch.cat((found[:-1].flatten(), found[-1, :1]))  # the rest of it is all ties
 
         for work in Work:
@@ -107,7 +115,8 @@ class CardSampler:
         """For measuring memory."""
         self.prepare(self._example_settings(len(logits), np.random.default_rng(0)))
         self._work = Work.RANK_ALL
-        self.draw(logits, self.vocabulary if top < 0 else min(top, self.vocabulary), normalize=True)
+        top = self.vocabulary if top < 0 else min(top, self.vocabulary)
+        self.draw(logits, logits, top, normalize=True)
 
     def _example(self, rows: int) -> tuple[Tensor, Tensor]:
         """A few tokens stand out, and differ enough that rounding decides nothing."""
@@ -127,8 +136,8 @@ class CardSampler:
         return sampling.pack_settings(temperature, top_k, top_p, min_p, luck)
 
 
-def _read(report: Tensor, top: int | None) -> Drawn:
+def _read(report: Tensor, top: int | None, limit: float) -> Drawn:
     width = 1 + (top or 0)
     ids = report[:, 1 : 1 + width].long()
     logprobs = None if top is None else (ids, report[:, 1 + width : -1], report[:, -1].long())
-    return Drawn(ids[:, :1].contiguous(), report[:, 0] == 0, logprobs)
+    return Drawn(ids[:, :1].contiguous(), report[:, 0] < limit, logprobs)

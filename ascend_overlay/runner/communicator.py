@@ -4,11 +4,15 @@ import torch
 from torch import Tensor
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
+from ascend_overlay.devices.overflow import current_check
+
 
 class GatheringCommunicator(DeviceCommunicatorBase):
     """Rebuilds both from all-gather."""
 
     def all_reduce(self, input_: Tensor) -> Tensor:
+        if check := current_check():  # another rank's part may bring a saturated one below 65504
+            check.add(input_, defer=False)
         if input_.dtype != torch.int64:
             return super().all_reduce(input_)
         # Summed on the host: what the chip can do with int64 is not documented.

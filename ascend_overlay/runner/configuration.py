@@ -57,6 +57,7 @@ def configure(config: "VllmConfig", device: Device) -> None:
         prepare_ray(config.parallel_config)
     _choose_block_sizes(config, device)
     device.check_shape(model_shape(config))
+    _check_context_len(config, device)
     set_nested_dtypes(config.model_config.hf_config, config.model_config.dtype)
     # This runs again in the engine's process, which must not replace the driver's word.
     config.additional_config.setdefault(PLUGIN_NAME, _identity(device))
@@ -70,6 +71,25 @@ def _choose_block_sizes(config: "VllmConfig", device: Device) -> None:
             cache.block_size = _HYBRID_BLOCK_SIZE
     if config.model_config.is_hybrid and cache.enable_prefix_caching:
         cache.mamba_block_size = cache.block_size
+
+
+def _check_context_len(config: "VllmConfig", device: Device) -> None:
+    """Refuse a --max-model-len beyond the device's attention, or lower one that is `auto`."""
+    model, shape = config.model_config, model_shape(config)
+    limit = device.max_context_len(shape)
+    if limit is None or model.max_model_len <= limit:
+        return
+    if model.original_max_model_len == -1:
+        model.max_model_len = limit
+        return
+    advice = f"Set --max-model-len to {limit} or less"
+    usual = replace(shape, block_size=device.default_block_size(shape.head_size))
+    if model.max_model_len <= (device.max_context_len(usual) or 0):
+        advice += f", or use --block-size {usual.block_size}"
+    raise OverlayError(
+        f"The {device.name}'s attention takes {limit} tokens a request at --block-size "
+        f"{shape.block_size}, and the model's length is {model.max_model_len}. {advice}."
+    )
 
 
 def model_shape(config: "VllmConfig") -> ModelShape:

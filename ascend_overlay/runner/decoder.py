@@ -72,7 +72,7 @@ class Decoder(ABC):
 
     def _call_model(self, tokens: Tensor, positions: Tensor) -> Tensor:
         unused = {"inputs_embeds": None, "intermediate_tensors": None}
-        return self._model(input_ids=tokens, positions=positions, **unused)
+        return self._runner.model.run_inner(input_ids=tokens, positions=positions, **unused)
 
     def _trial(self, rows: int) -> tuple[np.ndarray, np.ndarray, Batch]:
         """Successive tokens of one text, so that each reads what others wrote, across blocks."""

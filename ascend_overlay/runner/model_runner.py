@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ascend_overlay.runner.decoder import obstacles
 from ascend_overlay.runner.host_decoder import HostDecoder
 from ascend_overlay.runner.log import logger
 from ascend_overlay.runner.model_on_device import ModelOnDevice
+from ascend_overlay.runner.overflow import OverflowDetector, is_marked, mark_last_tokens
 from ascend_overlay.runner.replay import TrialError, replay_sizes, together
 from ascend_overlay.runner.residual_fusion import fuse_residuals
 from ascend_overlay.runner.sampler import SplitSampler, needs_the_host
@@ -38,6 +40,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         super().__init__(vllm_config, torch.device("cpu"))
         self._compute_device = device
         self._non_finite: set[str] = set()
+        self._last_tokens: Tensor | None = None  # of each request, in a step with prefills
         if self.pp_handler is not None:  # it passes sampled tokens on, which are the host's
             self.pp_handler.broadcast_group = get_pp_group().cpu_group
             # vLLM holds them back a step for each stage, which only its asynchronous scheduler
@@ -57,6 +60,9 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             if self.is_pooling_model and name.rpartition(".")[2] in _POOLING_HEADS:
                 part.to("cpu")
         self.model = ModelOnDevice(self.model, device, self.is_pooling_model)
+        if self.dtype == torch.float16 and not self._compute_device.is_host:  # which keeps inf
+            detector = OverflowDetector(self.get_model(), self.model_config, self._compute_device)
+            self.model.overflow_detector = detector
         if encoder := getattr(self.model_state, "encoder_runner", None):
             encoder.model, encoder.inputs_embeds = self.model, encoder.inputs_embeds.to(device)
 
@@ -110,6 +116,10 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         batch = super().prepare_inputs(*args, **kwargs)
         if isinstance(self.sampler, SplitSampler):
             self.sampler.prepare(batch)
+        self._last_tokens = None
+        if self.sampler and self.model.overflow_detector and batch.num_tokens > batch.num_reqs:
+            # Now, as a copy to the card after the model's launch would wait for it.
+            self._last_tokens = batch.logits_indices.to(self._compute_device.torch_device)
         return batch
 
     def prepare_attn(self, input_batch: Any) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -126,13 +136,15 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
         self._non_finite, sampler = set(), self.sampler
+        if self._last_tokens is not None:
+            mark_last_tokens(hidden_states, self._last_tokens)
         if not isinstance(sampler, SplitSampler) or not len(rows := sampler.card_rows):
             output = self._sample_on_host(hidden_states, input_batch, grammar_output)
             return output, output.num_sampled, output.num_rejected
         last = hidden_states
         if len(rows) < len(hidden_states):
             last = hidden_states[input_batch.logits_indices[rows]]
-        drawn = sampler.draw(self.model.inner.compute_logits(last))
+        drawn = sampler.draw(self.model.inner.compute_logits(last), last)
         self._note_non_finite(input_batch, rows[~drawn.finite.numpy()])
         from_host = None
         if len(sampler.host_rows):
@@ -157,10 +169,15 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         return output
 
     def pool(self) -> Any:
+        state = self.execute_model_state
         output = super().pool()
         if output is not None and output.pooler_output:
             results = zip(output.req_ids, output.pooler_output, strict=True)
-            failed = (name for name, x in results if x is not None and not x.isfinite().all())
+            failed = [name for name, x in results if x is not None and not x.isfinite().all()]
+            if self.model.overflow_detector:
+                marked = is_marked(state.hidden_states).flatten().numpy()
+                starts = state.input_batch.query_start_loc_np[:-1]
+                failed += compress(output.req_ids, np.logical_or.reduceat(marked, starts))
             output.num_nans_in_logits = dict.fromkeys(failed, 1)
         return output
 

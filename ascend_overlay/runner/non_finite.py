@@ -12,8 +12,8 @@ from ascend_overlay.runner.spoiled_blocks import blocks_of, spoil
 def describe_non_finite(dtype: torch.dtype) -> str:
     if dtype == torch.float16:
         return (
-            "The model's outputs are not finite, most likely from float16 overflow: a value "
-            "passed 65504. This input needs bfloat16 or float32, on a device that has them."
+            "The model's values are out of range, most likely from float16 overflow: one "
+            "reached 65504. This input needs bfloat16 or float32, on a device that has them."
         )
     return (
         f"The model's outputs are not finite in {dtype}, so this is no float16 overflow. "

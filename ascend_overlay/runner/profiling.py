@@ -36,7 +36,7 @@ def profile_memory(runner: Any, device: Device, shape: ModelShape) -> Memory:
 
     device.reset_peak_memory()
     limits = runner.max_num_reqs, runner.max_num_tokens, runner.max_model_len
-    for query_lens, context_lens in _largest_batches(*limits):
+    for query_lens, context_lens in _largest_batches(*limits, bool(device.kernels.long_prefill)):
         # Every entry names block 0, so a cache of one block stands for any context.
         table = np.zeros((len(query_lens), max(context_lens) // shape.block_size + 1), np.int32)
         for run in layers.kinds():
@@ -46,16 +46,21 @@ def profile_memory(runner: Any, device: Device, shape: ModelShape) -> Memory:
     return attention._replace(transient=model.transient + attention.transient)
 
 
-def _largest_batches(requests: int, tokens: int, context: int) -> list[tuple[list[int], list[int]]]:
+def _largest_batches(
+    requests: int, tokens: int, context: int, long_prefill: bool
+) -> list[tuple[list[int], list[int]]]:
     """For each kernel, the most requests and tokens that a step allows, and the longest context."""
     decodes = [1] * min(requests, tokens)
     prompts = _fill(tokens, min(context, MAX_PREFILL_LEN), requests)
     chunks = _fill(tokens, max(context - 1, 1), requests)
-    return [
+    batches = [
         (decodes, [context, *decodes[1:]]),
         (prompts, prompts),
         (chunks, [context] * len(chunks)),
     ]
+    if long_prefill and (longest := min(tokens, context)) > MAX_PREFILL_LEN:
+        batches.append(([longest], [longest]))
+    return batches
 
 
 def _fill(tokens: int, length: int, requests: int) -> list[int]:

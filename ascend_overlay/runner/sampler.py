@@ -84,9 +84,10 @@ class SplitSampler:
         filters = top_k, states.top_p_np[requests], states.min_p_np[requests]
         self.card.prepare(sampling.pack_settings(temperature, *filters, luck))
 
-    def draw(self, logits: Tensor) -> Drawn:
+    def draw(self, logits: Tensor, hidden_states: Tensor) -> Drawn:
         """For `card_rows`."""
-        return self.card.draw(logits, self._top, self._host.logprobs_mode == "raw_logprobs")
+        normalize = self._host.logprobs_mode == "raw_logprobs"
+        return self.card.draw(logits, hidden_states, self._top, normalize)
 
     def host_part(self, batch: Any) -> Any:
         """The batch of `host_rows`, as far as vLLM's sampler reads it."""

@@ -95,7 +95,8 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
 
 def refuse_unloaded(model: nn.Module, files: TensorFiles) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.is_floating_point() and parameter.numel() and parameter.amax().isnan():
+        # On the host, as the 310P's arithmetic turns NaN into 0.
+        if parameter.is_floating_point() and parameter.numel() and parameter.cpu().amax().isnan():
             layer, _, leaf = normalize(name).rpartition(".")
             wanted = [f"{part}.{leaf}" for part in parts_of(layer)]
             if not any(part in files for part in wanted):

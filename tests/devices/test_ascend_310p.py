@@ -3,8 +3,10 @@ import pytest
 import torch
 
 from ascend_overlay.devices.batch import Batch
-from ascend_overlay.devices.confirmation import confirm_kernels
+from ascend_overlay.devices.confirmation import confirm_kernels, largest_error, tolerance
 from ascend_overlay.devices.kernels import AttentionInputs
+from ascend_overlay.devices.shapes import Scheme
+from ascend_overlay.devices.trials import Trials
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.kv_cache.layer_cache import allocate_layer
 from ascend_overlay.kv_cache.layout import block_bytes
@@ -70,3 +72,17 @@ def test_a_refused_capture_leaves_the_model_on_its_stream(npu, change_settings):
     with pytest.raises(RuntimeError, match="cannot capture"):
         npu.recorder()(lambda: torch.ones(1, device="npu"))
     assert torch.npu.current_stream() == before
+
+
+@pytest.mark.parametrize("scheme", [Scheme.STATIC, Scheme.DYNAMIC, Scheme.WEIGHT_ONLY, Scheme.INT4])
+def test_a_graph_holds_every_quantized_linear_layer(npu, scheme):
+    shape = shape_for(npu, schemes=frozenset([scheme]))
+    kernel = npu.candidates(shape)[scheme][0].kernel
+
+    def replayed(x, matrix):
+        graph = npu.recorder()(lambda: kernel.apply(x, matrix))
+        graph.replay()
+        return graph.result
+
+    outcome = getattr(Trials(npu, shape), scheme)(kernel._replace(apply=replayed))
+    assert largest_error(outcome) <= tolerance(shape, scheme)

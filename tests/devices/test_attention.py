@@ -1,5 +1,7 @@
 """Every attention candidate against attention written out in full, over random batches."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from ascend_overlay.devices.kernels import AttentionInputs
 from ascend_overlay.devices.trials import Trials
 from ascend_overlay.kv_cache.layer_cache import allocate_layer
 from ascend_overlay.runner.attention_step import AttentionStep
+from ascend_overlay.simulator.card import CARD
 from tests.devices.shapes import shape_for
 
 
@@ -125,3 +128,44 @@ def test_stale_nan_beyond_the_context_is_never_read(device):
     device.kernels = confirm_kernels(device, shape).kernels
     out, _ = _decode(device, shape, [1, 17, 60], stale=torch.nan)
     torch.testing.assert_close(out, torch.ones_like(out))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("head_size", "block_size"), [(64, 128), (256, 64), (192, 64), (64, 16)])
+def test_chunks_beyond_the_310ps_fixed_mask_are_causal(npu, head_size, block_size, seed):
+    shape = shape_for(npu, num_heads=1, num_kv_heads=1, head_size=head_size, block_size=block_size)
+    random = np.random.default_rng(seed)
+    queries, contexts = random.integers(1, 300, 3).tolist(), random.integers(2000, 2400, 3).tolist()
+    _assert_all_agree(npu, shape, "chunked_prefill", queries, contexts)
+    best = npu.candidates(shape)["chunked_prefill"][0].name
+    assert best.endswith("_v2") == ((head_size, block_size) in [(64, 128), (256, 64)])
+
+
+def test_cutting_requests_in_two_keeps_splitfuse_within_its_requests(npu, monkeypatch):
+    from ascend_overlay.devices.npu import attention_310p
+
+    monkeypatch.setattr(attention_310p, "MAX_REQUESTS", 3)
+    monkeypatch.setattr(CARD, "chip", replace(CARD.chip, splitfuse_max_requests=3))
+    shape = shape_for(npu, num_heads=1, num_kv_heads=1, block_size=128)
+    _assert_all_agree(npu, shape, "chunked_prefill", [9] * 3, [2050] * 3)
+
+
+def test_a_long_fresh_prompt_takes_flash_v3_beside_any_other(npu):
+    from ascend_overlay.simulator import counters
+
+    shape = shape_for(npu, num_heads=1, num_kv_heads=1, block_size=128)
+    npu.kernels = confirm_kernels(npu, shape).kernels
+    queries, contexts = [1, 30, 2100], [9, 50, 2100]
+
+    def whole_step(batch):
+        slots = batch.block_table.repeat(queries, 0)[range(2131), batch.positions() // 128] * 128
+        counters.reset()
+        return AttentionStep(npu, batch, slots + batch.positions() % 128).run
+
+    outcome = Trials(npu, shape).attention(whole_step, queries, contexts)
+    assert largest_error(outcome) <= TOLERANCE[shape.dtype]
+    assert [name for name in counters.snapshot()["launches"] if "attention" in name] == [
+        "_npu_paged_attention",
+        "_npu_paged_attention_splitfuse_v2",
+        "_npu_flash_attention_v3",
+    ]

@@ -14,18 +14,20 @@ BEST = {
     "add_rms_norm": "npu_add_rms_norm",
     "swiglu": "npu_swiglu",
     "rotary": "npu_apply_rotary_pos_emb",
+    "row_max_abs": "linalg_vector_norm",
     "blocks": "copy_memory_",
     "write_cache": "_npu_reshape_and_cache",
     "decode": "_npu_paged_attention",
     "prefill": "_npu_flash_attention_v3",
     "chunked_prefill": "_npu_paged_attention_splitfuse_v2",
+    "long_prefill": "_npu_flash_attention_v3",
 }
 NEXT = {"prefill": "_npu_flash_attention", "chunked_prefill": "_npu_paged_attention_splitfuse"}
-OPERATOR_ROLES = [role for role in BEST if role not in ("linear", "blocks")]
+OPERATOR_ROLES = [r for r in BEST if r not in ("linear", "row_max_abs", "blocks", "long_prefill")]
 
 
 def test_a_sound_card_gets_its_best_kernels(npu):
-    confirmed = confirm_kernels(npu, shape_for(npu))
+    confirmed = confirm_kernels(npu, shape_for(npu, block_size=128))
     assert (confirmed.names, confirmed.warnings) == (BEST, [])
 
 
@@ -35,10 +37,12 @@ def test_the_host_confirms_each_of_its_dtypes(cpu, dtype):
 
 
 def _assert_gave_way(npu, role, fault):
-    confirmed = confirm_kernels(npu, shape_for(npu))
-    assert confirmed.names == BEST | {role: NEXT.get(role, "torch")}
-    (warning,) = confirmed.warnings
-    assert f"{BEST[role]} {fault}" in warning
+    confirmed = confirm_kernels(npu, shape_for(npu, block_size=128))
+    changes = {role: NEXT.get(role, "torch")}
+    if role == "prefill":
+        changes["long_prefill"] = BEST["chunked_prefill"]
+    assert confirmed.names == BEST | changes
+    assert [f"{BEST[role]} {fault}" in each for each in confirmed.warnings] == [True] * len(changes)
 
 
 @pytest.mark.parametrize("role", OPERATOR_ROLES)
@@ -69,11 +73,23 @@ def test_a_kernel_that_is_slightly_wrong_gives_way(npu, torch_npu, monkeypatch, 
     _assert_gave_way(npu, role, "is off by")
 
 
+@pytest.mark.parametrize(
+    ("role", "operator"),
+    [("chunked_prefill", BEST["chunked_prefill"]), ("windowed", NEXT["chunked_prefill"])],
+)
+def test_a_kernel_that_is_wrong_only_for_long_queries_gives_way(
+    npu, change_settings, role, operator
+):
+    change_settings(wrong_ops=frozenset([f"{operator}:long"]))
+    shape = shape_for(npu, block_size=128 if role == "chunked_prefill" else 16, window=64)
+    assert confirm_kernels(npu, shape).names[role] != operator
+
+
 def test_with_no_kernel_left_start_up_stops(npu, change_settings, monkeypatch):
     change_settings(missing_ops=frozenset(["npu_swiglu"]))
     monkeypatch.setattr(plain, "swiglu", lambda x: x.chunk(2, -1)[0] * torch.nan)
     with pytest.raises(OverlayError, match=r"No swiglu kernel.*npu_swiglu raised.*torch is off"):
-        confirm_kernels(npu, shape_for(npu))
+        confirm_kernels(npu, shape_for(npu, block_size=128))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_overlay.devices import sampling
+from ascend_overlay.devices import plain, sampling
 from ascend_overlay.devices.sampling import Work
 from ascend_overlay.runner.host_ops import noise
 
@@ -92,14 +92,16 @@ def test_what_its_neighbours_need_does_not_change_a_requests_token(npu):
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("top", [0, 3])
 def test_the_report_holds_ids_scores_and_ranks(npu, top, normalize):
-    logits = torch.tensor([[1.0, 4, 2, 3], [0, torch.inf, 1, 2]])
+    logits = torch.tensor([[1.0, 4, 2, 3], [0, 65504, 1, 2]])
     on_card, chosen = logits.npu(), torch.tensor([[2], [0]]).npu()
-    found = sampling.report(on_card, sampling.screen(on_card), chosen, top, normalize).cpu()
+    max_abs = plain.row_max_abs(on_card)
+    sampling.screen(on_card, max_abs, 65504)
+    found = sampling.report(on_card, max_abs, chosen, top, normalize).cpu()
     ids = [2, 1, 3, 2][: top + 1]
     scores = logits[0].log_softmax(0) if normalize else logits[0]
-    assert found[0].tolist() == pytest.approx([0, *ids, *scores[ids].tolist(), 3])
-    assert found[1, 0] == 1
-    assert found.isfinite().all()
+    assert found[0].tolist() == pytest.approx([4, *ids, *scores[ids].tolist(), 3])
+    assert found[1, 0] == 65504
+    assert not on_card[1].any()
 
 
 @pytest.mark.parametrize("top_k", [0, 5])

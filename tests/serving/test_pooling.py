@@ -69,7 +69,6 @@ def test_concurrent_prompts_and_then_the_same_again(llm):
         )
 
 
-@pytest.mark.full
 def test_an_overflow_fails_its_request_alone(tmp_path):
     save_pooling_model("bert-embed", tmp_path, overflowing=7)
     flags = "--runner=pooling", "--dtype=float16"

@@ -1,6 +1,7 @@
 """What cannot be served is refused at start-up, by name."""
 
 import re
+from functools import partial
 
 import pytest
 from transformers import AutoConfig
@@ -57,6 +58,12 @@ def test_flags(driver, checkpoint, options, expected):
         ({"head_dim": 512}, {}, "head size is 512.*up to 256"),
         ({"head_dim": 256}, {"block_size": 128}, "--block-size 128 at head size 256.* 48, 64"),
         ({"num_attention_heads": 256}, {}, "256 attention heads of size 128.*takes 128"),
+        (
+            {"max_position_embeddings": 2**20},
+            {"block_size": 16, "max_model_len": 90000},
+            "81904 tokens a request at --block-size 16.*or use --block-size 128",
+        ),
+        ({"max_position_embeddings": 2**20}, {}, r"Set --max-model-len to 655232 or less\.$"),
         ({"is_causal": False}, {}, "is_causal"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, r"Quantization \(awq\)"),
     ],
@@ -64,6 +71,33 @@ def test_flags(driver, checkpoint, options, expected):
 def test_model_shapes(driver, tmp_path, changes, options, expected):
     tiny_config("qwen3", architectures=QWEN3, **changes).save_pretrained(tmp_path)
     _refused(driver, tmp_path, expected, **options)
+
+
+def _plan(model, num_blocks, **options):
+    """The length and the number of blocks that the 310P gets, with no engine."""
+    import torch
+    from vllm import EngineArgs
+
+    from ascend_overlay.patches.cache_probing import attention_group
+    from ascend_overlay.runner.cache_plan import CachePlanner
+
+    config = EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
+    sizes = {"block_size": 128, "num_kv_heads": 2, "head_size": 128, "dtype": torch.float16}
+    groups = [attention_group("layer", sizes=sizes)]
+    plan = CachePlanner().get_kv_cache_config_from_groups(config, groups, num_blocks)
+    return config.model_config.max_model_len, plan.num_blocks
+
+
+def test_sizes_that_nobody_asked_for_are_lowered_to_the_310ps_limits(driver, tmp_path):
+    config = tiny_config("qwen3", architectures=QWEN3, max_position_embeddings=2**20)
+    config.save_pretrained(tmp_path)
+    plan, most = partial(driver("sim-310p"), _plan, str(tmp_path)), 8 * 2**30 // (128 * 256 * 2)
+    assert plan(most + 1, max_model_len=-1) == (5119 * 128, most)
+    assert plan(most, max_model_len=64, num_gpu_blocks_override=most) == (64, most)
+    with pytest.raises(
+        OverlayError, match=f"--num-gpu-blocks-override to {most} or less.*8.00 GiB"
+    ):
+        plan(most + 1, max_model_len=64, num_gpu_blocks_override=most + 1)
 
 
 @pytest.mark.parametrize(

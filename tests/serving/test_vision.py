@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.serving.scenarios import CHUNK, DEVICES, case
 from tests.support import offline
@@ -64,6 +65,41 @@ def test_forced_preemption(llm):
     before = llm.call(offline.preemptions)
     llm.check([prompt(3, picture(224, 224, 6 + n), 55, seed=50 + 5 * n) for n in range(6)], 40)
     assert llm.call(offline.preemptions) > before
+
+
+def test_an_overflow_in_the_encoder_fails_only_its_own_request(llm):
+    if llm.device != "sim-310p":  # the others compute in a type that has the range
+        return
+    sizes = (64, 64), (96, 64), (128, 64)
+    requests = [prompt(2, picture(*size, 30), 3, seed=70) for size in sizes]
+    llm.call(offline.in_worker, _overflow_once_in_the_widest_but_one)
+    answers = llm.call(offline.generate, requests, 2)
+    llm.call(offline.in_worker, _remove_hooks)
+    assert [answer.finish_reason for answer in answers] == ["length", "error", "length"]
+
+
+def _overflow_once_in_the_widest_but_one(worker):
+    """Scales one patch of each image that is 96 pixels wide, before the first block's MLP."""
+    encoder, rows = worker.get_model().visual, []
+
+    def find_rows(_, args, kwargs):
+        grids = torch.as_tensor(kwargs["grid_thw"])
+        rows[:] = (grids.prod(1).cumsum(0) - 1)[grids[:, 2] == 6].tolist()
+
+    def scale(_, inputs):
+        for row in rows:
+            inputs[0][row].mul_(60000).mul_(10)
+
+    last = [x for x in encoder.blocks[0].mlp.children() if hasattr(x, "input_size")][-1]
+    worker.hooks = [
+        encoder.register_forward_pre_hook(find_rows, with_kwargs=True),
+        last.register_forward_pre_hook(scale),
+    ]
+
+
+def _remove_hooks(worker):
+    for hook in worker.hooks:
+        hook.remove()
 
 
 def test_the_encoder_runs_on_the_chips_operator(llm):

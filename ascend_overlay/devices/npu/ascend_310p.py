@@ -24,6 +24,8 @@ from ascend_overlay.errors import OverlayError
 _MAX_HEADS = 256
 _MAX_BLOCK_SIZE = 128
 _MAX_ELEMENTS = 16384  # of block size times head size, and of heads times head size
+_MAX_BLOCK_TABLE_COLUMNS = 5119  # no host code checks it: a longer row overruns a buffer
+_MAX_CACHE_TENSOR_BYTES = 8 * 2**30  # splitfuse's offsets into K and V have 32 bits
 _MAX_EXPERTS = 1024  # of the grouped matmul
 
 _NZ_BLOCKS = BlockKernel(nz_blocks.read, nz_blocks.write, nz_blocks.zero)
@@ -43,6 +45,7 @@ class Ascend310P(Npu):
     # A graph freezes host arguments. Only this chip's attention reads its lengths on the card.
     replays_graphs = True
     max_collective_graphs = 2  # as vllm-ascend found on cards
+    max_cache_tensor_bytes = _MAX_CACHE_TENSOR_BYTES
     blocks = _NZ_BLOCKS
 
     def default_block_size(self, head_size: int) -> int:
@@ -60,6 +63,13 @@ class Ascend310P(Npu):
                 f"The model has {shape.num_heads} attention heads of size {shape.head_size}, and "
                 f"one {self.name} takes {most}. Raise --tensor-parallel-size."
             )
+
+    def max_context_len(self, shape: ModelShape) -> int | None:
+        if not shape.paged:
+            return None
+        # vLLM gives block 0 to no request.
+        in_cache = _MAX_CACHE_TENSOR_BYTES // shape.page.nbytes - 1
+        return min(_MAX_BLOCK_TABLE_COLUMNS, in_cache) * shape.block_size
 
     def open(self, index: int) -> None:
         super().open(index)

@@ -15,7 +15,7 @@ from ascend_overlay.devices.batch import MAX_KEPT_BYTES, Batch, keep_if_small
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import MAX_REQUESTS, Attend, AttentionInputs, Candidate
 from ascend_overlay.devices.npu import atb
-from ascend_overlay.devices.npu.masks_310p import Masks, padded
+from ascend_overlay.devices.npu.masks_310p import FIXED_SIDE, Masks, padded
 from ascend_overlay.devices.npu.runtime import TILE
 from ascend_overlay.devices.shapes import ModelShape
 
@@ -27,21 +27,26 @@ _SPLITFUSE_V2_CAUSAL = 5
 def attention_candidates(device: Device, shape: ModelShape) -> dict[str, list[Candidate]]:
     """The fixed-mask operators come first; an NNAL from before mid-2026 lacks them."""
     attention = _Attention(device)
+    flash_v3 = Candidate("_npu_flash_attention_v3", attention.flash_v3)
+    chunked = [Candidate("_npu_paged_attention_splitfuse", attention.splitfuse)]
+    # Only then do the tiles of a query that starts on a block's boundary each lie within a block.
+    if shape.block_size == _query_tile_rows(shape.head_size):
+        chunked.insert(0, Candidate("_npu_paged_attention_splitfuse_v2", attention.splitfuse_v2))
     return {
         "write_cache": [Candidate("_npu_reshape_and_cache", atb.write_cache)],
         "decode": [Candidate("_npu_paged_attention", attention.decode)],
-        "prefill": [
-            Candidate("_npu_flash_attention_v3", attention.flash_v3),
-            Candidate("_npu_flash_attention", attention.flash),
-        ],
-        "chunked_prefill": [
-            Candidate("_npu_paged_attention_splitfuse_v2", attention.splitfuse_v2),
-            Candidate("_npu_paged_attention_splitfuse", attention.splitfuse),
-        ],
+        "prefill": [flash_v3, Candidate("_npu_flash_attention", attention.flash)],
+        "long_prefill": [flash_v3, *chunked],
+        "chunked_prefill": chunked,
         # No operator takes a window. The card must show that this one honours it in a mask.
         "windowed": [Candidate("_npu_paged_attention_splitfuse", attention.splitfuse, False)],
         "bidirectional": _unmasked_candidates(shape.encoder.head_size) if shape.encoder else [],
     }
+
+
+def _query_tile_rows(head_size: int) -> int:
+    """Return how many query tokens splitfuse takes at a time."""
+    return min(128, 16384 // head_size // TILE * TILE)
 
 
 def _unmasked_candidates(head_size: int) -> list[Candidate]:
@@ -75,11 +80,15 @@ class _Attention:
         )
 
     def splitfuse_v2(self, batch: Batch) -> Attend:
+        """Beyond its mask's side, this kernel is causal only if no query tile crosses a block."""
+        pieces = batch.split_at_first_block_boundary(batch.context_lens > FIXED_SIDE)
+        firsts = range(0, len(pieces), MAX_REQUESTS)
+        calls = [pieces.take(slice(first, first + MAX_REQUESTS)) for first in firsts]
         mask = self._masks.splitfuse_v2
         operator = partial(
             torch_npu._npu_paged_attention_splitfuse_v2, mask_type=_SPLITFUSE_V2_CAUSAL
         )
-        return self._in_calls(operator, [batch], lambda _: mask, mask_bytes=0)
+        return self._in_calls(operator, calls, lambda _: mask, mask_bytes=0)
 
     def splitfuse(self, batch: Batch) -> Attend:
         """This kernel's mask is query tokens by context, so a long batch takes several calls."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ascend_overlay.devices.kernels import Candidate, ExpertKernel
 from ascend_overlay.devices.npu.layers import swiglu
+from ascend_overlay.devices.overflow import current_check
 from ascend_overlay.devices.plain import swiglu as plain_swiglu
 from ascend_overlay.devices.plain_experts import through_experts
 from ascend_overlay.devices.shapes import ExpertShape
@@ -69,6 +70,8 @@ def _route_and_apply(
     matmul = partial(grouped_matmul, groups=groups.long(), counting=counting)
     rows = matmul(swiglu(matmul(rows, gate_up)), down)
     if not some_elsewhere:
+        if check := current_check():  # before the routing weights scale an overflow down
+            check.add(rows.index_select(0, places).view(len(x), -1))
         return torch_npu.npu_moe_token_unpermute(rows, places, probs=shares.to(x.dtype))
     # Another worker's expert has place -1. It borrows a row of the same token, with no share: any
     # other row may hold a NaN, from never being written or from another request.

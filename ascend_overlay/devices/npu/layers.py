@@ -1,5 +1,6 @@
 """torch_npu's kernels for the layers around attention."""
 
+import torch
 import torch_npu
 from torch import Tensor
 
@@ -35,9 +36,13 @@ def _rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     return query, key
 
 
+def _row_max_abs(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf, dim=-1, keepdim=True)
+
+
 def layer_candidates(shape: ModelShape) -> dict[str, list[Candidate]]:
     """Only those that take this model's sizes."""
-    found = {}
+    found = {"row_max_abs": [Candidate("linalg_vector_norm", _row_max_abs)]}
     if shape.hidden_size * shape.dtype.itemsize >= 32:
         found["rms_norm"] = [Candidate("npu_rms_norm", _rms_norm)]
         found["add_rms_norm"] = [Candidate("npu_add_rms_norm", _add_rms_norm)]

@@ -23,10 +23,9 @@ def candidates_310p() -> dict[str, list[Candidate]]:
     return {
         Scheme.STATIC: [Candidate(_MATMUL, MatrixKernel(nz, _static))],
         Scheme.DYNAMIC: [Candidate(_MATMUL, MatrixKernel(nz, _dynamic_310p))],
+        # The operator tiles the unpacked weight itself. No graph could hold an npu_format_cast.
         Scheme.INT4: [
-            Candidate(
-                _MATMUL, MatrixKernel(packed, partial(plain.unpacking, _dynamic_310p, nz_matrix))
-            )
+            Candidate(_MATMUL, MatrixKernel(packed, partial(plain.unpacking, _dynamic_310p)))
         ],
         Scheme.WEIGHT_ONLY: [_weight_only_candidate(torch.float16)],
         Scheme.DYNAMIC_EXPERTS: [Candidate("npu_quant_grouped_matmul_dequant", experts)],
@@ -43,9 +42,7 @@ def candidates_a2(dtype: torch.dtype) -> dict[str, list[Candidate]]:
         Scheme.STATIC: [Candidate(_MATMUL, MatrixKernel(static, _static))],
         Scheme.DYNAMIC: [Candidate(_MATMUL, MatrixKernel(same, _dynamic_a2))],
         Scheme.INT4: [
-            Candidate(
-                _MATMUL, MatrixKernel(same, partial(plain.unpacking, _dynamic_a2, Tensor.detach))
-            )
+            Candidate(_MATMUL, MatrixKernel(same, partial(plain.unpacking, _dynamic_a2)))
         ],
         Scheme.WEIGHT_ONLY: [_weight_only_candidate(dtype)],
         Scheme.DYNAMIC_EXPERTS: [Candidate("npu_grouped_matmul", experts)],

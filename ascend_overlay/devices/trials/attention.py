@@ -16,6 +16,8 @@ from ascend_overlay.devices.kernels import (
 from ascend_overlay.devices.trials.samples import Outcome, Samples, attend, visible
 
 _FRESH = [5, 133, 16]
+_LONG_QUERY = 150  # the 310P's splitfuse has another code path for more than 128 tokens
+_COMPARED_ROWS = 40  # of a long prompt, whose every score would take the host gigabytes
 
 
 class AttentionTrials(Samples):
@@ -50,10 +52,21 @@ class AttentionTrials(Samples):
     def prefill(self, kernel: AttentionKernel) -> Outcome:
         return self.attention(kernel, _FRESH, _FRESH)
 
+    def long_prefill(self, kernel: AttentionKernel) -> Outcome:
+        """Runs one KV head's group alone, to keep the host's answer cheap."""
+        shape, lengths = self._shape, [MAX_PREFILL_LEN + 30]
+        group = replace(shape, num_heads=shape.num_heads // shape.num_kv_heads, num_kv_heads=1)
+        trials = AttentionTrials(self._device, group)
+        return trials.attention(kernel, lengths, lengths, last_rows=_COMPARED_ROWS)
+
     def chunked_prefill(self, kernel: AttentionKernel) -> Outcome:
         # The last context outgrows the fixed masks, which are meant to serve any length.
         contexts = [3, self._shape.block_size + 9, MAX_PREFILL_LEN + 30]
-        return self.attention(kernel, [3, 9, 40], contexts)
+        return [
+            *self.attention(kernel, [3, 9, 40], contexts),
+            *self.attention(kernel, [1, _LONG_QUERY], [7, _LONG_QUERY + 21]),
+            *self.attention(kernel, [_LONG_QUERY + 21], [MAX_PREFILL_LEN + _LONG_QUERY]),
+        ]
 
     def windowed(self, kernel: AttentionKernel) -> Outcome:
         """Only a tiny window shows one token too many. Decodes may take a path of their own."""
@@ -61,11 +74,12 @@ class AttentionTrials(Samples):
             2 * self._shape.block_size + 2,
             min(self._shape.window or 0, 2 * MAX_PREFILL_LEN),
         )
+        long = max(far, _LONG_QUERY)
         return [
             *self.attention(kernel, [1, 1, 1], [2, 9, far], window=3),
             *self.attention(kernel, [1, 20, 9], [far, 20, far], window=3),
             # Its last rows see nothing of whole blocks, which a running softmax can turn to NaN.
-            *self.attention(kernel, [far], [far + 5], window=3),
+            *self.attention(kernel, [long], [long + 5], window=3),
             *self.attention(kernel, [1, 9], [5, wide + wide // 2 + 9], window=wide),
         ]
 
@@ -88,8 +102,9 @@ class AttentionTrials(Samples):
         context_lens: list[int],
         window: int | None = None,
         int8: bool = False,
+        last_rows: int = 0,
     ) -> Outcome:
-        """One pair for each request."""
+        """One pair for each request, of all its rows or of its `last_rows`."""
         batch, num_blocks, slots, new = self._scatter(query_lens, context_lens)
         query, key, value = self._projections(len(slots))
         if int8:
@@ -102,7 +117,7 @@ class AttentionTrials(Samples):
         inputs = AttentionInputs(new_query, new_key, new_value, out, cache, scale, ranges)
         kernel(replace(batch, window=window))(inputs)
         requests = zip(
-            query[new].split(query_lens),
+            (rows[-last_rows:] for rows in query[new].split(query_lens)),
             key.split(context_lens),
             value.split(context_lens),
             strict=True,
@@ -110,7 +125,9 @@ class AttentionTrials(Samples):
         expected = (
             attend(q * scale, k, v, visible(len(q), len(k), window)) for q, k, v in requests
         )
-        return list(zip(out.split(query_lens), expected, strict=True))
+        return list(
+            zip((rows[-last_rows:] for rows in out.split(query_lens)), expected, strict=True)
+        )
 
     def packed(
         self, kernel: AttentionKernel, lengths: list[int], heads: int, size: int, causal: bool

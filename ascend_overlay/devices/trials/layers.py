@@ -38,6 +38,18 @@ class LayerTrials(Samples):
         normed, total = kernel(self._put(x), self._put(residual), self._put(weight), _EPSILON)
         return [(normed, _norm(x + residual, weight)), (total, x + residual)]
 
+    def row_max_abs(self, kernel: Callable[[Tensor], Tensor]) -> Outcome:
+        """The device itself makes the overflows, so they are inf and NaN only if it has those."""
+        outcome = []
+        for dtype in self._shape.dtype, torch.float32:  # the second is for logits
+            x, largest = self._random(_TOKENS, self._shape.hidden_size), torch.finfo(dtype).max
+            x[0, -1], x[1, 0], x[2, 5] = 0.75 * largest, -0.75 * largest, 0.75 * largest
+            doubled = self._move(x.to(dtype)) * 2
+            doubled[2] -= doubled[2].clone()
+            found, expected = kernel(doubled).cpu(), doubled.cpu().float().abs().amax(-1, True)
+            outcome += [(found[3:], expected[3:]), (found < largest, (expected < largest).float())]
+        return outcome
+
     def swiglu(self, kernel: Callable[..., Tensor]) -> Outcome:
         gate, up = self._random(2, _TOKENS, self._shape.intermediate_size)
         return [(kernel(self._put(torch.cat((gate, up), 1))), gate * gate.sigmoid() * up)]
