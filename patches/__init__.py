@@ -18,6 +18,8 @@ INDEX = (
     "platform.early_refusals",
     "platform.startup_refusals",
     "platform.request_limits",
+    "platform.pooling_errors",
+    "platform.shutdown_errors",
     "platform.spawn_after_npu",
     "platform.ray_on_host",
     "platform.ray_visible_cards",

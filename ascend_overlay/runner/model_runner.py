@@ -21,6 +21,11 @@ from ascend_overlay.runner.host_decoder import HostDecoder
 from ascend_overlay.runner.log import logger
 from ascend_overlay.runner.model_on_device import ModelOnDevice
 from ascend_overlay.runner.replay import TrialError, replay_sizes, together
+from ascend_overlay.runner.request_failures import (
+    BarredTokensCheck,
+    LateInteractionByRequest,
+    report_failures,
+)
 from ascend_overlay.runner.residual_fusion import fuse_residuals
 from ascend_overlay.runner.sampler import SplitSampler, needs_the_host
 from ascend_overlay.runner.weight_layout import lay_out_weights
@@ -38,6 +43,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         super().__init__(vllm_config, torch.device("cpu"))
         self._compute_device = device
         self._non_finite: set[str] = set()
+        self._barred, self._late_interaction = BarredTokensCheck(), LateInteractionByRequest()
         if self.pp_handler is not None:  # it passes sampled tokens on, which are the host's
             self.pp_handler.broadcast_group = get_pp_group().cpu_group
             # vLLM holds them back a step for each stage, which only its asynchronous scheduler
@@ -46,6 +52,10 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        if self.sampler is not None:
+            self.sampler.logits_processors.append(self._barred)
+        if self.pooling_runner is not None:
+            self.pooling_runner.late_interaction_runner = self._late_interaction
         fuse_residuals(self.model)
         device = self._compute_device.torch_device
         if not self.is_first_pp_rank:
@@ -143,6 +153,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def _sample_on_host(self, hidden_states: Tensor, batch: Any, grammar_output: Any) -> Any:
         output, *_ = super().sample(hidden_states, batch, grammar_output)
+        self._barred.note_failures(batch, output.num_sampled)
         self._note_non_finite(batch, np.flatnonzero(~self.model.last_logits_finite.numpy()))
         return output
 
@@ -152,6 +163,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     def sample_tokens(self, grammar_output: Any) -> Any:
         """Marks the requests whose logits were not finite, for the scheduler to fail."""
         output = super().sample_tokens(grammar_output)
+        report_failures(output, self._barred.failures)
         if output is not None and (failed := self._non_finite | _non_finite_prompts(output)):
             output.num_nans_in_logits = (output.num_nans_in_logits or {}) | dict.fromkeys(failed, 1)
         return output
@@ -162,6 +174,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             results = zip(output.req_ids, output.pooler_output, strict=True)
             failed = (name for name, x in results if x is not None and not x.isfinite().all())
             output.num_nans_in_logits = dict.fromkeys(failed, 1)
+            report_failures(output, self._late_interaction.failures)
         return output
 
 

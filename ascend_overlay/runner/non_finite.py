@@ -1,4 +1,7 @@
-"""Fails, in the scheduler, each request that the runner found non-finite logits for."""
+"""Fails, in the scheduler, each request that the runner flagged.
+
+A positive `num_nans_in_logits` means that its outputs are not finite. A negative one is a Failure.
+"""
 
 from typing import Any
 
@@ -6,6 +9,7 @@ import torch
 from vllm.outputs import RequestError
 
 from ascend_overlay.runner.log import logger
+from ascend_overlay.runner.request_failures import Failure
 from ascend_overlay.runner.spoiled_blocks import blocks_of, spoil
 
 
@@ -29,18 +33,20 @@ def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
             continue
         if unloaded & (blocks := blocks_of(scheduler, request_id)):
             continue  # it ran on blocks that did not arrive, and will start over
-        request.num_nans_in_logits = count
+        request.num_nans_in_logits = output.num_nans_in_logits[request_id] = max(count, 0)
         if output.pooler_output:
             output.pooler_output[output.req_ids.index(request_id)] = None
         else:
             output.sampled_token_ids[output.req_ids.index(request_id)] = []
         output.prompt_logprobs_dict.pop(request_id, None)
         output.prompt_token_id_logprobs_dict.pop(request_id, None)
-        # A NaN spreads to the earlier tokens of its chunk, whose blocks others could hit.
-        spoil(scheduler, blocks)
-        message = describe_non_finite(scheduler.vllm_config.model_config.dtype)
-        logger.error("Request %s failed. %s", request_id, message)
+        if count < 0:
+            error = Failure(count).error(request.sampling_params)
+        else:
+            # A NaN spreads to the earlier tokens of its chunk, whose blocks others could hit.
+            spoil(scheduler, blocks)
+            message = describe_non_finite(scheduler.vllm_config.model_config.dtype)
+            error = RequestError("non_finite_logits", message)
+        logger.error("Request %s failed. %s", request_id, error.message)
         # Despite its name, this is the scheduler's one way to end a request with a message.
-        scheduler.grammar_compile_error_reqs[request_id] = RequestError(
-            "non_finite_logits", message
-        )
+        scheduler.grammar_compile_error_reqs[request_id] = error

@@ -113,9 +113,3 @@ class OverlayPlatform(Platform):
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         """Already settled by `configure`, where a refusal still comes early."""
-
-    @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from ascend_overlay.runner.request_limits import check_sampling_params
-
-        check_sampling_params(params)

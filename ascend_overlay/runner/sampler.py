@@ -1,6 +1,7 @@
 """Samples on the card for the requests whose settings allow it, and through vLLM for the rest.
 
-The choice is made for each request alone, so its neighbours never change what a seed gives.
+The choice is made for each request alone, so the noise that a seed gives does not depend on the
+rest of the batch. The logits may, by rounding.
 """
 
 import copy

@@ -114,7 +114,7 @@ class OverlayWorker(Worker):
             outputs.append(self.sample_tokens(grammar_output))
 
         warmup_kernels(self.model_runner, self.execute_model, sample_tokens)
-        if any(any((output.num_nans_in_logits or {}).values()) for output in outputs):
+        if any(n > 0 for output in outputs for n in (output.num_nans_in_logits or {}).values()):
             logger.warning("In the warm-up: %s", describe_non_finite(self.model_config.dtype))
         set_random_seed(self.model_config.seed)
         return CompilationTimes(language_model=0.0, encoder=0.0)

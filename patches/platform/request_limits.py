@@ -3,45 +3,56 @@ from typing import Any
 
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
-_PARAMS = "vllm.sampling_params:SamplingParams"
 
+def _check_afterwards(original: Callable[..., Any]) -> Callable[..., Any]:
+    def process_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from ascend_overlay.runner.request_limits import admit
 
-def _check_afterwards(original: Callable[..., None]) -> Callable[..., None]:
-    def update(self: Any, *args: Any, **kwargs: Any) -> None:
-        from ascend_overlay.runner.request_limits import check_sampling_params
+        request = original(self, *args, **kwargs)
+        try:
+            admit(request, self.model_config)
+        except Exception:
+            # The renderer has recorded the request's images as sent to the engine.
+            if images := request.mm_features:
+                self.renderer.queue_mm_cache_invalidations([image.mm_hash for image in images])
+            raise
+        return request
 
-        original(self, *args, **kwargs)
-        check_sampling_params(self)
-
-    return update
+    return process_inputs
 
 
 def _probe() -> Evidence:
+    from unittest.mock import Mock
+
     from vllm import SamplingParams
     from vllm.exceptions import VLLMValidationError
-    from vllm.v1.worker.cpu.logits_processors import MAX_NUM_STOP_TOKEN_IDS as MOST
+    from vllm.v1.engine.input_processor import InputProcessor
 
-    params = SamplingParams(min_tokens=1, stop_token_ids=list(range(MOST)))
+    from ascend_overlay.patches.probing import tiny_config
+
+    config, params = tiny_config(), SamplingParams(seed=2**63 - 1, n=2)
+    # A real one would load a tokenizer, which this request does not use.
+    processor = Mock(vllm_config=config, tokenizer=None, **vars(config))
+    processor.generation_config_fields, processor.renderer.get_eos_token_id = {}, lambda: None
+    prompt = {"type": "token", "prompt_token_ids": [1]}
     try:
-        params.update_from_generation_config({}, MOST)
+        InputProcessor._validate_params(processor, params, ("generate",))
+        InputProcessor.process_inputs(processor, "probe", prompt, params, ("generate",))
     except VLLMValidationError as error:
         return Evidence(False, f"the request is turned away: {error}")
-    count = len(params.all_stop_token_ids)
-    return Evidence(count > MOST, f"{count} stop tokens reach a worker that takes {MOST}")
+    return Evidence(True, "a seed of 2**63 reaches a worker that keeps seeds in int64")
 
 
 PATCH = Patch(
     id="request-limits",
     family=Family.PLATFORM,
     kind=Kind.WRAP,
-    targets={
-        f"{_PARAMS}.update_from_generation_config": _check_afterwards,
-        f"{_PARAMS}.update_from_tokenizer": _check_afterwards,
-    },
+    targets={"vllm.v1.engine.input_processor:InputProcessor.process_inputs": _check_afterwards},
     versions=">=0.34.0",
     reason=(
-        "One request kills the engine if the model's own stop tokens take it past the sampler's "
-        "limit, or on 0.34.0 if its bad words are too long. The platform sees it before either."
+        "One request stops the engine if a value has the wrong type, overflows the sampler's "
+        "tables or names a token that the model lacks. The platform's hook sees a request before "
+        "its stop tokens and bad words are filled in, and does not get the model's sizes."
     ),
     remove_when="vLLM checks a request against its sampler's limits once the request is complete.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "0.35.0 checks only what the client sent."),

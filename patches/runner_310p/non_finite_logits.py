@@ -42,7 +42,8 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "After a float16 overflow the request goes on with wrong text and no error, and its "
-        "blocks stay in the prefix cache. vLLM can only count NaNs or stop the whole engine."
+        "blocks stay in the prefix cache. vLLM can only count NaNs or stop the whole engine. "
+        "A request whose parameters bar every token is ended in the same way, or would get token 0."
     ),
     remove_when="vLLM's scheduler fails a request whose logits are not finite.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM treats NaN logits as a metric."),

@@ -197,6 +197,9 @@ def test_beam_search(server):
         {"stop_token_ids": list(range(100, 228)), "min_tokens": 1},  # and the model's own
         {"bad_words": ["7" * 1100]},
         {"max_tokens": 5000},
+        {"seed": 2**63 - 1, "n": 2, "temperature": 1},
+        {"repetition_penalty": 1e39},
+        {"allowed_token_ids": [32], "bad_words": ["0"]},  # which is token 32
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -205,3 +208,11 @@ def test_a_request_beyond_a_limit_fails_alone(server, options):
     assert response.status_code == 400
     assert next(iter(options)) in response.text
     assert server.complete(FRANCE, max_tokens=1)["text"] == " Paris"
+
+
+def test_a_schema_that_allows_no_token_is_named(server):
+    options = {"prompt": FRANCE, "structured_outputs": {"json": {"$ref": "#"}}}
+    whole = server.post("completions", **options)
+    assert whole.status_code == 400
+    assert "the JSON schema" in whole.json()["error"]["message"]
+    assert "the JSON schema" in server.post("completions", stream=True, **options).text

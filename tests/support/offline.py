@@ -71,13 +71,17 @@ def stop():
     return [process.exitcode for process in processes]
 
 
+def newest():
+    return _engines[-1]
+
+
 def generate(prompts, max_tokens, **options):
     from vllm import SamplingParams
 
     defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "detokenize": False}
     params = SamplingParams(max_tokens=max_tokens, **defaults | options)
     inputs = [p if isinstance(p, dict) else {"prompt_token_ids": p} for p in prompts]
-    return [_answer(output) for output in _engines[-1].generate(inputs, params, use_tqdm=False)]
+    return [answer(output) for output in _engines[-1].generate(inputs, params, use_tqdm=False)]
 
 
 def pool(prompts, task):
@@ -103,7 +107,7 @@ def generate_each(prompts, options):
     return [output.outputs[0] for output in _engines[-1].generate(inputs, params, use_tqdm=False)]
 
 
-def _answer(output):
+def answer(output):
     (completion,) = output.outputs
     prompt, tokens = output.prompt_token_ids, list(completion.token_ids)
     return Answer(

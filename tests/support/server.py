@@ -100,6 +100,7 @@ def serve(model, *flags, env, folder, vllm=BIN / "vllm"):
     with background(command, env, log_path) as process:
         wait_until(lambda: process.poll() is not None or server.is_healthy())
         assert process.poll() is None, server.log()
+        server.process = process
         yield server
         process.terminate()
         assert process.wait(120) in (0, -signal.SIGTERM), server.log()

@@ -1,0 +1,108 @@
+"""Finds, in the runner, the requests that fail through their own parameters."""
+
+from enum import IntEnum
+
+from torch import Tensor
+from vllm.outputs import RequestError
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import SamplingParams
+from vllm.v1.outputs import ModelRunnerOutput, PoolerOutput
+from vllm.v1.pool.late_interaction_runner import LateInteractionRunner
+from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.logits_processors import LogitsContext, LogitsProcessor
+
+# A lower logit counts as -inf, which dividing by the temperature could make it.
+_LEAST_LOGIT = -1e36
+_CONSTRAINTS = ("allowed_token_ids", "bad_words", "min_tokens", "logit_bias")
+
+
+class Failure(IntEnum):
+    """Why a request failed.
+
+    It travels in `num_nans_in_logits`, the one field of the runner's output that can flag a
+    request. Negative values cannot be taken for counts.
+    """
+
+    NO_TOKEN_LEFT = -1
+    NO_QUERY = -2
+
+    def error(self, params: SamplingParams | None) -> RequestError:
+        """Returns the error for the client, which gets status 400."""
+        if self is Failure.NO_QUERY:
+            message = (
+                "late_interaction_params names no cached query that fits this document. "
+                "Send the query first, with the same dimensions."
+            )
+        else:
+            message = f"No token can come next under {_constraints(params)}. Allow more tokens."
+        return RequestError("validation_error", message)
+
+
+def _constraints(params: SamplingParams) -> str:
+    names = [name for name in _CONSTRAINTS if getattr(params, name)]
+    if structure := params.structured_outputs:
+        schema = structure.json is not None
+        names.append("the JSON schema" if schema else "the grammar of structured_outputs")
+    return " and ".join(names) or "the request's sampling parameters"
+
+
+class BarredTokensCheck(LogitsProcessor):
+    """Notes the rows in which every token is barred, for which the sampler would give token 0.
+
+    It must be the last of the host sampler's logits processors. The card samples only requests
+    that bar no token.
+    """
+
+    def __init__(self) -> None:
+        self._rows: list[int] = []
+        self.failures: dict[str, Failure] = {}
+
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
+        # A grammar is applied before the processors, and would not make the sampler run them.
+        return sampling_params.structured_outputs is not None
+
+    def apply(self, logits: Tensor, ctx: LogitsContext) -> Tensor:
+        self._rows = (logits.numpy().max(axis=1) < _LEAST_LOGIT).nonzero()[0].tolist()
+        return logits
+
+    def note_failures(self, batch: InputBatch, num_sampled: Tensor) -> None:
+        """Names the failures of the batch just sampled. An unfinished prefill draws no token."""
+        rows, self._rows = self._rows, []
+        for row in rows:
+            if num_sampled[row]:
+                self.failures[batch.req_ids[row]] = Failure.NO_TOKEN_LEFT
+
+
+class LateInteractionByRequest(LateInteractionRunner):
+    """Scores each document alone, so that one without a matching query fails alone."""
+
+    def __init__(self) -> None:
+        super().__init__(enable_flash=False)  # a Triton kernel
+        self.failures: dict[str, Failure] = {}
+
+    def postprocess_pooler_output(
+        self,
+        raw_pooler_output: PoolerOutput,
+        pooling_params: list[PoolingParams],
+        req_ids: list[str],
+        finished_mask: list[bool],
+    ) -> PoolerOutput:
+        if isinstance(raw_pooler_output, Tensor):
+            return raw_pooler_output
+        outputs = list(raw_pooler_output)
+        for row, req_id in enumerate(req_ids):
+            try:
+                (outputs[row],) = super().postprocess_pooler_output(
+                    [outputs[row]], [pooling_params[row]], [req_id], [finished_mask[row]]
+                )
+            except (ValueError, IndexError, RuntimeError):  # no such query, or shapes that differ
+                self.failures[req_id] = Failure.NO_QUERY
+        return outputs
+
+
+def report_failures(output: ModelRunnerOutput, failures: dict[str, Failure]) -> None:
+    """Moves the failures into the step's output. A count of NaNs that is there already stays."""
+    while failures:
+        req_id, failure = failures.popitem()
+        counts = output.num_nans_in_logits = output.num_nans_in_logits or {}
+        counts[req_id] = counts.get(req_id) or failure.value
