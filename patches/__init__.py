@@ -18,6 +18,7 @@ INDEX = (
     "platform.early_refusals",
     "platform.startup_refusals",
     "platform.request_limits",
+    "platform.guidance_errors",
     "platform.pooling_errors",
     "platform.shutdown_errors",
     "platform.spawn_after_npu",

@@ -34,7 +34,7 @@ class Failure(IntEnum):
                 "Send the query first, with the same dimensions."
             )
         else:
-            message = f"No token can come next under {_constraints(params)}. Allow more tokens."
+            message = f"No token can come next under {_constraints(params)}. Relax or correct that."
         return RequestError("validation_error", message)
 
 

@@ -11,10 +11,9 @@ def _fail_open_requests(original: Callable[..., None]) -> Callable[..., None]:
         # The garbage collector calls this too, at a time when imports may no longer work.
         if handler is None or handler.get_loop().is_closed():
             return
-        from vllm.v1.engine.exceptions import EngineDeadError
+        from vllm.exceptions import RetryableRequestError
 
-        error = EngineDeadError()
-        error.args = ("The server shut down before the request finished. Send it again.",)
+        error = RetryableRequestError("The server shut down during the request. Send it again.")
         handler.get_loop().call_soon_threadsafe(self.output_processor.propagate_error, error)
 
     return shutdown

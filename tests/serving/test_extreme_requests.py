@@ -48,9 +48,10 @@ def _batches(cases):
     return [cases[start : start + BATCH] for start in range(0, len(cases), BATCH)]
 
 
-@pytest.mark.serving
 class TestSampling:
-    @pytest.fixture(scope="class", params=["cpu", "sim-310p"])
+    @pytest.fixture(
+        scope="class", params=[pytest.param("cpu", marks=pytest.mark.serving), "sim-310p"]
+    )
     @classmethod
     def call(cls, request, driver, model):
         options = {
@@ -192,6 +193,7 @@ def _check_tokens(model, case, tokens, ending, tolerance):
         if structure:
             assert token in (A, B, END, MODELS_OWN_STOP, *case.get("stop_token_ids", ())), case
             if token not in (A, B):
+                assert ending != "error", (case, tokens)
                 return  # the grammar has ended, and `ignore_eos` goes on without it
         else:
             # No draw favours one token over another by as much as 26, before the temperature.

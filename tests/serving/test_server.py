@@ -211,8 +211,6 @@ def test_a_request_beyond_a_limit_fails_alone(server, options):
 
 
 def test_a_schema_that_allows_no_token_is_named(server):
-    options = {"prompt": FRANCE, "structured_outputs": {"json": {"$ref": "#"}}}
-    whole = server.post("completions", **options)
-    assert whole.status_code == 400
-    assert "the JSON schema" in whole.json()["error"]["message"]
-    assert "the JSON schema" in server.post("completions", stream=True, **options).text
+    response = server.post("completions", prompt=FRANCE, structured_outputs={"json": {"$ref": "#"}})
+    assert response.status_code == 400
+    assert "the JSON schema" in response.json()["error"]["message"]

@@ -25,7 +25,8 @@ def test_open_requests_get_an_error_and_the_server_exits(checkpoint, tmp_path, t
         server.process.terminate()
         *_, last_event, done = stream.result(60).strip().split("\n\n")
         assert server.process.wait(60) == 0
-    assert "The server shut down" in last_event
     assert done == "data: [DONE]"
-    assert whole.result().status_code == 500
-    assert "The server shut down" in whole.result().text
+    for answer in last_event, whole.result().text:
+        # Told not to wait, the engine aborts them itself if it is quicker than vLLM's SIGKILL.
+        aborted = timeout == 0 and '"finish_reason":"abort"' in answer
+        assert aborted or ("The server shut down" in answer and "503" in answer), answer
