@@ -23,9 +23,7 @@ from ascend_overlay.runner.model_on_device import ModelOnDevice
 from ascend_overlay.runner.replay import TrialError, replay_sizes, together
 from ascend_overlay.runner.residual_fusion import fuse_residuals
 from ascend_overlay.runner.sampler import SplitSampler, needs_the_host
-from ascend_overlay.runner.weight_layout import lay_out_weights
-
-_POOLING_HEADS = ("pooler", "classifier", "score")  # vLLM's names for them
+from ascend_overlay.runner.weight_layout import lay_out_weights, move_poolers_to_host
 
 
 class OverlayModelRunner(StandaloneCPUModelRunner):
@@ -52,10 +50,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=device
             )
-        # Poolers compute in float32, on lengths that are the host's.
-        for name, part in self.model.named_modules():
-            if self.is_pooling_model and name.rpartition(".")[2] in _POOLING_HEADS:
-                part.to("cpu")
+        if self.is_pooling_model:
+            move_poolers_to_host(self.model)
         self.model = ModelOnDevice(self.model, device, self.is_pooling_model)
         if encoder := getattr(self.model_state, "encoder_runner", None):
             encoder.model, encoder.inputs_embeds = self.model, encoder.inputs_embeds.to(device)

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.pooler import DispatchPooler
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import LinearKernel
+
+_POOLING_HEADS = ("pooler", "classifier", "score")  # vLLM's names for them
 
 
 class PreparedLinearMethod(UnquantizedLinearMethod):
@@ -38,3 +41,14 @@ def lay_out_weights(model: Any, device: Device, dtype: torch.dtype, with_head: b
         if wanted and (layer.weight.dim(), layer.weight.dtype, layer.weight.device.type) == usual:
             layer.weight = nn.Parameter(kernels.linear.prepare(layer.weight.data), False)
             layer.quant_method = prepared
+
+
+def move_poolers_to_host(model: nn.Module) -> None:
+    """Moves the pooling heads to the host, where they compute in float32 on the host's lengths."""
+    for name, part in model.named_modules():
+        if name.rpartition(".")[2] in _POOLING_HEADS:
+            part.to("cpu")
+        # A plain dict hides these from `to`. They hold sentence-transformers' Dense layers.
+        if isinstance(part, DispatchPooler):
+            for pooler in part.poolers_by_task.values():
+                pooler.to("cpu")

@@ -6,12 +6,20 @@ import pytest
 import torch
 from torch.nn import functional
 from transformers import AutoTokenizer
+from vllm.config import PoolerConfig
 
 from tests.serving.scenarios import CHUNK, DEVICES, case
 from tests.support import offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR
 from tests.support.models import random_prompts
-from tests.support.pooling import MINILM, MS_MARCO, POOLING, reference, save_pooling_model
+from tests.support.pooling import (
+    MINILM,
+    MS_MARCO,
+    POOLING,
+    add_dense_module,
+    reference,
+    save_pooling_model,
+)
 from tests.support.processes import FORKING, overlay_on
 from tests.support.server import serve
 
@@ -67,6 +75,26 @@ def test_concurrent_prompts_and_then_the_same_again(llm):
         assert (
             launches[on_310p if llm.device == "sim-310p" else "npu_fused_infer_attention_score"] > 4
         )
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        case(device, task, full=(device, task) != ("sim-310p", "embed"))
+        for device in DEVICES
+        for task in ("embed", "token_embed")
+    ],
+)
+def test_a_sentence_transformers_dense_module_is_applied(driver, tmp_path, way):
+    (device, task), (prompt,) = way, random_prompts([17], seed=0)
+    save_pooling_model("bert-embed", tmp_path)
+    project = add_dense_module(tmp_path, 128, 48)
+    options = {"skip_tokenizer_init": False, "pooler_config": PoolerConfig(task=task)}
+    with offline.engine(driver(device), tmp_path, **options) as call:
+        (found,), _ = call(offline.pool, [prompt], task)
+    states = reference(tmp_path, False)(torch.tensor([prompt])).last_hidden_state[0]
+    projected = project(states.mean(0) if task == "embed" else states)
+    _assert_close(found, functional.normalize(projected, dim=-1), device)
 
 
 @pytest.mark.full

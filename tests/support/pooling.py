@@ -1,8 +1,10 @@
 """Tiny embedding and reranking checkpoints, and transformers in float32 as their reference."""
 
+import json
 from functools import cache
 
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from tests.support.models import COMMON, VOCABULARY, letter_tokenizer, unsettle
@@ -41,6 +43,36 @@ def save_pooling_model(name, folder, overflowing=None):
         model.get_input_embeddings().weight.data[overflowing, 0] = 1e6
     unsettle(model).bfloat16().save_pretrained(folder)
     letter_tokenizer().save_pretrained(folder)  # vLLM's pooling needs one
+
+
+def add_dense_module(folder, inputs, outputs):
+    """Makes it a sentence-transformers model that averages, projects and normalizes.
+
+    Returns the projection.
+    """
+    dense = torch.nn.Linear(inputs, outputs).requires_grad_(False)
+    settings = {
+        "Transformer": {"max_seq_length": 128, "do_lower_case": False},
+        "Pooling": {"word_embedding_dimension": inputs, "pooling_mode_mean_tokens": True},
+        "Dense": {
+            "in_features": inputs,
+            "out_features": outputs,
+            "activation_function": "torch.nn.modules.activation.Tanh",
+        },
+        "Normalize": {},
+    }
+    modules = []
+    for number, (kind, config) in enumerate(settings.items()):
+        path = f"{number}_{kind}" if number else ""
+        modules.append(
+            {"idx": number, "path": path, "type": f"sentence_transformers.models.{kind}"}
+        )
+        (folder / path).mkdir(exist_ok=True)
+        name = "config.json" if number else "sentence_bert_config.json"
+        (folder / path / name).write_text(json.dumps(config))
+    (folder / "modules.json").write_text(json.dumps(modules))
+    save_file(dense.state_dict(prefix="linear."), folder / "2_Dense" / "model.safetensors")
+    return lambda x: dense(x).tanh()
 
 
 def _auto(scores):
