@@ -113,6 +113,7 @@ class ExpertKernel(NamedTuple):
     # (x, gate and up, down, float32 shares [T, top_k], int32 experts [T, top_k]). An expert one
     # past the last is another worker's, and adds nothing.
     apply: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    restore: Callable[[Tensor], Tensor]  # undoes `prepare`, on a copy that is on the host
 
 
 class BlockKernel(NamedTuple):
@@ -151,7 +152,7 @@ class Kernels(NamedTuple):
     swiglu: Callable[[Tensor], Tensor]
     # (query, key, cos, sin), the last two [T, D]. Pairs the halves. May overwrite query and key.
     rotary: Callable[[Tensor, Tensor, Tensor, Tensor], Pair]
-    experts: ExpertKernel = ExpertKernel(_unconfirmed, _unconfirmed)
+    experts: ExpertKernel = ExpertKernel(_unconfirmed, _unconfirmed, _unconfirmed)
     static_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
     dynamic_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
     weight_only_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)

@@ -56,7 +56,7 @@ def _layers(shape: ModelShape) -> dict[str, Any]:
     }
     if shape.experts:
         apply = partial(plain_experts.through_experts, plain_experts.matmul_in_turn, plain.swiglu)
-        kernels["experts"] = ExpertKernel(_as_it_is, apply)
+        kernels["experts"] = ExpertKernel(_as_it_is, apply, _as_it_is)
     for scheme, product in _QUANTIZED.items():
         if scheme in shape.schemes:
             kernels[str(scheme)] = MatrixKernel(_as_it_is, product)

@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
+from vllm.model_executor.model_loader import ShardedStateLoader
+from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -21,6 +23,7 @@ from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.non_finite import describe_non_finite
 from ascend_overlay.runner.placement import claim_card
+from ascend_overlay.runner.plain_weights import PlainWeights
 from ascend_overlay.runner.profiling import profile_memory
 from ascend_overlay.runner.survey import survey
 
@@ -71,6 +74,7 @@ class OverlayWorker(Worker):
                 super().load_model(load_dummy_weights=load_dummy_weights)
             self._shape = survey(self.get_model(), model_shape(self.vllm_config))
             self._confirm_kernels()
+            self._weights = PlainWeights(self.get_model(), current_device())
             self.model_runner.lay_out_weights()
         except torch.OutOfMemoryError as error:
             raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
@@ -127,6 +131,40 @@ class OverlayWorker(Worker):
             "Reloading weights is not supported yet, as they are held in the device's own "
             "layout. Restart the server."
         )
+
+    def reset_weights(self) -> NoReturn:
+        raise OverlayError(
+            "Resetting weights is not supported yet, as nothing could reload them. Restart the "
+            "server."
+        )
+
+    def sleep(self, level: int = 1) -> NoReturn:
+        raise OverlayError("Sleep mode is not supported yet. Stop the server to free its memory.")
+
+    def save_sharded_state(
+        self, path: str, pattern: str | None = None, max_size: int | None = None
+    ) -> None:
+        weights = self._plain_weights("save_sharded_state")
+        ShardedStateLoader.save_model(weights, path, pattern=pattern, max_size=max_size)
+
+    def save_tensorized_model(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise OverlayError(
+            "Tensorizer would save the weights in the device's own layout, which no loader reads. "
+            "Use save_sharded_state."
+        )
+
+    def compute_weight_checksums(self) -> dict[str, str]:
+        digests = compute_tensor_digests(self._plain_weights("compute_weight_checksums"))
+        prefix = self._weight_checksum_prefix()
+        return {prefix + name: digest for name, digest in digests.items()}
+
+    def _plain_weights(self, method: str) -> PlainWeights:
+        if self.model_config.quantization:
+            raise OverlayError(
+                f"{self.model_config.model} is a ModelSlim export, whose quantized weights "
+                f"{method} would leave out. Use the export's own files."
+            )
+        return self._weights
 
 
 def _log_start_up() -> None:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ascend_overlay.errors import OverlayError
 from tests.serving.scenarios import CHUNK, DEVICES, case
 from tests.support import offline, vision
 from tests.support.exports import BY_THE_TOOL, FROM_THE_FORMAT, edited
@@ -115,6 +116,20 @@ def _int8_weight_bytes(worker):
     offline.unfreeze()  # vLLM hides what exists after start-up from the collector
     weights = (each.weight for each in gc.get_objects() if type(each) is Matrix)
     return sum(x.nbytes for x in weights if x.dtype == torch.int8)
+
+
+def test_saving_or_checksumming_an_export_is_refused(llm, tmp_path):
+    refusals = llm.call(offline.in_worker, _refusals, str(tmp_path))
+    assert ["is a ModelSlim export" in refusal for refusal in refusals] == [True, True]
+    assert not list(tmp_path.iterdir())
+
+
+def _refusals(worker, folder):
+    with pytest.raises(OverlayError) as saving:
+        worker.save_sharded_state(folder)
+    with pytest.raises(OverlayError) as summing:
+        worker.compute_weight_checksums()
+    return str(saving.value), str(summing.value)
 
 
 def _way(device, name, **options):

@@ -26,11 +26,16 @@ def expert_candidates(
     def prepare(weight: Tensor) -> Tensor:
         return lay_out(weight.mT.contiguous())
 
+    def restore(weight: Tensor) -> Tensor:
+        return weight.mT
+
     routed = partial(_route_and_apply, _CUMULATIVE if cumulative else _COUNTS, shape.some_elsewhere)
     by_sorting = partial(through_experts, grouped_matmul, plain_swiglu)
     return [
-        Candidate("npu_grouped_matmul", ExpertKernel(prepare, routed)),
-        Candidate("npu_grouped_matmul (sorted by torch)", ExpertKernel(prepare, by_sorting)),
+        Candidate("npu_grouped_matmul", ExpertKernel(prepare, routed, restore)),
+        Candidate(
+            "npu_grouped_matmul (sorted by torch)", ExpertKernel(prepare, by_sorting, restore)
+        ),
     ]
 
 
