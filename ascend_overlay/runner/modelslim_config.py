@@ -22,6 +22,7 @@ _IN_FLOATS = ("kv_b_proj", "wk", "weights_proj", "wk_weights_proj")
 
 class ModelSlimConfig(QuantizationConfig):
     description: Description
+    _settings: dict[str, Any] | None = None  # config.json's, where older exports have their labels
 
     def get_name(self) -> str:
         return METHOD
@@ -39,12 +40,15 @@ class ModelSlimConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ModelSlimConfig":
-        return cls()
+        made = cls()
+        made._settings = config
+        return made
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        self.description = read_description(folder_of(model_name, revision, list(FILE_NAMES)))
+        folder = folder_of(model_name, revision, [*FILE_NAMES, "config.json"])
+        self.description = read_description(folder, self._settings)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe import RoutedExperts

@@ -27,7 +27,9 @@ def load_export(model: Any, model_config: Any, folder: Path) -> None:
     if description.is_compressed:
         group = get_tp_group()
         files = TensorFiles(compressed.files_by_rank(folder, group.world_size)[group.rank_in_group])
+        float_tensors.add_linear_biases(model, files, description)
         _load_quantized_layers(model, files)
+        float_tensors.load_norm_biases(model, files)
         compressed.load_divided_floats(model, files)
         return
 

@@ -56,7 +56,7 @@ _CHOICES = {
 }
 
 
-def check_model(name: str, hf_config: Any, device: Device) -> None:
+def check_model(name: str, revision: str | None, hf_config: Any, device: Device) -> None:
     from vllm.config.model import _is_valid_dtype
 
     architectures = hf_config.architectures or [hf_config.model_type]
@@ -77,7 +77,7 @@ def check_model(name: str, hf_config: Any, device: Device) -> None:
         )
     if quantization := getattr(hf_config, "quantization_config", None):
         # Older exports by ModelSlim have settings there that name no method.
-        unnamed = METHOD if is_export(name, None) else "of an unnamed method"
+        unnamed = METHOD if is_export(name, revision, quantization) else "of an unnamed method"
         check_quantization(quantization.get("quant_method") or unnamed)
 
 
@@ -102,7 +102,7 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     from vllm import envs
 
     model = config.model_config
-    check_model(model.model, model.hf_config, device)
+    check_model(model.model, model.revision, model.hf_config, device)
     check_dtype(model.dtype, device)
     if model.runner_type == "generate":  # a pooler runs on the host
         check_dtype(model.head_dtype, device)

@@ -1,6 +1,7 @@
 """ModelSlim's description file: how each tensor was quantized."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,14 @@ from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.names import normalize, parts_of
 
 METHOD = "ascend"  # as --quantization names it
-FILE_NAMES = ("quant_model_description.json", "quant_model_description_w8a8sc.json")
+# Either of these is read in preference to any other description beside it.
+_PREFERRED = ("quant_model_description.json", "quant_model_description_w8a8sc.json")
+# Older tools put the model's scheme in the name. Those that we lack are here to be refused by name.
+_SUFFIXES = (
+    *("w8a8", "w8a8s", "w8a8_dynamic", "w8a8_mix", "w8a16", "w4a8_dynamic"),
+    *("w4a16", "nf4", "w8a8_timestep", "w4a4_flatquant_dynamic", "w16a16s", "w16a16sc"),
+)
+FILE_NAMES = (*_PREFERRED, *(f"quant_model_description_{suffix}.json" for suffix in _SUFFIXES))
 FLOAT, COMPRESSED = "FLOAT", "W8A8SC"
 SCHEMES = {
     FLOAT: Scheme.FLOAT,
@@ -56,14 +64,31 @@ class Description:
         return listed.pop() if listed else FLOAT
 
 
-def read_description(folder: Path) -> Description:
-    paths = [folder / name for name in FILE_NAMES]
-    if (path := next(filter(Path.is_file, paths), None)) is None:
+def holds_labels(settings: Mapping[str, Any] | None) -> bool:
+    """Tells whether the `quantization_config` of a config.json is itself a description."""
+    entries = (settings or {}).items()
+    return any(name.endswith(".weight") and isinstance(label, str) for name, label in entries)
+
+
+def read_description(folder: Path, settings: Mapping[str, Any] | None = None) -> Description:
+    """Reads the folder's description file, or else `settings`, its `quantization_config`."""
+    paths = [path for name in FILE_NAMES if (path := folder / name).is_file()]
+    if len(paths) > 1 and paths[0].name not in _PREFERRED:
         raise OverlayError(
-            f"{folder} has no {FILE_NAMES[0]}, so it is no ModelSlim export. Leave out "
-            f"--quantization {METHOD}, or name the folder that the tool wrote."
+            f"{folder} has {' and '.join(path.name for path in paths)}. Give each export a folder "
+            "of its own."
         )
-    entries = _read_object(path)
+    if paths:
+        return _parse(paths[0], _read_object(paths[0]))
+    if settings and holds_labels(settings):
+        return _parse(folder / "config.json", settings)
+    raise OverlayError(
+        f"{folder} has no {FILE_NAMES[0]}, so it is no ModelSlim export. Leave out "
+        f"--quantization {METHOD}, or name the folder that the tool wrote."
+    )
+
+
+def _parse(path: Path, entries: Mapping[str, Any]) -> Description:
     if entries.get("group_size") not in (None, 0, -1):
         raise OverlayError(
             f"{path} has group_size {entries['group_size']!r}, and weights quantized by group are "

@@ -52,11 +52,23 @@ def _give_bias(layer: Any) -> None:
 def load_norm_biases(model: nn.Module, files: TensorFiles) -> None:
     """ModelSlim's smoothing of outliers gives RMS norms a bias, which vLLM's lack."""
     for name, norm in model.named_modules():
-        if isinstance(norm, RMSNorm) and (bias := f"{normalize(name)}.bias") in files.left:
+        if not isinstance(norm, RMSNorm):
+            continue
+        _discard_copies(files, normalize(name))
+        if (bias := f"{normalize(name)}.bias") in files.left:
             values = files.take(bias, norm.weight.shape, dtypes=FLOATS)
             if values.any():
                 on_device = values.to(norm.weight.dtype, copy=True).to(norm.weight.device)
                 norm.register_forward_hook(partial(_add_bias, on_device))
+
+
+def _discard_copies(files: TensorFiles, norm: str) -> None:
+    """Discards the second copy of a smoothed norm's tensors, which older tools write."""
+    for leaf in "weight", "bias":
+        copy, original = f"{norm}.module.{leaf}", f"{norm}.{leaf}"
+        if copy in files.left and not torch.equal(files.take(copy), files.read(original)):
+            advice = "Only one of them fits the layers that follow. Export the model again."
+            files.refuse(copy, f"differs from {original}", advice)
 
 
 def _add_bias(bias: Tensor, norm: nn.Module, inputs: Any, out: Any) -> Any:

@@ -1,14 +1,19 @@
 """Finds an export, in a folder or in a hub repository."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from ascend_overlay.weights.description import FILE_NAMES
+from ascend_overlay.weights.description import FILE_NAMES, holds_labels
 
 
-def is_export(model: str, revision: str | None) -> bool:
+def is_export(model: str, revision: str | None, settings: Mapping[str, Any] | None) -> bool:
+    """Tells whether ModelSlim made the model. `settings` is its `quantization_config`."""
     from vllm.transformers_utils.repo_utils import file_or_path_exists
 
-    return any(file_or_path_exists(model, name, revision) for name in FILE_NAMES)
+    return holds_labels(settings) or any(
+        file_or_path_exists(model, name, revision) for name in FILE_NAMES
+    )
 
 
 def folder_of(

@@ -49,10 +49,8 @@ class TensorFiles:
         for name in list(names):
             self.left.pop(name, None)
 
-    def take(
-        self, name: str, *shapes: Sequence[int], dtypes: Sequence[torch.dtype] = ()
-    ) -> torch.Tensor:
-        """It must have one of `shapes` and of `dtypes`, where any are given."""
+    def read(self, name: str) -> torch.Tensor:
+        """Returns a tensor, and leaves it to be taken."""
         if name not in self._entries:
             self.refuse_missing([name])
         file, written = self._entries[name]
@@ -63,6 +61,13 @@ class TensorFiles:
             self._opened[file] = safe_open(file, framework="pt")
         tensor = self._opened[file].get_tensor(written)
         self._bytes_read += tensor.nbytes
+        return tensor
+
+    def take(
+        self, name: str, *shapes: Sequence[int], dtypes: Sequence[torch.dtype] = ()
+    ) -> torch.Tensor:
+        """It must have one of `shapes` and of `dtypes`, where any are given."""
+        tensor = self.read(name)
         self.left.pop(name, None)
         if shapes and list(tensor.shape) not in map(list, shapes):
             self.refuse(

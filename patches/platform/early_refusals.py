@@ -20,7 +20,7 @@ def _check_model_first(original: Callable[..., Any]) -> Callable[..., Any]:
         from ascend_overlay.devices.selection import current_device
         from ascend_overlay.runner.support import check_model
 
-        check_model(model_id, config, current_device())
+        check_model(model_id, kwargs.get("revision"), config, current_device())
         return original(model_id, config, *args, **kwargs)
 
     return get_and_verify_dtype

@@ -11,9 +11,9 @@ def _detect_first(original: Callable[..., None]) -> Callable[..., None]:
         from ascend_overlay.weights.description import METHOD
         from ascend_overlay.weights.hub import is_export
 
-        if self.quantization is None and is_export(self.model, self.revision):
-            self.quantization = METHOD
         settings = self.model_arch_config.quantization_config
+        if self.quantization is None and is_export(self.model, self.revision, settings):
+            self.quantization = METHOD
         if self.quantization == METHOD and settings is not None and not settings["quant_method"]:
             settings["quant_method"] = METHOD  # older exports name none
         original(self)

@@ -1,13 +1,17 @@
 """A damaged or unusual export either loads whole, or is refused with its fault named."""
 
+import json
 import re
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from ascend_overlay.errors import OverlayError
 from tests.support import offline
-from tests.support.exports import build_compressed, edited, put
+from tests.support.exports import DESCRIPTION, build_compressed, edited, put
 from tests.support.models import random_prompts
 from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR, end_to_end_error
 
@@ -17,22 +21,31 @@ FILE = r"quant_model_weights\.safetensors"
 
 
 @pytest.fixture(scope="module")
-def load(driver, checkpoint):
-    """Loads another model inside one worker, which saves starting an engine for each."""
+def in_worker(driver, checkpoint):
     # A mixture of experts, as only then does vLLM make the process group that one needs.
     with offline.engine(driver("cpu"), checkpoint("qwen3-moe"), **OPTIONS) as call:
-        yield lambda folder: call(offline.in_worker, _load, str(folder))
+        yield partial(call, offline.in_worker)
 
 
-def _load(worker, folder):
+@pytest.fixture(scope="module")
+def load(in_worker):
+    """Loads another model inside one worker, which saves starting an engine for each."""
+    return lambda folder: in_worker(_load, str(folder))
+
+
+def _model_in(folder):
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
 
+    config = EngineArgs(folder, skip_tokenizer_init=True, **OPTIONS).create_engine_config()
+    with set_current_vllm_config(config):
+        return config, get_model(vllm_config=config)
+
+
+def _load(worker, folder):
     try:
-        config = EngineArgs(folder, skip_tokenizer_init=True, **OPTIONS).create_engine_config()
-        with set_current_vllm_config(config):
-            get_model(vllm_config=config)
+        config, _ = _model_in(folder)
     except OverlayError as error:
         return str(error)
     return f"loaded as {config.load_config.load_format}"
@@ -126,6 +139,14 @@ def _change(suffix, change):
             _keep_k_in_floats,
             r"description.json: \S+q_proj.weight is W8A8, \S+k_proj.weight is FLOAT",
         ),
+        (
+            lambda found: put(found, "model.norm.module.weight", "W8A8", torch.zeros(128)),
+            r"model.norm.module.weight differs from model.norm.weight",
+        ),
+        (
+            lambda found: put(found, "model.norm.module.bias", "W8A8", torch.ones(128)),
+            rf"{FILE} lacks model.norm.bias",
+        ),
         (_change("self_attn.k_proj.input_scale", lambda x: 2 * x), "k_proj.input_scale differs"),
         (
             _change("mlp.up_proj.weight", torch.Tensor.half),
@@ -159,6 +180,91 @@ def test_a_fault_is_named(load, export, tmp_path, edit, expected):
     assert re.search(expected, load(tmp_path / "export"))
 
 
+def _suffix_the_description(folder):
+    (folder / DESCRIPTION).rename(folder / "quant_model_description_w8a8.json")
+    (folder / "quant_model_weights.safetensors").rename(
+        folder / "quant_model_weight_w8a8.safetensors"
+    )
+
+
+def _move_labels_to_the_config(folder, **settings):
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = json.loads((folder / DESCRIPTION).read_text()) | settings
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / DESCRIPTION).unlink()
+
+
+def _copy_norms_under_module(found):
+    for name in [name for name in found.tensors if re.search(r"norm\.(weight|bias)$", name)]:
+        put(found, ".module.".join(name.rsplit(".", 1)), "W8A8", found.tensors[name].clone())
+
+
+@pytest.mark.parametrize(
+    "rearrange",
+    [
+        _suffix_the_description,
+        _move_labels_to_the_config,
+        partial(_move_labels_to_the_config, quant_method="ascend"),
+    ],
+    ids=["suffixed", "in-config", "in-config-named"],
+)
+def test_labels_are_found_wherever_older_tools_put_them(load, export, tmp_path, rearrange):
+    with edited(export("qwen2-biases"), folder := tmp_path / "export"):
+        pass
+    rearrange(folder)
+    assert load(folder) == "loaded as modelslim"
+
+
+def test_an_export_that_only_one_revision_holds(in_worker, export, tmp_path):
+    repository, commit = tmp_path / "models--someone--tiny", "1" * 40
+    with edited(export("llama-c8"), repository / "snapshots" / commit) as found:
+        found.config["quantization_config"] = {"w_bit": 8}
+    (repository / "refs").mkdir()
+    (repository / "refs" / "int8").write_text(commit)
+    assert in_worker(_quantization_of, str(tmp_path), "someone/tiny", "int8") == "ascend"
+
+
+def _quantization_of(worker, cache, name, revision):
+    from vllm.config import ModelConfig
+
+    # Not through EngineArgs, which offline puts the snapshot's path in the name's place.
+    with mock.patch("huggingface_hub.constants.HF_HUB_CACHE", cache):
+        return ModelConfig(name, revision=revision, skip_tokenizer_init=True).quantization
+
+
+def test_a_compressed_exports_biases_are_applied(in_worker, tmp_path):
+    file = build_compressed(tmp_path) / "model-rank-0-part-0.safetensors"
+    tensors, labels = load_file(file), json.loads((tmp_path / DESCRIPTION).read_text())
+    in_floats = f"{LAYER}.mlp.down_proj"  # as recipes leave the layers that quantize badly
+    for name in [name for name in tensors if name.startswith(in_floats)]:
+        del tensors[name], labels[name]
+    added = {f"{in_floats}.weight": torch.ones(128, 256).half()}
+    layers = [name.removesuffix(".weight") for name in tensors if name.endswith("norm.weight")]
+    biases = {name: float(number) for number, name in enumerate([*layers, in_floats], 1)}
+    for name, value in biases.items():
+        added[f"{name}.bias"] = torch.full((128,), value).half()
+    added["model.norm.module.bias"] = added["model.norm.bias"].clone()
+    save_file(tensors | added, file)
+    (tmp_path / DESCRIPTION).write_text(json.dumps(labels | dict.fromkeys(added, "FLOAT")))
+    found = in_worker(_outputs_for_zeros, str(tmp_path), list(biases))
+    assert found == {name: [value] for name, value in biases.items()}
+
+
+def _outputs_for_zeros(worker, folder, names):
+    from ascend_overlay.devices.selection import current_device
+
+    # No simulated card decodes the compressed layers either, and none of them is called here.
+    decoding = {"decodes_compressed_weights": True, "compressed_linear": lambda *_: None}
+    with mock.patch.multiple(current_device(), **decoding):
+        _, model = _model_in(folder)
+    outputs = {}
+    for name in names:
+        layer = model.get_submodule(name)
+        out = layer(torch.zeros(1, layer.weight.shape[-1]))
+        outputs[name] = (out[0] if isinstance(out, tuple) else out).unique().tolist()
+    return outputs
+
+
 def test_a_truncated_file_stops_start_up(driver, export, tmp_path):
     with edited(export("llama-c8"), tmp_path / "export"):
         pass
@@ -188,7 +294,10 @@ def test_sparse_labels_new_biases_old_settings_and_a_draft_layer(driver, export,
         found.config["quantization_config"] = {"w_bit": 8}
         found.config["num_nextn_predict_layers"] = 1
         put(found, "model.layers.2.eh_proj.weight", "FLOAT", torch.ones(2, 2))
-    with offline.engine(driver("sim-a2"), folder, tensor_parallel_size=ranks, **OPTIONS) as call:
+    with edited(folder, older := tmp_path / "older") as found:
+        _copy_norms_under_module(found)
+    _move_labels_to_the_config(older)
+    with offline.engine(driver("sim-a2"), older, tensor_parallel_size=ranks, **OPTIONS) as call:
         answers = call(offline.generate, random_prompts([3, 40, 100], seed=0), 12)
     assert end_to_end_error(folder, answers, False) < MEAN_LOGPROB_ERROR
 

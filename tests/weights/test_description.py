@@ -11,7 +11,7 @@ SETTINGS = {"version": "1.0.0", "group_size": 0, "metadata": {}, "self_attn.quan
 TEXT = json.dumps(SETTINGS | LABELS, indent=2)
 
 
-@pytest.mark.parametrize("name", FILE_NAMES)
+@pytest.mark.parametrize("name", [FILE_NAMES[0], "quant_model_description_w8a8_dynamic.json"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_however_an_editor_saved_it(tmp_path, name, encoding, newline):
@@ -36,6 +36,22 @@ def test_a_bad_one_is_refused_with_its_path(tmp_path, text, expected):
     (tmp_path / FILE_NAMES[0]).write_text(text)
     with pytest.raises(OverlayError, match=f"{FILE_NAMES[0]}.*{expected}"):
         read_description(tmp_path)
+
+
+def test_which_of_several_is_read(tmp_path):
+    for suffix in "_w8a8", "_w8a16":
+        (tmp_path / f"quant_model_description{suffix}.json").write_text(TEXT)
+    with pytest.raises(OverlayError, match=r"_w8a8\.json and \S+_w8a16\.json.*folder of its own"):
+        read_description(tmp_path)
+    for suffix in "_w8a8sc", "":
+        (path := tmp_path / f"quant_model_description{suffix}.json").write_text(TEXT)
+        assert read_description(tmp_path, {"a.weight": "W8A16"}).file == str(path)
+
+
+def test_labels_in_the_config_are_checked_like_a_files(tmp_path):
+    assert read_description(tmp_path, SETTINGS | LABELS).labels == LABELS
+    with pytest.raises(OverlayError, match=r"config\.json labels a\.weight 'W4A16'"):
+        read_description(tmp_path, {"a.weight": "W4A16"})
 
 
 def test_a_folder_without_one(tmp_path):
