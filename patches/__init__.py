@@ -22,6 +22,7 @@ INDEX = (
     "platform.ray_on_host",
     "platform.ray_visible_cards",
     "platform.live_metrics",
+    "platform.npu_profiler",
     "runner_310p.host_ops",
     "runner_310p.non_finite_logits",
     "runner_310p.norm_kernels",

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -30,6 +30,23 @@ class Graph(NamedTuple):
 
 # Records what a function launches. Its graphs share their working memory.
 Recorder = Callable[[Callable[[], Tensor]], Graph]
+
+
+class ProfileSettings(NamedTuple):
+    folder: str
+    name: str  # with which the trace's own name begins
+    records_host: bool
+    records_device: bool
+    schedule: tuple[int, int, int] | None  # the steps to wait, to warm up and to record
+    options: Mapping[str, object]  # further arguments, as `torch.profiler.profile` names them
+
+
+class Profile(Protocol):
+    def start(self) -> None: ...
+
+    def step(self) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 class Device(ABC):
@@ -110,6 +127,10 @@ class Device(ABC):
 
     def recorder(self) -> Recorder:
         """Only if the device `replays_graphs`."""
+        raise NotImplementedError
+
+    def profile(self, settings: ProfileSettings) -> Profile:
+        """Makes one profiling session. The host has none, as vLLM's own profiler records it."""
         raise NotImplementedError
 
     # These two assume that the second dimension of `blocks` is the slot within a block.

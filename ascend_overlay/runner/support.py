@@ -101,6 +101,8 @@ def check_quantization(method: str) -> None:
 def check_configuration(config: "VllmConfig", device: Device) -> None:
     from vllm import envs
 
+    from ascend_overlay.runner.worker_profiler import check_profiler_config
+
     model = config.model_config
     check_model(model.model, model.revision, model.hf_config, device)
     check_dtype(model.dtype, device)
@@ -108,6 +110,7 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         check_dtype(model.head_dtype, device)
     _check_experts(config, device)
     _check_indexer(model, device)
+    check_profiler_config(config.profiler_config, device)
     if config.kv_transfer_config:
         from ascend_overlay.connectors.configuration import check_model_for_connectors
 

@@ -48,7 +48,7 @@ def _register_device(stand_in: ModuleType) -> None:
 
     # The modules below name the device as they are imported.
     torch.utils.rename_privateuse1_backend("npu")
-    from ascend_overlay.simulator import hccl, npu, operators, torch_gaps
+    from ascend_overlay.simulator import hccl, npu, operators, profiler, torch_gaps
     from ascend_overlay.simulator.aten import registry
 
     _setup_privateuseone_for_python_backend("npu", backend_module=npu)
@@ -58,3 +58,4 @@ def _register_device(stand_in: ModuleType) -> None:
     version = torch.__version__.partition("+")[0]
     vars(stand_in).update(operators.exported(), npu=npu, __version__=f"{version}+simulated")
     sys.modules["torch_npu.npu"] = npu
+    sys.modules["torch_npu.profiler"] = vars(stand_in)["profiler"] = profiler

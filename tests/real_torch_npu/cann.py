@@ -14,16 +14,16 @@ SOURCES = (Path(__file__), RUNTIME)
 # torch-npu links to these, or opens them by name. All find their symbols in libascendcl.
 _OTHER_LIBRARIES = (
     *("acl_op_compiler", "acl_tdt_channel", "atb", "ge_runner", "graph", "hccl"),
-    *("nnopbase", "opapi"),
+    *("ascend_hal", "msprofiler", "nnopbase", "opapi"),
 )
 _LINKED = re.compile(r"acl|rt[A-Z]|Msprof|Hccl|_ZN3atb")
 # Looked up with dlsym, so they appear only as text.
-_LOOKED_UP = re.compile(rb"\0(acl(?:nn|rt|mdlRI)[A-Z]\w+|acl(?:Create|Destroy)\w+)(?=\0)")
+_LOOKED_UP = re.compile(rb"\0(acl(?:nn|rt|mdlRI|prof)[A-Z]\w+|acl(?:Create|Destroy)\w+)(?=\0)")
 # torch-npu does without these where CANN lacks them, and success would have to fill something in.
 _LEFT_OUT = re.compile(
     r"aclrt(GetDeviceInfo|\w+ResLimit|\w+InCurrentThread|MallocHostWithCfg|MemcpyBatch\w*"
     r"|HostRegister\w*|MemcpyAsyncWithCondition|PointerGetAttributes|GetLogicDevIdByUserDevId"
-    r"|DeviceGetUuid|GetPrimaryCtxState)"
+    r"|DeviceGetUuid|GetPrimaryCtxState)|aclprofGetSupportedFeatures\w*"
 )
 
 
@@ -75,7 +75,7 @@ def _stub(name):
         return f'long {name}() {{ return note("{name}", 0); }}\n'
     if name.startswith("_ZN3atb15CreateOperation"):
         return f"long {name}(void *settings, void **made) {{ return make_object(made); }}\n"
-    if name.startswith("aclCreate") or name == "aclopCreateAttr":
+    if name.startswith(("aclCreate", "aclprofCreate")) or name == "aclopCreateAttr":
         return f"void *{name}() {{ return &object; }}\n"
     return f"long {name}() {{ return 0; }}\n"
 

@@ -28,7 +28,11 @@ def server(request, tmp_path_factory):
     env = overlay_on(request.param, CUDA_VISIBLE_DEVICES="")
     flags = "--max-model-len=1024", "--max-num-batched-tokens=256", "--max-num-seqs=16"
     flags += "--cudagraph-capture-sizes", "1", "4"  # each is slow to capture on the simulator
+    traces = tmp_path_factory.mktemp("traces")
+    profiler = {"profiler": "torch", "torch_profiler_dir": str(traces)}
+    flags += "--profiler-config", json.dumps(profiler | {"torch_profiler_with_stack": False})
     with serve(SMOLLM2, *flags, env=env, folder=tmp_path_factory.mktemp("server")) as running:
+        running.traces = traces
         running.simulated = request.param != "auto"
         yield running
         assert running.is_healthy()
@@ -70,6 +74,20 @@ def test_concurrent_clients_get_transformers_tokens(server):
     with ThreadPoolExecutor(len(prompts)) as clients:
         answers = list(clients.map(lambda prompt: server.answer(prompt, 12), prompts))
     assert_agrees(SMOLLM2, answers, exact=not server.simulated)
+
+
+def test_each_profile_leaves_a_trace_of_the_worker(server):
+    for prefix in "first", "second":
+        settings = {"profile_prefix": prefix}
+        assert requests.post(f"{server.url}/start_profile", json=settings, timeout=60).ok
+        assert server.complete(FRANCE, max_tokens=1)["text"] == " Paris"
+        assert requests.post(f"{server.url}/stop_profile", timeout=300).ok
+        if server.simulated:
+            (trace,) = server.traces.glob(f"{prefix}_*rank0*_ascend_pt/simulated_launches.json")
+            assert json.loads(trace.read_text())["_npu_reshape_and_cache"] == 30  # its layers
+        else:
+            (table,) = server.traces.glob(f"{prefix}_*rank0*.profiler_out.txt")
+            assert "_linear_pointwise" in table.read_text()
 
 
 def test_streaming(server):

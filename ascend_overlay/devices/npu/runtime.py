@@ -1,12 +1,13 @@
 """What all Ascend chips share: opening a card, and its memory."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Sequence
 
 import torch
 import torch_npu
 
-from ascend_overlay.devices.interface import Device, Memory
+from ascend_overlay.devices.interface import Device, Memory, Profile, ProfileSettings
 from ascend_overlay.devices.npu.detection import chip_of
 from ascend_overlay.devices.shapes import ModelShape
 from ascend_overlay.errors import OverlayError
@@ -97,3 +98,23 @@ class Npu(Device):
 
     def reset_peak_memory(self) -> None:
         torch_npu.npu.reset_peak_memory_stats()
+
+    def profile(self, settings: ProfileSettings) -> Profile:
+        # torch_npu refuses a symbolic link. Its analysis would stall the engine, and cannot run in
+        # a daemon process such as vLLM's workers, so it is left to the user.
+        handler = torch_npu.profiler.tensorboard_trace_handler(
+            os.path.realpath(settings.folder), worker_name=settings.name, analyse_flag=False
+        )
+        if handler is None:  # it has printed why, and would record to a folder that it deletes
+            raise OverlayError(f"torch_npu cannot write traces to {settings.folder}.")
+        activities = [torch_npu.profiler.ProfilerActivity.CPU] * settings.records_host
+        activities += [torch_npu.profiler.ProfilerActivity.NPU] * settings.records_device
+        schedule = None
+        if settings.schedule:
+            wait, warmup, active = settings.schedule
+            schedule = torch_npu.profiler.schedule(
+                wait=wait, warmup=warmup, active=active, repeat=1
+            )
+        return torch_npu.profiler.profile(
+            activities=activities, schedule=schedule, on_trace_ready=handler, **settings.options
+        )
