@@ -30,9 +30,7 @@ from ascend_overlay.runner.request_failures import (
 )
 from ascend_overlay.runner.residual_fusion import fuse_residuals
 from ascend_overlay.runner.sampler import SplitSampler, needs_the_host
-from ascend_overlay.runner.weight_layout import lay_out_weights
-
-_POOLING_HEADS = ("pooler", "classifier", "score")  # vLLM's names for them
+from ascend_overlay.runner.weight_layout import lay_out_weights, move_poolers_to_host
 
 
 class OverlayModelRunner(StandaloneCPUModelRunner):
@@ -65,10 +63,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=device
             )
-        # Poolers compute in float32, on lengths that are the host's.
-        for name, part in self.model.named_modules():
-            if self.is_pooling_model and name.rpartition(".")[2] in _POOLING_HEADS:
-                part.to("cpu")
+        if self.is_pooling_model:
+            move_poolers_to_host(self.model)
         self.model = ModelOnDevice(self.model, device, self.is_pooling_model)
         if self.dtype == torch.float16 and not self._compute_device.is_host:  # which keeps inf
             detector = OverflowDetector(self.get_model(), self.model_config, self._compute_device)

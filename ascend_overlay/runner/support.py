@@ -56,7 +56,7 @@ _CHOICES = {
 }
 
 
-def check_model(name: str, hf_config: Any, device: Device) -> None:
+def check_model(name: str, revision: str | None, hf_config: Any, device: Device) -> None:
     from vllm.config.model import _is_valid_dtype
 
     architectures = hf_config.architectures or [hf_config.model_type]
@@ -77,7 +77,7 @@ def check_model(name: str, hf_config: Any, device: Device) -> None:
         )
     if quantization := getattr(hf_config, "quantization_config", None):
         # Older exports by ModelSlim have settings there that name no method.
-        unnamed = METHOD if is_export(name, None) else "of an unnamed method"
+        unnamed = METHOD if is_export(name, revision, quantization) else "of an unnamed method"
         check_quantization(quantization.get("quant_method") or unnamed)
 
 
@@ -101,13 +101,16 @@ def check_quantization(method: str) -> None:
 def check_configuration(config: "VllmConfig", device: Device) -> None:
     from vllm import envs
 
+    from ascend_overlay.runner.worker_profiler import check_profiler_config
+
     model = config.model_config
-    check_model(model.model, model.hf_config, device)
+    check_model(model.model, model.revision, model.hf_config, device)
     check_dtype(model.dtype, device)
     if model.runner_type == "generate":  # a pooler runs on the host
         check_dtype(model.head_dtype, device)
     _check_experts(config, device)
     _check_indexer(model, device)
+    check_profiler_config(config.profiler_config, device)
     if config.kv_transfer_config:
         from ascend_overlay.connectors.configuration import check_model_for_connectors
 
