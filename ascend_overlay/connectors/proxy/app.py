@@ -2,13 +2,15 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 
 import aiohttp
 from aiohttp import web
 
 from ascend_overlay.connectors.proxy.backends import Fleet, Unavailable, logger
 from ascend_overlay.connectors.proxy.call import Call, Rejected, forwarded_headers
+from ascend_overlay.connectors.proxy.clock import Clock
 from ascend_overlay.connectors.proxy.forwarding import relay
 from ascend_overlay.connectors.proxy.layerwise import LayerwiseProtocol
 from ascend_overlay.connectors.proxy.pull import PullProtocol
@@ -78,20 +80,33 @@ async def run_proxy(
     stop = asyncio.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(address, prefill, decode, callback, Clock()):
+        await stop.wait()
+
+
+@asynccontextmanager
+async def serving(
+    address: Address,
+    prefill: Sequence[str],
+    decode: Sequence[str],
+    callback: Address | None,
+    clock: Clock,
+) -> AsyncIterator[None]:
+    """Serve on `address` while the context is open."""
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
     async with aiohttp.ClientSession(
         connector=connector, timeout=aiohttp.ClientTimeout()
     ) as session:
         proxy = Proxy(session, prefill, decode, callback)
         backends = [backend for fleet in proxy.fleets for backend in fleet.backends]
-        await asyncio.gather(*(backend.check(session) for backend in backends))
+        await asyncio.gather(*(backend.check(session, clock) for backend in backends))
         # Cancelling a handler closes its calls, which is how servers learn that a client has left.
         runner = web.AppRunner(proxy.app, handler_cancellation=True, access_log=None)
         await runner.setup()
-        watchers = [asyncio.create_task(backend.watch(session)) for backend in backends]
+        watchers = [asyncio.create_task(backend.watch(session, clock)) for backend in backends]
         try:
             await _listen(runner, address)
-            await stop.wait()
+            yield
         finally:
             await runner.cleanup()
             for watcher in watchers:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from ascend_overlay.connectors.proxy.clock import Clock
 from ascend_overlay.connectors.transport.addresses import Address
 
 logger = logging.getLogger("ascend_overlay.proxy")
@@ -44,15 +45,15 @@ class Backend:
         except aiohttp.ClientError as error:
             raise Unavailable(f"{self.url} failed: {error or type(error).__name__}") from None
 
-    async def watch(self, session: aiohttp.ClientSession) -> None:
+    async def watch(self, session: aiohttp.ClientSession, clock: Clock) -> None:
         while True:
-            await self.check(session)
-            await asyncio.sleep(CHECK_EVERY_SECONDS)
+            await self.check(session, clock)
+            await clock.sleep(CHECK_EVERY_SECONDS)
 
-    async def check(self, session: aiohttp.ClientSession) -> None:
+    async def check(self, session: aiohttp.ClientSession, clock: Clock) -> None:
         was_healthy = self.is_healthy
         try:
-            async with asyncio.timeout(SILENCE_SECONDS), session.get(f"{self.url}/health") as reply:
+            async with clock.timeout(SILENCE_SECONDS), session.get(f"{self.url}/health") as reply:
                 self.is_healthy = reply.status == 200
         except TimeoutError:
             self.is_healthy = False
