@@ -1,4 +1,4 @@
-"""The proxy's routes, and its life."""
+"""Defines the proxy's routes, and starts and stops its HTTP server."""
 
 import asyncio
 import signal
@@ -8,17 +8,18 @@ from contextlib import asynccontextmanager
 import aiohttp
 from aiohttp import web
 
-from ascend_overlay.connectors.proxy.backends import Fleet, Unavailable, logger
-from ascend_overlay.connectors.proxy.call import Call, Rejected, forwarded_headers
+from ascend_overlay.connectors.proxy.backends import BackendGroup, logger
 from ascend_overlay.connectors.proxy.clock import Clock
-from ascend_overlay.connectors.proxy.forwarding import relay
+from ascend_overlay.connectors.proxy.errors import BackendError, RequestError
+from ascend_overlay.connectors.proxy.forwarding import forward
 from ascend_overlay.connectors.proxy.layerwise import LayerwiseProtocol
 from ascend_overlay.connectors.proxy.pull import PullProtocol
+from ascend_overlay.connectors.proxy.request import ProxyRequest, forwarded_headers
 from ascend_overlay.connectors.transport.addresses import METASERVER_PATH, Address
 from ascend_overlay.errors import OverlayError
 
 MAX_BODY_BYTES = 64 * 2**20
-_KEEP_ALIVE_SECONDS = 2  # vLLM hangs up after 5, which a request could just run into
+_KEEP_ALIVE_SECONDS = 2  # less than vLLM's 5, so no request meets a closing connection
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -32,7 +33,10 @@ class Proxy:
         callback: Address | None,
     ) -> None:
         self._session = session
-        self.fleets = prefillers, decoders = Fleet("prefiller", prefill), Fleet("decoder", decode)
+        self.groups = prefillers, decoders = (
+            BackendGroup("prefiller", prefill),
+            BackendGroup("decoder", decode),
+        )
         self._decoders = decoders
         self.app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
         routes = self.app.router
@@ -40,7 +44,7 @@ class Proxy:
         if callback:
             url = f"http://{callback}{METASERVER_PATH}"
             self._protocol = LayerwiseProtocol(session, prefillers, decoders, url)
-            routes.add_post(METASERVER_PATH, self._protocol.call_back)
+            routes.add_post(METASERVER_PATH, self._protocol.handle_callback)
         else:
             self._protocol = PullProtocol(session, prefillers, decoders)
         routes.add_post("/v1/completions", self._complete)
@@ -49,17 +53,19 @@ class Proxy:
         routes.add_get("/health", self._health)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        call = await Call.of(request)
-        if call.needs_prefiller:
-            return await self._protocol.complete(request, call)
-        return await relay(self._session, self._decoders, request, call.headers, call.body)
+        proxied = await ProxyRequest.read(request)
+        if proxied.needs_prefiller:
+            return await self._protocol.complete(request, proxied)
+        return await forward(self._session, self._decoders, request, proxied.headers, proxied.body)
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
-        return await relay(self._session, self._decoders, request, forwarded_headers(request), None)
+        return await forward(
+            self._session, self._decoders, request, forwarded_headers(request), None
+        )
 
     async def _health(self, request: web.Request) -> web.StreamResponse:
-        found = {f"{f.role}s": {b.url: b.is_healthy for b in f.backends} for f in self.fleets}
-        can_serve = all(any(fleet.values()) for fleet in found.values())
+        found = {f"{f.role}s": {b.url: b.is_healthy for b in f.backends} for f in self.groups}
+        can_serve = all(any(group.values()) for group in found.values())
         return web.json_response(found, status=200 if can_serve else 503)
 
 
@@ -67,16 +73,16 @@ class Proxy:
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Rejected as rejection:
-        return rejection.response()
-    except Unavailable as error:
-        return Rejected.saying(503, str(error)).response()
+    except RequestError as error:
+        return error.to_response()
+    except BackendError as error:
+        return RequestError.from_message(503, str(error)).to_response()
 
 
 async def run_proxy(
     address: Address, prefill: Sequence[str], decode: Sequence[str], callback: Address | None
 ) -> None:
-    """`callback` is where decoders reach the proxy. With it, the protocol is the layerwise one."""
+    """Serve until SIGINT or SIGTERM. A `callback` address selects the layerwise protocol."""
     stop = asyncio.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -98,19 +104,21 @@ async def serving(
         connector=connector, timeout=aiohttp.ClientTimeout()
     ) as session:
         proxy = Proxy(session, prefill, decode, callback)
-        backends = [backend for fleet in proxy.fleets for backend in fleet.backends]
-        await asyncio.gather(*(backend.check(session, clock) for backend in backends))
+        backends = [backend for group in proxy.groups for backend in group.backends]
+        await asyncio.gather(*(backend.check_health(session, clock) for backend in backends))
         # Cancelling a handler closes its calls, which is how servers learn that a client has left.
         runner = web.AppRunner(proxy.app, handler_cancellation=True, access_log=None)
         await runner.setup()
-        watchers = [asyncio.create_task(backend.watch(session, clock)) for backend in backends]
+        monitors = [
+            asyncio.create_task(backend.monitor_health(session, clock)) for backend in backends
+        ]
         try:
             await _listen(runner, address)
             yield
         finally:
             await runner.cleanup()
-            for watcher in watchers:
-                watcher.cancel()
+            for monitor in monitors:
+                monitor.cancel()
 
 
 async def _listen(runner: web.AppRunner, address: Address) -> None:

@@ -1,4 +1,4 @@
-"""The servers behind the proxy: which are healthy, and which has least to do."""
+"""Tracks the health and the load of the servers behind the proxy."""
 
 import asyncio
 import itertools
@@ -10,77 +10,92 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from ascend_overlay.connectors.proxy.clock import Clock
+from ascend_overlay.connectors.proxy.errors import BackendError
 from ascend_overlay.connectors.transport.addresses import Address
 
 logger = logging.getLogger("ascend_overlay.proxy")
 
-CHECK_EVERY_SECONDS = 1.0
-SILENCE_SECONDS = 10.0
-
-
-class Unavailable(Exception):
-    """A server failed, and not for anything that the client sent."""
+HEALTH_INTERVAL_SECONDS = 1.0
+HEALTH_TIMEOUT_SECONDS = 10.0
 
 
 @dataclass(eq=False)
 class Backend:
+    """One prefiller or decoder."""
+
     url: str
     is_healthy: bool = True
     last_used: int = 0
-    calls: set[asyncio.Timeout] = field(default_factory=set)
-    engines: set[Address] = field(default_factory=set)  # a prefiller's side channels
+    # A timeout with no deadline for each open request, through which it can be aborted.
+    open_requests: set[asyncio.Timeout] = field(default_factory=set)
+    side_channels: set[Address] = field(default_factory=set)  # of a prefiller's engines
 
     @asynccontextmanager
-    async def called(self) -> AsyncIterator[None]:
-        """A call may take any time, for as long as the server answers its health checks."""
+    async def track_request(self) -> AsyncIterator[None]:
+        """Count the body as an open request, and raise its network errors as BackendError.
+
+        It may take any time, as long as the server answers its health checks.
+        """
         try:
-            async with asyncio.timeout(None) as call:
-                self.calls.add(call)
+            async with asyncio.timeout(None) as request:
+                self.open_requests.add(request)
                 try:
                     yield
                 finally:
-                    self.calls.discard(call)
+                    self.open_requests.discard(request)
         except TimeoutError:
-            raise Unavailable(f"{self.url} has not answered for {SILENCE_SECONDS:g} s") from None
+            raise BackendError(
+                f"{self.url} has not answered for {HEALTH_TIMEOUT_SECONDS:g} s"
+            ) from None
         except aiohttp.ClientError as error:
-            raise Unavailable(f"{self.url} failed: {error or type(error).__name__}") from None
+            raise BackendError(f"{self.url} failed: {error or type(error).__name__}") from None
 
-    async def watch(self, session: aiohttp.ClientSession, clock: Clock) -> None:
+    async def monitor_health(self, session: aiohttp.ClientSession, clock: Clock) -> None:
         while True:
-            await self.check(session, clock)
-            await clock.sleep(CHECK_EVERY_SECONDS)
+            await self.check_health(session, clock)
+            await clock.sleep(HEALTH_INTERVAL_SECONDS)
 
-    async def check(self, session: aiohttp.ClientSession, clock: Clock) -> None:
+    async def check_health(self, session: aiohttp.ClientSession, clock: Clock) -> None:
+        """Update `is_healthy` from /health, and abort the open requests if that times out."""
         was_healthy = self.is_healthy
         try:
-            async with clock.timeout(SILENCE_SECONDS), session.get(f"{self.url}/health") as reply:
+            async with (
+                clock.timeout(HEALTH_TIMEOUT_SECONDS),
+                session.get(f"{self.url}/health") as reply,
+            ):
                 self.is_healthy = reply.status == 200
         except TimeoutError:
             self.is_healthy = False
-            while self.calls:  # it is frozen or cut off, so they would wait for ever
-                self.calls.pop().reschedule(0)
-        except aiohttp.ClientError:  # calls go on: it may be finishing them before it stops
+            # The server is frozen or cut off, so its requests would wait for ever.
+            while self.open_requests:
+                self.open_requests.pop().reschedule(0)
+        except aiohttp.ClientError:
+            # Open requests go on: a server that is shutting down may still finish them.
             self.is_healthy = False
         if was_healthy != self.is_healthy:
             logger.warning("%s is %s.", self.url, "healthy" if self.is_healthy else "unhealthy")
 
 
-class Fleet:
+class BackendGroup:
+    """All prefillers, or all decoders."""
+
     def __init__(self, role: str, urls: Sequence[str]) -> None:
         self.role = role
         self.backends = [Backend(url) for url in dict.fromkeys(urls)]
-        self._clock = itertools.count(1)
+        self._uses = itertools.count(1)
 
-    def choose(self, tried: Collection[Backend] = ()) -> Backend | None:
-        """Among equals, the one that has rested longest."""
-        usable = (each for each in self.backends if each.is_healthy and each not in tried)
-        chosen = min(usable, key=lambda each: (len(each.calls), each.last_used), default=None)
+    def select(self, exclude: Collection[Backend] = ()) -> Backend | None:
+        """Pick the healthy server with the fewest open requests, then the least recently used."""
+        usable = (each for each in self.backends if each.is_healthy and each not in exclude)
+        chosen = min(
+            usable, key=lambda each: (len(each.open_requests), each.last_used), default=None
+        )
         if chosen:
-            chosen.last_used = next(self._clock)
+            chosen.last_used = next(self._uses)
         return chosen
 
-    def none_left(self, failures: Collection[str]) -> Unavailable:
+    def unavailable_error(self, failures: Collection[str]) -> BackendError:
+        """Build the error for a request that no server of this group could serve."""
         urls = ", ".join(backend.url for backend in self.backends)
-        return Unavailable(
-            f"No {self.role} can serve: {'; '.join(failures) or f'{urls} unhealthy'}."
-        )
+        reason = "; ".join(failures) or f"{urls} unhealthy"
+        return BackendError(f"No {self.role} can serve: {reason}.")

@@ -1,4 +1,4 @@
-"""Calls a prefiller, or relays a decoder's answer. Either tries another server if one fails."""
+"""Sends requests to prefillers and decoders, and tries another server if one fails."""
 
 import json
 import secrets
@@ -9,59 +9,61 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from ascend_overlay.connectors.proxy.backends import Backend, Fleet, Unavailable, logger
-from ascend_overlay.connectors.proxy.call import Call, Rejected
+from ascend_overlay.connectors.proxy.backends import Backend, BackendGroup, logger
+from ascend_overlay.connectors.proxy.errors import BackendError, RequestError
+from ascend_overlay.connectors.proxy.request import ProxyRequest
 
 
-class _ClientLeft(Exception):
-    """Apart from aiohttp's own error, which would pass for the decoder's."""
+class _ClientDisconnected(Exception):
+    """A write to the client failed. aiohttp's own error would be taken for the decoder's."""
 
 
 async def prefill(
     session: aiohttp.ClientSession,
-    fleet: Fleet,
-    call: Call,
+    group: BackendGroup,
+    proxied: ProxyRequest,
     body: dict[str, Any],
-    trying: Callable[[Backend], None] = lambda backend: None,
+    on_attempt: Callable[[Backend], None] = lambda backend: None,
 ) -> tuple[Backend, Any]:
-    """With the kv_transfer_params that it answered."""
+    """Run a prefill, and return the server that did it and its kv_transfer_params."""
     failures: dict[Backend, str] = {}
-    while backend := fleet.choose(failures):
-        trying(backend)
+    while backend := group.select(failures):
+        on_attempt(backend)
         # One request may need several prefills, and vLLM must not see one id twice.
-        own_id = f"{call.headers['X-Request-Id']}-{secrets.token_hex(4)}"
-        headers = call.headers | {"X-Request-Id": own_id}
+        own_id = f"{proxied.headers['X-Request-Id']}-{secrets.token_hex(4)}"
+        headers = proxied.headers | {"X-Request-Id": own_id}
         try:
             async with (
-                backend.called(),
-                session.post(backend.url + call.path, json=body, headers=headers) as reply,
+                backend.track_request(),
+                session.post(backend.url + proxied.path, json=body, headers=headers) as reply,
             ):
                 data = await reply.read()
             if reply.status == 200:
                 return backend, json.loads(data).get("kv_transfer_params")
             if reply.status < 500 and reply.status != 429:
-                raise Rejected(reply.status, data)
-            raise Unavailable(f"{backend.url} answered {reply.status}: {_message(data)}")
-        except (Unavailable, ValueError, AttributeError) as error:
+                raise RequestError(reply.status, data)
+            raise BackendError(f"{backend.url} answered {reply.status}: {_error_message(data)}")
+        except (BackendError, ValueError, AttributeError) as error:
             failures[backend] = str(error)
             logger.warning("A prefill failed: %s", error)
-    raise fleet.none_left(failures.values())
+    raise group.unavailable_error(failures.values())
 
 
-async def relay(
+async def forward(
     session: aiohttp.ClientSession,
-    fleet: Fleet,
+    group: BackendGroup,
     request: web.Request,
     headers: dict[str, str],
     body: dict[str, Any] | None,
 ) -> web.StreamResponse:
+    """Send a request to a server of `group`, and pass its answer on to the client."""
     failures: dict[Backend, str] = {}
     response = web.StreamResponse()
-    while backend := fleet.choose(failures):
+    while backend := group.select(failures):
         url = backend.url + request.path
         try:
             async with (
-                backend.called(),
+                backend.track_request(),
                 session.request(request.method, url, json=body, headers=headers) as reply,
             ):
                 kind = {"Content-Type": reply.headers.get("Content-Type", "application/json")}
@@ -71,17 +73,17 @@ async def relay(
                 async for data in reply.content.iter_any():
                     await _send(request, response, data)
                 return response
-        except _ClientLeft:
+        except _ClientDisconnected:
             return response
-        except Unavailable as error:
-            logger.warning("A %s failed: %s", fleet.role, error)
-            if response.prepared:  # too late for another, and for a status
-                event = Rejected.saying(503, f"The {fleet.role} {error}.").body
-                with suppress(_ClientLeft):
+        except BackendError as error:
+            logger.warning("A %s failed: %s", group.role, error)
+            if response.prepared:  # the status is sent, so only an event can report it
+                event = RequestError.from_message(503, f"The {group.role} {error}.").body
+                with suppress(_ClientDisconnected):
                     await _send(request, response, b"\n\ndata: " + event + b"\n\n")
                 return response
             failures[backend] = str(error)
-    raise fleet.none_left(failures.values())
+    raise group.unavailable_error(failures.values())
 
 
 async def _send(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
@@ -89,10 +91,10 @@ async def _send(request: web.Request, response: web.StreamResponse, data: bytes)
         await response.prepare(request)
         await response.write(data)
     except ConnectionError:
-        raise _ClientLeft from None
+        raise _ClientDisconnected from None
 
 
-def _message(data: bytes) -> str:
+def _error_message(data: bytes) -> str:
     try:
         return str(json.loads(data)["error"]["message"]).rstrip(".")
     except (ValueError, KeyError, TypeError):
