@@ -5,10 +5,12 @@ import socket
 from contextlib import ExitStack
 
 import pytest
+import requests
 
 from tests.connectors import pairs
 from tests.connectors.asking import (
     abandoned,
+    at_once,
     cold,
     error_in,
     fresh,
@@ -115,6 +117,38 @@ def test_lists_of_prompts_several_samples_and_streams(pair):
 
     scored = pair.proxy.complete(prompt, prompt_logprobs=0, max_tokens=1)
     assert len(scored["prompt_logprobs"]) == 60
+
+
+def test_lists_that_fit_in_neither_cache(pair):
+    """Each list needs 152 blocks, and each server has 70. A third list's client leaves."""
+    whole, streamed, left = (fresh(*[300] * 8) for _ in range(3))
+    options = {"max_tokens": 4, "ignore_eos": True, "return_token_ids": True, "n": 2}
+    options |= {"temperature": 1, "seed": 1}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+
+    def ask(server, **body):
+        def post(prompts, **more):
+            sent = options | body | more | {"prompt": prompts}
+            return requests.post(f"{server.url}/v1/completions", json=sent, timeout=60)
+
+        answer, stream = at_once(
+            lambda send: send(), [lambda: post(whole), lambda: post(streamed, **streaming)]
+        )
+        *events, usage, end = [line[6:] for line in stream.text.splitlines() if line]
+        by_index = [[] for _ in range(16)]
+        for event in events:
+            (choice,) = json.loads(event)["choices"]
+            by_index[choice["index"]] += choice["token_ids"]
+        assert (len({json.loads(event)["id"] for event in events}), end) == (1, "[DONE]")
+        whole_answer = answer.json() | {"id": None, "created": None}
+        return whole_answer, by_index, json.loads(usage)["usage"]
+
+    before = pair.decoder.loaded_tokens()
+    with abandoned(pair.proxy, left, stream=True) as link:
+        link.getresponse().readline()
+    merged = ask(pair.proxy)
+    assert pair.decoder.loaded_tokens() - before >= 17 * 299
+    assert merged == ask(pair.decoder, cache_salt="other")
 
 
 def test_a_client_that_leaves_a_stream_stops_the_decoder(pair):

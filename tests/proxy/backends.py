@@ -212,7 +212,7 @@ class Decoder(Backend):
         """Fetch one prompt's cache as `params` say. Return False if that fails."""
         async with self.room:
             if url := params.get("metaserver"):
-                offer = {"request_id": request_id, "do_remote_decode": True, "for": prompt}
+                offer = {"request_id": request_id, "do_remote_decode": True}
                 async with (
                     aiohttp.ClientSession() as session,
                     session.post(url, json=offer) as reply,
@@ -220,8 +220,7 @@ class Decoder(Backend):
                     if reply.ok:
                         self.loaded.append(prompt)
                     return reply.ok
-            offer = params.get("batch_kv_transfer_params", {}).get(request_id, params)
             for prefiller in self._prefillers:
-                if offer.get("remote_request_id") in prefiller.held:
-                    self.loaded.append(prefiller.held.pop(offer["remote_request_id"]))
+                if params.get("remote_request_id") in prefiller.held:
+                    self.loaded.append(prefiller.held.pop(params["remote_request_id"]))
             return True

@@ -17,7 +17,6 @@ class Deployment:
     """Two prefillers and two decoders, unless told otherwise, and their proxy."""
 
     async def start(self, stack, layerwise, host="127.0.0.1", prefillers=2, decoders=2):
-        self.layerwise = layerwise
         self.clock = ManualClock()
         self.prefillers = [Prefiller(host) for _ in range(prefillers)]
         self.decoders = [Decoder(host, self.prefillers) for _ in range(decoders)]

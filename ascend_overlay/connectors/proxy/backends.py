@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from ascend_overlay.connectors.proxy.clock import Clock
-from ascend_overlay.connectors.proxy.errors import BackendError
-from ascend_overlay.connectors.transport.addresses import Address
+from ascend_overlay.connectors.proxy.errors import BackendError, RequestError
 
 logger = logging.getLogger("ascend_overlay.proxy")
 
@@ -28,7 +27,6 @@ class Backend:
     last_used: int = 0
     # A timeout with no deadline for each open request, through which it can be aborted.
     open_requests: set[asyncio.Timeout] = field(default_factory=set)
-    side_channels: set[Address] = field(default_factory=set)  # of a prefiller's engines
 
     @asynccontextmanager
     async def track_request(self) -> AsyncIterator[None]:
@@ -94,8 +92,11 @@ class BackendGroup:
             chosen.last_used = next(self._uses)
         return chosen
 
-    def unavailable_error(self, failures: Collection[str]) -> BackendError:
+    def health(self) -> dict[str, bool]:
+        return {backend.url: backend.is_healthy for backend in self.backends}
+
+    def unavailable_error(self, failures: Collection[str]) -> RequestError:
         """Build the error for a request that no server of this group could serve."""
         urls = ", ".join(backend.url for backend in self.backends)
         reason = "; ".join(failures) or f"{urls} unhealthy"
-        return BackendError(f"No {self.role} can serve: {reason}.")
+        return RequestError.from_message(503, f"No {self.role} can serve: {reason}.")

@@ -3,99 +3,111 @@
 import json
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 
 import aiohttp
-from aiohttp import web
+from multidict import CIMultiDict
 
+from ascend_overlay.connectors.proxy.answers import Answer, ChunkHandler, Headers, Json
 from ascend_overlay.connectors.proxy.backends import Backend, BackendGroup, logger
 from ascend_overlay.connectors.proxy.errors import BackendError, RequestError
 from ascend_overlay.connectors.proxy.request import ProxyRequest
 
 
-class _ClientDisconnected(Exception):
-    """A write to the client failed. aiohttp's own error would be taken for the decoder's."""
+@dataclass
+class Forwarder:
+    session: aiohttp.ClientSession
+    prefillers: BackendGroup
+    decoders: BackendGroup
+
+    async def prefill(
+        self,
+        request: ProxyRequest,
+        params: Json,
+        on_attempt: Callable[[Backend], None] = lambda prefiller: None,
+    ) -> tuple[Backend, Json | None]:
+        """Prefill one prompt, and return the server that did so and its kv_transfer_params."""
+        body = request.prefill_body() | {"kv_transfer_params": params}
+        failures: dict[Backend, str] = {}
+        while prefiller := self.prefillers.select(exclude=failures):
+            on_attempt(prefiller)
+            # One request may need several prefills, and vLLM must not see one id twice.
+            headers = request.headers.copy()
+            headers["X-Request-Id"] += f"-{secrets.token_hex(4)}"
+            try:
+                async with (
+                    prefiller.track_request(),
+                    self._send(prefiller, request, headers, body) as reply,
+                ):
+                    answer = Answer(reply.status, _headers_of(reply, request), await reply.read())
+                return prefiller, _transfer_params(prefiller, answer)
+            except BackendError as error:
+                logger.warning("A prefill failed: %s", error)
+                failures[prefiller] = str(error)
+        raise self.prefillers.unavailable_error(failures.values())
+
+    async def decode(
+        self,
+        request: ProxyRequest,
+        on_chunk: ChunkHandler,
+        params_for: Callable[[Backend], Json | None] = lambda decoder: None,
+    ) -> Answer | None:
+        """Return a decoder's answer, or None after passing a streamed one to `on_chunk`.
+
+        `params_for` gives the kv_transfer_params for the decoder that was picked.
+        """
+        failures: dict[Backend, str] = {}
+        has_streamed = False
+        while decoder := self.decoders.select(exclude=failures):
+            body = request.body
+            if params := params_for(decoder):
+                body = body | {"kv_transfer_params": params}
+            try:
+                async with (
+                    decoder.track_request(),
+                    self._send(decoder, request, request.headers, body) as reply,
+                ):
+                    headers = _headers_of(reply, request)
+                    if reply.content_type == "text/event-stream":
+                        async for data in reply.content.iter_any():
+                            has_streamed = True
+                            await on_chunk(headers, data)
+                        if not has_streamed:
+                            raise BackendError(f"{decoder.url} sent an empty stream")
+                        return None
+                    return Answer(reply.status, headers, await reply.read())
+            except BackendError as error:
+                logger.warning("A decoder failed: %s", error)
+                if has_streamed:
+                    raise RequestError.from_message(503, f"The decoder {error}.") from None
+                failures[decoder] = str(error)
+        raise self.decoders.unavailable_error(failures.values())
+
+    def _send(
+        self, backend: Backend, request: ProxyRequest, headers: Headers, body: Json
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self.session.request(
+            request.method,
+            backend.url + request.path,
+            headers=headers,
+            json=body if request.method == "POST" else None,
+        )
 
 
-async def prefill(
-    session: aiohttp.ClientSession,
-    group: BackendGroup,
-    proxied: ProxyRequest,
-    body: dict[str, Any],
-    on_attempt: Callable[[Backend], None] = lambda backend: None,
-) -> tuple[Backend, Any]:
-    """Run a prefill, and return the server that did it and its kv_transfer_params."""
-    failures: dict[Backend, str] = {}
-    while backend := group.select(failures):
-        on_attempt(backend)
-        # One request may need several prefills, and vLLM must not see one id twice.
-        own_id = f"{proxied.headers['X-Request-Id']}-{secrets.token_hex(4)}"
-        headers = proxied.headers | {"X-Request-Id": own_id}
-        try:
-            async with (
-                backend.track_request(),
-                session.post(backend.url + proxied.path, json=body, headers=headers) as reply,
-            ):
-                data = await reply.read()
-            if reply.status == 200:
-                return backend, json.loads(data).get("kv_transfer_params")
-            if reply.status < 500 and reply.status != 429:
-                raise RequestError(reply.status, data)
-            raise BackendError(f"{backend.url} answered {reply.status}: {_error_message(data)}")
-        except (BackendError, ValueError, AttributeError) as error:
-            failures[backend] = str(error)
-            logger.warning("A prefill failed: %s", error)
-    raise group.unavailable_error(failures.values())
+def _headers_of(reply: aiohttp.ClientResponse, request: ProxyRequest) -> Headers:
+    return CIMultiDict({"Content-Type": reply.headers.get("Content-Type", "application/json")})
 
 
-async def forward(
-    session: aiohttp.ClientSession,
-    group: BackendGroup,
-    request: web.Request,
-    headers: dict[str, str],
-    body: dict[str, Any] | None,
-) -> web.StreamResponse:
-    """Send a request to a server of `group`, and pass its answer on to the client."""
-    failures: dict[Backend, str] = {}
-    response = web.StreamResponse()
-    while backend := group.select(failures):
-        url = backend.url + request.path
-        try:
-            async with (
-                backend.track_request(),
-                session.request(request.method, url, json=body, headers=headers) as reply,
-            ):
-                kind = {"Content-Type": reply.headers.get("Content-Type", "application/json")}
-                if reply.content_type != "text/event-stream":
-                    return web.Response(status=reply.status, body=await reply.read(), headers=kind)
-                response.headers.update(kind)
-                async for data in reply.content.iter_any():
-                    await _send(request, response, data)
-                return response
-        except _ClientDisconnected:
-            return response
-        except BackendError as error:
-            logger.warning("A %s failed: %s", group.role, error)
-            if response.prepared:  # the status is sent, so only an event can report it
-                event = RequestError.from_message(503, f"The {group.role} {error}.").body
-                with suppress(_ClientDisconnected):
-                    await _send(request, response, b"\n\ndata: " + event + b"\n\n")
-                return response
-            failures[backend] = str(error)
-    raise group.unavailable_error(failures.values())
-
-
-async def _send(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
+def _transfer_params(prefiller: Backend, answer: Answer) -> Json | None:
+    """Read a prefiller's answer. An error that the request caused is not worth another try."""
+    if 400 <= answer.status < 500 and answer.status != 429:
+        raise RequestError(answer)
+    if answer.status != 200:
+        message = answer.error_message().rstrip(".")
+        raise BackendError(f"{prefiller.url} answered {answer.status}: {message}")
     try:
-        await response.prepare(request)
-        await response.write(data)
-    except ConnectionError:
-        raise _ClientDisconnected from None
-
-
-def _error_message(data: bytes) -> str:
-    try:
-        return str(json.loads(data)["error"]["message"]).rstrip(".")
-    except (ValueError, KeyError, TypeError):
-        return data[:200].decode(errors="replace")
+        params = json.loads(answer.body).get("kv_transfer_params")
+    except (ValueError, AttributeError):
+        raise BackendError(f"{prefiller.url} answered with no JSON object") from None
+    return params if isinstance(params, dict) else None

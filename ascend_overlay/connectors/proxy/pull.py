@@ -2,77 +2,80 @@
 
 import asyncio
 import secrets
-from contextlib import suppress
-from typing import Any
 
-import aiohttp
-from aiohttp import web
-
-from ascend_overlay.connectors.failure import CALLED_OFF, TransferError
-from ascend_overlay.connectors.proxy.backends import Backend, BackendGroup, logger
-from ascend_overlay.connectors.proxy.forwarding import forward, prefill
-from ascend_overlay.connectors.proxy.request import ProxyRequest, prefill_body
+from ascend_overlay.connectors.proxy.answers import Answer, ChunkHandler, ClientStream
+from ascend_overlay.connectors.proxy.backends import Backend, logger
+from ascend_overlay.connectors.proxy.clock import Clock
+from ascend_overlay.connectors.proxy.errors import RequestError
+from ascend_overlay.connectors.proxy.forwarding import Forwarder
+from ascend_overlay.connectors.proxy.merging import CompletionMerger
+from ascend_overlay.connectors.proxy.release import BlockReleaser
+from ascend_overlay.connectors.proxy.request import ProxyRequest
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.dialer import Dialer
-from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
+
+# Of one list. Each takes a connection, and a place in the queues ahead of other clients.
+MAX_CONCURRENT_PROMPTS = 128
 
 
 class PullProtocol:
-    def __init__(
-        self, session: aiohttp.ClientSession, prefillers: BackendGroup, decoders: BackendGroup
-    ) -> None:
-        self._session, self._prefillers, self._decoders = session, prefillers, decoders
-        self._dialer = Dialer()
+    def __init__(self, forwarder: Forwarder, clock: Clock) -> None:
+        self._forwarder = forwarder
+        self._releasers = {each: BlockReleaser(clock) for each in forwarder.prefillers.backends}
 
-    async def complete(self, request: web.Request, proxied: ProxyRequest) -> web.StreamResponse:
-        tickets: dict[Backend, list[str]] = {}
-        prefills = [
-            asyncio.create_task(self._prefill(proxied, body, tickets))
-            for body in proxied.prompt_bodies
-        ]
-        try:
-            found = enumerate(await asyncio.gather(*prefills))
-            # By the ids that the decoder will give the prompts, as two of them may be equal.
-            offers = {
-                f"cmpl-{proxied.headers['X-Request-Id']}-{n}": each for n, each in found if each
-            }
-            body = dict(proxied.body)
-            if offers:
-                batch = {"batch_kv_transfer_params": offers} if len(prefills) > 1 else {}
-                body["kv_transfer_params"] = next(iter(offers.values())) | batch
-            return await forward(self._session, self._decoders, request, proxied.headers, body)
-        finally:
-            for task in prefills:
-                task.cancel()
-            self._release_blocks(tickets)
+    async def complete(self, request: ProxyRequest, stream: ClientStream) -> Answer | None:
+        """Return the answer, or None after writing it to `stream`."""
+        if len(request.prompt_list) > 1:
+            return await self._complete_list(request, stream)
+        return await self._complete_prompt(request, stream.write)
 
-    async def _prefill(
-        self, proxied: ProxyRequest, body: dict[str, Any], tickets: dict[Backend, list[str]]
-    ) -> dict[str, Any] | None:
+    async def close(self) -> None:
+        await asyncio.gather(*(releaser.close() for releaser in self._releasers.values()))
+
+    async def _complete_prompt(
+        self, request: ProxyRequest, on_chunk: ChunkHandler
+    ) -> Answer | None:
         # The proxy names the ticket, so that it can release it even if the answer is lost.
         ticket = secrets.token_hex(16)
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": ticket}
-        backend, offer = await prefill(
-            self._session,
-            self._prefillers,
-            proxied,
-            prefill_body(body, params),
-            lambda backend: tickets.setdefault(backend, []).append(ticket),
-        )
-        if not isinstance(offer, dict):
-            logger.debug("%s kept no blocks, so the decoder computes the prompt.", backend.url)
-            return None
-        if offer.get("remote_request_id") == ticket:
-            backend.side_channels.add(Address(offer["remote_host"], offer["remote_port"]))
-        return offer
+        attempted: list[Backend] = []
+        try:
+            prefiller, offer = await self._forwarder.prefill(request, params, attempted.append)
+            if offer is None:
+                logger.debug("%s kept no blocks: the decoder computes the prompt.", prefiller.url)
+            elif offer.get("remote_request_id") == ticket:
+                engine = Address(offer["remote_host"], offer["remote_port"])
+                self._releasers[prefiller].add_engine(engine)
+            return await self._forwarder.decode(request, on_chunk, lambda decoder: offer)
+        finally:
+            for prefiller in attempted:
+                self._releasers[prefiller].release(ticket)
 
-    def _release_blocks(self, tickets: dict[Backend, list[str]]) -> None:
-        """Free the prefillers' blocks now, not at their timeout. Claimed ones are not affected."""
-        for backend, names in tickets.items():
-            update = Update([], [Release(name, "proxy", CALLED_OFF) for name in names])
-            for engine in backend.side_channels if backend.is_healthy else ():
-                asyncio.get_running_loop().run_in_executor(None, self._send, engine, update)
+    async def _complete_list(self, request: ProxyRequest, stream: ClientStream) -> Answer | None:
+        """Serve each prompt as a request of its own, and merge the answers.
 
-    def _send(self, engine: Address, update: Update) -> None:
-        with suppress(TransferError), self._dialer.connection(engine) as connection:
-            connection.ask(update, Verdicts)
+        A finished prefill holds its blocks until a decoder has loaded them. If it had to wait for
+        the rest of the list, it could hold the very blocks that the rest needs.
+        """
+        merger = CompletionMerger(request, stream)
+        limit = asyncio.Semaphore(MAX_CONCURRENT_PROMPTS)
+
+        async def complete(index: int) -> Answer | None:
+            async with limit:
+                part = request.for_prompt(index)
+                answer = await self._complete_prompt(part, merger.chunk_handler(index))
+            if answer is None:
+                merger.check_stream_complete(index)
+            elif answer.status != 200:
+                raise RequestError(answer)
+            return answer
+
+        tasks = [asyncio.create_task(complete(n)) for n in range(len(request.prompt_list))]
+        try:
+            answers = await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if all(answers):
+            return merger.merge([answer for answer in answers if answer])
+        await merger.end_stream()
+        return None
