@@ -1,13 +1,15 @@
-"""The proxy with several real servers, and on its own."""
+"""The proxy with real servers. tests/proxy/ has all that needs no engine."""
 
+import json
+import re
 import socket
 from types import SimpleNamespace
 
 import pytest
 import requests
 
+from ascend_overlay.connectors.proxy.routes import ROUTES
 from tests.connectors.asking import (
-    abandoned,
     at_once,
     error_in,
     fresh,
@@ -20,6 +22,7 @@ from tests.support.processes import command, refusal
 from tests.support.server import wait_until
 
 KEY = {"Authorization": "Bearer secret"}
+MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.fixture(scope="module", params=[PULL, PUSH])
@@ -31,21 +34,6 @@ def fleet(request, deploy, checkpoint):
         servers = [server.ready() for server in started]
         proxy = deployment.proxy(request.param, servers[:2], servers[2:])
         yield SimpleNamespace(prefillers=servers[:2], decoders=servers[2:], proxy=proxy)
-
-
-def _served(servers):
-    return [server.metric("vllm:request_success_total") for server in servers]
-
-
-@pytest.mark.full
-def test_the_least_loaded_server_is_chosen(fleet):
-    at_once(lambda prompt: tokens(fleet.proxy, prompt), fresh(*[50] * 4))
-    assert _served(fleet.prefillers) == _served(fleet.decoders) == [2, 2]
-    with abandoned(fleet.proxy, *fresh(20), stream=True, max_tokens=1000) as link:
-        link.getresponse().readline()
-        for prompt in fresh(20, 20, 20):
-            tokens(fleet.proxy, prompt, 1)
-        assert sorted(_served(fleet.decoders)) == [2, 5]
 
 
 @pytest.mark.full
@@ -68,30 +56,99 @@ def test_another_prefiller_takes_over_from_a_frozen_and_a_dead_one(fleet):
     assert "No prefiller can serve" in error_in(fleet.proxy.post("completions", prompt=fresh(9)[0]))
 
 
-@pytest.mark.full
-def test_chat_keys_and_bad_requests(deployment, checkpoint):
-    flags = "--no-skip-tokenizer-init", "--api-key=secret", "--served-model-name=tiny"
-    _, decoder, proxy = deployment.pair(PUSH, "cpu", checkpoint("smollm2"), *flags)
-    assert requests.get(f"{proxy.url}/v1/models").status_code == 401
-    assert requests.get(f"{proxy.url}/v1/models", headers=KEY).json()["data"][0]["id"] == "tiny"
+@pytest.fixture(scope="module", params=[PULL, pytest.param(PUSH, marks=pytest.mark.full)])
+def chat(request, deploy, checkpoint):
+    """A pair with a tokenizer and an API key. It loads whole prompts, as it caches no prefixes."""
+    flags = ["--no-skip-tokenizer-init", "--api-key=secret", "--served-model-name=tiny"]
+    flags += ["--no-enable-prefix-caching", "--enable-scale-out", "--enable-request-id-headers"]
+    env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    with deploy() as deployment:
+        model = checkpoint("smollm2")
+        prefiller, decoder, proxy = deployment.pair(request.param, "cpu", model, *flags, env=env)
+        yield SimpleNamespace(prefiller=prefiller, decoder=decoder, proxy=proxy)
 
-    def post(server, path="chat/completions", **options):
-        return requests.post(f"{server.url}/v1/{path}", headers=KEY, **options)
 
-    messages = [{"role": "user", "content": "What is the capital of France?"}]
-    chat = {"messages": messages, "temperature": 0, "max_completion_tokens": 12, "logprobs": True}
-    answer = post(proxy, json=chat).json()
-    assert "Paris" in answer["choices"][0]["message"]["content"]
-    assert decoder.loaded_tokens() == answer["usage"]["prompt_tokens"] - 1
-
-    assert post(proxy, json=chat | {"temperature": -1}).status_code == 400
-    assert "not JSON" in error_in(post(proxy, data=b"{"))
-    assert "JSON object" in error_in(post(proxy, json=[]))
-    assert "at most 1024 prompts" in error_in(
-        post(proxy, "completions", json={"prompt": ["a"] * 1025})
+def _post(server, path, **body):
+    reply = requests.post(
+        server.url + path, json={"model": "tiny"} | body, headers=KEY | {"X-Request-Id": "mine"}
     )
-    assert "67,108,864 bytes" in error_in(post(proxy, data=b" " * (2**26 + 1)))
-    assert post(proxy, "metaserver?call=guess", json={}).status_code == 404
+    assert reply.ok, reply.text
+    assert reply.headers["X-Request-Id"] == "mine"
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": MESSAGES, "max_completion_tokens": 9, "logprobs": 1}),
+        ("/v1/responses", {"input": MESSAGES, "max_output_tokens": 9}),
+        ("/v1/messages", {"messages": MESSAGES, "max_tokens": 9}),
+    ],
+    ids=["chat", "responses", "messages"],
+)
+def test_each_chat_api_loads_its_prompt_from_the_prefiller(chat, path, body):
+    length = _post(chat.proxy, "/tokenize", messages=MESSAGES).json()["count"]
+    before = chat.decoder.loaded_tokens()
+    for stream in False, True:
+        assert "Paris" in _post(chat.proxy, path, temperature=0, stream=stream, **body).text
+    assert chat.decoder.loaded_tokens() - before == 2 * (length - 1)
+    chat.prefiller.settle()
+
+
+def test_tokens_in_and_out(chat):
+    prompt = _post(chat.proxy, "/tokenize", messages=MESSAGES).json()["tokens"]
+    before = chat.decoder.loaded_tokens()
+    sampling = {"max_tokens": 9, "temperature": 0}
+    answer = _post(chat.proxy, "/inference/v1/generate", token_ids=prompt, sampling_params=sampling)
+    generated = answer.json()["choices"][0]["token_ids"]
+    assert "Paris" in _post(chat.proxy, "/detokenize", tokens=generated).json()["prompt"]
+    assert chat.decoder.loaded_tokens() - before == len(prompt) - 1
+
+
+def test_stored_and_background_responses(chat):
+    ask = {"input": "Hello", "max_output_tokens": 2}
+    first = _post(chat.proxy, "/v1/responses", **ask).json()["id"]
+    second = _post(chat.proxy, "/v1/responses", previous_response_id=first, background=True, **ask)
+    url = f"{chat.proxy.url}/v1/responses/{second.json()['id']}"
+    wait_until(lambda: requests.get(url, headers=KEY).json()["output"], 30)
+
+
+def test_the_api_key_is_checked(chat):
+    url = f"{chat.proxy.url}/v1/models"
+    assert requests.get(url).status_code == 401
+    assert requests.get(url, headers=KEY).json()["data"][0]["id"] == "tiny"
+
+
+def test_every_route_that_takes_transfer_params_is_disaggregated(chat):
+    """A vLLM release that gives them to another API fails here."""
+    api = requests.get(f"{chat.decoder.url}/openapi.json").json()
+    schemas = api["components"]["schemas"]
+    takers = {
+        name for name, each in schemas.items() if "kv_transfer_params" in each.get("properties", {})
+    }
+    taking = {
+        path
+        for path, methods in api["paths"].items()
+        if takers
+        & set(
+            re.findall(r"schemas/([\w-]+)", json.dumps(methods.get("post", {}).get("requestBody")))
+        )
+        and not path.endswith("/render")
+    }
+    # vLLM serves Cohere's API only with that company's SDK installed.
+    assert taking | {"/cohere/v2/chat"} == {
+        route.path for route in ROUTES if route.one_token_fields
+    }
+
+
+def test_with_the_prefiller_killed_each_api_gives_503(chat):
+    """This leaves the pair broken, so it comes last."""
+    chat.prefiller.kill()
+    for path in "/v1/chat/completions", "/v1/messages":
+        for stream in False, True:
+            body = {"model": "tiny", "messages": MESSAGES, "max_tokens": 9, "stream": stream}
+            reply = requests.post(chat.proxy.url + path, json=body, headers=KEY)
+            assert (reply.status_code, "No prefiller can serve" in reply.text) == (503, True)
 
 
 def test_wrong_usage_and_a_port_in_use():

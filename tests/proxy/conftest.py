@@ -25,7 +25,7 @@ class Deployment:
             await backend.start()
             stack.push_async_callback(backend.stop)
         with listening_socket(host) as free:
-            address = Address(host, free.getsockname()[1])
+            self.address = address = Address(host, free.getsockname()[1])
         prefill = [each.url for each in self.prefillers]
         decode = [each.url for each in self.decoders]
         callback = address if layerwise else None

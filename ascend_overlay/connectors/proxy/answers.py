@@ -26,9 +26,9 @@ class Answer:
 
     @classmethod
     def error(cls, status: int, message: str) -> Self:
-        """Build an error of the proxy's own, in the form that vLLM's have."""
+        """Build the proxy's own error, in a form that OpenAI's and Anthropic's clients read."""
         kind = "BadRequestError" if status < 500 else "ServiceUnavailableError"
-        body = {"error": {"message": message, "type": kind, "code": status}}
+        body = {"type": "error", "error": {"message": message, "type": kind, "code": status}}
         headers = CIMultiDict({"Content-Type": "application/json"})
         return cls(status, headers, json.dumps(body).encode())
 
@@ -69,9 +69,10 @@ class ClientStream:
         except ConnectionError:
             raise ClientDisconnected from None
 
-    async def write_error(self, error: Answer) -> None:
+    async def write_error(self, error: Answer, is_named: bool) -> None:
         """Report an error as the last event, since the status has been sent."""
-        event = Answer.error(error.status, error.error_message()).body
+        data = Answer.error(error.status, error.error_message()).body
+        event = (b"event: error\n" if is_named else b"") + b"data: " + data
         with suppress(ClientDisconnected):
             # The blank line ends an event that the decoder may have left incomplete.
-            await self.write(error.headers, b"\n\ndata: " + event + b"\n\n")
+            await self.write(error.headers, b"\n\n" + event + b"\n\n")

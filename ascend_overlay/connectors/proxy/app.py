@@ -4,12 +4,13 @@ import asyncio
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ascend_overlay.connectors.proxy.answers import ClientDisconnected, ClientStream
+from ascend_overlay.connectors.proxy.answers import Answer, ClientDisconnected, ClientStream
 from ascend_overlay.connectors.proxy.backends import BackendGroup, logger
 from ascend_overlay.connectors.proxy.clock import Clock
 from ascend_overlay.connectors.proxy.errors import RequestError
@@ -17,6 +18,7 @@ from ascend_overlay.connectors.proxy.forwarding import Forwarder
 from ascend_overlay.connectors.proxy.layerwise import LayerwiseProtocol
 from ascend_overlay.connectors.proxy.pull import PullProtocol
 from ascend_overlay.connectors.proxy.request import ProxyRequest
+from ascend_overlay.connectors.proxy.routes import ROUTES, Route
 from ascend_overlay.connectors.transport.addresses import METASERVER_PATH, Address
 from ascend_overlay.errors import OverlayError
 
@@ -32,13 +34,16 @@ class Proxy:
         router = self.app.router
         if isinstance(protocol, LayerwiseProtocol):
             router.add_post(METASERVER_PATH, protocol.handle_callback)
-        router.add_post("/v1/completions", self._forward)
-        router.add_post("/v1/chat/completions", self._forward)
-        router.add_get("/v1/models", self._forward)
+        for route in ROUTES:
+            # A browser asks with OPTIONS first, which vLLM answers by its CORS settings.
+            for each in route, Route("OPTIONS", route.path):
+                router.add_route(each.method, each.path, partial(self._forward, each))
         router.add_get("/health", self._health)
+        router.add_get("/ping", self._health)
+        router.add_get("/healthcheck", self._healthcheck)
 
-    async def _forward(self, http_request: web.Request) -> web.StreamResponse:
-        request = await ProxyRequest.read(http_request)
+    async def _forward(self, route: Route, http_request: web.Request) -> web.StreamResponse:
+        request = await ProxyRequest.read(route, http_request)
         stream = ClientStream(http_request)
         try:
             if request.needs_prefiller():
@@ -50,7 +55,7 @@ class Proxy:
         except RequestError as error:
             if not stream.is_started:
                 raise
-            await stream.write_error(error.answer)
+            await stream.write_error(error.answer, route.has_named_events)
             return stream.response
         return answer.to_response() if answer else stream.response
 
@@ -61,6 +66,18 @@ class Proxy:
         report = {"prefillers": prefillers, "decoders": decoders}
         return web.json_response(report, status=200 if can_serve else 503)
 
+    async def _healthcheck(self, request: web.Request) -> web.StreamResponse:
+        """Report health with the fields that vllm-ascend's proxy has on this route."""
+        prefillers = sum(self._forwarder.prefillers.health().values())
+        decoders = sum(self._forwarder.decoders.health().values())
+        can_serve = prefillers and decoders
+        report = {
+            "status": "ok" if can_serve else "unavailable",
+            "prefill_instances": prefillers,
+            "decode_instances": decoders,
+        }
+        return web.json_response(report, status=200 if can_serve else 503)
+
 
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -68,6 +85,9 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except RequestError as error:
         return error.answer.to_response()
+    except web.HTTPNotFound:
+        message = f"The proxy does not serve {request.method} {request.path}. Ask a server itself."
+        return Answer.error(404, message).to_response()
 
 
 async def run_proxy(
@@ -120,6 +140,7 @@ def _client_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
         timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),  # all clients share the session
     )
 
 

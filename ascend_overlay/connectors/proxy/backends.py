@@ -46,7 +46,8 @@ class Backend:
                 f"{self.url} has not answered for {HEALTH_TIMEOUT_SECONDS:g} s"
             ) from None
         except aiohttp.ClientError as error:
-            raise BackendError(f"{self.url} failed: {error or type(error).__name__}") from None
+            reason = str(error) or type(error).__name__
+            raise BackendError(f"{self.url} failed: {reason}") from None
 
     async def monitor_health(self, session: aiohttp.ClientSession, clock: Clock) -> None:
         while True:

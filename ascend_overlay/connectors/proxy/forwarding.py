@@ -7,11 +7,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 import aiohttp
-from multidict import CIMultiDict
 
 from ascend_overlay.connectors.proxy.answers import Answer, ChunkHandler, Headers, Json
 from ascend_overlay.connectors.proxy.backends import Backend, BackendGroup, logger
 from ascend_overlay.connectors.proxy.errors import BackendError, RequestError
+from ascend_overlay.connectors.proxy.headers import end_to_end_headers
 from ascend_overlay.connectors.proxy.request import ProxyRequest
 
 
@@ -28,13 +28,15 @@ class Forwarder:
         on_attempt: Callable[[Backend], None] = lambda prefiller: None,
     ) -> tuple[Backend, Json | None]:
         """Prefill one prompt, and return the server that did so and its kv_transfer_params."""
-        body = request.prefill_body() | {"kv_transfer_params": params}
+        body = request.route.prefill_body(request.body) | {"kv_transfer_params": params}
         failures: dict[Backend, str] = {}
         while prefiller := self.prefillers.select(exclude=failures):
             on_attempt(prefiller)
             # One request may need several prefills, and vLLM must not see one id twice.
             headers = request.headers.copy()
             headers["X-Request-Id"] += f"-{secrets.token_hex(4)}"
+            # It names a rank of the decoder, and the prefiller may have fewer.
+            headers.popall("X-data-parallel-rank", None)
             try:
                 async with (
                     prefiller.track_request(),
@@ -58,8 +60,9 @@ class Forwarder:
         `params_for` gives the kv_transfer_params for the decoder that was picked.
         """
         failures: dict[Backend, str] = {}
+        not_found: dict[Backend, Answer] = {}
         has_streamed = False
-        while decoder := self.decoders.select(exclude=failures):
+        while decoder := self.decoders.select(exclude=failures.keys() | not_found.keys()):
             body = request.body
             if params := params_for(decoder):
                 body = body | {"kv_transfer_params": params}
@@ -76,27 +79,36 @@ class Forwarder:
                         if not has_streamed:
                             raise BackendError(f"{decoder.url} sent an empty stream")
                         return None
-                    return Answer(reply.status, headers, await reply.read())
+                    answer = Answer(reply.status, headers, await reply.read())
+                if not (answer.status == 404 and request.uses_stored_response):
+                    return answer
+                not_found[decoder] = answer
             except BackendError as error:
                 logger.warning("A decoder failed: %s", error)
                 if has_streamed:
                     raise RequestError.from_message(503, f"The decoder {error}.") from None
                 failures[decoder] = str(error)
+        if not_found and not failures:
+            return not_found.popitem()[1]
         raise self.decoders.unavailable_error(failures.values())
 
     def _send(
         self, backend: Backend, request: ProxyRequest, headers: Headers, body: Json
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         return self.session.request(
-            request.method,
+            request.route.method,
             backend.url + request.path,
             headers=headers,
-            json=body if request.method == "POST" else None,
+            json=body if request.route.method == "POST" else None,
+            allow_redirects=False,
         )
 
 
 def _headers_of(reply: aiohttp.ClientResponse, request: ProxyRequest) -> Headers:
-    return CIMultiDict({"Content-Type": reply.headers.get("Content-Type", "application/json")})
+    headers = end_to_end_headers(reply.headers)
+    if "X-Request-Id" in headers:  # the server may have got it with a suffix
+        headers["X-Request-Id"] = request.request_id
+    return headers
 
 
 def _transfer_params(prefiller: Backend, answer: Answer) -> Json | None:
