@@ -1,8 +1,7 @@
-"""`proxy`: the front for prefill/decode serving."""
+"""`proxy`: serves clients from prefillers and decoders."""
 
 import argparse
 import re
-import socket
 from urllib.parse import urlsplit
 
 from ascend_overlay.errors import OverlayError
@@ -28,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Here, as every command's start would pay for them.
+    # Imported here, so that other commands do not pay for them at start-up.
     import asyncio
     import logging
 
     try:
         from ascend_overlay.connectors.proxy.app import run_proxy
+        from ascend_overlay.connectors.proxy.callbacks import callback_addresses
         from ascend_overlay.connectors.transport.addresses import Address
     except ImportError as error:
         raise OverlayError(
@@ -42,30 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
         ) from None
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    host = arguments.host
-    callback = None
-    if arguments.layerwise:
-        callback = Address(_reachable_host(host, arguments.decode[0]), arguments.port)
-    asyncio.run(
-        run_proxy(Address(host, arguments.port), arguments.prefill, arguments.decode, callback)
-    )
+    address = Address(arguments.host.removeprefix("[").removesuffix("]"), arguments.port)
+    callbacks = callback_addresses(address, arguments.decode) if arguments.layerwise else None
+    asyncio.run(run_proxy(address, arguments.prefill, arguments.decode, callbacks))
     return 0
-
-
-def _reachable_host(host: str, decoder: str) -> str:
-    """Decoders call the proxy back, and only at an address. With a wildcard, the route picks it."""
-    try:
-        if host not in ("0.0.0.0", "::"):
-            return str(socket.getaddrinfo(host, None)[0][4][0])
-        wanted = socket.AF_INET6 if host == "::" else socket.AF_INET
-        with socket.socket(wanted, socket.SOCK_DGRAM) as probe:
-            probe.connect((urlsplit(decoder).hostname, 9))  # which sends nothing
-            return str(probe.getsockname()[0])
-    except OSError as error:
-        raise OverlayError(
-            f"Decoders must call the proxy back, and no address follows from --host {host}: "
-            f"{error.strerror}. Give --host one that they can reach."
-        ) from None
 
 
 def _url(text: str) -> str:
@@ -80,7 +60,9 @@ def _url(text: str) -> str:
             return url
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"give a URL such as http://10.0.0.1:8100, not {text!r}")
+    raise argparse.ArgumentTypeError(
+        f"give a URL such as http://10.0.0.1:8100 or http://[fd00::1]:8100, not {text!r}"
+    )
 
 
 def _port(text: str) -> int:

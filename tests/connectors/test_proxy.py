@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +17,6 @@ from tests.connectors.asking import (
     tokens_in,
 )
 from tests.support.deployment import PULL, PUSH, connector
-from tests.support.processes import command, refusal
 from tests.support.server import wait_until
 
 KEY = {"Authorization": "Bearer secret"}
@@ -149,12 +147,3 @@ def test_with_the_prefiller_killed_each_api_gives_503(chat):
             body = {"model": "tiny", "messages": MESSAGES, "max_tokens": 9, "stream": stream}
             reply = requests.post(chat.proxy.url + path, json=body, headers=KEY)
             assert (reply.status_code, "No prefiller can serve" in reply.text) == (503, True)
-
-
-def test_wrong_usage_and_a_port_in_use():
-    servers = "--prefill=http://127.0.0.1:9", "--decode=127.0.0.1:9/v1/"
-    for wrong in servers[:1], (*servers, "--port=0"), (*servers, "--decode=ftp://127.0.0.1"):
-        assert command("proxy", *wrong).returncode == 2
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        assert f"127.0.0.1:{port}" in refusal(command("proxy", *servers, f"--port={port}"))

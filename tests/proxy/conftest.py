@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 
 from ascend_overlay.connectors.proxy.app import serving
+from ascend_overlay.connectors.proxy.callbacks import callback_addresses
 from ascend_overlay.connectors.transport.addresses import Address
 from tests.proxy.backends import Decoder, Prefiller, listening_socket, until
 from tests.proxy.clock import ManualClock
@@ -28,8 +29,8 @@ class Deployment:
             self.address = address = Address(host, free.getsockname()[1])
         prefill = [each.url for each in self.prefillers]
         decode = [each.url for each in self.decoders]
-        callback = address if layerwise else None
-        await stack.enter_async_context(serving(address, prefill, decode, callback, self.clock))
+        callbacks = callback_addresses(address, decode) if layerwise else None
+        await stack.enter_async_context(serving(address, prefill, decode, callbacks, self.clock))
         self.client = await stack.enter_async_context(
             aiohttp.ClientSession(f"http://{address}", timeout=aiohttp.ClientTimeout(10))
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -91,13 +91,16 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
 
 
 async def run_proxy(
-    address: Address, prefill: Sequence[str], decode: Sequence[str], callback: Address | None
+    address: Address,
+    prefill: Sequence[str],
+    decode: Sequence[str],
+    callbacks: Mapping[str, Address] | None,
 ) -> None:
-    """Serve until SIGINT or SIGTERM. A `callback` address selects the layerwise protocol."""
+    """Serve until SIGINT or SIGTERM. With `callbacks`, the protocol is the layerwise one."""
     stop = asyncio.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(address, prefill, decode, callback, Clock()):
+    async with serving(address, prefill, decode, callbacks, Clock()):
         await stop.wait()
 
 
@@ -106,7 +109,7 @@ async def serving(
     address: Address,
     prefill: Sequence[str],
     decode: Sequence[str],
-    callback: Address | None,
+    callbacks: Mapping[str, Address] | None,
     clock: Clock,
 ) -> AsyncIterator[None]:
     """Serve on `address` while the context is open."""
@@ -121,8 +124,12 @@ async def serving(
 
         forwarder = Forwarder(session, prefillers, decoders)
         protocol: PullProtocol | LayerwiseProtocol
-        if callback:
-            protocol = LayerwiseProtocol(forwarder, callback)
+        if callbacks:
+            protocol = LayerwiseProtocol(forwarder, callbacks)
+            for url, callback in callbacks.items():
+                logger.info(
+                    "%s calls back at %s, which its allowed_peers must admit.", url, callback
+                )
         else:
             protocol = PullProtocol(forwarder, clock)
             stack.push_async_callback(protocol.close)

@@ -1,6 +1,7 @@
 """Serves MooncakeLayerwiseConnector: the decoder allocates blocks, then asks for the prefill."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -25,9 +26,9 @@ class _OpenRequest:
 class LayerwiseProtocol:
     """A list goes to one decoder whole: a prefill starts only once its blocks have a target."""
 
-    def __init__(self, forwarder: Forwarder, callback: Address) -> None:
+    def __init__(self, forwarder: Forwarder, callbacks: Mapping[str, Address]) -> None:
         self._forwarder = forwarder
-        self._callback = callback
+        self._callbacks = callbacks  # by the decoder's URL
         self._open_requests: dict[str, _OpenRequest] = {}
 
     async def complete(self, request: ProxyRequest, stream: ClientStream) -> Answer | None:
@@ -41,7 +42,7 @@ class LayerwiseProtocol:
         state = _OpenRequest(request)
 
         def params_for(decoder: Backend) -> Json:
-            url = f"http://{self._callback}{METASERVER_PATH}?call={secret}"
+            url = f"http://{self._callbacks[decoder.url]}{METASERVER_PATH}?call={secret}"
             return {"do_remote_prefill": True, "do_remote_decode": False, "metaserver": url}
 
         async def on_chunk(headers: Headers, data: bytes) -> None:

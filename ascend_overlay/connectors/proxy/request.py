@@ -40,7 +40,7 @@ class ProxyRequest:
         headers.popall("Content-Type", None)  # the body is sent on as JSON
         request_id = headers.setdefault("X-Request-Id", secrets.token_hex(16))
         is_stored = "response_id" in request.match_info or bool(body.get("previous_response_id"))
-        result = cls(route, request.rel_url.path_qs, headers, body, request_id, is_stored)
+        result = cls(route, request.rel_url.raw_path_qs, headers, body, request_id, is_stored)
         if len(result.prompt_list) > MAX_PROMPTS:
             raise RequestError.from_message(
                 400, f"A request may hold at most {MAX_PROMPTS} prompts."
