@@ -54,5 +54,5 @@ class Metaserver:
                 text = (await response.content.read(_MAX_QUOTE)).decode(errors="replace")
                 error = f"the metaserver answered {response.status}: {text.strip().rstrip('.')}"
         except (aiohttp.ClientError, TimeoutError, ValueError) as cause:
-            error = f"the metaserver cannot be reached: {cause or type(cause).__name__}"
+            error = f"the metaserver cannot be reached: {str(cause) or type(cause).__name__}"
         self._tickets.end(ticket, error)
