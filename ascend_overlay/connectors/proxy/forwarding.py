@@ -1,99 +1,125 @@
-"""Calls a prefiller, or relays a decoder's answer. Either tries another server if one fails."""
+"""Sends requests to prefillers and decoders, and tries another server if one fails."""
 
 import json
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 
 import aiohttp
-from aiohttp import web
 
-from ascend_overlay.connectors.proxy.backends import Backend, Fleet, Unavailable, logger
-from ascend_overlay.connectors.proxy.call import Call, Rejected
-
-
-class _ClientLeft(Exception):
-    """Apart from aiohttp's own error, which would pass for the decoder's."""
+from ascend_overlay.connectors.proxy.answers import Answer, ChunkHandler, Headers, Json
+from ascend_overlay.connectors.proxy.backends import Backend, BackendGroup, logger
+from ascend_overlay.connectors.proxy.errors import BackendError, RequestError
+from ascend_overlay.connectors.proxy.headers import end_to_end_headers
+from ascend_overlay.connectors.proxy.request import ProxyRequest
 
 
-async def prefill(
-    session: aiohttp.ClientSession,
-    fleet: Fleet,
-    call: Call,
-    body: dict[str, Any],
-    trying: Callable[[Backend], None] = lambda backend: None,
-) -> tuple[Backend, Any]:
-    """With the kv_transfer_params that it answered."""
-    failures: dict[Backend, str] = {}
-    while backend := fleet.choose(failures):
-        trying(backend)
-        # One request may need several prefills, and vLLM must not see one id twice.
-        own_id = f"{call.headers['X-Request-Id']}-{secrets.token_hex(4)}"
-        headers = call.headers | {"X-Request-Id": own_id}
-        try:
-            async with (
-                backend.called(),
-                session.post(backend.url + call.path, json=body, headers=headers) as reply,
-            ):
-                data = await reply.read()
-            if reply.status == 200:
-                return backend, json.loads(data).get("kv_transfer_params")
-            if reply.status < 500 and reply.status != 429:
-                raise Rejected(reply.status, data)
-            raise Unavailable(f"{backend.url} answered {reply.status}: {_message(data)}")
-        except (Unavailable, ValueError, AttributeError) as error:
-            failures[backend] = str(error)
-            logger.warning("A prefill failed: %s", error)
-    raise fleet.none_left(failures.values())
+@dataclass
+class Forwarder:
+    session: aiohttp.ClientSession
+    prefillers: BackendGroup
+    decoders: BackendGroup
+
+    async def prefill(
+        self,
+        request: ProxyRequest,
+        params: Json,
+        on_attempt: Callable[[Backend], None] = lambda prefiller: None,
+    ) -> tuple[Backend, Json | None]:
+        """Prefill one prompt, and return the server that did so and its kv_transfer_params."""
+        body = request.route.prefill_body(request.body) | {"kv_transfer_params": params}
+        failures: dict[Backend, str] = {}
+        while prefiller := self.prefillers.select(exclude=failures):
+            on_attempt(prefiller)
+            # One request may need several prefills, and vLLM must not see one id twice.
+            headers = request.headers.copy()
+            headers["X-Request-Id"] += f"-{secrets.token_hex(4)}"
+            # It names a rank of the decoder, and the prefiller may have fewer.
+            headers.popall("X-data-parallel-rank", None)
+            try:
+                async with (
+                    prefiller.track_request(),
+                    self._send(prefiller, request, headers, body) as reply,
+                ):
+                    answer = Answer(reply.status, _headers_of(reply, request), await reply.read())
+                return prefiller, _transfer_params(prefiller, answer)
+            except BackendError as error:
+                logger.warning("A prefill failed: %s", error)
+                failures[prefiller] = str(error)
+        raise self.prefillers.unavailable_error(failures.values())
+
+    async def decode(
+        self,
+        request: ProxyRequest,
+        on_chunk: ChunkHandler,
+        params_for: Callable[[Backend], Json | None] = lambda decoder: None,
+    ) -> Answer | None:
+        """Return a decoder's answer, or None after passing a streamed one to `on_chunk`.
+
+        `params_for` gives the kv_transfer_params for the decoder that was picked.
+        """
+        failures: dict[Backend, str] = {}
+        not_found: dict[Backend, Answer] = {}
+        has_streamed = False
+        while decoder := self.decoders.select(exclude=failures.keys() | not_found.keys()):
+            body = request.body
+            if params := params_for(decoder):
+                body = body | {"kv_transfer_params": params}
+            try:
+                async with (
+                    decoder.track_request(),
+                    self._send(decoder, request, request.headers, body) as reply,
+                ):
+                    headers = _headers_of(reply, request)
+                    if reply.content_type == "text/event-stream":
+                        async for data in reply.content.iter_any():
+                            has_streamed = True
+                            await on_chunk(headers, data)
+                        if not has_streamed:
+                            raise BackendError(f"{decoder.url} sent an empty stream")
+                        return None
+                    answer = Answer(reply.status, headers, await reply.read())
+                if not (answer.status == 404 and request.uses_stored_response):
+                    return answer
+                not_found[decoder] = answer
+            except BackendError as error:
+                logger.warning("A decoder failed: %s", error)
+                if has_streamed:
+                    raise RequestError.from_message(503, f"The decoder {error}.") from None
+                failures[decoder] = str(error)
+        if not_found and not failures:
+            return not_found.popitem()[1]
+        raise self.decoders.unavailable_error(failures.values())
+
+    def _send(
+        self, backend: Backend, request: ProxyRequest, headers: Headers, body: Json
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self.session.request(
+            request.route.method,
+            backend.url + request.path,
+            headers=headers,
+            json=body if request.route.method == "POST" else None,
+            allow_redirects=False,
+        )
 
 
-async def relay(
-    session: aiohttp.ClientSession,
-    fleet: Fleet,
-    request: web.Request,
-    headers: dict[str, str],
-    body: dict[str, Any] | None,
-) -> web.StreamResponse:
-    failures: dict[Backend, str] = {}
-    response = web.StreamResponse()
-    while backend := fleet.choose(failures):
-        url = backend.url + request.path
-        try:
-            async with (
-                backend.called(),
-                session.request(request.method, url, json=body, headers=headers) as reply,
-            ):
-                kind = {"Content-Type": reply.headers.get("Content-Type", "application/json")}
-                if reply.content_type != "text/event-stream":
-                    return web.Response(status=reply.status, body=await reply.read(), headers=kind)
-                response.headers.update(kind)
-                async for data in reply.content.iter_any():
-                    await _send(request, response, data)
-                return response
-        except _ClientLeft:
-            return response
-        except Unavailable as error:
-            logger.warning("A %s failed: %s", fleet.role, error)
-            if response.prepared:  # too late for another, and for a status
-                event = Rejected.saying(503, f"The {fleet.role} {error}.").body
-                with suppress(_ClientLeft):
-                    await _send(request, response, b"\n\ndata: " + event + b"\n\n")
-                return response
-            failures[backend] = str(error)
-    raise fleet.none_left(failures.values())
+def _headers_of(reply: aiohttp.ClientResponse, request: ProxyRequest) -> Headers:
+    headers = end_to_end_headers(reply.headers)
+    if "X-Request-Id" in headers:  # the server may have got it with a suffix
+        headers["X-Request-Id"] = request.request_id
+    return headers
 
 
-async def _send(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
+def _transfer_params(prefiller: Backend, answer: Answer) -> Json | None:
+    """Read a prefiller's answer. An error that the request caused is not worth another try."""
+    if 400 <= answer.status < 500 and answer.status != 429:
+        raise RequestError(answer)
+    if answer.status != 200:
+        message = answer.error_message().rstrip(".")
+        raise BackendError(f"{prefiller.url} answered {answer.status}: {message}")
     try:
-        await response.prepare(request)
-        await response.write(data)
-    except ConnectionError:
-        raise _ClientLeft from None
-
-
-def _message(data: bytes) -> str:
-    try:
-        return str(json.loads(data)["error"]["message"]).rstrip(".")
-    except (ValueError, KeyError, TypeError):
-        return data[:200].decode(errors="replace")
+        params = json.loads(answer.body).get("kv_transfer_params")
+    except (ValueError, AttributeError):
+        raise BackendError(f"{prefiller.url} answered with no JSON object") from None
+    return params if isinstance(params, dict) else None

@@ -1,49 +1,93 @@
-"""The layerwise protocol: the decoder first, which calls back when it has blocks for a prompt."""
+"""Serves MooncakeLayerwiseConnector: the decoder allocates blocks, then asks for the prefill."""
 
-from typing import Any
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import aiohttp
 from aiohttp import web
 
-from ascend_overlay.connectors.proxy.backends import Fleet
-from ascend_overlay.connectors.proxy.call import Call, Rejected, for_prefill, read_object
-from ascend_overlay.connectors.proxy.forwarding import prefill, relay
+from ascend_overlay.connectors.proxy.answers import Answer, ClientStream, Headers, Json
+from ascend_overlay.connectors.proxy.backends import Backend
+from ascend_overlay.connectors.proxy.errors import RequestError
+from ascend_overlay.connectors.proxy.forwarding import Forwarder
+from ascend_overlay.connectors.proxy.request import ProxyRequest, read_json_object
+from ascend_overlay.connectors.transport.addresses import METASERVER_PATH, Address
+
+# How vLLM begins a stream whose request failed before its first token.
+_ERROR_EVENTS = (b'data: {"error"', b"event: error")
+
+
+@dataclass
+class _OpenRequest:
+    request: ProxyRequest
+    prefill_error: RequestError | None = None
 
 
 class LayerwiseProtocol:
-    def __init__(
-        self, session: aiohttp.ClientSession, prefillers: Fleet, decoders: Fleet, metaserver: str
-    ) -> None:
-        self._session, self._prefillers, self._decoders = session, prefillers, decoders
-        self._metaserver = metaserver
-        self._calls: dict[str, Call] = {}
+    """A list goes to one decoder whole: a prefill starts only once its blocks have a target."""
 
-    async def complete(self, request: web.Request, call: Call) -> web.StreamResponse:
-        # The name in the URL is a secret, or any client could pose as the decoder.
-        url = f"{self._metaserver}?call={call.name}"
-        params = {"do_remote_prefill": True, "do_remote_decode": False, "metaserver": url}
-        body = call.body | {"kv_transfer_params": params}
-        self._calls[call.name] = call
+    def __init__(self, forwarder: Forwarder, callbacks: Mapping[str, Address]) -> None:
+        self._forwarder = forwarder
+        self._callbacks = callbacks  # by the decoder's URL
+        self._open_requests: dict[str, _OpenRequest] = {}
+
+    async def complete(self, request: ProxyRequest, stream: ClientStream) -> Answer | None:
+        """Return the answer, or None after writing it to `stream`.
+
+        When a prefill fails, the decoder either computes the prompt itself or reports an internal
+        error. In place of that error the client gets the prefill's, which has the right status.
+        """
+        # Without a secret in the URL, any client could pose as the decoder.
+        secret = secrets.token_hex(16)
+        state = _OpenRequest(request)
+
+        def params_for(decoder: Backend) -> Json:
+            url = f"http://{self._callbacks[decoder.url]}{METASERVER_PATH}?call={secret}"
+            return {"do_remote_prefill": True, "do_remote_decode": False, "metaserver": url}
+
+        async def on_chunk(headers: Headers, data: bytes) -> None:
+            if state.prefill_error and not stream.is_started and data.startswith(_ERROR_EVENTS):
+                raise state.prefill_error
+            await stream.write(headers, data)
+
+        self._open_requests[secret] = state
         try:
-            return await relay(self._session, self._decoders, request, call.headers, body)
+            answer = await self._forwarder.decode(request, on_chunk, params_for)
         finally:
-            del self._calls[call.name]
+            del self._open_requests[secret]
+        if state.prefill_error and answer and answer.status == 500:
+            raise state.prefill_error
+        return answer
 
-    async def call_back(self, request: web.Request) -> web.StreamResponse:
-        """If the decoder gives the request up, it hangs up, which cancels this and the prefill."""
-        call = self._calls.get(request.query.get("call", ""))
-        if call is None:
-            raise Rejected.saying(404, "This is for decoders, and no such request is under way.")
-        params = await read_object(request)
-        body = for_prefill(_prompt_meant(call, params.get("request_id")), params)
-        await prefill(self._session, self._prefillers, call, body)
+    async def handle_callback(self, callback: web.Request) -> web.StreamResponse:
+        """Prefill the prompt that a decoder asks for. A decoder that disconnects cancels it."""
+        state = self._open_requests.get(callback.query.get("call", ""))
+        if state is None:
+            message = "This is for decoders, and no such request is under way."
+            raise RequestError.from_message(404, message)
+        params = await read_json_object(callback)
+        request = _select_prompt(state.request, params.get("request_id"))
+        try:
+            await self._forwarder.prefill(request, params)
+        except RequestError as error:
+            state.prefill_error = _for_client(error)
+            raise
         return web.json_response({})
 
 
-def _prompt_meant(call: Call, request_id: Any) -> dict[str, Any]:
-    """vLLM ends the id of each prompt of a list in its number."""
-    prompts = call.prompts
+def _for_client(error: RequestError) -> RequestError:
+    """Begin a failure as the decoder would. A prefiller's rejection of the request stays as is."""
+    if error.answer.status < 500:
+        return RequestError(error.answer)
+    message = f"The KV transfer failed. {error.answer.error_message()}"
+    return RequestError.from_message(error.answer.status, message)
+
+
+def _select_prompt(request: ProxyRequest, request_id: object) -> ProxyRequest:
+    """Find the prompt that a decoder means. vLLM appends a prompt's index to the request id."""
+    if len(request.prompt_list) <= 1:
+        return request
     try:
-        return prompts[int(str(request_id).rpartition("-")[2]) if len(prompts) > 1 else 0]
+        return request.for_prompt(int(str(request_id).rpartition("-")[2]))
     except (ValueError, IndexError):
-        raise Rejected.saying(404, f"The request has no prompt {request_id}.") from None
+        raise RequestError.from_message(404, f"The request has no prompt {request_id}.") from None

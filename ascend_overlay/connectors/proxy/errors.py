@@ -1,0 +1,20 @@
+"""The ways in which a request through the proxy fails."""
+
+from typing import Self
+
+from ascend_overlay.connectors.proxy.answers import Answer
+
+
+class BackendError(Exception):
+    """A server failed for a reason other than the request, so another may be tried."""
+
+
+class RequestError(Exception):
+    """Ends a request with an HTTP error: the proxy's own, or one that a server gave."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+
+    @classmethod
+    def from_message(cls, status: int, message: str) -> Self:
+        return cls(Answer.error(status, message))
