@@ -1,5 +1,6 @@
 """The host CPU: the default where there is no card, and the numeric reference."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
@@ -15,6 +16,9 @@ from ascend_overlay.devices.plain_candidates import ending_in_plain_torch
 from ascend_overlay.devices.shapes import ModelShape, Page
 
 _TYPICAL_BATCH = 32  # a hint for oneDNN's choice of layout; any batch works with it
+# oneDNN and torch each keep a kernel for every weight shape and number of tokens that they meet.
+# Their default of 1,024 lets a server grow by hundreds of MiB, and a miss costs under 1 ms.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -66,6 +70,8 @@ class Cpu(Device):
 
     def open(self, index: int) -> None:
         self.torch_device = torch.device("cpu")
+        for name, capacity in _KERNEL_CACHES.items():
+            os.environ.setdefault(name, capacity)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)

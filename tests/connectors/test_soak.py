@@ -1,4 +1,4 @@
-"""A thousand requests with random aborts leave blocks, threads, descriptors and memory level."""
+"""Requests with random aborts leave blocks, threads, descriptors and memory level."""
 
 import os
 import random
@@ -12,10 +12,13 @@ import psutil
 import pytest
 
 from tests.connectors.asking import abandoned, cold, tokens
-from tests.support.deployment import PULL, PUSH
+from tests.support.deployment import POOL, PULL, PUSH, connector
 from tests.support.models import random_prompts
 
-WARM_UP, REQUESTS = 200, 1000
+WARM_UP, REQUESTS = 1000, 2000
+SLACK_MIB = 16  # 8 KiB for each request, where one block of this model has 32
+SEGMENT = 64 * 2**20  # which the warm-up fills, as its pages count only once they are written
+PARTS = "prefiller", "decoder", "proxy", "master"
 
 
 def _list_threads_after_shutdown():
@@ -31,12 +34,11 @@ def _list_threads_after_shutdown():
     OverlayConnector.shutdown = listing
 
 
-def _levels(servers, proxy):
-
+def _levels(servers, others):
     for server in servers:
         server.settle()
     time.sleep(11)  # until idle connections have closed
-    families = [server.family() for server in servers] + [[psutil.Process(proxy.process.pid)]]
+    families = [server.family() for server in servers] + [[psutil.Process(pid)] for pid in others]
     return [
         {
             "threads": sum(each.num_threads() for each in family),
@@ -47,42 +49,59 @@ def _levels(servers, proxy):
     ]
 
 
+def _pool_bytes(server):
+    return [server.metric("vllm:ascend_kv_pool_bytes_total", way) for way in ('"in"', '"out"')]
+
+
 @pytest.mark.soak
+@pytest.mark.parametrize("has_pool", [False, True], ids=["alone", "pool"])
 @pytest.mark.parametrize("name", [PULL, PUSH])
-def test_everything_stays_level(deployment, checkpoint, name):
-    *servers, proxy = deployment.pair(
-        name,
-        "cpu",
-        checkpoint("llama"),
-        "--kv-cache-memory-bytes=4M",
-        "--shutdown-timeout=60",  # by default vLLM kills its engine at once
-        # oneDNN would otherwise keep a kernel for each of a thousand batch sizes.
-        env={"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"},
-        prepare=_list_threads_after_shutdown,
-    )
+def test_everything_stays_level(deployment, checkpoint, name, has_pool):
+    transfers, env, others = [connector(name, "producer"), connector(name, "consumer")], {}, []
+    if has_pool:
+        master = deployment.master()
+        env, others = master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": str(SEGMENT)}, [master.pid]
+        both = [transfers[0], connector(POOL, "producer", use_layerwise=name == PUSH)]
+        transfers[0] = connector("MultiConnector", "producer", connectors=both)
+    # By default vLLM kills its engine at once.
+    flags = "--kv-cache-memory-bytes=4M", "--shutdown-timeout=60"
+    options = {"env": env, "prepare": _list_threads_after_shutdown}
+    model = checkpoint("llama")
+    servers = [deployment.serve("cpu", model, each, *flags, **options) for each in transfers]
+    prefiller, decoder = (server.ready() for server in servers)
+    proxy = deployment.proxy(name, [prefiller], [decoder])
+    others.insert(0, proxy.process.pid)
 
     def ask(seed):
         chance = random.Random(seed)
-        (prompt,) = random_prompts([chance.randint(2, 300)], seed)
+        # Some prompts come again once the servers' own caches have lost them.
+        source = seed - 40 if seed >= 40 and chance.random() < 0.2 else seed
+        (prompt,) = random_prompts([random.Random(-source).randint(2, 300)], source)
         if chance.random() < 0.4:
             with abandoned(proxy, prompt, max_tokens=40, stream=chance.random() < 0.5):
                 time.sleep(chance.expovariate(10))
         else:
             answer = tokens(proxy, prompt, 3)
-            assert seed % 10 or answer == cold(servers[1], prompt, 3)
+            assert seed % 10 or answer == cold(decoder, prompt, 3)
 
     tokens(proxy, [20, 21])
     with ThreadPoolExecutor(12) as clients:
         list(clients.map(ask, range(WARM_UP)))
-        before = _levels(servers, proxy)
+        before, (loaded, saved) = _levels(servers, others), _pool_bytes(prefiller)
         list(clients.map(ask, range(WARM_UP, WARM_UP + REQUESTS)))
-        after = _levels(servers, proxy)
-    print(name, "before", before, "after", after)
+        after = _levels(servers, others)
+    print(f"\n{name}{' with the pool' * has_pool}, over the last {REQUESTS:,} requests:")
+    for part, earlier, later in zip(PARTS, before, after, strict=False):
+        print(f"  {part}:", ", ".join(f"{earlier[n]} to {later[n]} {n}" for n in earlier))
     for earlier, later in zip(before, after, strict=True):
         # Pools of threads and of connections may reach their fixed sizes late.
         assert later["threads"] <= earlier["threads"] + 4
         assert later["descriptors"] <= earlier["descriptors"] + 8
-        assert later["MiB"] <= earlier["MiB"] * 1.03 + 2
+        assert later["MiB"] <= earlier["MiB"] + SLACK_MIB
+    if has_pool:
+        loaded_in_all, saved_in_all = _pool_bytes(prefiller)
+        assert loaded_in_all > loaded
+        assert min(saved, saved_in_all - saved) > SEGMENT  # so it was full, and went on evicting
     for server in servers:
         assert "Traceback" not in server.log().partition("Application startup complete")[2]
         os.kill(server.pid, signal.SIGTERM)
