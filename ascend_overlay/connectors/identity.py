@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ascend_overlay.connectors.failure import logger
+from ascend_overlay.connectors.model_files import find_weights, loaded_files, require_folder
 from ascend_overlay.errors import OverlayError
 
 _WINDOWS, _WINDOW_BYTES = 4, 1024  # of each tensor
@@ -28,15 +30,29 @@ def identify_model(config: Any) -> str:
         settings["random"] = model.seed
     if callable(model.hf_overrides):
         settings["overrides"] = _without_origin(model.hf_config.to_dict())
-    weights = _folder(model.model, model.revision, config.load_config.download_dir)
-    described = _folder(model.hf_config_path or model.model, model.revision, None)
-    return identify_folder(weights, {k: v for k, v in settings.items() if v}, described)
+    weights, descriptions = find_weights(config)
+    described = require_folder(model.hf_config_path or model.model, model.revision)
+    settings = {name: value for name, value in settings.items() if value}
+    loaded = loaded_files(config, weights) or ()
+    return identify_folder(weights, settings, described, descriptions, loaded)
 
 
-def identify_folder(folder: Path, settings: dict[str, Any], config_folder: Path) -> str:
-    files = [config_folder / "config.json", *sorted(folder.glob("quant_model_description*.json"))]
+def identify_folder(
+    folder: Path,
+    settings: dict[str, Any],
+    config_folder: Path,
+    description_folder: Path | None = None,
+    loaded: Collection[Path] = (),
+) -> str:
+    """Gives the digest. `loaded` is the weight files that vLLM reads, where they are known."""
+    # Format 1 of the pool's keys samples these, whether or not vLLM loads them.
+    at_top = [*folder.glob("*.safetensors")] or [*folder.glob("*.bin"), *folder.glob("*.pt")]
+    if at_top and loaded:
+        _warn_of_differences(folder, set(at_top), set(loaded))
+    descriptions = sorted((description_folder or folder).glob("quant_model_description*.json"))
+    files = [config_folder / "config.json", *descriptions]
     texts = [_without_origin(json.loads(file.read_bytes())) for file in files if file.exists()]
-    samples = sorted(_samples(folder))
+    samples = sorted(sample for path in at_top or loaded for sample in _samples(path))
     if not samples and "random" not in settings:
         raise OverlayError(
             f"A KV connector identifies the model by its weights, and {folder} holds none. Serve "
@@ -44,6 +60,28 @@ def identify_folder(folder: Path, settings: dict[str, Any], config_folder: Path)
         )
     whole = json.dumps([texts, settings, samples], sort_keys=True, default=str)
     return hashlib.sha256(whole.encode()).hexdigest()[:32]
+
+
+def _warn_of_differences(folder: Path, sampled: set[Path], loaded: set[Path]) -> None:
+    def names(files: set[Path]) -> str:
+        return ", ".join(sorted(os.path.relpath(file, folder) for file in files))
+
+    if spare := sampled - loaded:
+        logger.warning(
+            "The model's identity includes %s, which vLLM does not load. This server shares no KV "
+            "cache with one whose copy differs in that. Give all servers the same files, or move "
+            "those out of %s.",
+            names(spare),
+            folder,
+        )
+    if missed := loaded - sampled:
+        logger.warning(
+            "The model's identity leaves out %s, which vLLM loads. A model that differs only there "
+            "would be taken for this one, and give wrong text. Keep in %s only the weights that "
+            "are loaded, and shards either all at its top or all in subfolders.",
+            names(missed),
+            folder,
+        )
 
 
 def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
@@ -54,37 +92,18 @@ def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _folder(model: str, revision: str | None, cache: str | None) -> Path:
-    from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
-    from vllm.transformers_utils.repo_utils import hf_api
-
-    model = maybe_download_from_modelscope(model, revision, cache, allow_patterns="*.json") or model
-    if Path(model).is_dir():
-        return Path(model)
-    try:  # vLLM has just loaded it
-        found = {"revision": revision, "cache_dir": cache, "local_files_only": True}
-        return Path(hf_api().snapshot_download(model, allow_patterns="config.json", **found))
-    except (OSError, ValueError) as error:
-        raise OverlayError(
-            f"A KV connector identifies the model by its files, and finds none for {model}. "
-            "Download it to a folder, and serve that."
-        ) from error
-
-
-def _samples(folder: Path) -> Iterator[tuple[str, str]]:
-    files = list(folder.glob("*.safetensors"))
-    for path in files:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
-            header.pop("__metadata__", None)
-            for name, entry in header.items():
-                start, stop = (8 + length + offset for offset in entry["data_offsets"])
-                label = f"{name} {entry['dtype']} {entry['shape']}"
-                yield label, _sample(file, start, stop, _WINDOWS)
-    for path in () if files else (*folder.glob("*.bin"), *folder.glob("*.pt")):
-        with path.open("rb") as file:
+def _samples(path: Path) -> Iterator[tuple[str, str]]:
+    with path.open("rb") as file:
+        if path.suffix != ".safetensors":
             yield path.name, _sample(file, 0, path.stat().st_size, _OPAQUE_WINDOWS)
+            return
+        (length,) = struct.unpack("<Q", file.read(8))
+        header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, stop = (8 + length + offset for offset in entry["data_offsets"])
+            label = f"{name} {entry['dtype']} {entry['shape']}"
+            yield label, _sample(file, start, stop, _WINDOWS)
 
 
 def _sample(file: BinaryIO, start: int, stop: int, windows: int) -> str:

@@ -14,6 +14,12 @@ class ModelSlimLoader(BaseModelLoader):
         cache = self.load_config.download_dir
         return folder_of(model_config.model, model_config.revision, patterns, cache)
 
+    def weight_files(self, folder: Path) -> list[Path]:
+        """Lists the files that are loaded, which a KV connector compares with those it samples."""
+        from ascend_overlay.weights.tensor_files import find_files
+
+        return list(folder.glob("model-rank-*-part-*.safetensors")) or find_files(folder)
+
     def load_weights(self, model: Any, model_config: Any) -> None:
         from ascend_overlay.runner.modelslim_loading import load_export
 
