@@ -90,6 +90,28 @@ def test_a_frozen_prefiller(pair):
         pair.prefiller.signal(signal.SIGCONT)
 
 
+@full
+@pytest.mark.parametrize("load", [0, 24])
+def test_a_frozen_prefiller_gets_its_blocks_back(deployment, checkpoint, load):
+    """It has a pair of its own, where unclaimed blocks would wait for the default 480 s."""
+    prefiller, decoder, proxy = deployment.pair(PULL, "cpu", checkpoint("qwen3"))
+    tokens(proxy, *fresh(50))
+    offers = [(prompt, prefilled(prefiller, prompt)) for prompt in fresh(100, 100)]
+    with ExitStack() as stack:
+        for prompt in fresh(*[300] * load):
+            stack.enter_context(meanwhile(proxy, prompt))
+        time.sleep(0.1)
+        with prefiller.frozen():
+            replies = []
+            # The second claim waits behind the first, and fails without having been sent.
+            for prompt, offer in offers:
+                asked = meanwhile(decoder, prompt, kv_transfer_params=offer)
+                replies.append(stack.enter_context(asked))
+                time.sleep(7)
+    assert all("has not answered" in error_in(reply.result(30)) for reply in replies)
+    prefiller.settle()
+
+
 def test_a_prefiller_killed_and_restarted_on_the_same_ports(pair):
     during, before = fresh(500, 100)
     stale = prefilled(pair.prefiller, before) if pair.name == PULL else None

@@ -10,7 +10,7 @@ from ascend_overlay.connectors.disagg.params import Offer
 from ascend_overlay.connectors.disagg.plan import check_fit, plan
 from ascend_overlay.connectors.disagg.recent import Recent
 from ascend_overlay.connectors.disagg.shipment import Route
-from ascend_overlay.connectors.failure import describe
+from ascend_overlay.connectors.failure import TransferError, describe
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.connection import Connection
 from ascend_overlay.connectors.transport.dialer import Dialer
@@ -24,7 +24,8 @@ from ascend_overlay.connectors.transport.messages import (
     Update,
     Verdicts,
 )
-from ascend_overlay.connectors.transport.peers import AllowedPeers
+from ascend_overlay.connectors.transport.peers import AllowedPeers, own_host
+from ascend_overlay.connectors.transport.releases import ReleaseSender
 
 _RENEWAL_SECONDS = 2.0
 _Engine = tuple[Address, str]
@@ -50,7 +51,7 @@ class _Peer:
 class Claims:
     def __init__(self, ours: Description, peers: AllowedPeers, pushes: bool) -> None:
         self._ours, self._allowed, self._pushes = ours, peers, pushes
-        self._dialer = Dialer()
+        self._dialer, self._late_releases = Dialer(), ReleaseSender()
         self._lock = threading.Lock()
         self._peers: dict[_Engine, _Peer] = {}
         self._threads: list[threading.Thread] = []
@@ -78,6 +79,7 @@ class Claims:
                 peer.news.set()
         for thread in self._threads:
             thread.join()
+        self._late_releases.close()
 
     def _peer(self, engine: _Engine) -> _Peer:
         if engine not in self._peers:
@@ -104,6 +106,8 @@ class Claims:
             except Exception as error:
                 for claim in claims:
                     claim.error = describe(error)
+                if releases:
+                    self._late_releases.send(engine[0], releases)
             for claim in claims:
                 claim.answered.set()
             if not all(claim.error for claim in claims):
@@ -129,6 +133,11 @@ class Claims:
         for endpoint in theirs.endpoints:
             for address in endpoint.address, *endpoint.lanes.values():
                 self._allowed.check(address.host)
+                if (":" in address.host) != (":" in own_host()):
+                    raise TransferError(
+                        f"this server is at {own_host()} and its peer at {address.host}. Mooncake "
+                        "speaks only one of IPv4 and IPv6, so use one in both VLLM_HOST_IPs"
+                    )
         return encode_routes(self._ours, theirs, self._pushes)
 
 
