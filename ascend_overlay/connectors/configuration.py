@@ -11,12 +11,15 @@ from ascend_overlay.connectors.failure import TransferError
 from ascend_overlay.connectors.pool import settings as pool
 from ascend_overlay.connectors.pool.store import check_master
 from ascend_overlay.connectors.transport import mooncake
+from ascend_overlay.connectors.transport.peers import has_neighbours, own_host
 from ascend_overlay.connectors.values import ignored
+from ascend_overlay.devices.host_memory import host_memory
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError, nearest
 
 _MULTI = "MultiConnector"
 _DISAGG, _POOL = (disagg.PULL, disagg.PUSH), (pool.POOL, pool.POOL_ALIAS)
+_EXTRA = "kv_connector_extra_config"
 _POLICY, _MODULE = "kv_load_failure_policy", "kv_connector_module_path"
 
 
@@ -35,12 +38,13 @@ def admit_connectors(arguments: Any, device: Device) -> Iterator[str]:
             fields[_MODULE] = None
             yield f"{name}: {_MODULE} {path} is ignored, as the overlay brings this connector."
         if name in _DISAGG:
-            fields.setdefault("kv_connector_extra_config", {})
+            _keep_policy(fields, vars(config))
     # vLLM's own "fail" gives no reason, and would apply to the pool too. So we apply it ourselves.
-    children = connectors_in(config)
-    for child in (child for child in children if child.kv_connector in _DISAGG):
-        child.kv_connector_extra_config.setdefault(_POLICY, config.kv_load_failure_policy)
     config.kv_load_failure_policy = "recompute"
+    children = connectors_in(config)
+    for name in config.kv_connector_extra_config if config.kv_connector == _MULTI else ():
+        if name not in ("connectors", _POLICY):
+            yield f"{_MULTI}: {name} is ignored. Give it to one of its connectors."
 
     if len({child.kv_connector in _POOL for child in children}) < len(children):
         raise OverlayError(f"A {_MULTI} may hold one prefill/decode connector, and one pool.")
@@ -48,7 +52,9 @@ def admit_connectors(arguments: Any, device: Device) -> Iterator[str]:
         mooncake.load("engine")  # which says what to install
     for child in children:
         is_pool = child.kv_connector in _POOL
-        yield from _admit_pool(child) if is_pool else _admit_disagg(child, arguments, device)
+        yield from (
+            _admit_pool(child, arguments) if is_pool else _admit_disagg(child, arguments, device)
+        )
 
 
 def check_model_for_connectors(config: Any) -> None:
@@ -107,9 +113,21 @@ def _fields(config: Any) -> list[dict[str, Any]]:
     return children
 
 
+def _keep_policy(fields: dict[str, Any], parent: dict[str, Any]) -> None:
+    """Puts the nearest kv_load_failure_policy among a connector's own settings.
+
+    It goes into `fields`, from which vLLM builds a MultiConnector's children anew in each process.
+    """
+    extra = fields.get(_EXTRA, {})
+    if isinstance(extra, dict):  # else `connectors_in` names the mistake
+        given = (place.get(_POLICY) for place in (extra, fields, parent[_EXTRA], parent))
+        fields[_EXTRA] = extra | {_POLICY: next(each for each in given if each is not None)}
+
+
 def _admit_disagg(config: Any, arguments: Any, device: Device) -> Iterator[str]:
     settings, name = disagg.read_disagg_settings(config), config.kv_connector
-    settings.peers()
+    yield from (f"{name}: {warning}" for warning in _admit_peers(config, settings))
+    yield from mooncake.admit_protocol(settings.protocol, settings.device_name, name)
     if not 0 < config.kv_port < 2**16:
         raise OverlayError(f"kv_port must be from 1 to 65535, not {config.kv_port}.")
     yield from ignored(disagg.Settings, config.kv_connector_extra_config, name)
@@ -128,11 +146,33 @@ def _admit_disagg(config: Any, arguments: Any, device: Device) -> Iterator[str]:
         yield f"{name}: use_ascend_direct is ignored on {device.name}."
 
 
-def _admit_pool(config: Any) -> Iterator[str]:
+def _admit_peers(config: Any, settings: disagg.Settings) -> Iterator[str]:
+    for name in settings.peers().unresolved_names():
+        yield (
+            f"allowed_peers: {name} has no address. Peers give their addresses, so it admits "
+            "none until it has one."
+        )
+    calls_peers = config.kv_connector == disagg.PUSH or config.is_kv_consumer
+    if calls_peers and settings.allowed_peers is None and not has_neighbours(own_host()):
+        yield (
+            f"{own_host()} is in no subnet with other hosts, so only peers on this host are "
+            "allowed. Set allowed_peers in kv_connector_extra_config to their network."
+        )
+
+
+def _admit_pool(config: Any, arguments: Any) -> Iterator[str]:
     settings, name = pool.read_pool_settings(config), config.kv_connector
     yield from ignored(pool.Settings, config.kv_connector_extra_config, name)
     if settings.load_async and settings.use_layerwise:
         yield f"{name}: load_async is ignored, as use_layerwise loads within the step."
     store, warnings = pool.read_store_settings(os.environ)
     yield from warnings
+    yield from mooncake.admit_protocol(store.protocol, store.device_name, name)
+    workers = arguments.tensor_parallel_size * arguments.pipeline_parallel_size
+    if workers * store.global_segment_size > (free := host_memory().free):
+        yield (
+            f"{name}: as the pool fills, each of {workers} workers grows by "
+            f"{store.global_segment_size / 2**30:.1f} GiB, and this host has {free / 2**30:.1f} "
+            "GiB free. Lower global_segment_size, unless they run on other hosts."
+        )
     check_master(store)

@@ -1,13 +1,17 @@
 """Settings as people write them, and as they get them wrong."""
 
 import json
+import socket
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from vllm.config import KVTransferConfig
 
-from ascend_overlay.connectors.configuration import admit_connectors
+from ascend_overlay.connectors.configuration import admit_connectors, connectors_in
+from ascend_overlay.connectors.disagg.settings import read_disagg_settings
 from ascend_overlay.connectors.pool.settings import read_store_settings
+from ascend_overlay.connectors.transport import mooncake, peers
 from ascend_overlay.errors import OverlayError
 from tests.support.deployment import POOL, PULL, PUSH, connector
 
@@ -100,3 +104,117 @@ def test_existing_settings_are_taken_and_each_without_effect_warns_once(cpu):
     named = "kv_connector_module_path", "tls_config", "prefill.tp_size 4", "engine-npu"
     assert [name in warning for name, warning in zip(named, warnings, strict=True)] == [True] * 4
     assert config.kv_connector_module_path is None
+
+
+@pytest.fixture
+def pool_file(tmp_path, monkeypatch):
+    """Yields a function that writes the pool's file, with a master that takes connections."""
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(path := tmp_path / "mooncake.json"))
+    with socket.create_server(("127.0.0.1", 0)) as master:
+        address = f"127.0.0.1:{master.getsockname()[1]}"
+        base = {"master_server_address": address, "global_segment_size": "1MB"}
+        yield lambda **fields: path.write_text(json.dumps(base | fields))
+
+
+def _with_policy(fields, policy):
+    """A policy in brackets goes into kv_connector_extra_config."""
+    if isinstance(policy, list):
+        fields["kv_connector_extra_config"]["kv_load_failure_policy"] = policy[0]
+    elif policy:
+        fields["kv_load_failure_policy"] = policy
+    return fields
+
+
+@pytest.mark.parametrize(
+    ("parent", "child", "expected"),
+    [
+        (None, None, "fail"),
+        ("recompute", None, "recompute"),
+        (["recompute"], None, "recompute"),
+        (None, "recompute", "recompute"),
+        (None, ["recompute"], "recompute"),
+        ("recompute", [None], "recompute"),
+        ("recompute", "fail", "fail"),
+        ("recompute", ["fail"], "fail"),
+    ],
+    ids=str,
+)
+def test_the_failure_policy_reaches_a_child(cpu, pool_file, parent, child, expected):
+    pool_file()
+    children = [_with_policy(connector(PULL, "consumer"), child), connector(POOL, "consumer")]
+    fields = _with_policy(connector("MultiConnector", "consumer", connectors=children), parent)
+    warnings, config = _admit(cpu, fields)
+    assert warnings == []
+    for each in config, _admit(cpu, vars(config))[1]:  # a config may be used twice
+        assert read_disagg_settings(connectors_in(each)[0]).kv_load_failure_policy == expected
+
+
+def test_a_childs_setting_on_the_multi_connector_warns(cpu):
+    children = [connector(PULL, "consumer")]
+    fields = connector("MultiConnector", "consumer", connectors=children, allowed_peers="::1")
+    (warning,), _ = _admit(cpu, fields)
+    assert "allowed_peers is ignored" in warning
+
+
+@pytest.mark.parametrize(
+    ("host", "netmask", "fields", "warns"),
+    [
+        ("192.0.2.9", "255.255.255.255", connector(PULL, "consumer"), True),
+        ("2001:db8::9", ":".join(["ffff"] * 8), connector(PUSH, "producer"), True),
+        ("192.0.2.9", None, connector(PUSH, "consumer"), True),
+        ("192.0.2.9", "255.255.255.0", connector(PULL, "consumer"), False),
+        ("192.0.2.9", "255.255.255.255", connector(PULL, "producer"), False),  # calls nobody
+        ("192.0.2.9", "255.255.255.255", connector(PULL, "both", allowed_peers="::1"), False),
+        ("::1", ":".join(["ffff"] * 8), connector(PULL, "consumer"), False),
+    ],
+)
+def test_an_address_without_neighbours_is_said_at_start_up(
+    cpu, monkeypatch, request, host, netmask, fields, warns
+):
+    """Nothing is connected to."""
+    card = SimpleNamespace(address=host, netmask=netmask)
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": [card]})
+    monkeypatch.setenv("VLLM_HOST_IP", host)
+    for cached in peers.own_host, peers.default_peers:
+        cached.cache_clear()
+        request.addfinalizer(cached.cache_clear)
+    warnings, _ = _admit(cpu, fields)
+    assert ["Set allowed_peers" in each for each in warnings] == [True] * warns
+
+
+def test_a_host_name_without_an_address_is_said_at_start_up(cpu, monkeypatch):
+    def look_up(name, *args, real=socket.getaddrinfo, **options):
+        if name.endswith(".invalid"):
+            raise socket.gaierror
+        return real(name, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    (warning,), _ = _admit(cpu, connector(PULL, "both", allowed_peers="localhost, gone.invalid"))
+    assert "gone.invalid has no address" in warning
+
+
+@pytest.mark.parametrize("name", [PULL, POOL])
+def test_rdma_is_never_silently_something_else(cpu, pool_file, monkeypatch, tmp_path, name):
+    def admit(device_name=""):
+        pool_file(**(rdma := {"protocol": "rdma", "device_name": device_name}))
+        return " ".join(_admit(cpu, connector(name, "both", **rdma if name == PULL else {}))[0])
+
+    monkeypatch.setattr(mooncake, "ADAPTERS", tmp_path / "infiniband", raising=False)
+    assert "this host has no RDMA adapter" in admit()
+    (tmp_path / "infiniband/mlx5_0").mkdir(parents=True)
+    assert admit() == admit("mlx5_1, mlx5_0") == ""
+    assert "no RDMA adapter named mlx5_1" in admit("mlx5_1")
+    monkeypatch.setenv("MC_FORCE_TCP", "0")
+    assert "MC_FORCE_TCP is set" in admit()
+    monkeypatch.setattr(mooncake, "has_ascend_transport", lambda: True)
+    assert "MC_FORCE_TCP is set" in admit()
+    monkeypatch.delenv("MC_FORCE_TCP")
+    with pytest.raises(OverlayError, match=r"Ascend transport.*ascend-overlay\[mooncake\]"):
+        admit()
+
+
+def test_a_segment_that_the_host_cannot_fill_is_said_at_start_up(cpu, pool_file):
+    """Its pages are taken as the pool fills, so the server would start, and be killed later."""
+    pool_file(global_segment_size=2 * psutil.virtual_memory().total)
+    (warning,), _ = _admit(cpu, connector(POOL, "both"))
+    assert "Lower global_segment_size" in warning

@@ -4,7 +4,7 @@ import pickle
 import socket
 import struct
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from types import SimpleNamespace
 
 import msgspec
@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from ascend_overlay.connectors.disagg import tickets as ticket_module
+from ascend_overlay.connectors.disagg.claims import Claim, Claims
 from ascend_overlay.connectors.disagg.params import ParamsReader
 from ascend_overlay.connectors.disagg.tickets import Tickets
 from ascend_overlay.connectors.failure import TransferError
@@ -19,9 +20,19 @@ from ascend_overlay.connectors.transport import connection, messages, peers
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.dialer import Dialer
 from ascend_overlay.connectors.transport.listener import Listener
-from ascend_overlay.connectors.transport.messages import Done, Granted, Hello, Hold, Release, Update
+from ascend_overlay.connectors.transport.messages import (
+    Description,
+    Done,
+    Endpoint,
+    Granted,
+    Hello,
+    Hold,
+    Release,
+    Update,
+)
 from ascend_overlay.errors import OverlayError
-from tests.support.deployment import PUSH
+from tests.support.deployment import PUSH, next_port
+from tests.support.server import wait_until
 
 
 @pytest.fixture
@@ -119,6 +130,66 @@ def test_a_ticket_that_was_given_up_early_is_never_issued():
     tickets = Tickets(480, is_pushed=False)
     _release(tickets, "proxy")
     assert not tickets.issue("t", "prompt", 0)
+
+
+def _claims():
+    return Claims(Description("", "", "", "", [], [], []), peers.AllowedPeers(["::/127"]), False)
+
+
+@pytest.mark.parametrize("fault", ["frozen", "unreachable"])
+def test_a_release_that_could_not_be_sent_is_sent_later(monkeypatch, fault):
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.2)
+    tickets, address = Tickets(480, is_pushed=False), Address("127.0.0.1", next_port())
+    tickets.issue("t", "prompt", 0)
+    with closing(_claims()) as claims:
+        with socket.create_server(address) if fault == "frozen" else nullcontext():
+            claims.make(claim := Claim((address, "engine"), Hold("t", "a", "prompt")))
+            assert claim.answered.wait(30)
+            claims.release(claim, claim.error)
+            time.sleep(0.5)
+        with closing(Listener(address, lambda _, update: tickets.update(update))):
+            wait_until(lambda: not tickets.is_open("t"), 10)
+
+
+def test_a_peer_of_the_other_ip_version_is_named():
+    lane = Address("::1", 1)
+    theirs = Description("", "", "", "", [], [], [Endpoint(lane, {"host": lane}, 8)])
+    with (
+        closing(Listener(Address("127.0.0.1", 0), lambda *_: theirs)) as own,
+        closing(_claims()) as claims,
+    ):
+        claims.make(claim := Claim((own.address, "engine"), Hold("t", "a", "prompt")))
+        assert claim.answered.wait(30)
+    assert "one of IPv4 and IPv6" in claim.error
+
+
+def test_a_host_name_admits_its_addresses_and_follows_them(monkeypatch):
+    """Nothing is connected to, and no name server is asked."""
+    addresses, asked = ["127.0.0.2", "::1"], set()
+
+    def look_up(name, *_, **__):
+        asked.add(name)
+        if not addresses:
+            raise socket.gaierror
+        return [(0, 0, 0, "", (each, 0)) for each in addresses]
+
+    def admitted():
+        found = []
+        for host in "127.0.0.2", "::1", "127.0.0.3", "prefill.invalid", "other.invalid":
+            with suppress(TransferError):
+                allowed.check(host)
+                found.append(host)
+        return found
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    allowed = peers.AllowedPeers(["Prefill.invalid"])
+    assert admitted() == ["127.0.0.2", "::1", "prefill.invalid"]
+    monkeypatch.setattr("ascend_overlay.connectors.transport.host_names.FRESH_SECONDS", 0)
+    addresses[:] = ["127.0.0.3"]
+    wait_until(lambda: admitted() == ["127.0.0.3", "prefill.invalid"], 10)
+    addresses.clear()  # the name server fails
+    assert admitted() == ["127.0.0.3", "prefill.invalid"]
+    assert asked == {"prefill.invalid"}  # never a name that a request chose
 
 
 def test_by_default_peers_are_loopback_and_the_own_subnet(monkeypatch):

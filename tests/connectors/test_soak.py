@@ -15,7 +15,7 @@ from tests.connectors.asking import abandoned, cold, tokens
 from tests.support.deployment import POOL, PULL, PUSH, connector
 from tests.support.models import random_prompts
 
-WARM_UP, REQUESTS = 1000, 2000
+WARM_UP, REQUESTS = 2000, 2000  # the heap takes some 1,500 to reach its largest size
 SLACK_MIB = 16  # 8 KiB for each request, where one block of this model has 32
 SEGMENT = 64 * 2**20  # which the warm-up fills, as its pages count only once they are written
 PARTS = "prefiller", "decoder", "proxy", "master"

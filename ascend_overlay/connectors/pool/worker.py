@@ -4,6 +4,7 @@ import os
 from collections.abc import Set
 from typing import Any
 
+from ascend_overlay.connectors.failure import logger
 from ascend_overlay.connectors.pool.bands import divide_into_bands
 from ascend_overlay.connectors.pool.loader import Loader, Loading
 from ascend_overlay.connectors.pool.orders import AtStake, Hashes, Load, Save, Setup, Share, Verdict
@@ -20,6 +21,12 @@ class PoolWorker(WorkerSide):
         self._is_layerwise = read_pool_settings(transfer_config).use_layerwise
         settings, _ = read_store_settings(os.environ)
         self._store = Store(settings, settings.global_segment_size)
+        if size := settings.global_segment_size:
+            logger.info(
+                "This worker's memory grows by up to %d MiB as the pool fills "
+                "(global_segment_size).",
+                size // 2**20,
+            )
         self._savings: dict[int, Saving] = {}  # until their verdicts
         # These are the current step's.
         self._loading: Loading | None = None

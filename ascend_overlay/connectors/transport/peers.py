@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.transport.host_names import host_name
 from ascend_overlay.errors import OverlayError
 
 _LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
@@ -32,6 +33,12 @@ def default_peers(host: str) -> tuple[str, ...]:
     return *_LOOPBACK, host, *_subnets_of(host)
 
 
+def has_neighbours(host: str) -> bool:
+    """Tells whether its subnet holds other addresses. A loopback address needs none."""
+    sizes = (ipaddress.ip_network(each, strict=False).num_addresses for each in _subnets_of(host))
+    return ipaddress.ip_address(host).is_loopback or any(size > 1 for size in sizes)
+
+
 def _subnets_of(host: str) -> Iterator[str]:
     import psutil
 
@@ -42,7 +49,10 @@ def _subnets_of(host: str) -> Iterator[str]:
 
 
 class AllowedPeers:
-    """A name must be listed as it is: looking up one that a client chose would be a contact."""
+    """Decides which hosts a request may name. A listed name admits itself and its addresses.
+
+    Only listed names are looked up: to look up one that a client chose would be a contact.
+    """
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._names: set[str] = set()
@@ -58,10 +68,15 @@ class AllowedPeers:
                     ) from None
                 self._names.add(entry.lower())
 
+    def unresolved_names(self) -> list[str]:
+        return sorted(name for name in self._names if not host_name(name).addresses())
+
     def check(self, host: str) -> None:
         try:
             address = ipaddress.ip_address(host)
-            allowed = any(address in network for network in self._networks)
+            allowed = any(address in network for network in self._networks) or any(
+                address in host_name(name).addresses() for name in self._names
+            )
         except ValueError:
             allowed = host.lower() in self._names
         if not allowed:
