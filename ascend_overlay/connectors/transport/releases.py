@@ -57,7 +57,7 @@ class ReleaseSender:
             try:
                 with self._dialer.connection(peer) as connection:
                     connection.ask(Update([], batch), Verdicts)
-            except TransferError:
+            except (TransferError, UnicodeError):  # the second for a host that is no name
                 self._closing.wait(_RETRY_SECONDS)
                 continue
             answered = time.monotonic()
