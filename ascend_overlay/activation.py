@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ascend_overlay import __version__
-from ascend_overlay.environment import check_environment
+from ascend_overlay.environment import check_environment, check_platform_is_unresolved
 from ascend_overlay.errors import OverlayError, hide_tracebacks
 from ascend_overlay.patching.apply import Patcher
 from ascend_overlay.patching.index import load_index, select
@@ -57,6 +57,7 @@ def active_overlay() -> Overlay:
 def _prepare(vllm_parent: Path) -> Overlay:
     settings = read_settings()
     check_environment()
+    check_platform_is_unresolved()
     index = load_index()
     admission = admit(Folder(vllm_parent), index, settings.assume_vllm)
     if admission.warning:

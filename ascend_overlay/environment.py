@@ -1,6 +1,7 @@
 """The surroundings: whether they look like an Ascend host, shut us out, or hold a rival."""
 
 import os
+import sys
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -31,6 +32,21 @@ def check_environment() -> None:
         raise OverlayError(
             f"vllm-ascend is active (plugins: {', '.join(rivals)}) and patches the same code as "
             f"the overlay. Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}"
+        )
+
+
+def check_platform_is_unresolved() -> None:
+    """Refuse a process whose vLLM has already chosen a platform.
+
+    The choice cannot be undone: vLLM's modules copy the platform, and act on it, as they load.
+    """
+    # Not `current_platform`, as reading that makes the choice.
+    platform = getattr(sys.modules.get("vllm.platforms"), "_current_platform", None)
+    if platform is not None:
+        raise OverlayError(
+            f"hook.install() came too late: vLLM has already chosen {type(platform).__name__}, "
+            "as `from vllm import LLM` and most of its other imports do. Call it before importing "
+            "vLLM, or set ASCEND_OVERLAY=1 before Python starts. In a notebook, restart the kernel."
         )
 
 

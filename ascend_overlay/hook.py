@@ -22,7 +22,10 @@ _before_loading: "dict[str, Callable[[ModuleSpec], None]]" = {}
 
 
 def install() -> None:
-    """Switch the overlay on when vLLM is imported, or now if it has been. Safe to repeat."""
+    """Switch the overlay on when vLLM is imported, or now if it has been. Safe to repeat.
+
+    Raises OverlayError, and patches nothing in vLLM, if vLLM has already chosen its platform.
+    """
     _before["vllm"] = _activate
     _before["torch"] = _prepare_for_torch
     _install_finder()

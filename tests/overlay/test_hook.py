@@ -12,6 +12,11 @@ import json, sys
 print(json.dumps(sorted(m for m in sys.modules if m.split(".")[0] in {})))
 """
 OURS = LOADED.format(("ascend_overlay",))
+INSTALL = """
+import os, ascend_overlay.hook
+os.environ["ASCEND_OVERLAY"] = "1"
+ascend_overlay.hook.install()
+"""
 
 
 @pytest.mark.parametrize("value", [None, *settings.OFF, " OFF "])
@@ -54,9 +59,8 @@ assert _cpu_ops.gumbel_sample_cpu.__module__ == "vllm._cpu_ops"
         ),
         pytest.param(
             {},
-            "import vllm.v1.worker.cpu.attn_utils, vllm.v1.engine.core_client, os\n"
-            "os.environ['ASCEND_OVERLAY'] = '1'\n"
-            "import ascend_overlay.hook; ascend_overlay.hook.install()",
+            "import vllm.ir, vllm.platforms, vllm.plugins\n"
+            f"vllm.plugins.load_plugins_by_group('vllm.platform_plugins')\n{INSTALL}",
             id="hook-last",
         ),
     ],
@@ -70,9 +74,11 @@ patcher = active_overlay().patcher
 patcher.apply_all()
 assert patcher.applied() == patcher.patches
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 from vllm.v1.engine.core_client import launch_core_engines
 from vllm.v1.worker.cpu.attn_utils import allocate_kv_cache
+assert type(current_platform).__name__ == "OverlayPlatform"
 assert not HAS_TRITON
 assert pickle.loads(pickle.dumps(allocate_kv_cache)) is allocate_kv_cache
 launch = launch_core_engines.__closure__[0].cell_contents  # inside contextmanager
@@ -81,6 +87,27 @@ print(*(function.__code__.co_filename.rpartition("/")[2] for function in functio
 """
     found = last_line(code, env=env | {"CUDA_VISIBLE_DEVICES": ""})
     assert found == "split_kv_allocation.py transformers_rotary.py startup_refusals.py"
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "from vllm.platforms import current_platform",
+        "import vllm.plugins; vllm.plugins.load_general_plugins()",
+        "from vllm import LLM",
+    ],
+)
+def test_installing_the_hook_after_vllm_chose_its_platform_is_refused(first):
+    code = f"""
+{first}
+import atexit
+from vllm import _cpu_ops
+atexit.register(lambda: print(_cpu_ops.gumbel_sample_cpu.__module__))
+{INSTALL}
+"""
+    result = python(code)
+    assert "came too late: vLLM has already chosen UnspecifiedPlatform" in refusal(result)
+    assert result.stdout.splitlines()[-1] == "vllm._cpu_ops"  # nothing was patched
 
 
 @pytest.mark.parametrize(
