@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from ascend_overlay.checks.check import Check, failed, passed, sentence
 from ascend_overlay.checks.child import ChildFailed, ask
 from ascend_overlay.checks.host import CANN_HOME, CANN_OPERATORS, Host
+from ascend_overlay.checks.result import Check, failed, passed, sentence
 from ascend_overlay.environment import VISIBLE_DEVICES
 from ascend_overlay.settings import DEVICE
 

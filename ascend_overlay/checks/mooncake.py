@@ -5,8 +5,8 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from ascend_overlay.checks.check import Check, failed, passed, sentence, skipped
 from ascend_overlay.checks.child import ChildFailed, ask
+from ascend_overlay.checks.result import Check, failed, passed, sentence, skipped
 from ascend_overlay.checks.versions import installed_version
 
 _FAMILY = "mooncake-transfer-engine"

@@ -7,8 +7,8 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
-from ascend_overlay.checks.check import Check, failed, noted, passed, refused, sentence
 from ascend_overlay.checks.child import ChildFailed, ask
+from ascend_overlay.checks.result import Check, failed, noted, passed, refused, sentence
 from ascend_overlay.environment import PLUGIN_NAME, check_environment
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.index import check_skips, load_index

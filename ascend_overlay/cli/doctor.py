@@ -7,10 +7,10 @@ from argparse import Namespace
 from rich.console import Console
 from rich.text import Text
 
-from ascend_overlay.checks.check import Check, Status
 from ascend_overlay.checks.child import end_children_with_us
 from ascend_overlay.checks.doctor import examine
 from ascend_overlay.checks.host import Host
+from ascend_overlay.checks.result import Check, Status
 
 _STYLES = {Status.OK: "green", Status.NOTE: "yellow", Status.SKIPPED: "dim", Status.FAILED: "red"}
 _STATUS_WIDTH, _NAME_WIDTH = 9, 17

@@ -6,8 +6,8 @@ from importlib import metadata
 import pytest
 
 from ascend_overlay.checks import overlay, versions
-from ascend_overlay.checks.check import Status
 from ascend_overlay.checks.mooncake import check_mooncake
+from ascend_overlay.checks.result import Status
 from ascend_overlay.version_gates.source import Folder
 
 FAMILY, VERSION = "mooncake-transfer-engine", "0.3.13.post1"
