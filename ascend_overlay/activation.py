@@ -8,10 +8,10 @@ from types import ModuleType
 from ascend_overlay import __version__
 from ascend_overlay.environment import check_environment, check_platform_is_unresolved
 from ascend_overlay.errors import OverlayError, hide_tracebacks
+from ascend_overlay.patching import early
 from ascend_overlay.patching.apply import Patcher
 from ascend_overlay.patching.index import load_index, select
 from ascend_overlay.settings import Settings, is_switched_on, read_settings
-from ascend_overlay.torch_npu_loading import early_patches
 from ascend_overlay.version_gates.gate import Admission, admit
 from ascend_overlay.version_gates.source import Folder
 
@@ -63,5 +63,5 @@ def _prepare(vllm_parent: Path) -> Overlay:
     if admission.warning:
         warnings.warn(f"ascend-overlay: {admission.warning}", RuntimeWarning, stacklevel=1)
     patches = select(index, admission.release, settings.skip)
-    early_patches.prepare()
-    return Overlay(settings, admission, Patcher(patches, early_patches.APPLIED))
+    early.prepare()
+    return Overlay(settings, admission, Patcher(patches, early.APPLIED))

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
+from ascend_overlay.installation import has_torch_npu
 
 PLUGIN_NAME = "ascend_overlay"
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"

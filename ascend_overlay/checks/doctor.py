@@ -7,8 +7,8 @@ from ascend_overlay.checks import ascend, overlay, versions
 from ascend_overlay.checks.host import Host
 from ascend_overlay.checks.mooncake import check_mooncake
 from ascend_overlay.checks.result import Check, Status, passed, skipped
+from ascend_overlay.installation import has_torch_npu
 from ascend_overlay.settings import DEVICE
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
 from ascend_overlay.version_gates.records import Record
 
 

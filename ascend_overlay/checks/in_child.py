@@ -8,14 +8,14 @@ from typing import Any
 
 from ascend_overlay.checks.child import describe
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.early import prepare
 from ascend_overlay.patching.index import find, load_index
 from ascend_overlay.patching.record import Evidence
 from ascend_overlay.settings import DEVICE, SKIP
-from ascend_overlay.torch_npu_loading import prepare
 
 
 def hook_is_waiting() -> Iterator[bool]:
-    yield any(finder.__module__ == "ascend_overlay.hook" for finder in sys.meta_path)
+    yield any(finder.__module__ == "ascend_overlay.import_hooks" for finder in sys.meta_path)
 
 
 def import_torch_bare() -> Iterator[str]:

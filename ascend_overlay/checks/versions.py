@@ -5,8 +5,8 @@ from importlib import metadata
 from ascend_overlay.checks.child import ChildFailed, ask
 from ascend_overlay.checks.result import Check, failed, noted, passed, refused, sentence
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.installation import has_torch_npu, package_folder
 from ascend_overlay.patching.index import load_index
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu, package_folder
 from ascend_overlay.version_gates.gate import admit, installed_vllm
 from ascend_overlay.version_gates.records import Record, load_record, supported_releases
 

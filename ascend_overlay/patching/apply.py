@@ -14,7 +14,7 @@ from typing import Any
 
 import wrapt
 
-from ascend_overlay import hook
+from ascend_overlay import import_hooks
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.index import two_owners
 from ascend_overlay.patching.record import Kind, Patch, Target
@@ -39,9 +39,9 @@ class Patcher:
     def arm(self) -> None:
         """Patch the modules that are loaded, and watch for the rest. Safe to repeat."""
         for name in self._preceding:
-            hook.before_loading(name, self._precede)
+            import_hooks.before_loading(name, self._precede)
         for name in self._by_module:
-            hook.after_import(name, self._patch_fresh_module)
+            import_hooks.after_import(name, self._patch_fresh_module)
         for name in self._by_module.keys() & sys.modules.keys():
             self._patch_module(sys.modules[name], importers=list(sys.modules.values()))
 

@@ -1,5 +1,1 @@
-"""Loading torch-npu only when it is wanted, and then safely. Imports neither torch nor vLLM."""
-
-from ascend_overlay.torch_npu_loading.early_patches import prepare
-
-__all__ = ["prepare"]
+"""Lets torch-npu load beside a CUDA build of torch. Imports neither torch nor vLLM."""

@@ -8,7 +8,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 def _probe() -> Evidence:
     # A new process, as the flag is worked out once, at import.
     code = (
-        "from ascend_overlay.torch_npu_loading import prepare; prepare(); "
+        "from ascend_overlay.patching.early import prepare; prepare(); "
         "from vllm.triton_utils import HAS_TRITON; print(HAS_TRITON)"
     )
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

@@ -5,11 +5,11 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
-from ascend_overlay.torch_npu_loading.installation import (
+from ascend_overlay.installation import (
     has_torch_npu_and_cuda_torch,
     package_folder,
 )
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
 def _cure(extension: ModuleSpec) -> None:

@@ -2,8 +2,8 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoints
 from typing import Any
 
+from ascend_overlay.installation import has_torch_npu
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
 
 
 def _without_torch_npu(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,8 +2,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ascend_overlay.installation import has_torch_npu
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
 
 
 def _only_once_loaded(original: Callable[..., bool]) -> Callable[..., bool]:

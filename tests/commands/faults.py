@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from ascend_overlay import hook
+from ascend_overlay import import_hooks
 
 
 def install(shapes, faults):
@@ -16,7 +16,7 @@ def install(shapes, faults):
         if faults:
             _give_the_host(faults)
 
-    hook.after_import("ascend_overlay.devices.selftest", alter)
+    import_hooks.after_import("ascend_overlay.devices.selftest", alter)
 
 
 def _give_the_host(faults):

@@ -28,7 +28,8 @@ def test_switched_off_start_up_imports_nothing_of_ours(value):
 def test_switched_on_a_program_without_vllm_loads_only_the_hook(value):
     everything = "import sys; print(*sys.modules)"
     added = set(last_line(everything, env={"ASCEND_OVERLAY": value}).split())
-    assert added - set(last_line(everything).split()) == {"ascend_overlay", "ascend_overlay.hook"}
+    ours = {"ascend_overlay", "ascend_overlay.hook", "ascend_overlay.import_hooks"}
+    assert added - set(last_line(everything).split()) == ours
 
 
 def test_looking_for_vllm_does_not_switch_the_overlay_on():

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from ascend_overlay import hook
+from ascend_overlay import import_hooks
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.apply import Patcher
 from ascend_overlay.patching.index import select
@@ -35,7 +35,7 @@ def plus_one(original):
 def write_modules(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(hook, "_after", {})
+    monkeypatch.setattr(import_hooks, "_after", {})
 
     def write(**modules):
         for name, code in modules.items():

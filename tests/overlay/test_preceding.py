@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ascend_overlay import hook
+from ascend_overlay import import_hooks
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.apply import Patcher
 from ascend_overlay.patching.index import select
@@ -19,7 +19,7 @@ def _package(tmp_path, monkeypatch):
     (tmp_path / "outer/inner.py").write_text("VALUE = 1")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(hook, "_before_loading", {})
+    monkeypatch.setattr(import_hooks, "_before_loading", {})
     yield
     for name in ("outer", "outer.inner"):
         sys.modules.pop(name, None)

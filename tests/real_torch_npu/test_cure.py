@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
+from ascend_overlay.installation import package_folder
 from ascend_overlay.patching.index import find, load_early_patches
 from ascend_overlay.torch_npu_loading import remembered
-from ascend_overlay.torch_npu_loading.installation import package_folder
 from tests.support.processes import last_line, overlay_on, python, refusal
 from tests.support.real_torch_npu import stand_in_cann, torch_npu_folder, without_cann
 

@@ -62,7 +62,7 @@ def _report() -> None:
 
 
 def _ask() -> Card | str:
-    from ascend_overlay.torch_npu_loading import prepare
+    from ascend_overlay.patching.early import prepare
 
     prepare()
     try:

@@ -3,8 +3,8 @@
 import os
 
 from ascend_overlay.errors import hide_tracebacks
+from ascend_overlay.installation import has_torch_npu
 from ascend_overlay.settings import SKIP, read_settings
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
 
 # The targets in place. Shared with the Patcher that takes over once vLLM is imported.
 APPLIED: set[str] = set()
