@@ -4,13 +4,13 @@ import functools
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from itertools import repeat
 from operator import is_
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import wrapt
 
@@ -20,21 +20,36 @@ from ascend_overlay.patching.index import two_owners
 from ascend_overlay.patching.record import Kind, Patch, Target
 
 
+class Change(NamedTuple):
+    """One target of one patch."""
+
+    patch: Patch
+    target: str
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.patch.id, self.target
+
+
 class Patcher:
-    def __init__(self, patches: Sequence[Patch], applied: set[str] | None = None) -> None:
-        """`applied` holds the targets that are in place, where another Patcher came first."""
+    """Applies a set of patches in this process, and tracks which are in place."""
+
+    def __init__(
+        self, patches: Sequence[Patch], applied: set[tuple[str, str]] | None = None
+    ) -> None:
+        """`applied` holds the keys of the changes that an earlier Patcher has made."""
         self.patches = patches
-        self._preceding: dict[str, tuple[Patch, str]] = {}
-        self._by_module: dict[str, list[tuple[Patch, str]]] = defaultdict(list)
-        for patch in patches:
+        self._preceding: dict[str, Change] = {}
+        self._by_module: dict[str, list[Change]] = defaultdict(list)
+        for patch in sorted(patches, key=_nesting_order):
             for target in patch.targets:
-                module, qualname, _ = Target.parse(target)
+                parsed = Target.parse(target)
                 if patch.kind is Kind.PRECEDE:
-                    self._preceding[f"{module}.{qualname}"] = patch, target
+                    self._preceding[f"{parsed.module}.{parsed.qualname}"] = Change(patch, target)
                 else:
-                    self._by_module[module].append((patch, target))
+                    self._by_module[parsed.module].append(Change(patch, target))
         self._applied = set() if applied is None else applied
-        self._replacements: list[tuple[Any, Patch]] = []
+        self._replacements: list[tuple[object, Patch]] = []
 
     def arm(self) -> None:
         """Patch the modules that are loaded, and watch for the rest. Safe to repeat."""
@@ -42,7 +57,7 @@ class Patcher:
             import_hooks.before_loading(name, self._precede)
         for name in self._by_module:
             import_hooks.after_import(name, self._patch_fresh_module)
-        for name in self._by_module.keys() & sys.modules.keys():
+        for name in [name for name in self._by_module if name in sys.modules]:
             self._patch_module(sys.modules[name], importers=list(sys.modules.values()))
 
     def apply_all(self) -> None:
@@ -56,67 +71,80 @@ class Patcher:
 
     def applied(self) -> list[Patch]:
         """The patches that are wholly in place in this process."""
-        return [patch for patch in self.patches if self._applied.issuperset(patch.targets)]
+        return [
+            patch
+            for patch in self.patches
+            if all(Change(patch, target).key in self._applied for target in patch.targets)
+        ]
 
     def _precede(self, spec: ModuleSpec) -> None:
-        patch, target = self._preceding[spec.name]
-        if target in self._applied:
+        change = self._preceding[spec.name]
+        if change.key in self._applied:
             return
         try:
-            patch.targets[target](spec)
+            change.patch.targets[change.target](spec)
         except OverlayError:
             raise
         except Exception as error:
-            raise OverlayError(_describe_failure(patch, target, error)) from error
-        self._applied.add(target)
+            raise OverlayError(_describe_failure(change, error)) from error
+        self._applied.add(change.key)
 
     def _patch_fresh_module(self, module: ModuleType) -> None:
-        self._applied -= {target for _, target in self._by_module[module.__name__]}
+        self._applied -= {change.key for change in self._by_module[module.__name__]}
         # Only a circular import can hold an original by now, and those follow it in sys.modules.
         loaded = list(sys.modules.values())
         start = next((i for i, other in enumerate(loaded) if other is module), 0)
         self._patch_module(module, importers=loaded[start:])
 
     def _patch_module(self, module: ModuleType, importers: Sequence[ModuleType]) -> None:
-        for patch, target in self._by_module[module.__name__]:
-            if target in self._applied:
+        for change in self._by_module[module.__name__]:
+            if change.key in self._applied:
                 continue
-            self._refuse_second_owner(patch, target, module)
+            self._refuse_second_owner(change, module)
             try:
-                replacement = _apply(patch, target, module, importers)
+                replacement = _apply(change, module, importers)
             except Exception as error:
-                raise OverlayError(_describe_failure(patch, target, error)) from error
-            self._applied.add(target)
+                raise OverlayError(_describe_failure(change, error)) from error
+            self._applied.add(change.key)
             if callable(replacement) or isinstance(replacement, classmethod | property):
-                self._replacements.append((replacement, patch))
+                self._replacements.append((replacement, change.patch))
 
-    def _refuse_second_owner(self, patch: Patch, target: str, module: ModuleType) -> None:
-        """The index compares names, but a re-export gives one object a second name."""
-        found: Any = module
-        for name in Target.parse(target).qualname.split("."):
+    def _refuse_second_owner(self, change: Change, module: ModuleType) -> None:
+        """Refuse a target that another patch has taken under another name, through a re-export."""
+        patch = change.patch
+        if patch.kind is Kind.REGISTER or patch.is_site_wrap:
+            return
+        found: object = module
+        for name in Target.parse(change.target).qualname.split("."):
             found = getattr(found, "__dict__", {}).get(name)
         for replacement, owner in self._replacements:
-            if found is replacement and owner is not patch and patch.kind is not Kind.REGISTER:
-                raise two_owners(owner, patch, target)
+            if found is replacement and owner is not patch:
+                raise two_owners(owner, patch, change.target)
 
 
-def _apply(patch: Patch, target: str, module: ModuleType, importers: Iterable[ModuleType]) -> Any:
-    """Returns the replacement, if there is one."""
-    change = patch.targets[target]
-    owner, name, original = wrapt.resolve_path(module, Target.parse(target).qualname)
-    if patch.kind is Kind.REGISTER:
-        change(getattr(owner, name))
+def _nesting_order(patch: Patch) -> int:
+    """Rank the patches of one target from the innermost. Ties keep the index's order."""
+    return 1 if patch.is_site_wrap else 0
+
+
+def _apply(change: Change, module: ModuleType, importers: Iterable[ModuleType]) -> object:
+    """Make one change, and return the replacement if there is one."""
+    function = change.patch.targets[change.target]
+    owner, name, original = wrapt.resolve_path(module, Target.parse(change.target).qualname)
+    if change.patch.kind is Kind.REGISTER:
+        function(getattr(owner, name))
         return None
-    wrapt.apply_patch(owner, name, replacement := _replacement(change, original))
+    replacement = _replacement(function, original)
+    wrapt.apply_patch(owner, name, replacement)
     if owner is module:
         _rebind(importers, name, original, replacement)
     return replacement
 
 
-def _replacement(change: Any, original: Any) -> Any:
+def _replacement(function: Callable[[Any], Any], original: Any) -> Any:
     if isinstance(original, staticmethod | classmethod):
-        return type(original)(_replacement(change, original.__func__))
-    replacement = change(original)
+        return type(original)(_replacement(function, original.__func__))
+    replacement = function(original)
     # A closure takes the original's name, so that pickle finds it and inspect sees the signature.
     if inspect.isfunction(original) and "<locals>" in getattr(replacement, "__qualname__", ""):
         functools.update_wrapper(replacement, original)
@@ -138,7 +166,8 @@ def _rebind(importers: Iterable[ModuleType], name: str, original: Any, replaceme
                 namespace[alias] = replacement
 
 
-def _describe_failure(patch: Patch, target: str, error: Exception) -> str:
+def _describe_failure(change: Change, error: Exception) -> str:
+    patch, target = change.patch, change.target
     way_out = "" if patch.indispensable else f", or set ASCEND_OVERLAY_SKIP={patch.id}"
     return (
         f"Patch {patch.label} cannot be applied to {target}: {type(error).__name__}: {error}. "

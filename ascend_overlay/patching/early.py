@@ -6,8 +6,8 @@ from ascend_overlay.errors import hide_tracebacks
 from ascend_overlay.installation import has_torch_npu
 from ascend_overlay.settings import SKIP, read_settings
 
-# The targets in place. Shared with the Patcher that takes over once vLLM is imported.
-APPLIED: set[str] = set()
+# The changes in place, as (patch id, target). Shared with the Patcher that follows for vLLM.
+APPLIED: set[tuple[str, str]] = set()
 _prepared = False
 
 

@@ -75,8 +75,11 @@ def check_skips(index: Sequence[Patch], skip: Collection[str]) -> None:
 
 
 def check_one_owner(patches: Iterable[Patch]) -> None:
+    """Refuse two patches of one target. A site's wrap owns none, as it goes around the owner."""
     owners: dict[str, Patch] = {}
     for patch in patches:
+        if patch.is_site_wrap:
+            continue
         for target in patch.targets:
             owner = owners.setdefault(target, patch)
             if owner is not patch:
@@ -85,5 +88,6 @@ def check_one_owner(patches: Iterable[Patch]) -> None:
 
 def two_owners(first: Patch, second: Patch, target: str) -> OverlayError:
     return OverlayError(
-        f"Patches {first.label} and {second.label} both change {target}. Merge or drop one."
+        f"Patches {first.label} and {second.label} both change {target}. Merge or drop one. "
+        "Only another package's `wrap` patch may share a target."
     )

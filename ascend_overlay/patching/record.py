@@ -131,6 +131,11 @@ class Patch:
         """Its id, with its package if that is not the overlay."""
         return self.id if self.package == OWN_PACKAGE else f"{self.id} (of {self.package})"
 
+    @property
+    def is_site_wrap(self) -> bool:
+        """Whether it is another package's `wrap` patch, which may share its targets."""
+        return self.kind is Kind.WRAP and self.package != OWN_PACKAGE
+
     def covers(self, release: str) -> bool:
         return SpecifierSet(self.versions).contains(release, prereleases=True)
 

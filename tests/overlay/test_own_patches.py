@@ -90,10 +90,19 @@ def test_the_example_is_gated_and_checked_by_its_own_record(example, vllm_copy):
 
 def test_two_owners_of_one_target_are_refused_by_name(tmp_path):
     rival = declaration("rival", "vllm.v1.worker.utils:allocate_kv_cache")
-    env = write_package(tmp_path, "ours", rival=rival)
+    env = write_package(tmp_path, "ours", rival=rival.replace("Kind.WRAP", "Kind.REPLACE"))
     started = python("import vllm", env=env | overlay_on())
     for result in started, command("list-patches", env=env), command("check", env=env):
         assert "split-kv-allocation and rival (of ours) both change" in refusal(result)
+
+
+def test_a_site_wraps_a_target_that_the_overlay_replaces(tmp_path):
+    outer = declaration("outer", "vllm.triton_utils.importing:HAS_TRITON").replace(
+        "lambda *args: original(*args)", "() if original is False else 'not ours'"
+    )
+    env = write_package(tmp_path, "ours", outer=outer) | overlay_on(CUDA_VISIBLE_DEVICES="")
+    code = "from vllm.triton_utils import HAS_TRITON; print(HAS_TRITON)"
+    assert last_line(code, env=env) == "()"
 
 
 @pytest.mark.parametrize(

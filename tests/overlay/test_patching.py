@@ -109,10 +109,48 @@ def test_a_re_export_hides_no_second_owner(write_modules, target, alias):
         owner="def f(): return 1\nclass C:\n def m(self): return 1",
         user="from owner import f as g, C as D",
     )
-    second = make_patch({f"user:{alias}": plus_one}, id="second", package="theirs")
+    second = make_patch(
+        {f"user:{alias}": plus_one}, id="second", package="theirs", kind=Kind.REPLACE
+    )
     Patcher([make_patch({f"owner:{target}": plus_one}), second]).arm()
     with pytest.raises(OverlayError, match=r"example and second \(of theirs\) both change"):
         importlib.import_module("user")
+
+
+def appending(word):
+    return lambda original: lambda *args: [*original(*args), word]
+
+
+@pytest.mark.parametrize("imported_before", [False, True])
+@pytest.mark.parametrize("kind", [Kind.WRAP, Kind.REPLACE])
+@pytest.mark.parametrize("owner", ["ascend-overlay", "z-site"])
+def test_the_wraps_of_sites_go_around_the_owner_in_order(
+    write_modules, imported_before, kind, owner
+):
+    write_modules(
+        owner="def f(): return []\nclass C:\n def m(self): return []",
+        user="from owner import f, f as g",
+    )
+    if imported_before:
+        importlib.import_module("user")
+
+    def patch(word, **fields):
+        return make_patch(dict.fromkeys(["owner:f", "owner:C.m"], appending(word)), **fields)
+
+    index = [
+        patch("a", id="a", package="a-site"),
+        patch("b", id="b", package="b-site"),
+        patch("owner", kind=kind if owner == "ascend-overlay" else Kind.REPLACE, package=owner),
+        make_patch({"user:g": appending("alias")}, id="alias", package="a-site"),
+    ]
+    patcher = Patcher(select(index, "1.0", skip=()))
+    patcher.arm()
+    patcher.apply_all()
+    module, user = sys.modules["owner"], sys.modules["user"]
+    assert module.f()[:3] == ["owner", "a", "b"]
+    assert user.g() == ["owner", "a", "b", "alias"]
+    assert module.C().m() == ["owner", "a", "b"]
+    assert patcher.applied() == index
 
 
 @pytest.mark.parametrize(
