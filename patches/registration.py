@@ -3,9 +3,52 @@
 from collections.abc import Callable
 from typing import Any
 
+from ascend_overlay.patches.vllm_classes import (
+    BLOCK_POOL,
+    COORDINATOR,
+    KV_CACHE_MANAGER,
+    REQUEST,
+    SINGLE_TYPE_MANAGER,
+    STATIC_FORWARD_CONTEXT,
+    members,
+)
 from ascend_overlay.patching.record import Evidence
 
 _HOOK = "vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory.register_connector"
+
+CONNECTOR_RELIES_ON = (
+    STATIC_FORWARD_CONTEXT,
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector.sub_connectors",
+    *members(KV_CACHE_MANAGER, "block_pool", "coordinator", "get_block_ids"),
+    f"{COORDINATOR}.single_type_managers",
+    *members(SINGLE_TYPE_MANAGER, "block_size", "get_num_skipped_tokens"),
+    *members(BLOCK_POOL, "blocks", "free_blocks", "touch"),
+    *members(
+        REQUEST,
+        "all_token_ids",
+        "cache_salt",
+        "lora_request",
+        "mm_features",
+        "num_computed_tokens",
+        "num_prompt_tokens",
+        "resumable",
+        "status",
+    ),
+)
+# A prefiller drops the last token of a prompt, and both sides cut the suffix off a request id.
+DISAGG_RELIES_ON = (
+    *CONNECTOR_RELIES_ON,
+    *members(
+        REQUEST,
+        "_all_token_ids",
+        "block_hashes",
+        "kv_transfer_params",
+        "max_tokens",
+        "prompt_token_ids",
+    ),
+    f"{BLOCK_POOL}.hash_block_size",
+    "vllm.v1.engine.input_processor:InputProcessor.assign_request_id",
+)
 
 
 def connector_targets(module: str, name: str, *aliases: str) -> dict[str, Callable[[Any], None]]:

@@ -34,6 +34,8 @@ def signature(symbols: Symbols, definition: Definition) -> str:
     """How it is called. Annotations change no call, so they count as body."""
     if definition.as_class:
         return f"class{_constructor(symbols, definition)}"
+    if definition.is_instance_attribute:
+        return "attribute"
     node = definition.statements[-1]
     if not isinstance(node, Function):
         return "value"

@@ -20,6 +20,7 @@ class How(StrEnum):
     PATCHES = "patches"
     SUBCLASSES = "subclasses"
     OVERRIDES = "overrides"
+    RELIES_ON = "relies on"
     IMPORTS = "imports"
     CALLS = "calls"  # an inherited member, or one of an imported module or class
     MISSES = "misses"  # an override in vLLM that never calls the patched method
@@ -27,7 +28,7 @@ class How(StrEnum):
     @property
     def rests_on_body(self) -> bool:
         """Otherwise it is enough that the symbol can be reached and called as before."""
-        return self in (How.PATCHES, How.SUBCLASSES, How.OVERRIDES)
+        return self in (How.PATCHES, How.SUBCLASSES, How.OVERRIDES, How.RELIES_ON)
 
 
 class Use(NamedTuple):
@@ -41,13 +42,9 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
     """Of the packages that hold `patches`, less the files of patches for other releases."""
     idle = {patch.module for patch in patches} - {p.module for p in patches if p.covers(release)}
     probes = {(patch.module, getattr(patch.probe, "__name__", "")) for patch in patches}
-    uses = [
-        Use(symbol, How.PATCHES, patch.module, True)
-        for patch in patches
-        if patch.covers(release)
-        for symbol in patched_symbols(patch, vllm)
-    ]
-    uses += _missed([patch for patch in patches if patch.covers(release)], vllm)
+    covering = [patch for patch in patches if patch.covers(release)]
+    uses = [use for patch in covering for use in declared_uses(patch, vllm)]
+    uses += _missed(covering, vllm)
     for folder in dict.fromkeys(patch.package_folder for patch in patches):
         ours = Symbols(Folder(folder.parent, package=folder.name))
         # What only a probe needs is left out: a probe that breaks says so itself.
@@ -61,7 +58,15 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
     return sorted({use for use in uses if not use.symbol.endswith(":")})
 
 
-def patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
+def declared_uses(patch: Patch, vllm: Symbols) -> Iterator[Use]:
+    """Yield the uses that a patch's record names: its targets, and what it relies on."""
+    for symbol in _patched_symbols(patch, vllm):
+        yield Use(symbol, How.PATCHES, patch.module, required=True)
+    for symbol in patch.relies_on:
+        yield Use(symbol, How.RELIES_ON, patch.module, required=True)
+
+
+def _patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
     """A `precede` patch's target is a module, which counts only once it is gone."""
     if patch.kind is not Kind.PRECEDE:
         return patch.vllm_symbols()
@@ -118,10 +123,13 @@ class _Reader:
                 for ancestor, _ in list(self._vllm.lineage(found))[1:]:
                     yield self._use(ancestor.symbol, How.SUBCLASSES, required=False)
             # A member that the base lacks is our own.
-            for name in defined:
-                yield self._use(extend(base, [name]), How.OVERRIDES, required=False)
-            for name in set(_attributes_of_self(node)) - defined.keys():
-                yield self._use(extend(base, [name]), How.CALLS, required=False)
+            for name in {*defined, *_attributes_of_self(node)}:
+                symbol = extend(base, [name])
+                # The base's fingerprint covers its instance attributes, and records list none.
+                if (member := self._vllm.find(symbol)) and member.is_instance_attribute:
+                    continue
+                how = How.OVERRIDES if name in defined else How.CALLS
+                yield self._use(symbol, how, required=False)
 
     def _vllm_bases(self, node: ast.ClassDef) -> Iterator[str]:
         """Those of our own ancestors too."""

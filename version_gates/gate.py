@@ -78,7 +78,7 @@ def _changed(
     record: Record,
     index: Sequence[Patch],
 ) -> Iterator[str]:
-    from ascend_overlay.version_gates.footprint import patched_symbols  # few starts need it
+    from ascend_overlay.version_gates.footprint import declared_uses  # few starts need it
 
     for symbol, recorded in record.symbols.items():
         found = prints[symbol]
@@ -93,12 +93,12 @@ def _changed(
     # Nothing vouches for the targets of a package that has no record.
     for patch in index:
         if patch.covers(record.vllm):
-            yield from set(patched_symbols(patch, symbols)) - record.symbols.keys()
+            yield from {use.symbol for use in declared_uses(patch, symbols)} - record.symbols.keys()
 
 
 def _affected(index: Sequence[Patch], release: str, changed: set[str]) -> str:
-    patches = [p for p in index if p.covers(release) and changed.intersection(p.vllm_symbols())]
-    subclassed = changed.difference(*(patch.vllm_symbols() for patch in patches))
+    patches = [p for p in index if p.covers(release) and changed.intersection(p.watched_symbols())]
+    subclassed = changed.difference(*(patch.watched_symbols() for patch in patches))
     classes = sorted({symbol.split(":")[1].split(".")[0] for symbol in subclassed})
     named = ", ".join(patch.label for patch in patches)
     sentence = f"Patches affected, against {release}: {named or 'none'}"

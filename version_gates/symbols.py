@@ -3,17 +3,26 @@
 import ast
 import warnings
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.version_gates.source import Source
-from ascend_overlay.version_gates.syntax import Module, base_names, bindings, dotted, extend
+from ascend_overlay.version_gates.syntax import (
+    Module,
+    base_names,
+    bindings,
+    dotted,
+    extend,
+    instance_attributes,
+)
 
 
 class Definition(NamedTuple):
     module: str
     qualname: str
     statements: list[ast.stmt]
+    is_instance_attribute: bool = False  # assigned on `self`, and not in the body of its class
 
     @property
     def symbol(self) -> str:
@@ -29,6 +38,7 @@ class Symbols:
         self.source = source
         self.parsed: dict[str, Module | None] = {}
         self._searching: set[tuple[str, str]] = set()  # ends import cycles
+        self._attributes = cache(instance_attributes)
 
     def module(self, name: str) -> Module | None:
         if name not in self.parsed:
@@ -60,10 +70,21 @@ class Symbols:
         return path
 
     def member(self, owner: Definition, name: str) -> Definition | None:
+        """Find a member in a class's body or its ancestors', or else among their attributes."""
         for ancestor, node in self.lineage(owner):
             if statements := bindings(node.body).get(name):
                 return Definition(ancestor.module, f"{ancestor.qualname}.{name}", statements)
+        for ancestor, node in self.lineage(owner):
+            if statements := self._attributes(node).get(name):
+                qualname = f"{ancestor.qualname}.{name}"
+                return Definition(ancestor.module, qualname, statements, is_instance_attribute=True)
         return None
+
+    def member_names(self, owner: Definition) -> Iterator[str]:
+        """Yield every name that `member` can find in a class."""
+        for _, node in self.lineage(owner):
+            yield from bindings(node.body)
+            yield from self._attributes(node)
 
     def lineage(self, start: Definition) -> Iterator[tuple[Definition, ast.ClassDef]]:
         """A class, then its ancestors in this source. A shared one follows all its heirs."""

@@ -116,6 +116,28 @@ def bindings(body: Iterable[ast.stmt]) -> dict[str, list[ast.stmt]]:
     return found
 
 
+def instance_attributes(node: ast.ClassDef) -> dict[str, list[ast.stmt]]:
+    """Map each name that a class's methods assign on `self` to the statements that do so."""
+    found: dict[str, list[ast.stmt]] = {}
+    for method in flatten(node.body):
+        if isinstance(method, Function):
+            for statement in _statements(method):
+                for target in _assigned(statement):
+                    match target:
+                        case ast.Attribute(ast.Name("self"), name):
+                            found.setdefault(name, []).append(statement)
+    return found
+
+
+def _statements(node: ast.AST) -> Iterator[ast.stmt]:
+    """Yield the statements under a node, except those of a class, which has its own `self`."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt):
+            yield child
+        if not isinstance(child, ast.ClassDef | ast.expr):
+            yield from _statements(child)
+
+
 def flatten(body: Iterable[ast.AST]) -> Iterator[ast.stmt]:
     """The statements of one scope, those under `if`, `try` and `with` included."""
     for node in body:
@@ -134,9 +156,11 @@ def is_prose(node: object) -> bool:
 def _bound_names(node: ast.stmt) -> list[str]:
     if isinstance(node, Function | ast.ClassDef):
         return [node.name]
+    return [target.id for target in _assigned(node) if isinstance(target, ast.Name)]
+
+
+def _assigned(node: ast.stmt) -> list[ast.expr]:
+    """Return what a statement assigns to, with tuples unpacked."""
     if isinstance(node, ast.Assign):
-        targets = (item for target in node.targets for item in getattr(target, "elts", [target]))
-        return [target.id for target in targets if isinstance(target, ast.Name)]
-    if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
-        return [node.target.id]
-    return []
+        return [item for target in node.targets for item in getattr(target, "elts", [target])]
+    return [node.target] if isinstance(node, ast.AnnAssign) else []

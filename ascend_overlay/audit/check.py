@@ -110,10 +110,11 @@ def _verdict(patch: Patch, findings: Iterable[Finding]) -> str:
     for finding in findings:
         for use in finding.uses:
             # One file may declare several patches.
-            is_ours = use.how is not How.PATCHES or use.symbol in patch.vllm_symbols()
+            is_declared = use.how in (How.PATCHES, How.RELIES_ON)
+            is_ours = not is_declared or use.symbol in patch.watched_symbols()
             if use.user == patch.module and is_ours and finding.troubles(use):
                 return finding.drift.kind
-    return Verdict.UNCHANGED if patch.vllm_symbols() else "outside-vllm"
+    return Verdict.UNCHANGED if patch.watched_symbols() else "outside-vllm"
 
 
 class _Judge:

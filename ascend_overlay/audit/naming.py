@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ascend_overlay.audit.release import Release
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.version_gates.syntax import bindings, extend
+from ascend_overlay.version_gates.syntax import extend
 
 _MOST = 5
 
@@ -33,7 +33,7 @@ def _nearest(text: str, release: Release) -> list[str]:
     module_name, qualname = text.split(":")
     first, *members = qualname.split(".")
     if members and (owner := release.find(f"{module_name}:{first}")):
-        names = (name for _, node in release.lineage(owner) for name in bindings(node.body))
+        names = release.member_names(owner)
         return [f"{module_name}:{first}.{name}" for name in _close(members[0], names)]
     places = [extend(found.symbol, members) for found in release.definitions_named(first)]
     for module in filter(None, map(release.module, _close(module_name, release.source.modules))):

@@ -8,7 +8,7 @@ from ascend_overlay.audit.likeness import identifiers, likeness, same_sort
 from ascend_overlay.audit.release import Release
 from ascend_overlay.version_gates.fingerprint import Fingerprint, fingerprint
 from ascend_overlay.version_gates.symbols import Definition
-from ascend_overlay.version_gates.syntax import bindings, extend
+from ascend_overlay.version_gates.syntax import extend
 
 _SAME_CODE = 0.6  # the likeness from which a namesake counts as the symbol itself
 _LIKELY = 0.25  # the score from which a newcomer is worth suggesting
@@ -86,8 +86,7 @@ def _took_its_importers(was: Definition, other: Definition, old: Release, new: R
 def _newcomers(was: Definition, old: Release, new: Release) -> Iterator[Definition]:
     owner, _, name = was.qualname.rpartition(".")
     if owner and (now := new.find(f"{was.module}:{owner}")):
-        members = (member for _, node in new.lineage(now) for member in bindings(node.body))
-        places = [f"{was.module}:{owner}.{member}" for member in members]
+        places = [f"{was.module}:{owner}.{member}" for member in new.member_names(now)]
     elif owner:
         owner_was = old.find(f"{was.module}:{owner}")
         places = [f"{heir}.{name}" for heir in successors(owner_was, old, new)] if owner_was else []

@@ -44,7 +44,8 @@ def print_drift(
 
 def _users(finding: Finding, index: Sequence[Patch]) -> Iterator[str]:
     for use in filter(finding.troubles, finding.uses):
-        owners = [p.label for p in index if p.module == use.user and use.symbol in p.vllm_symbols()]
+        in_module = (patch for patch in index if patch.module == use.user)
+        owners = [patch.label for patch in in_module if use.symbol in patch.watched_symbols()]
         yield f"{' and '.join(owners) or use.user} {use.how} it"
 
 

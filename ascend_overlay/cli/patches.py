@@ -91,6 +91,7 @@ def _describe(patch: Patch) -> dict[str, Any]:
         "package": patch.package,
         "kind": str(patch.kind),
         "targets": list(patch.targets),
+        "relies_on": list(patch.relies_on),
         "versions": patch.versions,
         "indispensable": patch.indispensable,
         "reason": patch.reason,

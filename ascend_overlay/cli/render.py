@@ -12,9 +12,11 @@ from ascend_overlay.patching.record import OWN_PACKAGE
 
 Row = Mapping[str, Any]
 
+_SYMBOL_LISTS = ("targets", "relies_on")
 _LABELS = {
     "kind": "Kind",
     "targets": "Targets",
+    "relies_on": "Relies on",
     "versions": "vLLM",
     "status": "Status",
     "indispensable": "Indispensable",
@@ -50,7 +52,8 @@ def print_patch(row: Row) -> None:
     table.add_row("Family", row["family"])
     table.add_row("Package", row["package"])
     for key, label in _LABELS.items():
-        table.add_row(label, "\n".join(row[key]) if key == "targets" else _text(row[key]))
+        if text := "\n".join(row[key]) if key in _SYMBOL_LISTS else _text(row[key]):
+            table.add_row(label, text)
     plain_console().print(table)
 
 
@@ -66,8 +69,11 @@ def markdown(rows: Sequence[Row], releases: Sequence[str]) -> str:
         for row in members:
             lines += ["", f"### {row['id']}", ""]
             cells = {**row, "versions": f"`{row['versions']}`"}
-            cells["targets"] = ", ".join(f"`{target}`" for target in row["targets"])
-            lines += [f"- **{_LABELS[key]}:** {_text(cells[key])}" for key in _LABELS if key in row]
+            for key in _SYMBOL_LISTS:
+                cells[key] = ", ".join(f"`{symbol}`" for symbol in row[key])
+            for key, label in _LABELS.items():
+                if text := _text(cells.get(key, "")):
+                    lines.append(f"- **{label}:** {text}")
     return "\n".join(lines)
 
 

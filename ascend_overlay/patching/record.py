@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 OWN_PACKAGE = "ascend-overlay"
 _ID = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 _TARGET = re.compile(r"(?P<module>[\w.]+):(?P<qualname>[\w.]+)(\[(?P<name>[\w.-]+)\])?")
+_VLLM_SYMBOL = re.compile(r"vllm(\.\w+)*:\w+(\.\w+)*")
 
 
 class Family(StrEnum):
@@ -92,6 +93,8 @@ class Patch:
     remove_when: str
     upstream: Upstream
     probe: Callable[[], Evidence]  # on stock vLLM: is the patch still needed?
+    # vLLM symbols that it uses on objects, where no import shows them. The gate fingerprints them.
+    relies_on: tuple[str, ...] = ()
     indispensable: bool = True  # ASCEND_OVERLAY_SKIP refuses it
     only_if: Callable[[], bool] | None = None  # is what it mends installed? Imports nothing.
     called_from_outside: bool = False  # users call its targets, so `check` seeks no caller in vLLM
@@ -117,6 +120,11 @@ class Patch:
         for target in self.targets:
             if (Target.parse(target).registered_name is None) == (self.kind is Kind.REGISTER):
                 raise ValueError(f"patch {self.id}: registrations, and only they, end in [name]")
+        if isinstance(self.relies_on, str) or not all(map(_VLLM_SYMBOL.fullmatch, self.relies_on)):
+            raise ValueError(
+                f"patch {self.id}: relies_on takes a tuple of vLLM's symbols, such as "
+                f"('vllm.v1.request:Request._all_token_ids',), not {self.relies_on!r}"
+            )
 
     @property
     def file(self) -> Path:
@@ -146,3 +154,7 @@ class Patch:
         """The targets that lie in vLLM itself, which the version gates fingerprint."""
         targets = map(Target.parse, self.targets)
         return [target.symbol for target in targets if target.module.split(".")[0] == "vllm"]
+
+    def watched_symbols(self) -> list[str]:
+        """Return every vLLM symbol that it names: its targets, and what it relies on."""
+        return [*self.vllm_symbols(), *self.relies_on]

@@ -44,4 +44,5 @@ PATCH = Patch(
     remove_when="vLLM's layers take a cache that is already in its parts.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "Every cache in vLLM's tree is one tensor."),
     probe=_probe,
+    relies_on=("vllm.model_executor.layers.attention.attention:Attention.kv_cache",),
 )

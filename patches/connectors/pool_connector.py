@@ -1,4 +1,9 @@
-from ascend_overlay.patches.registration import connector_targets, has_connector
+from ascend_overlay.patches.registration import (
+    CONNECTOR_RELIES_ON,
+    connector_targets,
+    has_connector,
+)
+from ascend_overlay.patches.vllm_classes import REQUEST, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _NAME = "AscendStoreConnector"
@@ -21,5 +26,6 @@ PATCH = Patch(
     remove_when="vLLM has a connector of this name that stores split and NZ caches.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own connectors."),
     probe=_probe,
+    relies_on=(*CONNECTOR_RELIES_ON, *members(REQUEST, "num_in_flight_tokens", "num_preemptions")),
     indispensable=False,
 )

@@ -1,4 +1,4 @@
-from ascend_overlay.patches.registration import connector_targets, has_connector
+from ascend_overlay.patches.registration import DISAGG_RELIES_ON, connector_targets, has_connector
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _NAME = "MooncakeConnectorV1"
@@ -21,5 +21,6 @@ PATCH = Patch(
     remove_when="vLLM has a connector of this name that moves split and NZ caches.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own connectors."),
     probe=_probe,
+    relies_on=DISAGG_RELIES_ON,
     indispensable=False,
 )

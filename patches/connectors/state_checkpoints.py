@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ascend_overlay.patches.vllm_classes import REQUEST, SCHEDULER
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -49,5 +50,6 @@ PATCH = Patch(
     remove_when="vLLM lets a connector say where prefill steps must end.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM stops only for its own prefix cache."),
     probe=_probe,
+    relies_on=(f"{SCHEDULER}.connector", f"{REQUEST}.num_computed_tokens"),
     indispensable=False,
 )

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ascend_overlay.patches.vllm_classes import SCHEDULER, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -37,4 +38,5 @@ PATCH = Patch(
     remove_when="vLLM lets a connector end a request with a message.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "Connectors report only request and block ids."),
     probe=_probe,
+    relies_on=members(SCHEDULER, "connector", "grammar_compile_error_reqs"),
 )

@@ -47,4 +47,5 @@ PATCH = Patch(
     remove_when="vLLM lets a connector check a request's parameters in the front end.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "The platform's hook does not get the config."),
     probe=_probe,
+    relies_on=("vllm.v1.engine.input_processor:InputProcessor.vllm_config",),
 )

@@ -7,6 +7,7 @@ from ascend_overlay.patches.cache_probing import (
     recurrent_group,
     request,
 )
+from ascend_overlay.patches.vllm_classes import SINGLE_TYPE_MANAGER
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -59,5 +60,6 @@ PATCH = Patch(
     remove_when="vLLM's Mamba manager counts the block that a connector loads into.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vllm-ascend patches the same fault."),
     probe=_probe,
+    relies_on=(f"{SINGLE_TYPE_MANAGER}.block_size",),
     indispensable=False,
 )

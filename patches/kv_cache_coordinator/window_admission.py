@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ascend_overlay.patches.cache_probing import attention_group, cache_manager, request
+from ascend_overlay.patches.vllm_classes import SINGLE_TYPE_MANAGER, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -52,5 +53,11 @@ PATCH = Patch(
     remove_when="vLLM caps a request's blocks after it has left out those behind the window.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vllm-ascend patches the same fault."),
     probe=_probe,
+    relies_on=members(
+        SINGLE_TYPE_MANAGER,
+        "block_size",
+        "get_num_skipped_tokens",
+        "max_admission_blocks_per_request",
+    ),
     indispensable=False,
 )

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ascend_overlay.patches.vllm_classes import INPUT_BATCH, STATIC_FORWARD_CONTEXT, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -45,4 +46,9 @@ PATCH = Patch(
     remove_when="vLLM's Triton-free runner moves states with torch, and zeroes a new request's.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM means that runner for host memory."),
     probe=_probe,
+    relies_on=(
+        STATIC_FORWARD_CONTEXT,
+        "vllm.v1.worker.cpu.model_states.mamba_hybrid:MambaHybridModelState.vllm_config",
+        *members(INPUT_BATCH, "num_scheduled_tokens", "seq_lens"),
+    ),
 )

@@ -65,4 +65,5 @@ PATCH = Patch(
     remove_when="vLLM zeroes blocks of a (K, V) pair.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "Every cache in vLLM's tree is one tensor."),
     probe=_probe,
+    relies_on=("vllm.model_executor.layers.attention.attention:Attention.kv_cache",),
 )

@@ -1,6 +1,7 @@
 from typing import Any
 
 from ascend_overlay.environment import PLUGIN_NAME
+from ascend_overlay.patches.vllm_classes import INPUT_BATCH, LINEAR, STATIC_FORWARD_CONTEXT, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _GROUP = "vllm.platform_plugins"
@@ -38,4 +39,46 @@ PATCH = Patch(
     remove_when="vLLM ships a platform for Ascend NPUs.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "vLLM takes further hardware as plugins."),
     probe=_probe,
+    # The platform brings the worker and the runner, so these are what they use.
+    relies_on=(
+        "vllm.platforms:_current_platform",
+        STATIC_FORWARD_CONTEXT,
+        *members("vllm.v1.worker.cpu.pp_utils:PPHandler", "broadcast_group", "queue"),
+        "vllm.v1.worker.cpu.model_states.interface:ModelState.encoder_runner",
+        *members("vllm.v1.worker.cpu.encoder_runner:EncoderRunner", "inputs_embeds", "model"),
+        *members(
+            "vllm.v1.worker.cpu.block_table:CPUBlockTables",
+            "compute_slot_mappings",
+            "gather_block_tables",
+            "num_blocks_np",
+        ),
+        *members("vllm.v1.worker.cpu.states:CPURequestState", "num_computed_tokens", "prefill_len"),
+        *members(
+            "vllm.v1.worker.cpu.sampler:CPUSampler",
+            "add_request",
+            "compute_nans",
+            "logprobs_mode",
+            "needs_logits_processing",
+            "penalties_state",
+            "req_states",
+            "return_sampling_mask",
+            "sampling_states",
+            "trace_replay_state",
+            "use_fp64_gumbel",
+        ),
+        *members(
+            "vllm.v1.worker.cpu.sampler:CPUSamplingStates",
+            "add_request",
+            "min_p_np",
+            "num_logprobs",
+            "seeds_np",
+            "temperature_np",
+            "top_k_np",
+            "top_p_np",
+            "vocab_size",
+        ),
+        INPUT_BATCH,
+        f"{LINEAR}.quant_method",
+        "vllm.forward_context:ForwardContext.attn_metadata",
+    ),
 )

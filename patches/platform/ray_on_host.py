@@ -58,6 +58,7 @@ PATCH = Patch(
     remove_when="vLLM's Ray executor can place workers that have no accelerator.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM's own CPU platform does not use Ray."),
     probe=_probe,
+    relies_on=("vllm.v1.executor.ray_executor_v2:RayWorkerProc._init_kwargs",),
     indispensable=False,
     only_if=lambda: find_spec("ray") is not None,  # without it, the targets cannot be imported
 )

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ascend_overlay.patches.vllm_classes import members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _PARAMS = "vllm.sampling_params:SamplingParams"
@@ -46,4 +47,7 @@ PATCH = Patch(
     remove_when="vLLM checks a request against its sampler's limits once the request is complete.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "0.35.0 checks only what the client sent."),
     probe=_probe,
+    relies_on=members(
+        "vllm.sampling_params:SamplingParams", "all_stop_token_ids", "bad_words_token_ids"
+    ),
 )

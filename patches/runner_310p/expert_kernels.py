@@ -1,6 +1,7 @@
 from typing import Any
 
 from ascend_overlay.patches.probing import has_layer
+from ascend_overlay.patches.vllm_classes import members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -34,4 +35,23 @@ PATCH = Patch(
     remove_when="vLLM's experts have an implementation for Ascend, and a plain one for the host.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own layers."),
     probe=_probe,
+    relies_on=members(
+        "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts",
+        "activation",
+        "apply_router_weight_on_input",
+        "custom_routing_function",
+        "e_score_correction_bias",
+        "expert_map",
+        "global_num_experts",
+        "layer_name",
+        "local_num_experts",
+        "num_expert_group",
+        "renormalize",
+        "routed_scaling_factor",
+        "scoring_func",
+        "swiglu_limit",
+        "top_k",
+        "topk_group",
+        "use_grouped_topk",
+    ),
 )

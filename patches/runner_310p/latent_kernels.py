@@ -1,6 +1,7 @@
 from typing import Any
 
 from ascend_overlay.patches.probing import has_layer
+from ascend_overlay.patches.vllm_classes import STATIC_FORWARD_CONTEXT, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -32,4 +33,26 @@ PATCH = Patch(
     remove_when="vLLM's MLA layer and indexer leave all their kernels to the backend.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own layers."),
     probe=_probe,
+    relies_on=(
+        STATIC_FORWARD_CONTEXT,
+        *members(
+            "vllm.model_executor.layers.attention.mla_attention:MLAAttention",
+            "kv_cache",
+            "kv_cache_dtype",
+            "layer_name",
+            "process_weights_after_loading",  # sets W_UK_T and W_UV by name
+            "scale",
+        ),
+        *members(
+            "vllm.model_executor.models.deepseek_v2:Indexer",
+            "forward",  # calls wk_weights_proj, which a helper sets
+            "head_dim",
+            "indexer_op",
+            "k_cache",
+            "k_norm",
+            "n_head",
+            "topk_tokens",
+            "wq_b",
+        ),
+    ),
 )

@@ -32,4 +32,5 @@ PATCH = Patch(
     remove_when="vLLM's Mamba 2 layer runs without Triton or a CPU build.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own layers."),
     probe=_probe,
+    relies_on=("vllm.model_executor.layers.mamba.mamba_mixer2:Mixer2RMSNormGated.n_groups",),
 )

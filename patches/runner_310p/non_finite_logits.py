@@ -1,6 +1,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from ascend_overlay.patches.vllm_classes import (
+    BLOCK_INVALIDATION,
+    MODEL_RUNNER_OUTPUT,
+    REQUEST,
+    SCHEDULER,
+    members,
+)
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -47,4 +54,20 @@ PATCH = Patch(
     remove_when="vLLM's scheduler fails a request whose logits are not finite.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM treats NaN logits as a metric."),
     probe=_probe,
+    relies_on=(
+        *BLOCK_INVALIDATION,
+        *members(SCHEDULER, "grammar_compile_error_reqs", "requests", "vllm_config"),
+        f"{REQUEST}.num_nans_in_logits",
+        *members(
+            MODEL_RUNNER_OUTPUT,
+            "kv_connector_output",
+            "num_nans_in_logits",
+            "pooler_output",
+            "prompt_logprobs_dict",
+            "prompt_token_id_logprobs_dict",
+            "req_ids",
+            "sampled_token_ids",
+        ),
+        "vllm.v1.outputs:KVConnectorOutput.invalid_block_ids",
+    ),
 )

@@ -29,5 +29,6 @@ PATCH = Patch(
     remove_when="vLLM's rotary operator has an implementation for Ascend.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own kernels."),
     probe=_probe,
+    relies_on=("vllm.forward_context:ForwardContext.additional_kwargs",),
     indispensable=False,
 )

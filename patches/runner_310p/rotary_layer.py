@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ascend_overlay.patches.probing import reaches_rotary_kernel
+from ascend_overlay.patches.vllm_classes import members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -47,5 +48,14 @@ PATCH = Patch(
     remove_when="Support for vLLM 0.34 ends.",
     upstream=Upstream(UpstreamState.FIXED, "vLLM 0.35 has the operator that rotary-kernel uses."),
     probe=_probe,
+    relies_on=(
+        "vllm.forward_context:ForwardContext.additional_kwargs",
+        *members(
+            "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding",
+            "cos_sin_cache",
+            "head_size",
+            "is_neox_style",
+        ),
+    ),
     indispensable=False,
 )

@@ -45,4 +45,8 @@ PATCH = Patch(
     remove_when="A quantization method can claim a checkpoint by the files beside its config.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM asks methods only about config.json."),
     probe=_probe,
+    relies_on=(
+        "vllm.config.model:ModelConfig.model_arch_config",
+        "vllm.config.model_arch:ModelArchitectureConfig.quantization_config",
+    ),
 )

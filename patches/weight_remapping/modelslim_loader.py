@@ -1,5 +1,6 @@
 from typing import Any
 
+from ascend_overlay.patches.vllm_classes import LINEAR, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _NAME = "modelslim"
@@ -32,4 +33,26 @@ PATCH = Patch(
     remove_when="vLLM's loader maps ModelSlim's names in every model, and accounts for each.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Formats register their own loaders."),
     probe=_probe,
+    relies_on=(
+        *members(LINEAR, "input_size", "output_size", "quant_method", "tp_rank", "tp_size"),
+        *members(
+            "vllm.model_executor.layers.linear:ColumnParallelLinear",
+            "bias",
+            "output_partition_sizes",
+        ),
+        "vllm.model_executor.layers.linear:MergedColumnParallelLinear.output_sizes",
+        *members(
+            "vllm.model_executor.layers.linear:QKVParallelLinear",
+            "head_size",
+            "total_num_heads",
+            "total_num_kv_heads",
+        ),
+        *members(
+            "vllm.model_executor.layers.attention.attention:Attention",
+            "head_size",
+            "impl",
+            "kv_cache_torch_dtype",
+            "num_kv_heads",
+        ),
+    ),
 )

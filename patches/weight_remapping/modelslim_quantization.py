@@ -1,5 +1,6 @@
 from typing import Any
 
+from ascend_overlay.patches.vllm_classes import members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _NAME = "ascend"
@@ -30,4 +31,9 @@ PATCH = Patch(
     remove_when="vLLM has a method for ModelSlim's schemes, with kernels for Ascend.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own methods."),
     probe=_probe,
+    relies_on=members(
+        "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts",
+        "global_num_experts",
+        "moe_config",
+    ),
 )

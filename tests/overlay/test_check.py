@@ -10,7 +10,7 @@ from ascend_overlay.patching.index import load_index
 from ascend_overlay.version_gates.records import supported_releases
 from tests.overlay.conftest import RELEASE
 from tests.overlay.wheels import Index
-from tests.support.processes import command
+from tests.support.processes import command, refusal
 
 MANAGERS = "v1/core/single_type_kv_cache_manager.py"
 WORKER_UTILS = "v1/worker/utils.py"
@@ -93,6 +93,30 @@ def test_each_way_of_resting_on_vllm_is_covered(vllm_copy):
     override = found["Worker._make_model_runner"]
     assert override["uses"] == [{"module": "ascend_overlay.runner.worker", "how": "overrides"}]
     assert override["successors"] == ["vllm.v1.worker.gpu_worker:Worker._new_model_runner"]
+
+
+def test_renaming_a_private_attribute_that_a_patch_relies_on_fails(vllm_copy):
+    vllm_copy.edit("v1/core/sched/scheduler.py", "grammar_compile_error_reqs", "failed_reqs")
+    vllm_copy.edit("v1/worker/cpu/pp_utils.py", "self.queue", "self.pending_queue")
+    vllm_copy.edit("v1/request.py", "self._all_token_ids", "self._token_ids")
+    report = check("--vllm", vllm_copy.path, "--offline")
+
+    removed = {name: item for name, item in by_name(report).items() if item["kind"] == "removed"}
+    assert {name: item["successors"][0].split(":")[1] for name, item in removed.items()} == {
+        "Scheduler.grammar_compile_error_reqs": "Scheduler.failed_reqs",
+        "PPHandler.queue": "PPHandler.pending_queue",
+        "Request._all_token_ids": "Request._token_ids",
+    }
+    assert {name for name, verdict in affected(report).items() if verdict == "removed"} == {
+        "platform-plugin",
+        "non-finite-logits",
+        "transfer-errors",
+        "pull-connector",
+        "layerwise-connector",
+    }
+    vllm_copy.set_version("0.99.0")
+    refused = refusal(command("list-patches", env={"PYTHONPATH": vllm_copy.path}))
+    assert "platform-plugin" in refused
 
 
 def test_an_edited_installation_is_judged_even_with_no_source_to_diff(vllm_copy, tmp_path):

@@ -44,10 +44,11 @@ def _vllm(site, **modules):
 def declare(tmp_path, monkeypatch):
     """A patch of the package `ours`, in whose file `code` stands."""
 
-    def declare(code="", target="elsewhere:f", kind=Kind.WRAP):
+    def declare(code="", target="elsewhere:f", kind=Kind.WRAP, relies_on=()):
         _write(tmp_path / "ours", {"patch": code})
         monkeypatch.setitem(sys.modules, "ours", SimpleNamespace(__path__=[tmp_path / "ours"]))
         fields = {"targets": {target: print}, "kind": kind, "versions": ">0"}
+        fields["relies_on"] = relies_on
         return replace(load_index()[0], id="one", package="ours", module="ours.patch", **fields)
 
     return declare
@@ -117,6 +118,41 @@ def test_a_new_override_in_vllm_bypasses_a_patch(declare, upgrade, base, body, b
     verdict, found = upgrade(patch, old, old | {"c": f"{new} def take(self): {body}"})
     assert verdict == ("bypassed" if bypassed else "unchanged")
     assert found == ({"vllm.c:New.take": "bypassed"} if bypassed else {})
+
+
+QUEUES = """
+class Base:
+    def __init__(self):
+        for _ in range(1):
+            self.queue, self.size = [], 0
+        class Inner:
+            def __init__(self): self.items = []
+    def load(self): self.model: int = 1
+class Queue(Base): ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("member", "old", "new", "verdict"),
+    [
+        ("queue", "self.queue", "self.items", "removed"),
+        ("queue", "[], 0", "{}, 0", "body"),
+        ("queue", "class Queue(Base): ...", "class Queue(Base):\n def queue(s): ...", "signature"),
+        ("queue", "int = 1", "int = 2", "unchanged"),
+        ("model", "self.model", "other.model", "removed"),
+        ("load", "int = 1", "int = 2", "body"),
+    ],
+)
+def test_what_a_patch_relies_on_is_watched(declare, upgrade, member, old, new, verdict):
+    symbol = f"vllm.a:Queue.{member}"
+    found = upgrade(declare(relies_on=(symbol,)), {"a": QUEUES}, {"a": QUEUES.replace(old, new)})
+    assert found == (verdict, {} if verdict == "unchanged" else {symbol: verdict})
+
+
+def test_gate_refuses_to_record_a_patch_that_relies_on_nothing(tmp_path, declare):
+    patch = declare(relies_on=("vllm.a:Queue.items",))  # the inner class's
+    with pytest.raises(OverlayError, match=r"rests on: vllm\.a:Queue\.items\."):
+        generate_record(_vllm(tmp_path, a=QUEUES), [patch], None)
 
 
 def test_a_mistyped_target_gets_the_nearest(tmp_path, declare):

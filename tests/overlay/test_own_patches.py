@@ -88,6 +88,19 @@ def test_the_example_is_gated_and_checked_by_its_own_record(example, vllm_copy):
     assert affected(report) == {"host-in-ids": "body"}
 
 
+@pytest.mark.serving
+def test_a_package_and_its_records_from_the_first_release_still_work(vllm_copy):
+    site = ROOT / "tests/overlay/released_site"
+    report = check("--offline", env={"PYTHONPATH": site})
+    assert (report["findings"], report["patches"][-1]) == (
+        [],
+        {"id": "around-loading", "verdict": "unchanged"},
+    )
+    vllm_copy.set_version("0.99.0")  # which only the records can admit
+    listing = command("list-patches", "--json", env={"PYTHONPATH": f"{site}:{vllm_copy.path}"})
+    assert json.loads(listing.stdout)["patches"][-1]["status"] == "applies"
+
+
 def test_two_owners_of_one_target_are_refused_by_name(tmp_path):
     rival = declaration("rival", "vllm.v1.worker.utils:allocate_kv_cache")
     env = write_package(tmp_path, "ours", rival=rival.replace("Kind.WRAP", "Kind.REPLACE"))

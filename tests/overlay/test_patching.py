@@ -162,6 +162,8 @@ def test_the_wraps_of_sites_go_around_the_owner_in_order(
         ({"a:b": plus_one}, {"id": "Not_an_id"}, "lower-case"),
         ({"a:b": plus_one}, {"versions": "new"}, "Invalid specifier"),
         ({"a:b": plus_one}, {"kind": Kind.REGISTER}, "end in"),
+        ({"a:b": plus_one}, {"relies_on": "vllm.a:b"}, "takes a tuple"),
+        ({"a:b": plus_one}, {"relies_on": ("torch.a:b",)}, "vLLM's symbols"),
         ({"a.b": plus_one}, {}, "module:qualname"),
     ],
 )
