@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patches.cache_probing import attention_group
 from ascend_overlay.patching.record import Evidence
@@ -22,21 +21,6 @@ class RefusingExecutor:
 
     def __init__(self, config: object) -> None:
         raise OverlayError(self.REASON)
-
-
-def has_provider(*operators: Any) -> Evidence:
-    """Whether vLLM's own operators have an implementation under the name that we register."""
-    providers = {operator.name: sorted(operator.impls) for operator in operators}
-    needed = any(PLUGIN_NAME not in names for names in providers.values())
-    return Evidence(needed, f"providers: {providers}")
-
-
-def has_layer(layer: type) -> Evidence:
-    """Whether something is registered to take the place of one of vLLM's layers."""
-    from vllm.model_executor.custom_op import op_registry_oot
-
-    needed = layer.__name__ not in op_registry_oot
-    return Evidence(needed, f"layers registered out of tree: {sorted(op_registry_oot)}")
 
 
 def loads_torch_npu(subject: str, code: str, autoload: bool) -> Evidence:
@@ -67,6 +51,8 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def reaches_rotary_kernel(call: Callable[[], object]) -> Evidence:
     """Whether `call` rotates through the device's kernel or vLLM's pluggable operator."""
+    from unittest import mock
+
     from vllm import ir
 
     from ascend_overlay.devices.selection import current_device
@@ -80,22 +66,26 @@ def reaches_rotary_kernel(call: Callable[[], object]) -> Evidence:
     def operator(positions: Any, query: Any, key: Any, *_: Any) -> tuple[Any, Any]:
         return kernel(query, key)
 
-    device: Any = current_device()
-    device.kernels = SimpleNamespace(rotary=kernel)
-    with replaced(ir, "ops", SimpleNamespace(rotary_embedding=operator)):
+    with (
+        mock.patch.object(current_device(), "kernels", SimpleNamespace(rotary=kernel), create=True),
+        replaced(ir, "ops", SimpleNamespace(rotary_embedding=operator)),
+    ):
         call()
     return Evidence(not calls, f"calls that reached a pluggable rotary kernel: {len(calls)}")
 
 
-def tiny_config() -> Any:
-    """For a one-layer model on the host. No weights exist, and none are read."""
+def tiny_config(hf_config: Any = None, **model_options: Any) -> Any:
+    """Return a VllmConfig on the host, by default for a one-layer Qwen3. No weights are read."""
     from transformers import Qwen3Config
     from vllm.config import DeviceConfig, ModelConfig, VllmConfig
 
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     with tempfile.TemporaryDirectory() as folder:
-        Qwen3Config(architectures=["Qwen3ForCausalLM"], **sizes).save_pretrained(folder)
-        model = ModelConfig(folder, skip_tokenizer_init=True, dtype="float32", max_model_len=64)
+        hf_config = hf_config or Qwen3Config(architectures=["Qwen3ForCausalLM"], **sizes)
+        hf_config.save_pretrained(folder)
+        model = ModelConfig(
+            folder, skip_tokenizer_init=True, dtype="float32", max_model_len=64, **model_options
+        )
         config = VllmConfig(model_config=model, device_config=DeviceConfig("cpu"))
     config.scheduler_config.async_scheduling = False
     config.cache_config.kv_cache_layout = "LBNHC"

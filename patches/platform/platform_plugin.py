@@ -1,8 +1,12 @@
+import os
+import subprocess
+import sys
 from typing import Any
 
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.patches.vllm_classes import INPUT_BATCH, LINEAR, STATIC_FORWARD_CONTEXT, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+from ascend_overlay.settings import DEVICE
 
 _GROUP = "vllm.platform_plugins"
 
@@ -19,11 +23,17 @@ def _register(load_plugins_by_group: Any) -> None:
 
 
 def _probe() -> Evidence:
-    from vllm.platforms import builtin_platform_plugins
-    from vllm.plugins import load_plugins_by_group
-
-    names = [*builtin_platform_plugins, *load_plugins_by_group(_GROUP)]
-    return Evidence(PLUGIN_NAME not in names, f"platforms: {', '.join(names)}")
+    # A new process, as vLLM chooses its platform once, and the simulator changes torch for good.
+    code = (
+        "from ascend_overlay.patching.early import prepare; prepare(); "
+        "from ascend_overlay.devices.selection import current_device; current_device(); "
+        "from vllm.platforms import current_platform as p; print(); "
+        "print(type(p).__name__, p.device_type)"
+    )
+    environment = os.environ | {DEVICE: "sim-310p"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    platform, _, device_type = output.splitlines()[-1].partition(" ")
+    return Evidence(device_type != "npu", f"with a simulated NPU, vLLM chooses {platform}")
 
 
 PATCH = Patch(

@@ -1,6 +1,5 @@
 from typing import Any
 
-from ascend_overlay.patches.probing import has_layer
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -11,9 +10,19 @@ def _register(register_oot: Any) -> None:
 
 
 def _probe() -> Evidence:
+    import torch
+    from transformers import Qwen3NextConfig
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
-    return has_layer(QwenGatedDeltaNetAttention)
+    from ascend_overlay.patches import layer_probing as probing
+
+    sizes = Qwen3NextConfig(hidden_size=64, linear_num_key_heads=1, linear_num_value_heads=1)
+    with probing.on_our_platform() as config:
+        layer = QwenGatedDeltaNetAttention(sizes, config, prefix="layers.0.linear_attn")
+        x = torch.ones(probing.TOKENS, 64)
+        return probing.fails_in(
+            "a gated delta layer", lambda: probing.prefill(config, layer, x), *probing.TRITON_SCANS
+        )
 
 
 PATCH = Patch(

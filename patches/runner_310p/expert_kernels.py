@@ -1,6 +1,5 @@
 from typing import Any
 
-from ascend_overlay.patches.probing import has_layer
 from ascend_overlay.patches.vllm_classes import members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
@@ -12,11 +11,22 @@ def _register(register_oot: Any) -> None:
 
 
 def _probe() -> Evidence:
-    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
-        UnquantizedFusedMoEMethod,
-    )
+    import torch
+    from transformers import Qwen3MoeConfig
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 
-    return has_layer(UnquantizedFusedMoEMethod)
+    from ascend_overlay.patches import layer_probing as probing
+
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    qwen = Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], **experts, **probing.SIZES)
+    with probing.on_our_platform(qwen) as config:
+        layer = Qwen3MoeSparseMoeBlock(config, prefix="layers.0.mlp")
+        probing.load_dummy_weights(config, layer)
+        x = torch.ones(probing.TOKENS, qwen.hidden_size)
+        with probing.forward_context(config):
+            return probing.fails_in(
+                "a mixture of experts", lambda: layer(x), "model_executor/layers/fused_moe/"
+            )
 
 
 PATCH = Patch(

@@ -1,6 +1,5 @@
 from typing import Any
 
-from ascend_overlay.patches.probing import has_layer
 from ascend_overlay.patches.vllm_classes import STATIC_FORWARD_CONTEXT, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
@@ -12,9 +11,24 @@ def _register(register_oot: Any) -> None:
 
 
 def _probe() -> Evidence:
-    from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+    import torch
+    from transformers import DeepseekV32Config
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer
 
-    return has_layer(MultiHeadLatentAttentionWrapper)
+    from ascend_overlay.patches import layer_probing as probing
+
+    sizes = {"q_lora_rank": 128, "index_topk": 8, "index_n_heads": 2, "first_k_dense_replace": 1}
+    deepseek = DeepseekV32Config(architectures=["DeepseekV32ForCausalLM"], **sizes, **probing.SIZES)
+    with probing.on_our_platform(deepseek) as config:
+        top_k = torch.zeros(probing.TOKENS, deepseek.index_topk, dtype=torch.int32)
+        layer = DeepseekV2DecoderLayer(config, "model.layers.0", topk_indices_buffer=top_k)
+        probing.load_dummy_weights(config, layer)
+        inputs = torch.arange(probing.TOKENS), torch.ones(probing.TOKENS, deepseek.hidden_size)
+        places = "model_executor/layers/sparse_attn_indexer", "model_executor/layers/quantization/"
+        with probing.forward_context(config):
+            return probing.fails_in(
+                "the profile run of sparse MLA", lambda: layer.self_attn(*inputs, None), *places
+            )
 
 
 PATCH = Patch(

@@ -1,6 +1,5 @@
 from typing import Any
 
-from ascend_overlay.patches.probing import has_layer
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -11,9 +10,29 @@ def _register(register_oot: Any) -> None:
 
 
 def _probe() -> Evidence:
+    import torch
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-    return has_layer(MambaMixer2)
+    from ascend_overlay.patches import layer_probing as probing
+
+    with probing.on_our_platform() as config:
+        config.model_config.hf_text_config.mamba_chunk_size = 32
+        layer = MambaMixer2(
+            hidden_size=64,
+            ssm_state_size=128,
+            conv_kernel_size=4,
+            intermediate_size=128,
+            use_conv_bias=True,
+            use_bias=False,
+            num_heads=2,
+            model_config=config.model_config,
+            cache_config=config.cache_config,
+            prefix="layers.0.mamba",
+        )
+        x = torch.ones(probing.TOKENS, 64)
+        return probing.fails_in(
+            "a Mamba 2 layer", lambda: probing.prefill(config, layer, x), *probing.TRITON_SCANS
+        )
 
 
 PATCH = Patch(

@@ -1,7 +1,6 @@
 from typing import Any
 
 from ascend_overlay.environment import PLUGIN_NAME
-from ascend_overlay.patches.probing import has_provider
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -18,9 +17,16 @@ def _register_add_norm(operator: Any) -> None:
 
 
 def _probe() -> Evidence:
+    import torch
     from vllm.ir import ops
 
-    return has_provider(ops.rms_norm, ops.fused_add_rms_norm)
+    from ascend_overlay.patches import layer_probing as probing
+
+    with probing.on_our_platform():
+        x, weight = torch.ones(2, 64, dtype=torch.float16), torch.ones(64, dtype=torch.float16)
+        plain = probing.fewest_launches(ops.rms_norm, x, weight, 1e-6)
+        fused = probing.fewest_launches(ops.fused_add_rms_norm, x, x.clone(), weight, 1e-6)
+    return probing.takes_several_launches("an RMS norm", max(plain, fused, key=len))
 
 
 # On the operators, not the RMSNorm class: vLLM swaps classes by exact name, which would miss the

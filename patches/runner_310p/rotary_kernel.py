@@ -1,7 +1,6 @@
 from typing import Any
 
 from ascend_overlay.environment import PLUGIN_NAME
-from ascend_overlay.patches.probing import has_provider
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -14,9 +13,16 @@ def _register(operator: Any) -> None:
 
 
 def _probe() -> Evidence:
+    import torch
     from vllm.ir import ops
 
-    return has_provider(ops.rotary_embedding)
+    from ascend_overlay.patches import layer_probing as probing
+
+    with probing.on_our_platform():
+        query, key, cos_sin_cache = torch.ones(3, 2, 64)
+        arguments = torch.arange(2), query, key, 64, cos_sin_cache, True
+        found = probing.fewest_launches(ops.rotary_embedding, *arguments)
+    return probing.takes_several_launches("rotary embedding", found)
 
 
 PATCH = Patch(

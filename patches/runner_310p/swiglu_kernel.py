@@ -1,6 +1,5 @@
 from typing import Any
 
-from ascend_overlay.patches.probing import has_layer
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -11,9 +10,15 @@ def _register(register_oot: Any) -> None:
 
 
 def _probe() -> Evidence:
+    import torch
     from vllm.model_executor.layers.activation import SiluAndMul
 
-    return has_layer(SiluAndMul)
+    from ascend_overlay.patches import layer_probing as probing
+
+    with probing.on_our_platform():
+        layer, x = SiluAndMul(), torch.ones(2, 64)
+        found = probing.launches(lambda: layer(x))
+    return probing.takes_several_launches("SiluAndMul", found)
 
 
 PATCH = Patch(

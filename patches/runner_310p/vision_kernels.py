@@ -1,6 +1,5 @@
 from typing import Any
 
-from ascend_overlay.patches.probing import has_layer
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -11,9 +10,22 @@ def _register(register_oot: Any) -> None:
 
 
 def _probe() -> Evidence:
+    from unittest import mock
+
+    import torch
     from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 
-    return has_layer(MMEncoderAttention)
+    from ascend_overlay.patches import layer_probing as probing
+
+    with probing.on_our_platform():
+        layer, x = MMEncoderAttention(num_heads=1, head_size=64), torch.ones(1, 6, 1, 64)
+        cu_seqlens = torch.tensor([0, 2, 4, 6], dtype=torch.int32)
+        functional = torch.nn.functional
+        name = "scaled_dot_product_attention"
+        with mock.patch.object(functional, name, wraps=getattr(functional, name)) as attention:
+            probing.launches(lambda: layer(x, x, x, cu_seqlens))
+    count = attention.call_count
+    return Evidence(count > 0, f"calls of torch's fused attention for 3 images: {count}")
 
 
 PATCH = Patch(

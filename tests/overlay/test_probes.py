@@ -36,9 +36,22 @@ def test_repairing_a_fault_upstream_retires_its_patch_alone(vllm_copy):
         "num_required_blocks, self.max_admission_blocks_per_request"
         " + self.get_num_skipped_tokens(total_computed_tokens) // self.block_size\n",
     )
-    ids = "window-admission", "loaded-state-block", "no-cacheable-group"
-    answers = probe(*ids, env={"PYTHONPATH": vllm_copy.path})
-    assert [answers[name]["needed"] for name in ids] == [False, True, True]
+    # An activation in one launch, and a layer without Triton. Nothing is registered for either.
+    vllm_copy.edit(
+        "model_executor/layers/activation.py",
+        "return F.silu(x[..., :d]) * x[..., d:]",
+        "return F.glu(x)",
+    )
+    mamba = "model_executor/layers/mamba/mamba_mixer2.py"
+    vllm_copy.write(
+        mamba,
+        (vllm_copy.path / "vllm" / mamba).read_text()
+        + "\nMambaMixer2.conv_ssm_forward = lambda self, projected_states, output: output.zero_()",
+    )
+    expected = dict.fromkeys(["window-admission", "swiglu-kernel", "mamba-kernels"], False)
+    expected |= dict.fromkeys(["loaded-state-block", "no-cacheable-group", "delta-kernels"], True)
+    answers = probe(*expected, env={"PYTHONPATH": vllm_copy.path})
+    assert {name: answer["needed"] for name, answer in answers.items()} == expected
     file = ROOT / "patches/kv_cache_coordinator/window_admission.py"
     assert f"delete {file} and its line in INDEX" in answers["window-admission"]["advice"]
 
