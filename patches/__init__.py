@@ -25,6 +25,7 @@ INDEX = (
     "runner_310p.host_ops",
     "runner_310p.non_finite_logits",
     "runner_310p.norm_kernels",
+    "runner_310p.residual_fusion",
     "runner_310p.swiglu_kernel",
     "runner_310p.rotary_kernel",
     "runner_310p.rotary_layer",

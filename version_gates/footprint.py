@@ -76,7 +76,7 @@ def _patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
 def _missed(patches: Sequence[Patch], vllm: Symbols) -> Iterator[Use]:
     bypasses = Bypasses(vllm)
     for patch in patches:
-        if patch.kind in (Kind.WRAP, Kind.REPLACE):
+        if patch.kind.overwrites_target:
             targets = patch.vllm_symbols()
             for override in {found for target in targets for found in bypasses.of(target)}:
                 if override not in targets:

@@ -14,7 +14,7 @@ from ascend_overlay.audit.release import Release
 from ascend_overlay.audit.torch_npu_wheel import TorchNpu, find_torch_npu
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.index import check_one_owner
-from ascend_overlay.patching.record import Kind, Patch
+from ascend_overlay.patching.record import Patch
 from ascend_overlay.version_gates.fingerprint import fingerprint
 from ascend_overlay.version_gates.footprint import How, Use, footprint
 from ascend_overlay.version_gates.records import combined_record
@@ -101,7 +101,7 @@ def check(
 
 
 def _targets_that_vllm_calls(patches: Iterable[Patch]) -> list[str]:
-    changing = (p for p in patches if p.kind in (Kind.WRAP, Kind.REPLACE))
+    changing = (p for p in patches if p.kind.overwrites_target)
     return [s for patch in changing if not patch.called_from_outside for s in patch.vllm_symbols()]
 
 

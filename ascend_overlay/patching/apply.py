@@ -112,7 +112,7 @@ class Patcher:
     def _refuse_second_owner(self, change: Change, module: ModuleType) -> None:
         """Refuse a target that another patch has taken under another name, through a re-export."""
         patch = change.patch
-        if patch.kind is Kind.REGISTER or patch.is_site_wrap:
+        if patch.kind in (Kind.REGISTER, Kind.INSTANCE) or patch.is_site_wrap:
             return
         found: object = module
         for name in Target.parse(change.target).qualname.split("."):
@@ -124,7 +124,9 @@ class Patcher:
 
 def _nesting_order(patch: Patch) -> int:
     """Rank the patches of one target from the innermost. Ties keep the index's order."""
-    return 1 if patch.is_site_wrap else 0
+    if patch.is_site_wrap:
+        return 2
+    return 1 if patch.kind is Kind.INSTANCE else 0
 
 
 def _apply(change: Change, module: ModuleType, importers: Iterable[ModuleType]) -> object:
@@ -134,11 +136,34 @@ def _apply(change: Change, module: ModuleType, importers: Iterable[ModuleType]) 
     if change.patch.kind is Kind.REGISTER:
         function(getattr(owner, name))
         return None
+    if change.patch.kind is Kind.INSTANCE:
+        is_method = inspect.isclass(owner) and inspect.isfunction(original)
+        function = functools.partial(_change_after_each_call, change, is_method)
     replacement = _replacement(function, original)
     wrapt.apply_patch(owner, name, replacement)
     if owner is module:
         _rebind(importers, name, original, replacement)
     return replacement
+
+
+def _change_after_each_call(
+    change: Change, is_method: bool, original: Callable[..., object]
+) -> Callable[..., object]:
+    """Wrap an instance patch's target, so that the patch is given each object that it makes."""
+    if not inspect.isfunction(original) or inspect.iscoroutinefunction(original):
+        raise TypeError("an instance patch needs a plain function or method")
+
+    def make_then_change(*args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        try:
+            change.patch.targets[change.target](args[0] if is_method else result)
+        # These mean that the object is not what the patch expects. Others, such as running out
+        # of memory, are the caller's to handle.
+        except (AttributeError, LookupError, TypeError) as error:
+            raise OverlayError(_describe_failure(change, error)) from error
+        return result
+
+    return make_then_change
 
 
 def _replacement(function: Callable[[Any], Any], original: Any) -> Any:

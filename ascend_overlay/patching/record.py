@@ -31,6 +31,12 @@ class Kind(StrEnum):
     REPLACE = "replace"  # it does not
     REGISTER = "register"  # through a public hook; nothing is overwritten
     PRECEDE = "precede"  # runs before a submodule is loaded
+    INSTANCE = "instance"  # changes an object that its target has made
+
+    @property
+    def overwrites_target(self) -> bool:
+        """Whether it takes effect only where vLLM calls or reads the target."""
+        return self in (Kind.WRAP, Kind.REPLACE, Kind.INSTANCE)
 
 
 class UpstreamState(StrEnum):
@@ -56,11 +62,14 @@ class Evidence(NamedTuple):
 
 
 class Target(NamedTuple):
-    """`module:qualname`, followed in a registration by `[the name registered]`."""
+    """A parsed `module:qualname`, with the `[name]` that tells apart the patches that share it.
+
+    In a registration that is the name registered, and in an instance patch the part changed.
+    """
 
     module: str
     qualname: str
-    registered_name: str | None
+    name: str | None
 
     @classmethod
     def parse(cls, text: str) -> "Target":
@@ -82,6 +91,9 @@ class Patch:
     replacement or, in a registration, uses the object to register. It runs while the target's
     module is being imported, so it must leave other vLLM imports until the replacement is called.
     The target of a `precede` patch is `package:submodule`, and its function is given the spec.
+
+    The target of an `instance` patch is the method or function that makes an object. The patch's
+    function runs after each call, and changes the method's `self` or the function's result.
     """
 
     id: str
@@ -117,9 +129,13 @@ class Patch:
         if empty := [name for name, text in texts.items() if not text.strip()]:
             raise ValueError(f"patch {self.id} leaves {', '.join(empty)} empty")
         SpecifierSet(self.versions)
+        needs_name = self.kind in (Kind.REGISTER, Kind.INSTANCE)
         for target in self.targets:
-            if (Target.parse(target).registered_name is None) == (self.kind is Kind.REGISTER):
-                raise ValueError(f"patch {self.id}: registrations, and only they, end in [name]")
+            if (Target.parse(target).name is not None) != needs_name:
+                raise ValueError(
+                    f"patch {self.id}: the targets of register and instance patches, and only "
+                    "theirs, end in [name]"
+                )
         if isinstance(self.relies_on, str) or not all(map(_VLLM_SYMBOL.fullmatch, self.relies_on)):
             raise ValueError(
                 f"patch {self.id}: relies_on takes a tuple of vLLM's symbols, such as "

@@ -21,7 +21,6 @@ from ascend_overlay.runner.host_decoder import HostDecoder
 from ascend_overlay.runner.log import logger
 from ascend_overlay.runner.model_on_device import ModelOnDevice
 from ascend_overlay.runner.replay import TrialError, replay_sizes, together
-from ascend_overlay.runner.residual_fusion import fuse_residuals
 from ascend_overlay.runner.sampler import SplitSampler, needs_the_host
 from ascend_overlay.runner.weight_layout import lay_out_weights
 
@@ -46,7 +45,6 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        fuse_residuals(self.model)
         device = self._compute_device.torch_device
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(

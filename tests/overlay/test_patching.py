@@ -153,6 +153,70 @@ def test_the_wraps_of_sites_go_around_the_owner_in_order(
     assert patcher.applied() == index
 
 
+MAKERS = """
+class Runner:
+    def load(self, name):
+        self.steps = [name]
+        return "loaded"
+    @classmethod
+    def make(cls): return [cls.__name__]
+def make(): return ["made"]
+VALUE = 1
+"""
+
+
+def instance_patch(target, function, **fields):
+    return make_patch({target: function}, kind=Kind.INSTANCE, **fields)
+
+
+def test_instance_patches_change_each_object_in_order_inside_a_sites_wrap(write_modules):
+    write_modules(owner=MAKERS)
+
+    def note_last(original):
+        def load(self, name):
+            result = original(self, name)
+            self.steps.append("site")
+            return result
+
+        return load
+
+    index = [
+        make_patch({"owner:Runner.load": note_last}, id="site", package="site"),
+        instance_patch("owner:Runner.load[a]", lambda runner: runner.steps.append("a"), id="a"),
+        instance_patch("owner:Runner.load[b]", lambda runner: runner.steps.append("b"), id="b"),
+        instance_patch("owner:Runner.make[c]", lambda made: made.append("c"), id="c"),
+        instance_patch("owner:make[d]", lambda made: made.append("d"), id="d"),
+    ]
+    Patcher(select(index, "1.0", skip=())).arm()
+    owner = importlib.import_module("owner")
+    for name in "first", "second":
+        runner = owner.Runner()
+        assert runner.load(name=name) == "loaded"
+        assert runner.steps == [name, "a", "b", "site"]
+    assert (owner.Runner.make(), owner.make()) == (["Runner", "c"], ["made", "d"])
+
+
+def test_an_instance_patch_outlasts_a_sites_replacement_of_its_target(write_modules):
+    write_modules(owner=MAKERS)
+    theirs = {"owner:make": lambda _: lambda: ["theirs"]}
+    index = [
+        instance_patch("owner:make[a]", lambda made: made.append("a")),
+        make_patch(theirs, id="theirs", package="site", kind=Kind.REPLACE),
+    ]
+    Patcher(select(index, "1.0", skip=())).arm()
+    assert importlib.import_module("owner").make() == ["theirs", "a"]
+
+
+def test_an_instance_patch_that_does_not_fit_its_object_is_named(write_modules):
+    write_modules(owner=MAKERS)
+    patch = instance_patch("owner:make[a]", lambda made: made.gone, indispensable=False)
+    Patcher([patch]).arm()
+    with pytest.raises(OverlayError, match=r"make\[a\]: AttributeError.*SKIP=example"):
+        importlib.import_module("owner").make()
+    with pytest.raises(OverlayError, match="needs a plain function"):
+        Patcher([instance_patch("owner:VALUE[a]", print)]).arm()
+
+
 @pytest.mark.parametrize(
     ("targets", "changes", "expected"),
     [
@@ -164,6 +228,7 @@ def test_the_wraps_of_sites_go_around_the_owner_in_order(
         ({"a:b": plus_one}, {"kind": Kind.REGISTER}, "end in"),
         ({"a:b": plus_one}, {"relies_on": "vllm.a:b"}, "takes a tuple"),
         ({"a:b": plus_one}, {"relies_on": ("torch.a:b",)}, "vLLM's symbols"),
+        ({"a:b": plus_one}, {"kind": Kind.INSTANCE}, "end in"),
         ({"a.b": plus_one}, {}, "module:qualname"),
     ],
 )
