@@ -11,14 +11,14 @@ from ascend_overlay.errors import OverlayError, hide_tracebacks
 from ascend_overlay.patching import early
 from ascend_overlay.patching.apply import Patcher
 from ascend_overlay.patching.index import load_index, select
-from ascend_overlay.settings import Settings, is_switched_on, read_settings
+from ascend_overlay.settings import OverlaySettings, is_switched_on, read_settings
 from ascend_overlay.version_gates.gate import Admission, admit
 from ascend_overlay.version_gates.source import Folder
 
 
 @dataclass(frozen=True)
 class Overlay:
-    settings: Settings
+    settings: OverlaySettings
     admission: Admission
     patcher: Patcher
 

@@ -28,9 +28,9 @@ def check_environment() -> None:
             f"VLLM_PLUGINS={listed!r} shuts out our platform. Unset it, or set "
             f"VLLM_PLUGINS={','.join([*fixed, PLUGIN_NAME])}"
         )
-    if rivals := [name for name in _vllm_ascend_plugins() if _is_allowed(name)]:
+    if active := [name for name in _vllm_ascend_plugins() if _is_allowed(name)]:
         raise OverlayError(
-            f"vllm-ascend is active (plugins: {', '.join(rivals)}) and patches the same code as "
+            f"vllm-ascend is active (plugins: {', '.join(active)}) and patches the same code as "
             f"the overlay. Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}"
         )
 

@@ -40,11 +40,11 @@ def before_loading(name: str, callback: "Callable[[ModuleSpec], None]") -> None:
 
 
 def _install_finder() -> None:
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    if _HookFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _HookFinder)
 
 
-class _Finder:
+class _HookFinder:
     searching: "set[str]" = set()  # noqa: RUF012
 
     @classmethod

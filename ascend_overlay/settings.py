@@ -19,7 +19,7 @@ DEVICES = ("auto", "npu", "cpu", "sim-310p", "sim-a2")
 
 
 @dataclass(frozen=True)
-class Settings:
+class OverlaySettings:
     device: str
     skip: frozenset[str]
     assume_vllm: str | None
@@ -35,10 +35,10 @@ def is_switched_on(environ: Mapping[str, str] = os.environ) -> bool:
     return value in ON
 
 
-def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
+def read_settings(environ: Mapping[str, str] = os.environ) -> OverlaySettings:
     _refuse_mistyped_names(environ)
     skip = (name.strip().lower() for name in environ.get(SKIP, "").split(","))
-    return Settings(
+    return OverlaySettings(
         device=_read_device(environ),
         skip=frozenset(filter(None, skip)),
         assume_vllm=environ.get(ASSUME_VLLM, "").strip() or None,

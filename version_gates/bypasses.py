@@ -27,17 +27,17 @@ class Bypasses:
             return
         if (owner := self._vllm.find(owner_symbol)) is None:
             return
-        for heir in self._nominees(owner, name):
-            statements = heir.as_class and bindings(heir.as_class.body).get(name)
+        for subclass in self._candidates(owner, name):
+            statements = subclass.as_class and bindings(subclass.as_class.body).get(name)
             if statements and not _calls_up(statements, name):
-                ancestors = [ancestor for ancestor, _ in self._vllm.lineage(heir)][1:]
+                ancestors = [ancestor for ancestor, _ in self._vllm.mro(subclass)][1:]
                 if owner in ancestors:
-                    yield f"{heir.symbol}.{name}"
+                    yield f"{subclass.symbol}.{name}"
 
-    def _nominees(self, owner: Definition, member: str) -> Iterator[Definition]:
+    def _candidates(self, owner: Definition, member: str) -> Iterator[Definition]:
         source, waiting, seen = self._vllm.source, [owner.qualname], set()
         while waiting:
-            for module, name in self._heirs.get(waiting.pop().encode(), ()):
+            for module, name in self._subclasses.get(waiting.pop().encode(), ()):
                 if (module, name) not in seen:
                     seen.add((module, name))
                     waiting.append(name)
@@ -46,14 +46,14 @@ class Bypasses:
                         yield found
 
     @cached_property
-    def _heirs(self) -> dict[bytes, list[tuple[str, str]]]:
+    def _subclasses(self) -> dict[bytes, list[tuple[str, str]]]:
         """For each name among the bases of top-level classes, their modules and names."""
-        heirs = defaultdict(list)
+        subclasses = defaultdict(list)
         for module, file in self._vllm.source.modules.items():
             for name, bases in _CLASS.findall(b"\n" + (self._vllm.source.read_bytes(file) or b"")):
                 for base in _WORD.findall(bases):
-                    heirs[base].append((module, name.decode()))
-        return heirs
+                    subclasses[base].append((module, name.decode()))
+        return subclasses
 
 
 def _calls_up(statements: list[ast.stmt], name: str) -> bool:

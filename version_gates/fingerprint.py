@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ascend_overlay.version_gates.symbols import Definition, Symbols
-from ascend_overlay.version_gates.syntax import Function, dotted, flatten, is_prose
+from ascend_overlay.version_gates.syntax import Function, dotted, flatten, is_docstring_or_pass
 
 _NOT_SYNTAX = ("ctx", "kind", "type_comment")
 _BINDING_DECORATORS = ("staticmethod", "classmethod", "property", "cached_property")
@@ -53,7 +53,7 @@ def _constructor(symbols: Symbols, definition: Definition) -> str:
         return _parameters(node.args)
     fields = {
         item.target.id: "=..." if item.value else ""
-        for _, ancestor in reversed(list(symbols.lineage(definition)))
+        for _, ancestor in reversed(list(symbols.mro(definition)))
         for item in flatten(ancestor.body)
         if isinstance(item, ast.AnnAssign)
         and isinstance(item.target, ast.Name)
@@ -77,7 +77,9 @@ def _parameters(given: ast.arguments) -> str:
 
 def _canonical(node: object) -> str:
     if isinstance(node, list):
-        return f"[{','.join([_canonical(item) for item in node if not is_prose(item)])}]"
+        return (
+            f"[{','.join([_canonical(item) for item in node if not is_docstring_or_pass(item)])}]"
+        )
     if not isinstance(node, ast.AST):
         return ascii(node)
     if isinstance(node, ast.Name):  # the commonest, so spared the general rule

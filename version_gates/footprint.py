@@ -26,7 +26,7 @@ class How(StrEnum):
     MISSES = "misses"  # an override in vLLM that never calls the patched method
 
     @property
-    def rests_on_body(self) -> bool:
+    def depends_on_body(self) -> bool:
         """Otherwise it is enough that the symbol can be reached and called as before."""
         return self in (How.PATCHES, How.SUBCLASSES, How.OVERRIDES, How.RELIES_ON)
 
@@ -105,7 +105,7 @@ class _Reader:
         attempts = (node for node in self._nodes if isinstance(node, ast.Try) and node.handlers)
         guarded = {inner for node in attempts for inner in node.body}
         for node in self._nodes:
-            for name, path in self._module.brought(node):
+            for name, path in self._module.imported_names(node):
                 if _is_vllm(path) and name != "*":
                     self._imported[name] = path
                     yield self._use(path, How.IMPORTS, required=node not in guarded)
@@ -120,7 +120,7 @@ class _Reader:
         for base in self._vllm_bases(node):
             yield self._use(base, How.SUBCLASSES, required=True)
             if found := self._vllm.find(base):
-                for ancestor, _ in list(self._vllm.lineage(found))[1:]:
+                for ancestor, _ in list(self._vllm.mro(found))[1:]:
                     yield self._use(ancestor.symbol, How.SUBCLASSES, required=False)
             # A member that the base lacks is our own.
             for name in {*defined, *_attributes_of_self(node)}:
@@ -135,7 +135,7 @@ class _Reader:
         """Those of our own ancestors too."""
         yield from filter(None, map(self._vllm_path, base_names(node)))
         start = Definition(self._module.name, node.name, [node])
-        for ancestor, ancestor_node in list(self._ours.lineage(start))[1:]:
+        for ancestor, ancestor_node in list(self._ours.mro(start))[1:]:
             module = self._ours.module(ancestor.module)
             assert module is not None
             for first, *rest in base_names(ancestor_node):

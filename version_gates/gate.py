@@ -15,7 +15,7 @@ from ascend_overlay.version_gates.records import (
     release_of,
     supported_releases,
 )
-from ascend_overlay.version_gates.source import Folder, Source
+from ascend_overlay.version_gates.source import Folder, SourceTree
 from ascend_overlay.version_gates.symbols import Symbols
 
 
@@ -31,7 +31,7 @@ def installed_vllm() -> Folder | None:
     return Folder(Path(spec.origin).parent.parent) if spec and spec.origin else None
 
 
-def admit(source: Source, index: Sequence[Patch], assume: str | None) -> Admission:
+def admit(source: SourceTree, index: Sequence[Patch], assume: str | None) -> Admission:
     version = source.version() or "of unknown version"
     supported = supported_releases()
     assumed = assume and release_of(assume)

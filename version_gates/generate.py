@@ -7,7 +7,7 @@ from ascend_overlay.patching.record import Patch
 from ascend_overlay.version_gates.fingerprint import fingerprint
 from ascend_overlay.version_gates.footprint import footprint
 from ascend_overlay.version_gates.records import Record, release_of
-from ascend_overlay.version_gates.source import Source
+from ascend_overlay.version_gates.source import SourceTree
 from ascend_overlay.version_gates.symbols import Symbols
 
 
@@ -21,13 +21,13 @@ def generate_record(vllm: Symbols, patches: Sequence[Patch], torch_npu: str | No
             f"vLLM {release} lacks code that {patches[0].package} rests on: {', '.join(missing)}. "
             "Port or retire what uses it, then run this again. No record was written."
         )
-    whole = {use.symbol for use in uses if use.how.rests_on_body}
+    whole = {use.symbol for use in uses if use.how.depends_on_body}
     symbols = {symbol: entry for symbol, entry in found.items() if entry and symbol in whole}
     imports = {symbol: entry for symbol, entry in found.items() if entry and symbol not in whole}
     return Record(release, torch, torch_npu, symbols, imports)
 
 
-def pinned_versions(source: Source) -> tuple[str, str]:
+def pinned_versions(source: SourceTree) -> tuple[str, str]:
     """The release, and the torch that it pins."""
     version, torch = source.version(), source.torch_version()
     release = version and release_of(version)

@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.version_gates.source import Folder, Source, Wheel
+from ascend_overlay.version_gates.source import Folder, SourceTree, Wheel
 
 _WHEELS_ONLY = "--only-binary", ":all:"  # building an sdist would run its code
 _QUESTION_SECONDS = 120
@@ -27,7 +27,7 @@ class Installer(ABC):
         """The newest wheel that matches. Raises if the index has no answer for the project."""
 
     @abstractmethod
-    def fetch(self, version: str, folder: Path) -> Source: ...
+    def fetch(self, version: str, folder: Path) -> SourceTree: ...
 
     def _ask(self, *arguments: str, given: str = "") -> "subprocess.CompletedProcess[str]":
         command = [*self._program, *arguments, *_WHEELS_ONLY]
@@ -57,7 +57,7 @@ class _Pip(Installer):
         matching = SpecifierSet(specifier).filter(listed[1].split(", "), prereleases=True)
         return max(matching, key=Version, default=None)
 
-    def fetch(self, version: str, folder: Path) -> Source:
+    def fetch(self, version: str, folder: Path) -> SourceTree:
         self._download(version, "download", "--dest", str(folder))
         return Wheel(next(folder.glob("*.whl")))
 
@@ -73,7 +73,7 @@ class _Uv(Installer):
             return None
         raise _unreachable(answer.stderr)
 
-    def fetch(self, version: str, folder: Path) -> Source:
+    def fetch(self, version: str, folder: Path) -> SourceTree:
         # uv has no command that only downloads.
         options = "--python", sys.executable, "--target", str(folder)
         self._download(version, "pip", "install", *options)

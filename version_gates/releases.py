@@ -13,10 +13,10 @@ from ascend_overlay.environment import cache_folder
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.version_gates.gate import installed_vllm
 from ascend_overlay.version_gates.installer import Installer, find_installer
-from ascend_overlay.version_gates.source import Folder, Source, Wheel
+from ascend_overlay.version_gates.source import Folder, SourceTree, Wheel
 
 
-def open_release(name: str | None, offline: bool = False) -> Source:
+def open_release(name: str | None, offline: bool = False) -> SourceTree:
     """With no name, the installed vLLM."""
     source = _open(name, offline)
     if source.file_of("vllm") is None:
@@ -28,7 +28,7 @@ def open_release(name: str | None, offline: bool = False) -> Source:
     return source
 
 
-def published(version: str, offline: bool) -> Source:
+def published(version: str, offline: bool) -> SourceTree:
     """The Python files of a version on the package index. They are fetched once."""
     kept = cache_folder() / f"vllm-{version}.zip"
     with suppress(OverlayError):  # absent or cut short
@@ -55,7 +55,7 @@ def published(version: str, offline: bool) -> Source:
     return Wheel(kept)
 
 
-def _open(name: str | None, offline: bool) -> Source:
+def _open(name: str | None, offline: bool) -> SourceTree:
     installed = installed_vllm()
     if name is None:
         if installed is None:
@@ -94,7 +94,7 @@ def _check_exists(installer: Installer, version: str) -> None:
     )
 
 
-def _archive(source: Source, path: Path) -> None:
+def _archive(source: SourceTree, path: Path) -> None:
     """Into one file, so that no name from a wheel ever becomes a path."""
     with zipfile.ZipFile(path, "w") as archive:
         for name in *source.modules.values(), *source.metadata_files():

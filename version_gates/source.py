@@ -20,7 +20,7 @@ _METADATA_VERSION = re.compile(r"^Version:\s*(\S+)", re.MULTILINE)
 _TORCH_PIN = re.compile(r"""(?:^|[\s"'])torch\s*==\s*(\d+(?:\.\d+)*)""")
 
 
-class Source(ABC):
+class SourceTree(ABC):
     def __init__(self, path: Path, package: str = "vllm") -> None:
         self.path = path
         self._package = package
@@ -94,7 +94,7 @@ class Source(ABC):
         return OverlayError(f"{self.path} {how}. No vLLM release is so large: check what this is.")
 
 
-class Folder(Source):
+class Folder(SourceTree):
     """A folder that holds `vllm/`: site-packages, a checkout or an unpacked wheel."""
 
     def _has(self, name: str) -> bool:
@@ -124,7 +124,7 @@ class Folder(Source):
         return [f"{folder.name}/METADATA" for folder in found] + ["PKG-INFO"]
 
 
-class Wheel(Source):
+class Wheel(SourceTree):
     """Read in place, so that no path inside it ever reaches the disk."""
 
     def __init__(self, path: Path) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.version_gates.source import Source
+from ascend_overlay.version_gates.source import SourceTree
 from ascend_overlay.version_gates.syntax import (
     Module,
     base_names,
@@ -34,7 +34,7 @@ class Definition(NamedTuple):
 
 
 class Symbols:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceTree) -> None:
         self.source = source
         self.parsed: dict[str, Module | None] = {}
         self._searching: set[tuple[str, str]] = set()  # ends import cycles
@@ -71,10 +71,10 @@ class Symbols:
 
     def member(self, owner: Definition, name: str) -> Definition | None:
         """Find a member in a class's body or its ancestors', or else among their attributes."""
-        for ancestor, node in self.lineage(owner):
+        for ancestor, node in self.mro(owner):
             if statements := bindings(node.body).get(name):
                 return Definition(ancestor.module, f"{ancestor.qualname}.{name}", statements)
-        for ancestor, node in self.lineage(owner):
+        for ancestor, node in self.mro(owner):
             if statements := self._attributes(node).get(name):
                 qualname = f"{ancestor.qualname}.{name}"
                 return Definition(ancestor.module, qualname, statements, is_instance_attribute=True)
@@ -82,16 +82,16 @@ class Symbols:
 
     def member_names(self, owner: Definition) -> Iterator[str]:
         """Yield every name that `member` can find in a class."""
-        for _, node in self.lineage(owner):
+        for _, node in self.mro(owner):
             yield from bindings(node.body)
             yield from self._attributes(node)
 
-    def lineage(self, start: Definition) -> Iterator[tuple[Definition, ast.ClassDef]]:
-        """A class, then its ancestors in this source. A shared one follows all its heirs."""
+    def mro(self, start: Definition) -> Iterator[tuple[Definition, ast.ClassDef]]:
+        """A class, then its ancestors in this source. A shared one follows all its subclasses."""
         if start.as_class is None:
             return
         yield start, start.as_class  # often enough, and then no base is parsed
-        seen, eldest_first = {start.symbol}, []
+        seen, bases_first = {start.symbol}, []
 
         def climb(module: str, node: ast.ClassDef) -> None:
             for names in reversed(base_names(node)):
@@ -99,10 +99,10 @@ class Symbols:
                 if base and base.as_class and base.symbol not in seen:
                     seen.add(base.symbol)
                     climb(base.module, base.as_class)
-                    eldest_first.append((base, base.as_class))
+                    bases_first.append((base, base.as_class))
 
         climb(start.module, start.as_class)
-        yield from reversed(eldest_first)
+        yield from reversed(bases_first)
 
     def resolve(self, module_name: str, names: list[str]) -> Definition | None:
         """What `a.b.c` means at the top level of a module."""

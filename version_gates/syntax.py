@@ -24,11 +24,15 @@ class Module:
     @cached_property
     def imports(self) -> dict[str, str]:
         """Local name to what it imports, outside functions and classes."""
-        return {name: path for node in flatten(self.tree.body) for name, path in self.brought(node)}
+        return {
+            name: path
+            for node in flatten(self.tree.body)
+            for name, path in self.imported_names(node)
+        }
 
     @cached_property
     def star_imports(self) -> list[str]:
-        brought = (item for node in flatten(self.tree.body) for item in self.brought(node))
+        brought = (item for node in flatten(self.tree.body) for item in self.imported_names(node))
         return [path.removesuffix(":*") for name, path in brought if name == "*"]
 
     def exports(self, name: str) -> bool:
@@ -48,7 +52,7 @@ class Module:
         found: dict[str, set[str]] = {}
         for node in self.nodes_around("import "):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                for name, path in self.brought(node):
+                for name, path in self.imported_names(node):
                     found.setdefault(name, set()).add(path)
         return found
 
@@ -75,7 +79,7 @@ class Module:
         # As the parser counts them. `splitlines` also breaks at a form feed.
         return self.text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
-    def brought(self, node: ast.AST) -> Iterator[tuple[str, str]]:
+    def imported_names(self, node: ast.AST) -> Iterator[tuple[str, str]]:
         """Each name that an import statement binds, with its `module:name` or `module:`."""
         if isinstance(node, ast.ImportFrom):
             parents = self.package.rsplit(".", node.level - 1)[:1] if node.level else []
@@ -147,7 +151,7 @@ def flatten(body: Iterable[ast.AST]) -> Iterator[ast.stmt]:
             yield node
 
 
-def is_prose(node: object) -> bool:
+def is_docstring_or_pass(node: object) -> bool:
     return isinstance(node, ast.Pass) or (
         isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     )

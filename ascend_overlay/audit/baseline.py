@@ -10,7 +10,7 @@ from ascend_overlay.patching.record import Patch
 from ascend_overlay.version_gates.gate import changes_by_release, installed_vllm
 from ascend_overlay.version_gates.records import release_of, supported_releases
 from ascend_overlay.version_gates.releases import published
-from ascend_overlay.version_gates.source import Source
+from ascend_overlay.version_gates.source import SourceTree
 from ascend_overlay.version_gates.symbols import Symbols
 
 
@@ -35,7 +35,7 @@ def choose_baseline(vllm: Symbols, index: Sequence[Patch], asked: str | None = N
     return Baseline(asked or supported[0], asked or supported[0])
 
 
-def source_of(release: str, inspected: Source, offline: bool) -> Source:
+def source_of(release: str, inspected: SourceTree, offline: bool) -> SourceTree:
     """Never the very files that are inspected, which may have been edited."""
     installed = installed_vllm()
     if installed and installed.version() == release and not installed.path.samefile(inspected.path):

@@ -3,12 +3,12 @@
 import ast
 import re
 
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.version_gates.symbols import Definition
 from ascend_overlay.version_gates.syntax import Function, Module, dotted, extend
 
 
-def is_used(release: Release, definition: Definition) -> bool:
+def is_used(release: ReleaseSymbols, definition: Definition) -> bool:
     owner, _, name = definition.qualname.rpartition(".")
     if owner and name.startswith("__") and name.endswith("__"):  # Python itself calls these
         found = release.find(f"{definition.module}:{owner}")
@@ -35,7 +35,7 @@ def _uses_member(module: Module, name: str) -> bool:
     )
 
 
-def _uses_global(release: Release, module: Module, definition: Definition) -> bool:
+def _uses_global(release: ReleaseSymbols, module: Module, definition: Definition) -> bool:
     name, imports = definition.qualname, module.all_imports
     aliases = {alias for alias, paths in imports.items() if any(p.endswith(name) for p in paths)}
     for node in module.nodes_around(name, *aliases, skip=definition.statements.__contains__):

@@ -8,9 +8,9 @@ from typing import Any
 
 from ascend_overlay.audit.baseline import choose_baseline, source_of
 from ascend_overlay.audit.callers import is_used
-from ascend_overlay.audit.drift import Drift, Verdict, classify, trace
+from ascend_overlay.audit.drift import Drift, DriftKind, classify, trace
 from ascend_overlay.audit.naming import nearest_symbols
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.audit.torch_npu_wheel import TorchNpu, find_torch_npu
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.index import check_one_owner
@@ -25,17 +25,17 @@ class Finding:
     drift: Drift
     uses: list[Use]
 
-    def troubles(self, use: Use) -> bool:
+    def affects(self, use: Use) -> bool:
         drift = self.drift
         if use.how is How.MISSES:  # one that is recorded has had its look
-            return drift.kind is Verdict.BYPASSED
-        if use.how.rests_on_body or drift.kind in (Verdict.UNRECORDED, Verdict.BYPASSED):
+            return drift.kind is DriftKind.BYPASSED
+        if use.how.depends_on_body or drift.kind in (DriftKind.UNRECORDED, DriftKind.BYPASSED):
             return True
         return not drift.reachable or drift.signature_before != drift.signature_now
 
     @property
     def ok(self) -> bool:
-        return not any(map(self.troubles, self.uses))
+        return not any(map(self.affects, self.uses))
 
     def to_json(self) -> dict[str, Any]:
         uses = [{"module": use.user, "how": use.how} for use in self.uses]
@@ -69,7 +69,7 @@ class Report:
 
 
 def check(
-    vllm: Release, index: Sequence[Patch], against: str | None = None, offline: bool = False
+    vllm: ReleaseSymbols, index: Sequence[Patch], against: str | None = None, offline: bool = False
 ) -> Report:
     baseline = choose_baseline(vllm, index, against)
     chosen = [patch for patch in index if patch.covers(baseline.patches_for)]
@@ -78,17 +78,17 @@ def check(
     for use in footprint(index, baseline.patches_for, vllm):
         uses[use.symbol].append(use)
 
-    judge = _Judge(vllm, index, baseline.release, offline)
-    drifts = {symbol: judge.drift(symbol, uses[symbol]) for symbol in uses}
+    comparison = _Comparison(vllm, index, baseline.release, offline)
+    drifts = {symbol: comparison.drift(symbol, uses[symbol]) for symbol in uses}
     # Last, when most callers have been parsed already.
     for symbol in _targets_that_vllm_calls(chosen):
-        drifts[symbol] = judge.unless_uncalled(symbol, drifts[symbol])
+        drifts[symbol] = comparison.unless_uncalled(symbol, drifts[symbol])
     findings = [
         Finding(drift, uses[symbol])
         for symbol, drift in drifts.items()
-        if drift and drift.kind is not Verdict.UNCHANGED
+        if drift and drift.kind is not DriftKind.UNCHANGED
     ]
-    findings.sort(key=lambda finding: list(Verdict).index(finding.drift.kind))
+    findings.sort(key=lambda finding: list(DriftKind).index(finding.drift.kind))
     return Report(
         vllm.label,
         baseline.release,
@@ -96,7 +96,7 @@ def check(
         findings,
         symbol_count=sum(drift is not None for drift in drifts.values()),
         torch_npu=find_torch_npu(vllm.source.torch_version(), offline),
-        notes=judge.notes,
+        notes=comparison.notes,
     )
 
 
@@ -112,13 +112,15 @@ def _verdict(patch: Patch, findings: Iterable[Finding]) -> str:
             # One file may declare several patches.
             is_declared = use.how in (How.PATCHES, How.RELIES_ON)
             is_ours = not is_declared or use.symbol in patch.watched_symbols()
-            if use.user == patch.module and is_ours and finding.troubles(use):
+            if use.user == patch.module and is_ours and finding.affects(use):
                 return finding.drift.kind
-    return Verdict.UNCHANGED if patch.watched_symbols() else "outside-vllm"
+    return DriftKind.UNCHANGED if patch.watched_symbols() else "outside-vllm"
 
 
-class _Judge:
-    def __init__(self, vllm: Release, index: Sequence[Patch], release: str, offline: bool) -> None:
+class _Comparison:
+    def __init__(
+        self, vllm: ReleaseSymbols, index: Sequence[Patch], release: str, offline: bool
+    ) -> None:
         self._vllm, self._release, self._offline = vllm, release, offline
         self._record = combined_record(release, index)
         self.notes: list[str] = []
@@ -129,29 +131,29 @@ class _Judge:
         if before is None:
             if now:
                 is_bypass = any(use.how is How.MISSES for use in uses)
-                kind = Verdict.BYPASSED if is_bypass else Verdict.UNRECORDED
+                kind = DriftKind.BYPASSED if is_bypass else DriftKind.UNRECORDED
                 return Drift(symbol, kind, now.home, reachable=True)
             if not any(use.required for use in uses):
                 return None
             # No record has it either, so it may be mistyped.
-            return Drift(symbol, Verdict.REMOVED, successors=nearest_symbols(symbol, self._vllm))
-        if now and classify(before, now) is Verdict.UNCHANGED:
-            return Drift(symbol, Verdict.UNCHANGED, now.home, reachable=True)
+            return Drift(symbol, DriftKind.REMOVED, successors=nearest_symbols(symbol, self._vllm))
+        if now and classify(before, now) is DriftKind.UNCHANGED:
+            return Drift(symbol, DriftKind.UNCHANGED, now.home, reachable=True)
         # An installed copy of the baseline may have been edited too.
         is_true = self._old and fingerprint(self._old, symbol) == before
         return trace(symbol, before, self._old if is_true else None, self._vllm)
 
     def unless_uncalled(self, symbol: str, drift: Drift | None) -> Drift | None:
         found = self._vllm.find(symbol)
-        if drift and found and drift.kind is not Verdict.MOVED and not is_used(self._vllm, found):
-            return replace(drift, kind=Verdict.UNCALLED)
+        if drift and found and drift.kind is not DriftKind.MOVED and not is_used(self._vllm, found):
+            return replace(drift, kind=DriftKind.UNCALLED)
         return drift
 
     @cached_property
-    def _old(self) -> Release | None:
+    def _old(self) -> ReleaseSymbols | None:
         """A record holds no code, so diffs need the baseline itself."""
         try:
-            return Release(source_of(self._release, self._vllm.source, self._offline))
+            return ReleaseSymbols(source_of(self._release, self._vllm.source, self._offline))
         except OverlayError as error:
             self.notes.append(
                 f"Without the source of {self._release} there are no diffs or successors, and "

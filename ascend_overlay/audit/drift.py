@@ -4,13 +4,13 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from ascend_overlay.audit.likeness import diff
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.audit.relocation import new_place, successors
+from ascend_overlay.audit.similarity import diff
 from ascend_overlay.version_gates.fingerprint import Fingerprint, fingerprint
 
 
-class Verdict(StrEnum):
+class DriftKind(StrEnum):
     """The gravest first. The first that holds is reported."""
 
     REMOVED = "removed"
@@ -26,7 +26,7 @@ class Verdict(StrEnum):
 @dataclass(frozen=True)
 class Drift:
     symbol: str
-    kind: Verdict
+    kind: DriftKind
     now: str | None = None  # where it is defined
     reachable: bool = False  # under its old name
     signature_before: str | None = None
@@ -38,15 +38,17 @@ class Drift:
         return asdict(self) | {"diff": "\n".join(self.diff)}
 
 
-def classify(before: Fingerprint, now: Fingerprint) -> Verdict:
+def classify(before: Fingerprint, now: Fingerprint) -> DriftKind:
     if now.home != before.home:
-        return Verdict.MOVED
+        return DriftKind.MOVED
     if now.signature != before.signature:
-        return Verdict.SIGNATURE
-    return Verdict.UNCHANGED if now.digest == before.digest else Verdict.BODY
+        return DriftKind.SIGNATURE
+    return DriftKind.UNCHANGED if now.digest == before.digest else DriftKind.BODY
 
 
-def trace(symbol: str, before: Fingerprint, old: Release | None, new: Release) -> Drift:
+def trace(
+    symbol: str, before: Fingerprint, old: ReleaseSymbols | None, new: ReleaseSymbols
+) -> Drift:
     """Without `old` there is no diff and no successor, and only a move of unchanged code shows."""
     was = old and old.find(symbol)
     # A re-export may have been dropped, and the definition have stayed.
@@ -55,11 +57,13 @@ def trace(symbol: str, before: Fingerprint, old: Release | None, new: Release) -
     found = new.find(place) if place else None
     if now is None or found is None:
         likely = successors(was, old, new) if old and was else []
-        return Drift(symbol, Verdict.REMOVED, signature_before=before.signature, successors=likely)
+        return Drift(
+            symbol, DriftKind.REMOVED, signature_before=before.signature, successors=likely
+        )
     reachable = place == symbol
     return Drift(
         symbol,
-        classify(before, now) if reachable else Verdict.MOVED,
+        classify(before, now) if reachable else DriftKind.MOVED,
         now=found.symbol,
         reachable=reachable,
         signature_before=before.signature,

@@ -3,14 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.version_gates.syntax import extend
 
 _MOST = 5
 
 
-def unknown_symbol(text: str, old: Release, new: Release) -> OverlayError:
+def unknown_symbol(text: str, old: ReleaseSymbols, new: ReleaseSymbols) -> OverlayError:
     if ":" in text and new.find(text):
         return OverlayError(f"{text} is not in vLLM {old.label}. It is new in {new.label}.")
     if old.source.file_of(module := text.replace(":", ".")):
@@ -20,11 +20,11 @@ def unknown_symbol(text: str, old: Release, new: Release) -> OverlayError:
     return OverlayError(f"vLLM {old.label} has no symbol {text}. {hint}")
 
 
-def nearest_symbols(text: str, release: Release) -> list[str]:
+def nearest_symbols(text: str, release: ReleaseSymbols) -> list[str]:
     return _nearest(text, release)[:_MOST]
 
 
-def _nearest(text: str, release: Release) -> list[str]:
+def _nearest(text: str, release: ReleaseSymbols) -> list[str]:
     if ":" not in text:  # all dots, or with no module
         if text.startswith("vllm."):
             text = release.normalize(text.replace(".", ":", 1))

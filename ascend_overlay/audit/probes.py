@@ -19,7 +19,7 @@ class Answer(NamedTuple):
         return {"id": self.patch.id, **answer, "file": str(self.patch.file)}
 
 
-def why_idle(patch: Patch, release: str) -> Answer | None:
+def answer_without_running(patch: Patch, release: str) -> Answer | None:
     """The answer for a patch whose probe has nothing to run on."""
     if not patch.covers(release):
         if any(map(patch.covers, supported_releases())):

@@ -8,7 +8,7 @@ from ascend_overlay.version_gates.symbols import Definition, Symbols
 from ascend_overlay.version_gates.syntax import Module
 
 
-class Release(Symbols):
+class ReleaseSymbols(Symbols):
     """Parsing all of vLLM is slow, so its text decides which files are parsed."""
 
     @cached_property
@@ -18,13 +18,13 @@ class Release(Symbols):
     def mentioning(self, pattern: str, word: str, near: str = "vllm") -> Iterator[Module]:
         """The modules whose text holds `word` and matches `pattern`, the cheapest first."""
         needle, search = word.encode(), re.compile(pattern.encode(), re.MULTILINE).search
-        for names in self._rings(near):
+        for names in self._search_order(near):
             texts = {name: text for name in names if needle in (text := self._text(name))}
             for name in sorted(texts, key=lambda name: (len(texts[name]), name)):
                 if search(texts[name]) and (module := self.module(name)):
                     yield module
 
-    def _rings(self, centre: str) -> Iterator[set[str]]:
+    def _search_order(self, centre: str) -> Iterator[set[str]]:
         """The modules that are parsed already, then ever wider packages around one."""
         left = set(self.source.modules)
         ring = left & self.parsed.keys()

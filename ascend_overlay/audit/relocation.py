@@ -4,19 +4,19 @@ import difflib
 import re
 from collections.abc import Iterator
 
-from ascend_overlay.audit.likeness import identifiers, likeness, same_sort
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
+from ascend_overlay.audit.similarity import identifiers, same_kind, similarity
 from ascend_overlay.version_gates.fingerprint import Fingerprint, fingerprint
 from ascend_overlay.version_gates.symbols import Definition
 from ascend_overlay.version_gates.syntax import extend
 
-_SAME_CODE = 0.6  # the likeness from which a namesake counts as the symbol itself
+_SAME_CODE = 0.6  # the similarity from which a namesake counts as the symbol itself
 _LIKELY = 0.25  # the score from which a newcomer is worth suggesting
 _MOST_SUGGESTIONS = 3
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+")
 
 
-def new_place(before: Fingerprint, old: Release | None, new: Release) -> str | None:
+def new_place(before: Fingerprint, old: ReleaseSymbols | None, new: ReleaseSymbols) -> str | None:
     """Its name in the module that it, or its class, moved to. A shared name is not enough."""
     module, qualname = before.home.split(":")
     first, *members = qualname.split(".")
@@ -25,14 +25,16 @@ def new_place(before: Fingerprint, old: Release | None, new: Release) -> str | N
     namesakes = list(new.definitions_named(first))
     if was := old and old.find(f"{module}:{first}"):
         assert old is not None
-        places = [extend(heir.symbol, members) for heir in _heirs(was, namesakes, old, new)]
+        places = [
+            extend(moved.symbol, members) for moved in _moved_definitions(was, namesakes, old, new)
+        ]
         return next(filter(new.find, places), None)
     # With only a record to go by, the code must be the very same.
     found = (fingerprint(new, extend(other.symbol, members)) for other in namesakes)
     return next((now.home for now in found if now and now.digest == before.digest), None)
 
 
-def successors(was: Definition, old: Release, new: Release) -> list[str]:
+def successors(was: Definition, old: ReleaseSymbols, new: ReleaseSymbols) -> list[str]:
     """What is new where a removed symbol stood and resembles it, the likeliest first."""
     taken_up = _named_by_former_callers(was, old, new)
 
@@ -41,14 +43,14 @@ def successors(was: Definition, old: Release, new: Release) -> list[str]:
         words = difflib.SequenceMatcher(
             a=_WORD.findall(names[0]), b=_WORD.findall(names[1])
         ).ratio()
-        return (words + 2 * likeness(was, candidate) + (names[1] in taken_up)) / 4
+        return (words + 2 * similarity(was, candidate) + (names[1] in taken_up)) / 4
 
-    scores = {c.symbol: score(c) for c in _newcomers(was, old, new) if same_sort(was, c)}
+    scores = {c.symbol: score(c) for c in _added_nearby(was, old, new) if same_kind(was, c)}
     likely = [symbol for symbol, points in scores.items() if points >= _LIKELY]
     return sorted(likely, key=lambda symbol: (-scores[symbol], symbol))[:_MOST_SUGGESTIONS]
 
 
-def _named_by_former_callers(was: Definition, old: Release, new: Release) -> set[str]:
+def _named_by_former_callers(was: Definition, old: ReleaseSymbols, new: ReleaseSymbols) -> set[str]:
     """The identifiers that its callers in its own module now hold."""
     module, name = old.module(was.module), was.qualname.split(".")[-1]
     places = [f"{was.module}:{other}" for other in module.bindings] if module else []
@@ -56,24 +58,26 @@ def _named_by_former_callers(was: Definition, old: Release, new: Release) -> set
     return {word for now in filter(None, map(new.find, callers)) for word in identifiers(now)}
 
 
-def _heirs(
-    was: Definition, namesakes: list[Definition], old: Release, new: Release
+def _moved_definitions(
+    was: Definition, namesakes: list[Definition], old: ReleaseSymbols, new: ReleaseSymbols
 ) -> list[Definition]:
     # One that stood beside it in the old release is another symbol, however alike.
     arrivals = [
         other
         for other in namesakes
-        if same_sort(was, other) and not ((then := old.find(other.symbol)) and then != was)
+        if same_kind(was, other) and not ((then := old.find(other.symbol)) and then != was)
     ]
-    arrivals.sort(key=lambda other: likeness(was, other), reverse=True)
+    arrivals.sort(key=lambda other: similarity(was, other), reverse=True)
     return [
         other
         for other in arrivals
-        if likeness(was, other) >= _SAME_CODE or _took_its_importers(was, other, old, new)
+        if similarity(was, other) >= _SAME_CODE or _took_its_importers(was, other, old, new)
     ]
 
 
-def _took_its_importers(was: Definition, other: Definition, old: Release, new: Release) -> bool:
+def _took_its_importers(
+    was: Definition, other: Definition, old: ReleaseSymbols, new: ReleaseSymbols
+) -> bool:
     name = was.qualname
     for module in new.mentioning(r"\bimport\b", name, other.module):
         if any(new.find(path) == other for path in module.all_imports.get(name, ())):
@@ -83,20 +87,24 @@ def _took_its_importers(was: Definition, other: Definition, old: Release, new: R
     return False
 
 
-def _newcomers(was: Definition, old: Release, new: Release) -> Iterator[Definition]:
+def _added_nearby(
+    was: Definition, old: ReleaseSymbols, new: ReleaseSymbols
+) -> Iterator[Definition]:
     owner, _, name = was.qualname.rpartition(".")
     if owner and (now := new.find(f"{was.module}:{owner}")):
         places = [f"{was.module}:{owner}.{member}" for member in new.member_names(now)]
     elif owner:
         owner_was = old.find(f"{was.module}:{owner}")
-        places = [f"{heir}.{name}" for heir in successors(owner_was, old, new)] if owner_was else []
+        places = (
+            [f"{moved}.{name}" for moved in successors(owner_was, old, new)] if owner_was else []
+        )
     else:
         modules = filter(None, map(new.module, _modules_in_place_of(was.module, old, new)))
         places = [f"{m.name}:{other}" for m in modules for other in [*m.bindings, *m.imports]]
     return filter(None, (new.find(place) for place in places if not old.find(place)))
 
 
-def _modules_in_place_of(module: str, old: Release, new: Release) -> list[str]:
+def _modules_in_place_of(module: str, old: ReleaseSymbols, new: ReleaseSymbols) -> list[str]:
     """Itself, and those that are new in its package."""
     package = module.rpartition(".")[0]
     arrived = new.source.modules.keys() - old.source.modules.keys()

@@ -57,10 +57,10 @@ class Child:
         code = self._process.returncode or 0
         names = {-number: number.name for number in signal.Signals}
         ending = f"died of {names[code]}" if code in names else f"ended with status {code}"
-        last_words = self._last_words()
-        return f"the process {ending}" + (f" ({last_words})" if last_words else "")
+        last_line = self._last_line()
+        return f"the process {ending}" + (f" ({last_line})" if last_line else "")
 
-    def _last_words(self) -> str:
+    def _last_line(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         lines = [line.strip() for line in tail.decode(errors="replace").splitlines()]

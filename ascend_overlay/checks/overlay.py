@@ -16,13 +16,13 @@ from ascend_overlay.settings import (
     ASSUME_VLLM,
     DEVICE,
     SWITCH,
-    Settings,
+    OverlaySettings,
     is_switched_on,
     read_settings,
 )
 
 
-def check_settings() -> tuple[Check, Settings]:
+def check_settings() -> tuple[Check, OverlaySettings]:
     """Also gives the settings to judge the rest by: after a mistake, those that still read."""
     try:
         settings = read_settings()
@@ -34,7 +34,7 @@ def check_settings() -> tuple[Check, Settings]:
     return passed("settings", f"The overlay's variables are valid. {switch}."), settings
 
 
-def _readable_settings() -> Settings:
+def _readable_settings() -> OverlaySettings:
     try:
         return read_settings({name: os.environ.get(name, "") for name in (DEVICE, ASSUME_VLLM)})
     except OverlayError:

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 
 from ascend_overlay.audit.check import check
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.cli.findings import print_report
 from ascend_overlay.cli.render import plain_console
 from ascend_overlay.patching.index import load_index
@@ -12,7 +12,7 @@ from ascend_overlay.version_gates.releases import open_release
 
 
 def run(arguments: Namespace) -> int:
-    vllm = Release(open_release(arguments.vllm, arguments.offline))
+    vllm = ReleaseSymbols(open_release(arguments.vllm, arguments.offline))
     index = load_index()
     report = check(vllm, index, arguments.against, arguments.offline)
     if arguments.json:

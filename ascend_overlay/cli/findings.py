@@ -6,32 +6,32 @@ from rich.console import Console
 from rich.text import Text
 
 from ascend_overlay.audit.check import Finding, Report
-from ascend_overlay.audit.drift import Drift, Verdict
+from ascend_overlay.audit.drift import Drift, DriftKind
 from ascend_overlay.patching.record import Patch
 
 _INDENT = " " * 4
 _DIFF_LINES = 30  # a finding; `drift` and JSON give them all
 _LONGEST_SIGNATURE = 200
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
-_QUIET = (Verdict.UNCHANGED, "not-needed", "outside-vllm")
+_QUIET = (DriftKind.UNCHANGED, "not-needed", "outside-vllm")
 
 
 def print_report(console: Console, report: Report, index: Sequence[Patch]) -> None:
-    troubling = [finding for finding in report.findings if not finding.ok]
-    removed = {item.drift.symbol for item in troubling if item.drift.kind is Verdict.REMOVED}
-    for finding in troubling:
+    failing = [finding for finding in report.findings if not finding.ok]
+    removed = {item.drift.symbol for item in failing if item.drift.kind is DriftKind.REMOVED}
+    for finding in failing:
         if finding.drift.symbol.rpartition(".")[0] in removed:
             continue  # it went with its class
         print_drift(console, finding.drift, _users(finding, index), _DIFF_LINES)
         console.print()
-    for line in _summary(report, len(troubling)):
+    for line in _summary(report, len(failing)):
         console.print(line)
 
 
 def print_drift(
     console: Console, drift: Drift, context: Iterable[str], most_lines: int | None = None
 ) -> None:
-    style = "bold green" if drift.kind is Verdict.UNCHANGED else "bold red"
+    style = "bold green" if drift.kind is DriftKind.UNCHANGED else "bold red"
     console.print(Text.assemble((drift.kind, style), "  ", (drift.symbol, "bold")))
     for line in *context, *_details(drift):
         console.print(_INDENT + line)
@@ -43,14 +43,14 @@ def print_drift(
 
 
 def _users(finding: Finding, index: Sequence[Patch]) -> Iterator[str]:
-    for use in filter(finding.troubles, finding.uses):
+    for use in filter(finding.affects, finding.uses):
         in_module = (patch for patch in index if patch.module == use.user)
         owners = [patch.label for patch in in_module if use.symbol in patch.watched_symbols()]
         yield f"{' and '.join(owners) or use.user} {use.how} it"
 
 
 def _details(drift: Drift) -> Iterator[str]:
-    if drift.kind is Verdict.MOVED:
+    if drift.kind is DriftKind.MOVED:
         yield f"now: {drift.now}" + (" (the old name still leads there)" * drift.reachable)
     elif drift.now and drift.now != drift.symbol:
         yield f"defined as {drift.now}"
@@ -59,9 +59,9 @@ def _details(drift: Drift) -> Iterator[str]:
         yield from _signature_change(before, now)
     if drift.successors:
         yield f"likely successor: {', or '.join(drift.successors)}"
-    if drift.kind is Verdict.UNCALLED:
+    if drift.kind is DriftKind.UNCALLED:
         yield "nothing in vLLM uses it, so patching it does nothing"
-    if drift.kind is Verdict.BYPASSED:
+    if drift.kind is DriftKind.BYPASSED:
         yield "it overrides a patched method and never calls it, so its class goes unpatched"
 
 
@@ -79,17 +79,17 @@ def _signature_change(before: str, now: str) -> Iterator[str]:
         yield "parameters are in another order"
 
 
-def _summary(report: Report, troubling: int) -> Iterator[str]:
+def _summary(report: Report, failing: int) -> Iterator[str]:
     yield (
         f"vLLM {report.vllm}, against the record of {report.against}: "
-        f"{troubling} of {report.symbol_count} symbols need a look."
+        f"{failing} of {report.symbol_count} symbols need a look."
     )
-    if harmless := len(report.findings) - troubling:
+    if harmless := len(report.findings) - failing:
         yield f"{harmless} more changed, but are imported and called as before. --json lists them."
     verdicts = report.verdicts.items()
     affected = [f"{name} ({verdict})" for name, verdict in verdicts if verdict not in _QUIET]
     yield f"Patches affected: {', '.join(affected) or 'none'}."
-    if any(finding.drift.kind is Verdict.UNRECORDED for finding in report.findings):
+    if any(finding.drift.kind is DriftKind.UNRECORDED for finding in report.findings):
         yield "`gate RELEASE` records what is unrecorded; for another package, with --package."
     yield f"torch-npu: {report.torch_npu.detail}"
     yield from report.notes

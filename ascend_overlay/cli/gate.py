@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 
 from ascend_overlay.audit.check import check
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.audit.torch_npu_wheel import find_torch_npu
 from ascend_overlay.cli.findings import print_report
 from ascend_overlay.cli.render import plain_console
@@ -16,7 +16,7 @@ from ascend_overlay.version_gates.releases import open_release
 
 def run(arguments: Namespace) -> int:
     patches = patches_of(load_index(), arguments.package)
-    vllm = Release(open_release(arguments.release, arguments.offline))
+    vllm = ReleaseSymbols(open_release(arguments.release, arguments.offline))
     _, torch = pinned_versions(vllm.source)
     console = plain_console(soft_wrap=True, stderr=arguments.json)
     try:

@@ -16,7 +16,7 @@ from ascend_overlay.version_gates.records import release_of, supported_releases
 
 
 @dataclass(frozen=True)
-class _Situation:
+class _StatusContext:
     """The vLLM that statuses refer to."""
 
     skip: frozenset[str]
@@ -38,7 +38,7 @@ def list_patches(arguments: Namespace) -> int:
     if arguments.markdown and not arguments.vllm:
         print(render.markdown([_describe(patch) for patch in index], supported_releases()))
         return 0
-    here = _situation(index, arguments.vllm)
+    here = _status_context(index, arguments.vllm)
     if here.release:
         select(index, here.release, here.skip)  # refuses two owners, as a server would
     rows = [_describe(patch) | {"status": here.status(patch)} for patch in index]
@@ -57,7 +57,7 @@ def list_patches(arguments: Namespace) -> int:
 def show(arguments: Namespace) -> int:
     index = load_index()
     patch = find(index, arguments.id)
-    row = _describe(patch) | {"status": _situation(index, None).status(patch)}
+    row = _describe(patch) | {"status": _status_context(index, None).status(patch)}
     if arguments.json:
         print(json.dumps(row, indent=2))
     else:
@@ -65,23 +65,23 @@ def show(arguments: Namespace) -> int:
     return 0
 
 
-def _situation(index: Sequence[Patch], asked: str | None) -> _Situation:
+def _status_context(index: Sequence[Patch], asked: str | None) -> _StatusContext:
     settings = read_settings()
     check_skips(index, settings.skip)
     supported = supported_releases()
     if asked:
         if release_of(asked) in supported:
-            return _Situation(settings.skip, asked, release_of(asked))
+            return _StatusContext(settings.skip, asked, release_of(asked))
         problem = f"vLLM {asked} is not supported. Give --vllm one of {', '.join(supported)}."
-        return _Situation(settings.skip, asked, refusal=OverlayError(problem))
+        return _StatusContext(settings.skip, asked, refusal=OverlayError(problem))
     source = installed_vllm()
     if source is None:
         note = f"vLLM is not installed. To serve, run `pip install vllm=={supported[-1]}`."
-        return _Situation(settings.skip, note=note)
+        return _StatusContext(settings.skip, note=note)
     try:
-        return _Situation(settings.skip, *admit(source, index, settings.assume_vllm))
+        return _StatusContext(settings.skip, *admit(source, index, settings.assume_vllm))
     except OverlayError as refusal:
-        return _Situation(settings.skip, source.version(), refusal=refusal)
+        return _StatusContext(settings.skip, source.version(), refusal=refusal)
 
 
 def _describe(patch: Patch) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from ascend_overlay.audit.baseline import choose_baseline
-from ascend_overlay.audit.probes import Answer, how_to_retire, run_probes, why_idle
+from ascend_overlay.audit.probes import Answer, answer_without_running, how_to_retire, run_probes
 from ascend_overlay.checks.child import end_children_with_us
 from ascend_overlay.cli.render import plain_console
 from ascend_overlay.errors import OverlayError
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
 def _answers(patches: Sequence[Patch], release: str, arguments: Namespace) -> Iterator[Answer]:
     runnable = []
     for patch in patches:
-        if (idle := why_idle(patch, release)) is None:
+        if (idle := answer_without_running(patch, release)) is None:
             runnable.append(patch)
         elif arguments.ids and idle.status == "skipped":  # it was asked for, and has no answer
             yield Answer(patch, "error", f"the probe cannot run: {idle.evidence}")

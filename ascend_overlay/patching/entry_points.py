@@ -29,7 +29,7 @@ class _Plugins(metadata.Distribution):
         return Path(__file__).parents[2] / path
 
 
-class _Finder(metadata.DistributionFinder):
+class _PluginFinder(metadata.DistributionFinder):
     def __init__(self, plugins: _Plugins) -> None:
         self._plugins = plugins
 
@@ -42,4 +42,4 @@ class _Finder(metadata.DistributionFinder):
 
 
 def offer_entry_point(group: str, name: str, value: str) -> None:
-    sys.meta_path.append(_Finder(_Plugins(f"[{group}]\n{name} = {value}\n")))
+    sys.meta_path.append(_PluginFinder(_Plugins(f"[{group}]\n{name} = {value}\n")))

@@ -1,7 +1,7 @@
 """Takes two names out of c10's set of allocator settings, so that torch-npu can add them.
 
 A CUDA torch has registered both, and c10 aborts the process on a duplicate. Nothing exported
-removes a key, so this writes into a C++ container: run it in a child first (see `cure`).
+removes a key, so this writes into a C++ container: run it in a child first (see `workaround`).
 """
 
 import ctypes

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ascend_overlay import __version__
 from ascend_overlay.environment import cache_folder
-from ascend_overlay.torch_npu_loading.trial import Outcome, Verdict
+from ascend_overlay.torch_npu_loading.trial import Outcome, TrialStatus
 
-_LASTING = (Verdict.WORKS, Verdict.FAILS)
+_LASTING = (TrialStatus.WORKS, TrialStatus.FAILS)
 
 
 def file_for(torch: Path, torch_npu: Path) -> Path:
@@ -24,20 +24,20 @@ def file_for(torch: Path, torch_npu: Path) -> Path:
 def recall(file: Path) -> Outcome | None:
     try:
         stored = json.loads(file.read_bytes())
-        outcome = Outcome(Verdict(stored["verdict"]), str(stored["detail"]))
+        outcome = Outcome(TrialStatus(stored["verdict"]), str(stored["detail"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return outcome if outcome.verdict in _LASTING else None
+    return outcome if outcome.status in _LASTING else None
 
 
 def remember(file: Path, outcome: Outcome) -> None:
     """Where nothing can be written, every process runs the trial again."""
-    if outcome.verdict not in _LASTING:
+    if outcome.status not in _LASTING:
         return
     draft = file.with_suffix(f".{os.getpid()}")  # several workers may be here at once
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(outcome._asdict()) + "\n")
+        draft.write_text(json.dumps({"verdict": outcome.status, "detail": outcome.detail}) + "\n")
         draft.replace(file)
     except OSError:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Tries the cure in a child process, where an abort or a bad write harms nobody."""
+"""Tries the workaround in a child process, where an abort or a bad write harms nobody."""
 
 import ctypes
 import os
@@ -18,20 +18,20 @@ _TIMEOUT_SECONDS = 300
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGSEGV)
 
 
-class Verdict(StrEnum):
+class TrialStatus(StrEnum):
     WORKS = "works"
     FAILS = "fails"
     # The two below say nothing lasting about the builds.
-    NO_LIBRARY = "no-library"  # the cure did no harm, but torch-npu lacks a library, such as CANN
+    NO_LIBRARY = "no-library"  # no harm was done, but torch-npu lacks a library, such as CANN
     INTERRUPTED = "interrupted"
 
 
 class Outcome(NamedTuple):
-    verdict: Verdict
+    status: TrialStatus
     detail: str = ""
 
 
-def try_cure(torch: Path, torch_npu: Path) -> Outcome:
+def try_workaround(torch: Path, torch_npu: Path) -> Outcome:
     code = f"from {__name__} import _report; _report()"
     environment = os.environ | {
         SWITCH: "0",
@@ -50,22 +50,24 @@ def try_cure(torch: Path, torch_npu: Path) -> Outcome:
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return Outcome(Verdict.INTERRUPTED, f"it did not run to its end ({type(error).__name__})")
+        return Outcome(
+            TrialStatus.INTERRUPTED, f"it did not run to its end ({type(error).__name__})"
+        )
     # CANN writes to standard output too.
     for line in child.stdout.splitlines():
         if line.startswith(__name__):
-            verdict, _, detail = line.removeprefix(__name__).partition(" ")
-            return Outcome(Verdict(verdict), detail)
+            status, _, detail = line.removeprefix(__name__).partition(" ")
+            return Outcome(TrialStatus(status), detail)
     if -child.returncode in _CRASHES:
-        return Outcome(Verdict.FAILS, f"it died of {signal.Signals(-child.returncode).name}")
-    last_words = child.stderr.strip().rpartition("\n")[2]
-    return Outcome(Verdict.INTERRUPTED, f"it ended with {child.returncode}: {last_words}")
+        return Outcome(TrialStatus.FAILS, f"it died of {signal.Signals(-child.returncode).name}")
+    last_line = child.stderr.strip().rpartition("\n")[2]
+    return Outcome(TrialStatus.INTERRUPTED, f"it ended with {child.returncode}: {last_line}")
 
 
 def _report() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    verdict, detail = _load(*map(Path, sys.argv[1:]))
-    print(f"\n{__name__}{verdict} {' '.join(detail.split())}", flush=True)
+    status, detail = _load(*map(Path, sys.argv[1:]))
+    print(f"\n{__name__}{status} {' '.join(detail.split())}", flush=True)
     os._exit(0)  # the library's destructors expect the whole package to have been imported
 
 
@@ -74,10 +76,10 @@ def _load(torch: Path, torch_npu: Path) -> Outcome:
     try:
         retire_shared_keys(torch)
     except (AttributeError, OSError, ValueError) as error:
-        return Outcome(Verdict.FAILS, str(error))
+        return Outcome(TrialStatus.FAILS, str(error))
     try:
         # Its keys are registered as it is loaded. That touches no card.
         ctypes.CDLL(str(torch_npu / "lib" / "libtorch_npu.so"))
     except OSError as error:
-        return Outcome(Verdict.NO_LIBRARY, str(error))
-    return Outcome(Verdict.WORKS)
+        return Outcome(TrialStatus.NO_LIBRARY, str(error))
+    return Outcome(TrialStatus.WORKS)

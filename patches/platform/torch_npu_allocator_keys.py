@@ -12,12 +12,12 @@ from ascend_overlay.installation import (
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
-def _cure(extension: ModuleSpec) -> None:
-    from ascend_overlay.torch_npu_loading.cure import cure
+def _apply_workaround(extension: ModuleSpec) -> None:
+    from ascend_overlay.torch_npu_loading.workaround import apply_workaround
 
     torch = package_folder("torch")  # torch_npu has imported it by now
     assert torch is not None
-    cure(torch, Path(str(extension.origin)).parent)
+    apply_workaround(torch, Path(str(extension.origin)).parent)
 
 
 def _probe() -> Evidence:
@@ -33,7 +33,7 @@ PATCH = Patch(
     id="torch-npu-allocator-keys",
     family=Family.PLATFORM,
     kind=Kind.PRECEDE,
-    targets={"torch_npu:_C": _cure},
+    targets={"torch_npu:_C": _apply_workaround},
     versions=">=0.34.0",
     only_if=has_torch_npu_and_cuda_torch,
     reason=(

@@ -8,7 +8,7 @@ import pytest
 from ascend_overlay.audit.callers import is_used
 from ascend_overlay.audit.drift import trace
 from ascend_overlay.audit.naming import unknown_symbol
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.version_gates.fingerprint import fingerprint
 from ascend_overlay.version_gates.source import Folder
 from tests.support.processes import command, refusal
@@ -27,7 +27,7 @@ def release(tmp_path):
         package.mkdir(parents=True)
         for name, code in ({"__init__": "raise SystemExit('vLLM ran')"} | modules).items():
             (package / f"{name}.py").write_text(code)
-        return Release(Folder(package.parent))
+        return ReleaseSymbols(Folder(package.parent))
 
     return write
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from ascend_overlay.audit.check import check
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.index import load_index
 from ascend_overlay.patching.record import Kind
@@ -37,7 +37,7 @@ def _write(package, modules):
 def _vllm(site, **modules):
     _write(site / "vllm", modules)
     (site / "PKG-INFO").write_text(f"Version: {RELEASE}\nRequires-Dist: torch==1.0\n")
-    return Release(Folder(site))
+    return ReleaseSymbols(Folder(site))
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_a_module_of_vllm_can_be_preceded(tmp_path, declare, upgrade):
     patch = declare(target="vllm:a", kind=Kind.PRECEDE)
     assert upgrade(patch, {"a": POOLS}, {}) == ("removed", {"vllm:a": "removed"})
     for folder, is_missed in ("old", False), ("new", True):
-        changes = changes_by_release(Release(Folder(tmp_path / folder)), [patch])
+        changes = changes_by_release(ReleaseSymbols(Folder(tmp_path / folder)), [patch])
         assert ("vllm:a" in changes[RELEASE]) == is_missed
 
 

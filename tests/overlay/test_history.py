@@ -6,7 +6,7 @@ import pytest
 
 from ascend_overlay.audit.callers import is_used
 from ascend_overlay.audit.drift import trace
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.version_gates.fingerprint import fingerprint
 from ascend_overlay.version_gates.releases import open_release
 from tests.overlay.test_check import affected, by_name, check
@@ -53,7 +53,7 @@ BODIES = {
 
 @cache
 def _release(minor):
-    return Release(open_release(f"0.{minor}.0"))
+    return ReleaseSymbols(open_release(f"0.{minor}.0"))
 
 
 def _drift_into(minor, symbol):

@@ -11,7 +11,7 @@ from tests.support.real_torch_npu import stand_in_cann, without_cann
 
 @pytest.fixture(scope="package", autouse=True)
 def _own_cache_folder(tmp_path_factory):
-    """The outcome of the cure's trial is remembered there."""
+    """The outcome of the workaround's trial is remembered there."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

@@ -60,7 +60,7 @@ def test_a_damaged_answer_is_replaced_by_one_trial_and_then_remembered(tmp_path,
 
 
 def test_a_failed_trial_stops_with_the_way_to_a_cpu_torch_and_is_remembered(tmp_path):
-    # As with a torch that shares a key which the cure does not know: the trial really aborts.
+    # As with a torch that shares a key which the workaround does not know: the trial really aborts.
     (tmp_path / "sitecustomize.py").write_text(
         "from ascend_overlay.torch_npu_loading import allocator_keys as keys\n"
         "keys.SHARED_KEYS = keys.SHARED_KEYS[:1]\n"
@@ -85,7 +85,9 @@ def test_nothing_is_done_on_a_cpu_torch(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "torch_npu/__init__.py").write_text("import torch, torch_npu._C")
     env = overlay_on(PYTHONPATH=tmp_path, XDG_CACHE_HOME=tmp_path / "cache")
-    code = "import sys, torch_npu; print('ascend_overlay.torch_npu_loading.cure' in sys.modules)"
+    code = (
+        "import sys, torch_npu; print('ascend_overlay.torch_npu_loading.workaround' in sys.modules)"
+    )
     assert last_line(code, env=env) == "False"
     assert not (tmp_path / "cache").exists()
     (tmp_path / "torch/lib/libc10_cuda.so").touch()

@@ -1,12 +1,12 @@
-"""When the cure's trial is run again, and when its answer stands."""
+"""When the workaround's trial is run again, and when its answer stands."""
 
 from unittest import mock
 
 import pytest
 
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.torch_npu_loading import cure, remembered
-from ascend_overlay.torch_npu_loading.trial import Outcome, Verdict
+from ascend_overlay.torch_npu_loading import remembered, workaround
+from ascend_overlay.torch_npu_loading.trial import Outcome, TrialStatus
 
 
 @pytest.fixture
@@ -21,9 +21,9 @@ def builds(tmp_path, monkeypatch):
 @pytest.fixture
 def steps(monkeypatch):
     steps = mock.Mock()
-    steps.trial.return_value = Outcome(Verdict.WORKS)
-    monkeypatch.setattr(cure, "try_cure", steps.trial)
-    monkeypatch.setattr(cure, "retire_shared_keys", steps.write)
+    steps.trial.return_value = Outcome(TrialStatus.WORKS)
+    monkeypatch.setattr(workaround, "try_workaround", steps.trial)
+    monkeypatch.setattr(workaround, "retire_shared_keys", steps.write)
     return steps
 
 
@@ -39,8 +39,8 @@ def test_a_damaged_file_costs_one_trial(builds, steps, damage):
     file = remembered.file_for(*builds)
     file.parent.mkdir(parents=True)
     file.write_bytes(damage)
-    cure.cure(*builds)
-    cure.cure(*builds)
+    workaround.apply_workaround(*builds)
+    workaround.apply_workaround(*builds)
     assert taken(steps) == ["trial", "write", "write"]
 
 
@@ -50,31 +50,33 @@ def test_where_nothing_can_be_written_every_process_tries(builds, steps, tmp_pat
         (tmp_path / "cache").touch()
     else:
         remembered.file_for(*builds).mkdir(parents=True)
-    cure.cure(*builds)
-    cure.cure(*builds)
+    workaround.apply_workaround(*builds)
+    workaround.apply_workaround(*builds)
     assert taken(steps) == ["trial", "write"] * 2
     assert not [path for path in tmp_path.glob("cache/**/*") if path.is_file()]
 
 
 @pytest.mark.parametrize("library", ["torch/lib/libc10.so", "torch_npu/lib/libtorch_npu.so"])
 def test_another_build_is_tried_afresh(builds, steps, tmp_path, library):
-    cure.cure(*builds)
+    workaround.apply_workaround(*builds)
     (tmp_path / library).write_text("rebuilt")
-    cure.cure(*builds)
+    workaround.apply_workaround(*builds)
     assert taken(steps) == ["trial", "write"] * 2
 
 
 def test_a_missing_cann_is_not_remembered(builds, steps):
-    steps.trial.return_value = Outcome(Verdict.NO_LIBRARY, "libhccl.so")
-    cure.cure(*builds)
-    cure.cure(*builds)
+    steps.trial.return_value = Outcome(TrialStatus.NO_LIBRARY, "libhccl.so")
+    workaround.apply_workaround(*builds)
+    workaround.apply_workaround(*builds)
     assert taken(steps) == ["trial", "write"] * 2
 
 
-@pytest.mark.parametrize(("verdict", "trials"), [(Verdict.FAILS, 1), (Verdict.INTERRUPTED, 2)])
-def test_without_a_sound_trial_memory_is_not_touched(builds, steps, verdict, trials):
-    steps.trial.return_value = Outcome(verdict, "the cause")
+@pytest.mark.parametrize(
+    ("status", "trials"), [(TrialStatus.FAILS, 1), (TrialStatus.INTERRUPTED, 2)]
+)
+def test_without_a_sound_trial_memory_is_not_touched(builds, steps, status, trials):
+    steps.trial.return_value = Outcome(status, "the cause")
     for _ in range(2):
         with pytest.raises(OverlayError, match="the cause"):
-            cure.cure(*builds)
+            workaround.apply_workaround(*builds)
     assert taken(steps) == ["trial"] * trials

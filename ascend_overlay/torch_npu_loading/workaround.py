@@ -6,29 +6,29 @@ from pathlib import Path
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.torch_npu_loading import remembered
 from ascend_overlay.torch_npu_loading.allocator_keys import retire_shared_keys
-from ascend_overlay.torch_npu_loading.trial import Outcome, Verdict, try_cure
+from ascend_overlay.torch_npu_loading.trial import Outcome, TrialStatus, try_workaround
 
 _FROM_TORCH_INDEX = ("torch", "torchvision", "torchaudio")
 
 
-def cure(torch: Path, torch_npu: Path) -> None:
+def apply_workaround(torch: Path, torch_npu: Path) -> None:
     """Call once, when torch's libraries are loaded and torch-npu's are not."""
     file = remembered.file_for(torch, torch_npu)
     outcome = remembered.recall(file)
     if outcome is None:
-        outcome = try_cure(torch, torch_npu)
+        outcome = try_workaround(torch, torch_npu)
         remembered.remember(file, outcome)
     # With a library missing, torch-npu's own import goes on to say which.
-    if outcome.verdict not in (Verdict.WORKS, Verdict.NO_LIBRARY):
-        raise _refusal(outcome, file)
+    if outcome.status not in (TrialStatus.WORKS, TrialStatus.NO_LIBRARY):
+        raise _startup_error(outcome, file)
     retire_shared_keys(torch)
 
 
-def _refusal(outcome: Outcome, file: Path) -> OverlayError:
-    retry = f" To try the cure again, delete {file}." if file.is_file() else ""
+def _startup_error(outcome: Outcome, file: Path) -> OverlayError:
+    retry = f" To try the workaround again, delete {file}." if file.is_file() else ""
     return OverlayError(
-        "torch-npu aborts beside this CUDA build of torch, and the overlay's cure failed in a "
-        f"trial process: {outcome.detail.rstrip('.')}. Install the CPU build of torch: "
+        "torch-npu aborts beside this CUDA build of torch, and the overlay's workaround failed in "
+        f"a trial process: {outcome.detail.rstrip('.')}. Install the CPU build of torch: "
         f"`pip install --force-reinstall --no-deps --index-url <PyTorch's CPU index> "
         f"{' '.join(_installed_versions())}`.{retry}"
     )

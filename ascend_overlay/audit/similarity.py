@@ -6,19 +6,19 @@ import copy
 import difflib
 
 from ascend_overlay.version_gates.symbols import Definition
-from ascend_overlay.version_gates.syntax import Function, is_prose
+from ascend_overlay.version_gates.syntax import Function, is_docstring_or_pass
 
 # In nearly every definition, so they say nothing of kinship.
 _COMMON = frozenset({"self", "cls", "torch", *dir(builtins)})
 
 
-def same_sort(one: Definition, other: Definition) -> bool:
+def same_kind(one: Definition, other: Definition) -> bool:
     """Both functions, both classes or both values."""
     first, second = one.statements[-1], other.statements[-1]
     return all(isinstance(first, s) == isinstance(second, s) for s in (Function, ast.ClassDef))
 
 
-def likeness(one: Definition, other: Definition) -> float:
+def similarity(one: Definition, other: Definition) -> float:
     """The share of identifiers that they have in common, from 0 to 1."""
     first, second = identifiers(one), identifiers(other)
     if not first | second:
@@ -36,7 +36,7 @@ def code_lines(definition: Definition) -> list[str]:
     tree = ast.Module(copy.deepcopy(definition.statements), [])
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [item for item in body if not is_prose(item)] or [ast.Pass()]
+            body[:] = [item for item in body if not is_docstring_or_pass(item)] or [ast.Pass()]
     return [line for line in ast.unparse(tree).splitlines() if line.strip()]
 
 
