@@ -16,8 +16,8 @@ VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 def check_environment() -> None:
     if os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu":
         raise OverlayError(
-            "VLLM_TARGET_DEVICE=cpu makes vLLM ignore every platform plugin, ours included. "
-            "Unset it. To serve on the host, set ASCEND_OVERLAY_DEVICE=cpu."
+            "VLLM_TARGET_DEVICE=cpu makes vLLM ignore every platform plugin, ours included.",
+            fix="Unset it. To serve on the host, set ASCEND_OVERLAY_DEVICE=cpu.",
         )
     if not _is_allowed(PLUGIN_NAME):
         listed = os.environ["VLLM_PLUGINS"]
@@ -25,13 +25,14 @@ def check_environment() -> None:
             name.strip() for name in listed.split(",") if name.strip() not in ("", PLUGIN_NAME)
         ]
         raise OverlayError(
-            f"VLLM_PLUGINS={listed!r} shuts out our platform. Unset it, or set "
-            f"VLLM_PLUGINS={','.join([*fixed, PLUGIN_NAME])}"
+            f"VLLM_PLUGINS={listed!r} shuts out our platform.",
+            fix=f"Unset it, or set VLLM_PLUGINS={','.join([*fixed, PLUGIN_NAME])}",
         )
     if active := [name for name in _vllm_ascend_plugins() if _is_allowed(name)]:
         raise OverlayError(
             f"vllm-ascend is active (plugins: {', '.join(active)}) and patches the same code as "
-            f"the overlay. Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}"
+            "the overlay.",
+            fix=f"Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}",
         )
 
 

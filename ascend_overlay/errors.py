@@ -12,6 +12,12 @@ class OverlayError(Exception):
     It is no ImportError or ValueError: vLLM would swallow the first, and pydantic bury the second.
     """
 
+    def __init__(self, *args: object, fix: str = "") -> None:
+        """Pass what to do as `fix`, where `doctor` should show it apart from the problem."""
+        self.problem = " ".join(map(str, args))
+        super().__init__(*([f"{self.problem} {fix}"] if fix else args))
+        self.fix = fix
+
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence suggesting what a mistyped name meant, or nothing."""

@@ -29,8 +29,9 @@ def is_switched_on(environ: Mapping[str, str] = os.environ) -> bool:
     value = environ.get(SWITCH, "").strip().lower()
     if value not in ON + OFF:
         raise OverlayError(
-            f"{SWITCH}={environ[SWITCH]!r} is neither on nor off. Set it to one of "
-            f"{', '.join(ON)}; or, for stock vLLM, unset it or use one of {', '.join(OFF[1:])}."
+            f"{SWITCH}={environ[SWITCH]!r} is neither on nor off.",
+            fix=f"Set it to one of {', '.join(ON)}; or, for stock vLLM, unset it or use one of "
+            f"{', '.join(OFF[1:])}.",
         )
     return value in ON
 
@@ -50,8 +51,8 @@ def _read_device(environ: Mapping[str, str]) -> str:
     if device in DEVICES:
         return device
     raise OverlayError(
-        f"{DEVICE}={environ[DEVICE]!r} is unknown.{nearest(device, DEVICES)} "
-        f"Use one of {', '.join(DEVICES)}."
+        f"{DEVICE}={environ[DEVICE]!r} is unknown.",
+        fix=f"{nearest(device, DEVICES)} Use one of {', '.join(DEVICES)}.".lstrip(),
     )
 
 
@@ -64,5 +65,6 @@ def _refuse_mistyped_names(environ: Mapping[str, str]) -> None:
             continue
         if meant := difflib.get_close_matches(suffix.upper(), _SUFFIXES, n=1, cutoff=0.7):
             raise OverlayError(
-                f"{name} is not a setting. Did you mean {SWITCH}_{meant[0]}? Rename or unset it."
+                f"{name} is not a setting.",
+                fix=f"Did you mean {SWITCH}_{meant[0]}? Rename or unset it.",
             )

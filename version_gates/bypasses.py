@@ -35,7 +35,9 @@ class Bypasses:
                     yield f"{subclass.symbol}.{name}"
 
     def _candidates(self, owner: Definition, member: str) -> Iterator[Definition]:
-        source, waiting, seen = self._vllm.source, [owner.qualname], set()
+        source = self._vllm.source
+        waiting = [owner.qualname]
+        seen = set()
         while waiting:
             for module, name in self._subclasses.get(waiting.pop().encode(), ()):
                 if (module, name) not in seen:

@@ -42,7 +42,8 @@ def signature(symbols: Symbols, definition: Definition) -> str:
     first = definition.statements[0]  # a property's setter comes after it
     decorators = [name for item in getattr(first, "decorator_list", []) for name in dotted(item)]
     words = [f"@{name}" for name in decorators if name in _BINDING_DECORATORS]
-    words += ["async"] * isinstance(node, ast.AsyncFunctionDef)
+    if isinstance(node, ast.AsyncFunctionDef):
+        words.append("async")
     return " ".join([*words, _parameters(node.args)])
 
 

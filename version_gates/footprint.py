@@ -80,14 +80,16 @@ def _missed(patches: Sequence[Patch], vllm: Symbols) -> Iterator[Use]:
             targets = patch.vllm_symbols()
             for override in {found for target in targets for found in bypasses.of(target)}:
                 if override not in targets:
-                    yield Use(override, How.MISSES, patch.module, False)
+                    yield Use(override, How.MISSES, patch.module, required=False)
 
 
 class _Reader:
     """The uses in one module."""
 
     def __init__(self, ours: Symbols, vllm: Symbols, module: Module, code: list[ast.stmt]) -> None:
-        self._ours, self._vllm, self._module = ours, vllm, module
+        self._ours = ours
+        self._vllm = vllm
+        self._module = module
         # Most modules never name vLLM, though their classes may descend from its.
         names_vllm = "from vllm" in module.text or "import vllm" in module.text
         self._nodes = [n for top in code for n in ast.walk(top)] if names_vllm else list(code)

@@ -37,8 +37,8 @@ def admit(source: SourceTree, index: Sequence[Patch], assume: str | None) -> Adm
     assumed = assume and release_of(assume)
     if assume and assumed not in supported:
         raise OverlayError(
-            f"{ASSUME_VLLM}={assume!r} names no supported release. "
-            f"Use one of {', '.join(supported)}, or unset it."
+            f"{ASSUME_VLLM}={assume!r} names no supported release.",
+            fix=f"Use one of {', '.join(supported)}, or unset it.",
         )
     if (release := release_of(version)) in supported:
         return Admission(version, str(release))
@@ -58,9 +58,10 @@ def admit(source: SourceTree, index: Sequence[Patch], assume: str | None) -> Adm
         )
         return Admission(version, assumed, warning)
     raise OverlayError(
-        f"vLLM {version} is not supported. Supported: {', '.join(supported)}. "
+        f"vLLM {version} is not supported.",
+        fix=f"Supported: {', '.join(supported)}. "
         f"{_affected(index, closest, changes[closest])} Run `pip install vllm=={supported[-1]}`, "
-        f"or set {ASSUME_VLLM}={closest} to try it at your own risk."
+        f"or set {ASSUME_VLLM}={closest} to try it at your own risk.",
     )
 
 

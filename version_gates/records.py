@@ -75,8 +75,9 @@ def load_record(release: str, folder: Path = RECORDS) -> Record:
         stored = json.loads(path.read_bytes())
         if stored["format"] != FORMAT:
             raise UnreadableRecord(
-                f"{path} has format {stored['format']!r}, and this overlay reads format {FORMAT}. "
-                f"Upgrade ascend-overlay, or write it anew with `ascend-overlay gate {release}`."
+                f"{path} has format {stored['format']!r}, and this overlay reads format {FORMAT}.",
+                fix="Upgrade ascend-overlay, or write it anew with "
+                f"`ascend-overlay gate {release}`.",
             )
         symbols, imports = _from_json(stored["symbols"]), _from_json(stored["imports"])
         if not symbols and folder == RECORDS:  # another package may patch only torch
@@ -84,8 +85,8 @@ def load_record(release: str, folder: Path = RECORDS) -> Record:
         return Record(stored["vllm"], stored["torch"], stored["torch_npu"], symbols, imports)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UnreadableRecord(
-            f"The gate record {path} is damaged ({type(error).__name__}: {error}). "
-            f"Write it anew with `ascend-overlay gate {release}`."
+            f"The gate record {path} is damaged ({type(error).__name__}: {error}).",
+            fix=f"Write it anew with `ascend-overlay gate {release}`.",
         ) from None
 
 

@@ -91,7 +91,9 @@ class SourceTree(ABC):
         return self._oversized(f"holds over {MAX_SOURCE_BYTES >> 20} MiB of Python")
 
     def _oversized(self, how: str) -> OverlayError:
-        return OverlayError(f"{self.path} {how}. No vLLM release is so large: check what this is.")
+        return OverlayError(
+            f"{self.path} {how}.", fix="No vLLM release is so large: check what this is."
+        )
 
 
 class Folder(SourceTree):

@@ -91,7 +91,8 @@ class Symbols:
         if start.as_class is None:
             return
         yield start, start.as_class  # often enough, and then no base is parsed
-        seen, bases_first = {start.symbol}, []
+        seen = {start.symbol}
+        bases_first = []
 
         def climb(module: str, node: ast.ClassDef) -> None:
             for names in reversed(base_names(node)):
@@ -121,7 +122,7 @@ class Symbols:
                 tree = ast.parse(text)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise OverlayError(
-                f"{path} in {self.source.path} does not parse: {error}. Restore the file."
+                f"{path} in {self.source.path} does not parse: {error}.", fix="Restore the file."
             ) from None
         package = name if path.endswith("/__init__.py") else name.rpartition(".")[0]
         return Module(name, package, text, tree)

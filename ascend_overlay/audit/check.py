@@ -121,7 +121,9 @@ class _Comparison:
     def __init__(
         self, vllm: ReleaseSymbols, index: Sequence[Patch], release: str, offline: bool
     ) -> None:
-        self._vllm, self._release, self._offline = vllm, release, offline
+        self._vllm = vllm
+        self._release = release
+        self._offline = offline
         self._record = combined_record(release, index)
         self.notes: list[str] = []
 

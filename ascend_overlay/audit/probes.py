@@ -1,6 +1,7 @@
 """Runs the patches' probes in a child process, and judges their answers."""
 
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ascend_overlay.checks.child import ChildFailed, start
@@ -8,13 +9,20 @@ from ascend_overlay.patching.record import OWN_PACKAGE, Patch
 from ascend_overlay.version_gates.records import supported_releases
 
 
+class ProbeStatus(StrEnum):
+    NEEDED = "needed"
+    NOT_NEEDED = "not-needed"
+    ERROR = "error"
+    SKIPPED = "skipped"
+
+
 class Answer(NamedTuple):
     patch: Patch
-    status: str  # needed, not-needed, error or skipped
+    status: ProbeStatus
     evidence: str
 
     def to_json(self) -> dict[str, Any]:
-        needed = {"needed": True, "not-needed": False}.get(self.status)
+        needed = {ProbeStatus.NEEDED: True, ProbeStatus.NOT_NEEDED: False}.get(self.status)
         answer = {"status": self.status, "needed": needed, "evidence": self.evidence}
         return {"id": self.patch.id, **answer, "file": str(self.patch.file)}
 
@@ -23,10 +31,10 @@ def answer_without_running(patch: Patch, release: str) -> Answer | None:
     """The answer for a patch whose probe has nothing to run on."""
     if not patch.covers(release):
         if any(map(patch.covers, supported_releases())):
-            return Answer(patch, "skipped", f"it is for vLLM {patch.versions}")
-        return Answer(patch, "not-needed", f"no supported release is {patch.versions}")
+            return Answer(patch, ProbeStatus.SKIPPED, f"it is for vLLM {patch.versions}")
+        return Answer(patch, ProbeStatus.NOT_NEEDED, f"no supported release is {patch.versions}")
     if not patch.fits_installation():
-        return Answer(patch, "skipped", "what it mends is not installed")
+        return Answer(patch, ProbeStatus.SKIPPED, "what it mends is not installed")
     return None
 
 
@@ -38,9 +46,12 @@ def run_probes(patches: Sequence[Patch], patched: bool, timeout: float) -> Itera
             try:
                 while waiting:
                     needed, evidence = child.receive(timeout)
-                    yield Answer(waiting.pop(0), "needed" if needed else "not-needed", evidence)
+                    status = ProbeStatus.NEEDED if needed else ProbeStatus.NOT_NEEDED
+                    yield Answer(waiting.pop(0), status, evidence)
             except ChildFailed as failure:
-                yield Answer(waiting.pop(0), "error", f"the probe {failure.how}: {failure}")
+                yield Answer(
+                    waiting.pop(0), ProbeStatus.ERROR, f"the probe {failure.how}: {failure}"
+                )
 
 
 def how_to_retire(patch: Patch, release: str) -> str:

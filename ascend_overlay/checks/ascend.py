@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from ascend_overlay.checks.child import ChildFailed, ask
+from ascend_overlay.checks.child import ChildFailed, FailureKind, ask
 from ascend_overlay.checks.host import CANN_HOME, CANN_OPERATORS, Host
 from ascend_overlay.checks.result import Check, failed, passed, sentence
 from ascend_overlay.environment import VISIBLE_DEVICES
@@ -113,9 +113,10 @@ def check_cards(timeout: float) -> Check:
     try:
         card = ask("find_cards", timeout)
     except ChildFailed as failure:
+        raised = failure.how is FailureKind.RAISED
         return failed(
             "cards",
-            sentence(failure if failure.how == "raised" else f"Asking torch-npu fails: {failure}"),
+            sentence(failure if raised else f"Asking torch-npu fails: {failure}"),
             "Check that `npu-smi info` lists a healthy card, and that the driver, CANN and "
             f"torch-npu belong together. To do without a card, set {DEVICE}=cpu.",
         )

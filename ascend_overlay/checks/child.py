@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from enum import StrEnum
 from importlib import import_module
 from typing import IO, Any
 
@@ -22,10 +23,16 @@ _TAIL_BYTES = 8192
 _LONGEST_MESSAGE = 1000
 
 
-class ChildFailed(Exception):
-    """`how` is raised, crashed or hung."""
+class FailureKind(StrEnum):
+    RAISED = "raised"
+    CRASHED = "crashed"
+    HUNG = "hung"
 
-    def __init__(self, how: str, message: str) -> None:
+
+class ChildFailed(Exception):
+    """The child process gave no answer."""
+
+    def __init__(self, how: FailureKind, message: str) -> None:
         super().__init__(message)
         self.how = how
 
@@ -41,14 +48,14 @@ class Child:
         """The next value that the task yields."""
         while b"\n" not in self._unread:
             if not select.select([self._pipe], [], [], timeout)[0]:
-                raise ChildFailed("hung", f"no answer in {timeout:g} s")
+                raise ChildFailed(FailureKind.HUNG, f"no answer in {timeout:g} s")
             if not (data := os.read(self._pipe, 1 << 16)):
-                raise ChildFailed("crashed", self._ending())
+                raise ChildFailed(FailureKind.CRASHED, self._ending())
             self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")
         message = json.loads(line)
         if "raised" in message:
-            raise ChildFailed("raised", message["raised"])
+            raise ChildFailed(FailureKind.RAISED, message["raised"])
         return message["value"]
 
     def _ending(self) -> str:

@@ -33,7 +33,7 @@ def find_cards() -> Iterator[dict[str, Any]]:
     try:
         card = detect_card()
     except OverlayError as error:  # less its advice to run doctor
-        raise OverlayError(str(error).partition(" `ascend-overlay doctor`")[0]) from None
+        raise OverlayError(error.problem) from None
     try:
         chip = chip_of(card.soc_version, card.name)
     except OverlayError:

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
+from ascend_overlay.errors import OverlayError
+
 
 class Status(StrEnum):
     OK = "ok"
@@ -43,10 +45,9 @@ def failed(name: str, detail: str, fix: str) -> Check:
     return Check(name, Status.FAILED, detail, fix)
 
 
-def refused(name: str, error: Exception) -> Check:
-    """From an OverlayError, whose first sentence is the finding and whose rest is the advice."""
-    finding, _, advice = str(error).partition(". ")
-    return failed(name, sentence(finding), advice or finding)
+def refused(name: str, error: OverlayError) -> Check:
+    """Return the failed check for an error. With no separate fix, its message serves as both."""
+    return failed(name, sentence(error.problem), error.fix or error.problem)
 
 
 def sentence(text: object) -> str:

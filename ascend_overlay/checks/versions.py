@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from ascend_overlay.checks.child import ChildFailed, ask
+from ascend_overlay.checks.child import ChildFailed, FailureKind, ask
 from ascend_overlay.checks.result import Check, failed, noted, passed, refused, sentence
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.installation import has_torch_npu, package_folder
@@ -40,8 +40,9 @@ def check_torch(record: Record, timeout: float) -> Check:
         version = ask("import_torch", timeout)
     except ChildFailed as failure:
         reinstall = f"Run `pip install --force-reinstall torch=={record.torch}`."
-        patience = " On a slow disk, first try a longer --timeout." if failure.how == "hung" else ""
-        return failed("torch", sentence(f"`import torch` fails: {failure}"), reinstall + patience)
+        if failure.how is FailureKind.HUNG:
+            reinstall += " On a slow disk, first try a longer --timeout."
+        return failed("torch", sentence(f"`import torch` fails: {failure}"), reinstall)
     if _series(version) != _series(record.torch):
         detail = f"torch {version} is installed, and vLLM {record.vllm} needs {record.torch}."
         return failed("torch", detail, f"Run `pip install torch=={record.torch}`.")

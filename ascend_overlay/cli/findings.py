@@ -51,7 +51,7 @@ def _users(finding: Finding, index: Sequence[Patch]) -> Iterator[str]:
 
 def _details(drift: Drift) -> Iterator[str]:
     if drift.kind is DriftKind.MOVED:
-        yield f"now: {drift.now}" + (" (the old name still leads there)" * drift.reachable)
+        yield f"now: {drift.now}" + (" (the old name still leads there)" if drift.reachable else "")
     elif drift.now and drift.now != drift.symbol:
         yield f"defined as {drift.now}"
     before, now = drift.signature_before, drift.signature_now

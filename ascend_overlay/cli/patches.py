@@ -79,9 +79,10 @@ def _status_context(index: Sequence[Patch], asked: str | None) -> _StatusContext
         note = f"vLLM is not installed. To serve, run `pip install vllm=={supported[-1]}`."
         return _StatusContext(settings.skip, note=note)
     try:
-        return _StatusContext(settings.skip, *admit(source, index, settings.assume_vllm))
+        admission = admit(source, index, settings.assume_vllm)
     except OverlayError as refusal:
         return _StatusContext(settings.skip, source.version(), refusal=refusal)
+    return _StatusContext(settings.skip, admission.version, admission.release, admission.warning)
 
 
 def _describe(patch: Patch) -> dict[str, Any]:

@@ -7,7 +7,13 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from ascend_overlay.audit.baseline import choose_baseline
-from ascend_overlay.audit.probes import Answer, answer_without_running, how_to_retire, run_probes
+from ascend_overlay.audit.probes import (
+    Answer,
+    ProbeStatus,
+    answer_without_running,
+    how_to_retire,
+    run_probes,
+)
 from ascend_overlay.checks.child import end_children_with_us
 from ascend_overlay.cli.render import plain_console
 from ascend_overlay.errors import OverlayError
@@ -25,11 +31,14 @@ def run(arguments: Namespace) -> int:
     release = choose_baseline(Symbols(source), index).patches_for
     end_children_with_us()
 
-    console, rows, findings = plain_console(soft_wrap=True), [], []
+    console = plain_console(soft_wrap=True)
+    rows = []
+    findings = []
     for answer in _answers(named or index, release, arguments):
         advice = _advice(answer, release, arguments.patched)
         rows.append(answer.to_json() | {"advice": advice})
-        findings += [answer.patch.id] * bool(advice)
+        if advice:
+            findings.append(answer.patch.id)
         if not arguments.json:
             status = answer.status.ljust(12), "red" if advice else "green"
             console.print(Text.assemble(status, (answer.patch.id, "bold"), f": {answer.evidence}"))
@@ -49,8 +58,10 @@ def _answers(patches: Sequence[Patch], release: str, arguments: Namespace) -> It
     for patch in patches:
         if (idle := answer_without_running(patch, release)) is None:
             runnable.append(patch)
-        elif arguments.ids and idle.status == "skipped":  # it was asked for, and has no answer
-            yield Answer(patch, "error", f"the probe cannot run: {idle.evidence}")
+        elif (
+            arguments.ids and idle.status is ProbeStatus.SKIPPED
+        ):  # it was asked for, and has no answer
+            yield Answer(patch, ProbeStatus.ERROR, f"the probe cannot run: {idle.evidence}")
         else:
             yield idle
     yield from run_probes(runnable, arguments.patched, arguments.timeout)
@@ -58,10 +69,10 @@ def _answers(patches: Sequence[Patch], release: str, arguments: Namespace) -> It
 
 def _advice(answer: Answer, release: str, patched: bool) -> str | None:
     """What to do, if this is not the answer that a sound patch gives."""
-    if answer.status == "error":
+    if answer.status is ProbeStatus.ERROR:
         return f"That is no answer. Put right what it names, or the probe in {answer.patch.file}."
-    if patched and answer.status == "needed":
+    if patched and answer.status is ProbeStatus.NEEDED:
         return f"The patch does not cure what its probe sees. Mend {answer.patch.file}."
-    if not patched and answer.status == "not-needed":
+    if not patched and answer.status is ProbeStatus.NOT_NEEDED:
         return how_to_retire(answer.patch, release)
     return None

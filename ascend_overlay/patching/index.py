@@ -19,7 +19,8 @@ def load_index() -> list[Patch]:
     for patch in index:
         if (first := by_id.setdefault(patch.id, patch)) is not patch:
             raise OverlayError(
-                f"{first.package} and {patch.package} both declare a patch {patch.id}. Rename one."
+                f"{first.package} and {patch.package} both declare a patch {patch.id}.",
+                fix="Rename one.",
             )
     return index
 
@@ -38,9 +39,10 @@ def find(index: Sequence[Patch], patch_id: str) -> Patch:
     for patch in index:
         if patch.id == patch_id:
             return patch
+    suggestion = nearest(patch_id, (patch.id for patch in index))
     raise OverlayError(
-        f"There is no patch {patch_id!r}.{nearest(patch_id, (patch.id for patch in index))} "
-        "`ascend-overlay list-patches` shows them all."
+        f"There is no patch {patch_id!r}.",
+        fix=f"{suggestion} `ascend-overlay list-patches` shows them all.".lstrip(),
     )
 
 
@@ -67,10 +69,11 @@ def check_skips(index: Sequence[Patch], skip: Collection[str]) -> None:
         try:
             patch = find(index, patch_id)
         except OverlayError as error:
-            raise OverlayError(f"{SKIP}: {error}") from None
+            raise OverlayError(f"{SKIP}: {error.problem}", fix=error.fix) from None
         if patch.indispensable:
             raise OverlayError(
-                f"{SKIP}: {patch_id} is indispensable. {patch.reason} Take it out of {SKIP}."
+                f"{SKIP}: {patch_id} is indispensable.",
+                fix=f"{patch.reason} Take it out of {SKIP}.",
             )
 
 

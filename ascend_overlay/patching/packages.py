@@ -22,7 +22,8 @@ def _load(entry: metadata.EntryPoint) -> Patch:
     def refusal(problem: str) -> OverlayError:
         return OverlayError(
             f"The package {package} declares the patch {entry.name} = {entry.value}, which "
-            f"{problem}. Correct the package, or run `pip uninstall {package}`."
+            f"{problem}.",
+            fix=f"Correct the package, or run `pip uninstall {package}`.",
         )
 
     before = set(sys.modules)

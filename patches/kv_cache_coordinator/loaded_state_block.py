@@ -12,6 +12,8 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _count_the_loaded_state(original: Callable[..., int]) -> Callable[..., int]:
+    from vllm.utils.math_utils import cdiv  # the target's module has loaded it
+
     def get_num_blocks_to_allocate(
         self: Any,
         request_id: str,
@@ -27,7 +29,7 @@ def _count_the_loaded_state(original: Callable[..., int]) -> Callable[..., int]:
         count = original(
             self, request_id, num_tokens, new_computed_blocks, *lengths, *args, **kwargs
         )
-        loaded, local, running = (-(-tokens // self.block_size) for tokens in lengths)
+        loaded, local, running = (cdiv(tokens, self.block_size) for tokens in lengths)
         # The loaded state takes a block, and the running one another once it has moved on.
         return count + (local < loaded < running)
 

@@ -120,3 +120,10 @@ def test_a_mooncake_that_lacks_a_library_fails(distribution, write, library, on_
     assert not check.ok
     assert library in check.detail
     assert fix in check.fix
+
+
+def test_a_full_stop_in_a_value_does_not_cut_the_finding_short(monkeypatch):
+    monkeypatch.setenv("ASCEND_OVERLAY_DEVICE", "no. 1")
+    check, _ = overlay.check_settings()
+    assert check.detail == "ASCEND_OVERLAY_DEVICE='no. 1' is unknown."
+    assert check.fix.startswith("Use one of auto")

@@ -52,8 +52,9 @@ def detect_card() -> Card:
 
 def _unusable(cause: str) -> OverlayError:
     return OverlayError(
-        f"The NPU cannot be used: {cause.rstrip('.')}. `ascend-overlay doctor` says what is "
-        "missing. To do without a card, set ASCEND_OVERLAY_DEVICE to cpu, sim-310p or sim-a2."
+        f"The NPU cannot be used: {cause.rstrip('.')}.",
+        fix="`ascend-overlay doctor` says what is missing. To do without a card, set "
+        "ASCEND_OVERLAY_DEVICE to cpu, sim-310p or sim-a2.",
     )
 
 
