@@ -1,4 +1,4 @@
-"""What happens when vLLM is imported with the overlay on: check, choose patches, arm them."""
+"""Checks the environment, chooses the patches and arms them when vLLM is imported."""
 
 import warnings
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Overlay:
     patcher: Patcher
 
     def identity(self) -> dict[str, str]:
-        """What every process of one server must agree on. Their torch builds may differ."""
+        """Return what all processes of a server must agree on. Their torch builds may differ."""
         return {
             "overlay": __version__,
             "vllm": self.admission.version,
@@ -35,7 +35,7 @@ _overlay: Overlay | None = None
 
 
 def activate(vllm: ModuleType) -> None:
-    """Runs before vLLM's own code, and again on every retry of an import that it stopped."""
+    """Arm the patches. Runs before vLLM's code, and again on each retry of a failed import."""
     global _overlay
     hide_tracebacks()
     if _overlay is None:

@@ -1,4 +1,4 @@
-"""All that a package needs to declare its own patches. docs/own-patches.md shows how."""
+"""Exports all that a package needs to declare its own patches. See docs/own-patches.md."""
 
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState

@@ -1,4 +1,4 @@
-"""The surroundings: whether they look like an Ascend host, shut us out, or hold a rival."""
+"""Inspects the environment for an Ascend host, and for settings that shut the overlay out."""
 
 import os
 import sys
@@ -52,7 +52,7 @@ def check_platform_is_unresolved() -> None:
 
 
 def sign_of_ascend(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> str | None:
-    """What makes `auto` insist on an NPU."""
+    """Return the evidence of an Ascend host, which makes `auto` insist on an NPU, or None."""
     if node := next(root.glob("dev/davinci*"), None):
         return f"{node} exists"
     if VISIBLE_DEVICES in environ:

@@ -1,4 +1,4 @@
-"""The error that users are meant to read, and how it reaches them."""
+"""Defines the error that users are meant to read, and prints it."""
 
 import difflib
 import sys
@@ -7,7 +7,7 @@ from types import TracebackType
 
 
 class OverlayError(Exception):
-    """Something that the user can put right. The message says what was found and what to do.
+    """An error that the user can put right. Its message says what was found and what to do.
 
     It is no ImportError or ValueError: vLLM would swallow the first, and pydantic bury the second.
     """
@@ -20,7 +20,7 @@ class OverlayError(Exception):
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence suggesting what a mistyped name meant, or nothing."""
+    """Return a sentence that suggests what a mistyped name meant, or an empty string."""
     matches = difflib.get_close_matches(name, list(known), n=3, cutoff=cutoff)
     return f" Did you mean {' or '.join(matches)}?" if matches else ""
 

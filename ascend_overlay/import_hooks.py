@@ -70,7 +70,7 @@ class _HookFinder:
 
 
 class _Loader:
-    """Acts on execution, not on search: `find_spec("vllm")` alone must stay harmless."""
+    """Wraps a loader to run the callbacks on loading, so that `find_spec` alone stays harmless."""
 
     def __init__(self, loader: "Any") -> None:
         self._loader = loader

@@ -1,4 +1,4 @@
-"""Which torch and torch-npu this process would load, found without importing either."""
+"""Finds the torch and torch-npu that this process would load, without importing either."""
 
 import sys
 from importlib.util import find_spec
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def package_folder(name: str) -> Path | None:
-    """None too for a bare folder of that name, and for a stand-in that has no files."""
+    """Return a package's folder, or None if it is absent, a bare folder or has no files."""
     if name in sys.modules:
         file = getattr(sys.modules[name], "__file__", None)
     else:

@@ -1,4 +1,4 @@
-"""Carries a start-up refusal from the engine's process to the one that the user is watching.
+"""Carries a start-up error from the engine's process to the one that the user is watching.
 
 vLLM would print a traceback in each, and raise only "Engine core initialization failed".
 """
@@ -16,7 +16,7 @@ _VARIABLE = "_ASCEND_OVERLAY_REFUSAL_FILE"
 
 @contextmanager
 def receiving() -> Iterator[None]:
-    """Around starting child processes and waiting for them."""
+    """Raise a child's start-up error here. Wrap starting the children and waiting for them."""
     with tempfile.NamedTemporaryFile(prefix="ascend-overlay-") as file:
         os.environ[_VARIABLE] = file.name
         try:
@@ -31,7 +31,7 @@ def receiving() -> Iterator[None]:
 
 @contextmanager
 def sending() -> Iterator[None]:
-    """Around a child's start-up. With nobody receiving, the error takes its usual course."""
+    """Send an error in a child's start-up to the parent. With none receiving, raise it as usual."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The overlay's environment variables."""
+"""Reads and validates the overlay's environment variables."""
 
 import difflib
 import os

@@ -1,4 +1,4 @@
-"""The patch index: one folder a family, and one file a patch, which defines `PATCH`.
+"""Lists the patches: one folder a family, and one file a patch, which defines `PATCH`.
 
 Loading a patch's file must import neither torch nor vLLM. Its functions do that when called.
 """

@@ -1,4 +1,4 @@
-"""Small cache groups and managers, for probes. Their classes differ between vLLM's releases."""
+"""Builds small cache groups and managers for probes, from each vLLM release's own classes."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ BLOCK_SIZE = 16
 def attention_group(
     name: str, window: int | None = None, sizes: dict[str, int] | None = None, **settings: Any
 ) -> Any:
-    """`settings` are a sliding window's."""
+    """Return a cache group of one attention layer. `settings` are a sliding window's."""
     import torch
     from vllm.v1 import kv_cache_interface as interface
     from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -26,7 +26,7 @@ def attention_group(
 
 
 def recurrent_group(name: str) -> Any:
-    """With prefix caching."""
+    """Return a cache group of one Mamba layer, with prefix caching."""
     import torch
     from vllm.v1 import kv_cache_interface as interface
     from vllm.v1.core.single_type_kv_cache_manager import MambaManager

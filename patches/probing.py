@@ -1,4 +1,4 @@
-"""What several probes share."""
+"""Provides the helpers that several probes share."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ class RefusingExecutor:
 
 
 def loads_torch_npu(subject: str, code: str, autoload: bool) -> Evidence:
-    """Whether `code` begins to load torch_npu, in a new process."""
+    """Report whether `code` begins to load torch_npu, in a new process."""
     loading = 17  # the status with which it stops there: what would follow may abort
     watch = (
         "import os, sys; sys.addaudithook(lambda event, details: event == 'exec' and "
@@ -50,7 +50,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def reaches_rotary_kernel(call: Callable[[], object]) -> Evidence:
-    """Whether `call` rotates through the device's kernel or vLLM's pluggable operator."""
+    """Report whether `call` rotates through the device's kernel or vLLM's pluggable operator."""
     from unittest import mock
 
     from vllm import ir
@@ -109,7 +109,7 @@ def tiny_scheduler() -> Any:
 
 
 def scheduler_with_connector(**wishes: Any) -> Any:
-    """Its connector does nothing but have these attributes on its scheduler side."""
+    """Return a scheduler whose connector only has these attributes on its scheduler side."""
     scheduler = tiny_scheduler()
     side = SimpleNamespace(**wishes)
     scheduler.connector = SimpleNamespace(scheduler=side, build_connector_meta=lambda step: None)

@@ -1,4 +1,4 @@
-"""What the connectors' registrations share."""
+"""Provides what the connectors' registrations share."""
 
 from collections.abc import Callable
 from typing import Any

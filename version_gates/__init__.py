@@ -1,1 +1,1 @@
-"""Which vLLM releases the overlay runs on. Reads source; imports neither torch nor vLLM."""
+"""Decides from source which vLLM releases the overlay runs on. Imports neither torch nor vLLM."""

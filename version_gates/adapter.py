@@ -4,12 +4,12 @@ from typing import Any
 
 
 def spec_of(layer: Any) -> Any:
-    """From 0.35 a layer's spec comes wrapped, with its manager's settings."""
+    """Return a layer's cache spec. From 0.35 it comes wrapped, with its manager's settings."""
     return getattr(layer, "spec", layer)
 
 
 def specs_of(group: Any) -> dict[str, Any]:
-    """By layer name, for the layers that this worker holds."""
+    """Return a group's cache specs by layer name, for the layers that this worker holds."""
     if hasattr(group, "kv_cache_specs"):  # from 0.35
         return dict(group.kv_cache_specs)
     each = getattr(group.kv_cache_spec, "kv_cache_specs", {})

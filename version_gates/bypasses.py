@@ -1,4 +1,4 @@
-"""Overrides in vLLM's own subclasses, which a patch of the base's method does not reach."""
+"""Finds the overrides in vLLM's subclasses that a patch of the base's method does not reach."""
 
 import ast
 import re
@@ -14,13 +14,13 @@ _WORD = re.compile(rb"\w+")
 
 
 class Bypasses:
-    """Parsing all of vLLM is slow, so its text nominates the subclasses."""
+    """A search for such overrides. It finds subclasses by text, as parsing all of vLLM is slow."""
 
     def __init__(self, vllm: Symbols) -> None:
         self._vllm = vllm
 
     def of(self, symbol: str) -> Iterator[str]:
-        """The overrides of a method that never call it."""
+        """Yield the overrides of a method that never call it."""
         owner_symbol, _, name = symbol.rpartition(".")
         # A subclass nearly always reaches its base's constructor, by one road or another.
         if ":" not in owner_symbol or name == "__init__":
@@ -49,7 +49,7 @@ class Bypasses:
 
     @cached_property
     def _subclasses(self) -> dict[bytes, list[tuple[str, str]]]:
-        """For each name among the bases of top-level classes, their modules and names."""
+        """Map the name of each base of a top-level class to its subclasses' modules and names."""
         subclasses = defaultdict(list)
         for module, file in self._vllm.source.modules.items():
             for name, bases in _CLASS.findall(b"\n" + (self._vllm.source.read_bytes(file) or b"")):
@@ -59,7 +59,7 @@ class Bypasses:
 
 
 def _calls_up(statements: list[ast.stmt], name: str) -> bool:
-    """As `super().name(...)` or `Base.name(self, ...)`."""
+    """Return whether the code calls `super().name(...)` or `Base.name(self, ...)`."""
     for node in (inner for statement in statements for inner in ast.walk(statement)):
         match node:
             case ast.Attribute(ast.Call(ast.Name("super")), called) | ast.Call(

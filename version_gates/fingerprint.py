@@ -1,4 +1,4 @@
-"""A symbol's signature, a digest of its syntax tree, and where it is defined.
+"""Computes a symbol's signature, a digest of its syntax tree, and where it is defined.
 
 Comments, docstrings and layout do not count. `ast.dump` is of no use here, as its output changes
 between Python versions.
@@ -31,7 +31,7 @@ def fingerprint(symbols: Symbols, symbol: str) -> Fingerprint | None:
 
 
 def signature(symbols: Symbols, definition: Definition) -> str:
-    """How it is called. Annotations change no call, so they count as body."""
+    """Describe how a symbol is called. Annotations change no call, so they count as body."""
     if definition.as_class:
         return f"class{_constructor(symbols, definition)}"
     if definition.is_instance_attribute:
@@ -48,7 +48,7 @@ def signature(symbols: Symbols, definition: Definition) -> str:
 
 
 def _constructor(symbols: Symbols, definition: Definition) -> str:
-    """The parameters of `__init__`. Without one, the fields in order, as a dataclass takes them."""
+    """Return the parameters of `__init__`, or without one the fields, as a dataclass has them."""
     initializer = symbols.member(definition, "__init__")
     if initializer and isinstance(node := initializer.statements[-1], Function):
         return _parameters(node.args)

@@ -1,4 +1,4 @@
-"""All of vLLM that a package of patches rests on, found by reading the package's own source."""
+"""Finds all of vLLM that a package of patches depends on, by reading the package's source."""
 
 import ast
 import re
@@ -27,7 +27,7 @@ class How(StrEnum):
 
     @property
     def depends_on_body(self) -> bool:
-        """Otherwise it is enough that the symbol can be reached and called as before."""
+        """Whether any change to the symbol matters, and not only its name and signature."""
         return self in (How.PATCHES, How.SUBCLASSES, How.OVERRIDES, How.RELIES_ON)
 
 
@@ -39,7 +39,7 @@ class Use(NamedTuple):
 
 
 def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use]:
-    """Of the packages that hold `patches`, less the files of patches for other releases."""
+    """Return every use of vLLM in the patches' packages, less patches for other releases."""
     idle = {patch.module for patch in patches} - {p.module for p in patches if p.covers(release)}
     probes = {(patch.module, getattr(patch.probe, "__name__", "")) for patch in patches}
     covering = [patch for patch in patches if patch.covers(release)]
@@ -67,7 +67,7 @@ def declared_uses(patch: Patch, vllm: Symbols) -> Iterator[Use]:
 
 
 def _patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
-    """A `precede` patch's target is a module, which counts only once it is gone."""
+    """Return a patch's targets in vLLM. A `precede` patch's module counts only once it is gone."""
     if patch.kind is not Kind.PRECEDE:
         return patch.vllm_symbols()
     return [s for s in patch.vllm_symbols() if not vllm.source.file_of(s.replace(":", "."))]
@@ -84,7 +84,7 @@ def _missed(patches: Sequence[Patch], vllm: Symbols) -> Iterator[Use]:
 
 
 class _Reader:
-    """The uses in one module."""
+    """Finds the uses of vLLM in one of our modules."""
 
     def __init__(self, ours: Symbols, vllm: Symbols, module: Module, code: list[ast.stmt]) -> None:
         self._ours = ours
@@ -134,7 +134,7 @@ class _Reader:
                 yield self._use(symbol, how, required=False)
 
     def _vllm_bases(self, node: ast.ClassDef) -> Iterator[str]:
-        """Those of our own ancestors too."""
+        """Yield the vLLM classes that a class names as bases, and those that our ancestors name."""
         yield from filter(None, map(self._vllm_path, base_names(node)))
         start = Definition(self._module.name, node.name, [node])
         for ancestor, ancestor_node in list(self._ours.mro(start))[1:]:

@@ -26,7 +26,7 @@ class Admission(NamedTuple):
 
 
 def installed_vllm() -> Folder | None:
-    """The vLLM that `import vllm` would load. A bare folder of that name is none."""
+    """Return the vLLM that `import vllm` would load, or None. A bare folder does not count."""
     spec = find_spec("vllm")
     return Folder(Path(spec.origin).parent.parent) if spec and spec.origin else None
 
@@ -66,7 +66,7 @@ def admit(source: SourceTree, index: Sequence[Patch], assume: str | None) -> Adm
 
 
 def changes_by_release(symbols: Symbols, index: Sequence[Patch]) -> dict[str, set[str]]:
-    """For each supported release, newest first, the symbols that do not match its record."""
+    """Map each supported release, newest first, to the symbols that differ from its record."""
     records = {name: combined_record(name, index) for name in reversed(supported_releases())}
     recorded = {symbol for record in records.values() for symbol in record.symbols}
     prints = {symbol: fingerprint(symbols, symbol) for symbol in recorded}

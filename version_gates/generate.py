@@ -12,7 +12,7 @@ from ascend_overlay.version_gates.symbols import Symbols
 
 
 def generate_record(vllm: Symbols, patches: Sequence[Patch], torch_npu: str | None) -> Record:
-    """For the package that holds `patches`."""
+    """Return a release's record for the package that holds `patches`."""
     release, torch = pinned_versions(vllm.source)
     uses = footprint(patches, release, vllm)
     found = {symbol: fingerprint(vllm, symbol) for symbol in {use.symbol for use in uses}}
@@ -28,7 +28,7 @@ def generate_record(vllm: Symbols, patches: Sequence[Patch], torch_npu: str | No
 
 
 def pinned_versions(source: SourceTree) -> tuple[str, str]:
-    """The release, and the torch that it pins."""
+    """Return the release's version, and that of the torch which it pins."""
     version, torch = source.version(), source.torch_version()
     release = version and release_of(version)
     if not release or not torch:

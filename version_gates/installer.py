@@ -24,7 +24,7 @@ class Installer(ABC):
 
     @abstractmethod
     def newest(self, project: str, specifier: str = "") -> str | None:
-        """The newest wheel that matches. Raises if the index has no answer for the project."""
+        """Return the newest matching version. Raise if the index has no answer for the project."""
 
     @abstractmethod
     def fetch(self, version: str, folder: Path) -> SourceTree: ...

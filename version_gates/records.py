@@ -1,4 +1,4 @@
-"""The stored record of a supported release. docs/patches.md specifies the format."""
+"""Reads and writes the record of a supported release. docs/patches.md specifies the format."""
 
 import json
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ RECORDS = Path(__file__).parent / "records"
 
 
 class UnreadableRecord(OverlayError):
-    """Damaged, or of another format."""
+    """A gate record is damaged, or of another format."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _from_json(section: dict[str, dict[str, str]]) -> dict[str, Fingerprint]:
 
 
 def release_of(version: str) -> str | None:
-    """0.35.0 for 0.35.0+empty, 0.35.0rc1 or 0.35.0.post1. A development build is no release."""
+    """Return 0.35.0 for 0.35.0+empty, 0.35.0rc1 or 0.35.0.post1, and None for a dev build."""
     try:
         parsed = Version(version)
     except InvalidVersion:
@@ -64,7 +64,7 @@ def release_of(version: str) -> str | None:
 
 
 def supported_releases() -> list[str]:
-    """Oldest first."""
+    """Return the releases that have a record, oldest first."""
     names = (path.stem for path in RECORDS.glob("*.json"))
     return sorted((name for name in names if release_of(name) == name), key=Version)
 
@@ -91,12 +91,12 @@ def load_record(release: str, folder: Path = RECORDS) -> Record:
 
 
 def records_folder(patch: Patch) -> Path:
-    """Each package of patches keeps its own."""
+    """Return the folder in which a patch's package keeps its records."""
     return RECORDS if patch.package == OWN_PACKAGE else patch.package_folder / "gate_records"
 
 
 def combined_record(release: str, index: Sequence[Patch]) -> Record:
-    """The overlay's record, with what other packages have recorded of that release."""
+    """Return the overlay's record of a release, merged with those of other packages."""
     record = load_record(release)
     for folder in sorted({records_folder(patch) for patch in index} - {RECORDS}):
         if (folder / f"{release}.json").exists():

@@ -17,7 +17,7 @@ from ascend_overlay.version_gates.source import Folder, SourceTree, Wheel
 
 
 def open_release(name: str | None, offline: bool = False) -> SourceTree:
-    """With no name, the installed vLLM."""
+    """Open the release named, or with no name the installed vLLM."""
     source = _open(name, offline)
     if source.file_of("vllm") is None:
         inside = source.path.name == "vllm" and (source.path / "__init__.py").is_file()
@@ -29,7 +29,7 @@ def open_release(name: str | None, offline: bool = False) -> SourceTree:
 
 
 def published(version: str, offline: bool) -> SourceTree:
-    """The Python files of a version on the package index. They are fetched once."""
+    """Return the Python files of a version on the package index, fetching them only once."""
     kept = cache_folder() / f"vllm-{version}.zip"
     with suppress(OverlayError):  # absent or cut short
         return Wheel(kept)
@@ -95,7 +95,7 @@ def _check_exists(installer: Installer, version: str) -> None:
 
 
 def _archive(source: SourceTree, path: Path) -> None:
-    """Into one file, so that no name from a wheel ever becomes a path."""
+    """Copy a release's source into one zip file, so that no name from a wheel becomes a path."""
     with zipfile.ZipFile(path, "w") as archive:
         for name in *source.modules.values(), *source.metadata_files():
             if (data := source.read_bytes(name)) is not None:

@@ -1,4 +1,4 @@
-"""Read-only views of a vLLM release's files: a folder or a wheel."""
+"""Reads a vLLM release's files from a folder or a wheel."""
 
 import os
 import re
@@ -32,7 +32,7 @@ class SourceTree(ABC):
 
     @abstractmethod
     def _read(self, name: str) -> bytes:
-        """At most MAX_FILE_BYTES + 1 bytes of a file that is there."""
+        """Return at most MAX_FILE_BYTES + 1 bytes of a file that exists."""
 
     @abstractmethod
     def _package_files(self) -> Iterable[str]: ...
@@ -42,7 +42,7 @@ class SourceTree(ABC):
 
     @cached_property
     def modules(self) -> dict[str, str]:
-        """Each module of the package, with its file."""
+        """Map each module of the package to its file."""
         names = sorted(islice(self._package_files(), MAX_FILES + 1))
         if len(names) > MAX_FILES:
             raise self._oversized(f"holds over {MAX_FILES:,} files")
@@ -127,7 +127,7 @@ class Folder(SourceTree):
 
 
 class Wheel(SourceTree):
-    """Read in place, so that no path inside it ever reaches the disk."""
+    """A wheel that is read in place, so that no path inside it ever reaches the disk."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

@@ -54,14 +54,14 @@ class Symbols:
         return found
 
     def home(self, symbol: str) -> str:
-        """The symbol's name in the module that defines it, or that defines its class."""
+        """Return the symbol's name in the module that defines it, or that defines its class."""
         module, qualname = self.normalize(symbol).split(":")
         first, *members = qualname.split(".")
         found = self._find_global(module, first)
         return extend(found.symbol, members) if found else symbol
 
     def normalize(self, path: str) -> str:
-        """`vllm.envs:X` for `vllm:envs.X`, and `vllm.envs:` for the module itself."""
+        """Return `vllm.envs:X` for `vllm:envs.X`, and `vllm.envs:` for the module itself."""
         module, qualname = path.split(":")
         first, _, rest = qualname.partition(".")
         inner = f"{module}.{first}"
@@ -87,7 +87,7 @@ class Symbols:
             yield from self._attributes(node)
 
     def mro(self, start: Definition) -> Iterator[tuple[Definition, ast.ClassDef]]:
-        """A class, then its ancestors in this source. A shared one follows all its subclasses."""
+        """Yield a class, then its ancestors in this source. A shared one follows its subclasses."""
         if start.as_class is None:
             return
         yield start, start.as_class  # often enough, and then no base is parsed
@@ -106,7 +106,7 @@ class Symbols:
         yield from reversed(bases_first)
 
     def resolve(self, module_name: str, names: list[str]) -> Definition | None:
-        """What `a.b.c` means at the top level of a module."""
+        """Find what `a.b.c` means at the top level of a module."""
         module = self.module(module_name)
         if module and names[0] in module.imports and names[0] not in module.bindings:
             return self.find(extend(module.imports[names[0]], names[1:]))
@@ -144,7 +144,7 @@ class Symbols:
             self._searching.discard((module_name, name))
 
     def _alias(self, module: Module, statements: list[ast.stmt]) -> Definition | None:
-        """What `Old = New` re-exports."""
+        """Find the definition that `Old = New` re-exports."""
         match statements:
             case [ast.Assign(value=value)] if names := dotted(value):
                 found = self.resolve(module.name, names)

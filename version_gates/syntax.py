@@ -1,4 +1,4 @@
-"""What one parsed module binds, imports and refers to."""
+"""Finds what one parsed module binds, imports and refers to."""
 
 import ast
 from bisect import bisect_left, bisect_right
@@ -23,7 +23,7 @@ class Module:
 
     @cached_property
     def imports(self) -> dict[str, str]:
-        """Local name to what it imports, outside functions and classes."""
+        """Map each name that is imported outside functions and classes to its origin."""
         return {
             name: path
             for node in flatten(self.tree.body)
@@ -36,7 +36,7 @@ class Module:
         return [path.removesuffix(":*") for name, path in brought if name == "*"]
 
     def exports(self, name: str) -> bool:
-        """Whether `import *` takes that name, if it is bound here."""
+        """Return whether `import *` takes that name, if it is bound here."""
         if "__all__" not in self.bindings:
             return not name.startswith("_")
         match self.bindings["__all__"]:
@@ -48,7 +48,7 @@ class Module:
 
     @cached_property
     def all_imports(self) -> dict[str, set[str]]:
-        """As `imports`, with those inside functions. Two of them may share a name."""
+        """Map each imported name to its origins, with the imports inside functions."""
         found: dict[str, set[str]] = {}
         for node in self.nodes_around("import "):
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -59,7 +59,7 @@ class Module:
     def nodes_around(
         self, *words: str, skip: Callable[[ast.AST], bool] = lambda _: False
     ) -> Iterator[ast.AST]:
-        """The nodes of the statements that hold one of `words`: far fewer than `ast.walk`'s."""
+        """Yield the nodes of the statements that hold one of `words`: far fewer than all nodes."""
         hits = [n for word in words for n, line in enumerate(self._lines, 1) if word in line]
         hits.sort()
         waiting: list[ast.AST] = [self.tree]
@@ -80,7 +80,7 @@ class Module:
         return self.text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
     def imported_names(self, node: ast.AST) -> Iterator[tuple[str, str]]:
-        """Each name that an import statement binds, with its `module:name` or `module:`."""
+        """Yield each name that an import statement binds, with its `module:name` or `module:`."""
         if isinstance(node, ast.ImportFrom):
             parents = self.package.rsplit(".", node.level - 1)[:1] if node.level else []
             origin = ".".join(filter(None, [*parents, node.module]))
@@ -92,13 +92,13 @@ class Module:
 
 
 def extend(path: str, names: Iterable[str]) -> str:
-    """`module:a.b` for `module:a` and b."""
+    """Append names to a symbol: `module:a` and b give `module:a.b`."""
     module, _, qualname = path.partition(":")
     return f"{module}:{'.'.join(filter(None, [qualname, *names]))}"
 
 
 def dotted(node: ast.AST) -> list[str]:
-    """The names in `a.b.c`. None for any other expression."""
+    """Return the names in `a.b.c`, or an empty list for any other expression."""
     names = []
     while isinstance(node, ast.Attribute):
         names.append(node.attr)
@@ -112,7 +112,7 @@ def base_names(node: ast.ClassDef) -> list[list[str]]:
 
 
 def bindings(body: Iterable[ast.stmt]) -> dict[str, list[ast.stmt]]:
-    """For each name of a scope, all that binds it: overloads, branches, later assignments."""
+    """Map each name of a scope to all that binds it: overloads, branches, later assignments."""
     found: dict[str, list[ast.stmt]] = {}
     for node in flatten(body):
         for name in _bound_names(node):
@@ -143,7 +143,7 @@ def _statements(node: ast.AST) -> Iterator[ast.stmt]:
 
 
 def flatten(body: Iterable[ast.AST]) -> Iterator[ast.stmt]:
-    """The statements of one scope, those under `if`, `try` and `with` included."""
+    """Yield the statements of one scope, those under `if`, `try` and `with` included."""
     for node in body:
         if isinstance(node, ast.If | ast.Try | ast.With | ast.ExceptHandler):
             yield from flatten(ast.iter_child_nodes(node))

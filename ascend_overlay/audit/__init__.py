@@ -1,1 +1,1 @@
-"""What a vLLM release does to the patches. Imports neither torch nor vLLM."""
+"""Finds what a vLLM release does to the patches. Imports neither torch nor vLLM."""

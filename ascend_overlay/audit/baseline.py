@@ -1,4 +1,4 @@
-"""The supported release that another is compared with."""
+"""Chooses the supported release that another is compared with."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,7 +36,7 @@ def choose_baseline(vllm: Symbols, index: Sequence[Patch], asked: str | None = N
 
 
 def source_of(release: str, inspected: SourceTree, offline: bool) -> SourceTree:
-    """Never the very files that are inspected, which may have been edited."""
+    """Return a release's source, but never the files inspected, which may have been edited."""
     installed = installed_vllm()
     if installed and installed.version() == release and not installed.path.samefile(inspected.path):
         return installed

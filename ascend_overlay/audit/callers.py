@@ -1,4 +1,4 @@
-"""Whether anything in vLLM still uses a symbol. A patch on one that nothing uses does nothing."""
+"""Finds whether vLLM still uses a symbol. A patch on one that nothing uses does nothing."""
 
 import ast
 import re
@@ -22,7 +22,10 @@ def is_used(release: ReleaseSymbols, definition: Definition) -> bool:
 
 
 def _uses_member(module: Module, name: str) -> bool:
-    """On any object, as source does not tell its type. A string counts: vLLM calls by name."""
+    """Return whether a module uses a member of that name, on any object.
+
+    Source does not tell an object's type. A string counts too, as vLLM calls methods by name.
+    """
 
     # An override that calls it is itself called only if something else calls that name.
     def is_namesake(node: ast.AST) -> bool:

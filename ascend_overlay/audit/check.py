@@ -1,4 +1,4 @@
-"""Would the patches, and the code behind them, survive a release? Judged from its source."""
+"""Judges from a release's source whether the patches, and the code behind them, survive it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -106,7 +106,7 @@ def _targets_that_vllm_calls(patches: Iterable[Patch]) -> list[str]:
 
 
 def _verdict(patch: Patch, findings: Iterable[Finding]) -> str:
-    """The gravest of its targets, and of what its own file imports."""
+    """Return the gravest finding among a patch's symbols and its own file's imports."""
     for finding in findings:
         for use in finding.uses:
             # One file may declare several patches.
@@ -128,7 +128,7 @@ class _Comparison:
         self.notes: list[str] = []
 
     def drift(self, symbol: str, uses: Sequence[Use]) -> Drift | None:
-        """None for an optional use of something that neither release has."""
+        """Compare a symbol with its record. Return None if optional and in neither release."""
         before, now = self._record.get(symbol), fingerprint(self._vllm, symbol)
         if before is None:
             if now:
@@ -153,7 +153,7 @@ class _Comparison:
 
     @cached_property
     def _old(self) -> ReleaseSymbols | None:
-        """A record holds no code, so diffs need the baseline itself."""
+        """Open the baseline's source, which diffs need because a record holds no code."""
         try:
             return ReleaseSymbols(source_of(self._release, self._vllm.source, self._offline))
         except OverlayError as error:

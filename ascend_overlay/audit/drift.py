@@ -1,4 +1,4 @@
-"""What became of one symbol between two releases."""
+"""Finds what became of one symbol between two releases."""
 
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -11,7 +11,7 @@ from ascend_overlay.version_gates.fingerprint import Fingerprint, fingerprint
 
 
 class DriftKind(StrEnum):
-    """The gravest first. The first that holds is reported."""
+    """The ways in which a symbol can change, gravest first. The first that holds is reported."""
 
     REMOVED = "removed"
     MOVED = "moved"
@@ -49,7 +49,10 @@ def classify(before: Fingerprint, now: Fingerprint) -> DriftKind:
 def trace(
     symbol: str, before: Fingerprint, old: ReleaseSymbols | None, new: ReleaseSymbols
 ) -> Drift:
-    """Without `old` there is no diff and no successor, and only a move of unchanged code shows."""
+    """Follow a symbol into the new release, and describe how it changed.
+
+    Without `old` there is no diff and no successor, and only a move of unchanged code shows.
+    """
     was = old and old.find(symbol)
     # A re-export may have been dropped, and the definition have stayed.
     place = next(filter(new.find, (symbol, before.home)), None) or new_place(before, old, new)

@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 
 def answer_without_running(patch: Patch, release: str) -> Answer | None:
-    """The answer for a patch whose probe has nothing to run on."""
+    """Return the answer for a patch that does not apply here, or None if its probe can run."""
     if not patch.covers(release):
         if any(map(patch.covers, supported_releases())):
             return Answer(patch, ProbeStatus.SKIPPED, f"it is for vLLM {patch.versions}")
@@ -39,7 +39,10 @@ def answer_without_running(patch: Patch, release: str) -> Answer | None:
 
 
 def run_probes(patches: Sequence[Patch], patched: bool, timeout: float) -> Iterator[Answer]:
-    """They share one import of vLLM, until one fails: it may have left anything behind."""
+    """Yield each probe's answer, in order.
+
+    They share one import of vLLM until one fails, as that one may have left anything behind.
+    """
     waiting = list(patches)
     while waiting:
         with start("run_probes", [patch.id for patch in waiting], overlay_on=patched) as child:

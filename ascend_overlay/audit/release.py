@@ -1,4 +1,4 @@
-"""A release's symbols, with a search of all its source."""
+"""Searches all of a release's source for symbols."""
 
 import re
 from collections.abc import Iterator
@@ -9,14 +9,14 @@ from ascend_overlay.version_gates.syntax import Module
 
 
 class ReleaseSymbols(Symbols):
-    """Parsing all of vLLM is slow, so its text decides which files are parsed."""
+    """A release's symbols, with a text search that spares parsing all of vLLM."""
 
     @cached_property
     def label(self) -> str:
         return self.source.version() or str(self.source.path)
 
     def mentioning(self, pattern: str, word: str, near: str = "vllm") -> Iterator[Module]:
-        """The modules whose text holds `word` and matches `pattern`, the cheapest first."""
+        """Yield the modules whose text holds `word` and matches `pattern`, cheapest first."""
         needle, search = word.encode(), re.compile(pattern.encode(), re.MULTILINE).search
         for names in self._search_order(near):
             texts = {name: text for name in names if needle in (text := self._text(name))}
@@ -25,7 +25,7 @@ class ReleaseSymbols(Symbols):
                     yield module
 
     def _search_order(self, centre: str) -> Iterator[set[str]]:
-        """The modules that are parsed already, then ever wider packages around one."""
+        """Yield the modules that are parsed already, then ever wider packages around one."""
         left = set(self.source.modules)
         ring = left & self.parsed.keys()
         while left:
@@ -38,7 +38,7 @@ class ReleaseSymbols(Symbols):
         return self.source.read_bytes(self.source.modules[module]) or b""
 
     def definitions_named(self, name: str) -> Iterator[Definition]:
-        """At the top level of any module."""
+        """Yield the top-level definitions of that name, in any module."""
         word = re.escape(name)
         for module in self.mentioning(rf"\b(def|class) {word}\b|^\s*{word}\s*[:=]", name):
             if name in module.bindings and (found := self.find(f"{module.name}:{name}")):

@@ -1,4 +1,4 @@
-"""Where a symbol went that is no longer to be found under its name."""
+"""Finds where a symbol went that is no longer under its old name."""
 
 import difflib
 import re
@@ -17,7 +17,10 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+")
 
 
 def new_place(before: Fingerprint, old: ReleaseSymbols | None, new: ReleaseSymbols) -> str | None:
-    """Its name in the module that it, or its class, moved to. A shared name is not enough."""
+    """Return a symbol's name in the module that it, or its class, moved to.
+
+    A shared name alone does not count as a move.
+    """
     module, qualname = before.home.split(":")
     first, *members = qualname.split(".")
     if members and new.find(f"{module}:{first}"):
@@ -35,7 +38,7 @@ def new_place(before: Fingerprint, old: ReleaseSymbols | None, new: ReleaseSymbo
 
 
 def successors(was: Definition, old: ReleaseSymbols, new: ReleaseSymbols) -> list[str]:
-    """What is new where a removed symbol stood and resembles it, the likeliest first."""
+    """Return the new symbols near a removed one that resemble it, likeliest first."""
     taken_up = _named_by_former_callers(was, old, new)
 
     def score(candidate: Definition) -> float:
@@ -51,7 +54,7 @@ def successors(was: Definition, old: ReleaseSymbols, new: ReleaseSymbols) -> lis
 
 
 def _named_by_former_callers(was: Definition, old: ReleaseSymbols, new: ReleaseSymbols) -> set[str]:
-    """The identifiers that its callers in its own module now hold."""
+    """Return the identifiers now used by the symbol's former callers in its own module."""
     module, name = old.module(was.module), was.qualname.split(".")[-1]
     places = [f"{was.module}:{other}" for other in module.bindings] if module else []
     callers = (place for place in places if (then := old.find(place)) and name in identifiers(then))
@@ -105,7 +108,7 @@ def _added_nearby(
 
 
 def _modules_in_place_of(module: str, old: ReleaseSymbols, new: ReleaseSymbols) -> list[str]:
-    """Itself, and those that are new in its package."""
+    """Return the module itself, and those that are new in its package."""
     package = module.rpartition(".")[0]
     arrived = new.source.modules.keys() - old.source.modules.keys()
     return [module, *sorted(name for name in arrived if name.rpartition(".")[0] == package)]

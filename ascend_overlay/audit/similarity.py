@@ -1,4 +1,4 @@
-"""How alike two definitions are, and how they differ."""
+"""Measures how alike two definitions are, and shows how they differ."""
 
 import ast
 import builtins
@@ -13,13 +13,13 @@ _COMMON = frozenset({"self", "cls", "torch", *dir(builtins)})
 
 
 def same_kind(one: Definition, other: Definition) -> bool:
-    """Both functions, both classes or both values."""
+    """Return whether both are functions, both classes or both values."""
     first, second = one.statements[-1], other.statements[-1]
     return all(isinstance(first, s) == isinstance(second, s) for s in (Function, ast.ClassDef))
 
 
 def similarity(one: Definition, other: Definition) -> float:
-    """The share of identifiers that they have in common, from 0 to 1."""
+    """Return the share of identifiers that two definitions have in common, from 0 to 1."""
     first, second = identifiers(one), identifiers(other)
     if not first | second:
         return float(code_lines(one) == code_lines(other))
@@ -32,7 +32,7 @@ def diff(old: Definition, new: Definition) -> list[str]:
 
 
 def code_lines(definition: Definition) -> list[str]:
-    """In one layout, without comments or docstrings."""
+    """Return a definition's code in a fixed layout, without comments or docstrings."""
     tree = ast.Module(copy.deepcopy(definition.statements), [])
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):

@@ -1,4 +1,4 @@
-"""Whether a torch-npu exists for a release's torch."""
+"""Finds whether a torch-npu exists for a release's torch."""
 
 from contextlib import suppress
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""What `doctor` and `selftest` find out. Whatever loads torch does so in a child process."""
+"""Holds the checks of `doctor` and `selftest`. Whatever loads torch runs in a child process."""

@@ -1,4 +1,4 @@
-"""The driver, CANN, NNAL and the cards."""
+"""Checks the driver, CANN, NNAL and the cards."""
 
 import grp
 import os

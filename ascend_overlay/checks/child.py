@@ -45,7 +45,7 @@ class Child:
         self._unread = b""
 
     def receive(self, timeout: float) -> Any:
-        """The next value that the task yields."""
+        """Return the next value that the task yields, or raise ChildFailed."""
         while b"\n" not in self._unread:
             if not select.select([self._pipe], [], [], timeout)[0]:
                 raise ChildFailed(FailureKind.HUNG, f"no answer in {timeout:g} s")
@@ -104,20 +104,20 @@ def start(task: str, *arguments: Any, overlay_on: bool = False) -> Iterator[Chil
 
 
 def end_children_with_us() -> None:
-    """Treat these signals as Ctrl-C. Or a hung child would outlive us, and keep its card."""
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that no hung child outlives us and keeps its card."""
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
 
 
 def ask(task: str, timeout: float, overlay_on: bool = False) -> Any:
-    """The answer of a task that has just one."""
+    """Run a task that yields one value in a child process, and return that value."""
     with start(task, overlay_on=overlay_on) as child:
         return child.receive(timeout)
 
 
 def describe(error: BaseException) -> str:
-    """One line, with the first cause, which torch's and torch-npu's own messages bury."""
+    """Describe an error in one line, with the root cause that torch's messages bury."""
     first = error
     while first.__cause__ is not None:
         first = first.__cause__

@@ -1,4 +1,4 @@
-"""The order of `doctor`'s checks, and which of them count on this host."""
+"""Runs `doctor`'s checks in order, and decides which of them count on this host."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -49,7 +49,7 @@ def _device(choice: str, sign: str | None) -> tuple[str, str]:
 
 
 def _stack(host: Host, record: Record) -> list[Check]:
-    """What an NPU needs, as far as files and variables tell."""
+    """Check what an NPU needs, as far as files and variables tell."""
     return [
         ascend.check_driver(host),
         ascend.check_cann(host),
@@ -79,7 +79,7 @@ def _unneeded(check: Check, device: str, sign: str | None) -> Check:
 
 
 def _after(needs: Sequence[Check], name: str, check: Callable[[], Check]) -> Check:
-    """One cause should show as one failure."""
+    """Run a check, or skip it if one that it needs failed, so that one cause shows once."""
     if failures := [need.name for need in needs if not need.ok]:
         return skipped(name, f"Not tried, because of: {', '.join(failures)}.")
     return check()

@@ -1,4 +1,4 @@
-"""Where Huawei's installers put the driver, CANN and NNAL. Reads files and loads nothing."""
+"""Finds the driver, CANN and NNAL where Huawei's installers put them, and loads none of them."""
 
 import ctypes.util
 import os
@@ -49,12 +49,15 @@ class Host:
         return _first(prefix / "nnal/atb/set_env.sh" for prefix in self.prefixes())
 
     def nnal_version(self) -> str | None:
-        """ATB_HOME_PATH is nnal/atb/latest/atb/cxx_abi_N, and `latest` links to the version."""
+        """Read NNAL's version from its path.
+
+        ATB_HOME_PATH is nnal/atb/latest/atb/cxx_abi_N, and `latest` links to the version.
+        """
         parts = Path(os.path.realpath(self.environ.get(NNAL_HOME) or "/")).parts
         return parts[-3] if len(parts) > 3 and parts[-3][0].isdigit() else None
 
     def prefixes(self) -> list[Path]:
-        """Those that the installer recorded, then its defaults for root and for other users."""
+        """Return the install prefixes: those recorded, then the defaults for root and others."""
         own = Path(self.environ.get("HOME") or os.path.expanduser("~"), "Ascend")
         recorded = (
             _read_keys(folder / "ascend_cann_install.info").get("install_path")
@@ -64,7 +67,7 @@ class Host:
         return list(dict.fromkeys(found))
 
     def library(self, name: str) -> Path | None:
-        """What the dynamic loader would find for lib`name`.so."""
+        """Return the file that the dynamic loader would find for lib`name`.so."""
         folders = filter(None, self.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
         found = _first(Path(folder, f"lib{name}.so") for folder in folders)
         known = found or ctypes.util.find_library(name)

@@ -1,4 +1,4 @@
-"""The tasks that `child` runs. Each imports what it needs, since that import may be the fault."""
+"""Holds the tasks that `child` runs. Each does its own imports, as one may be the fault."""
 
 import os
 import sys
@@ -70,7 +70,7 @@ def run_probes(ids: list[str]) -> Iterator[tuple[bool, str]]:
 
 
 def try_kernels(numbers: list[int] | None) -> Iterator[dict[str, Any]]:
-    """First the device and all its cases. Then the outcome of each case named, or of all."""
+    """Yield the device and all its cases, then the outcome of each case named, or of all."""
     prepare()
     from ascend_overlay.devices.selftest import Selftest
 

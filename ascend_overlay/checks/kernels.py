@@ -15,10 +15,13 @@ _MOST_DEATHS = 2
 
 
 class KernelRun:
-    """`device` and `results` hold what is known so far, even once `run` has raised ChildFailed."""
+    """One run of the selftest's cases, over as many child processes as it takes.
+
+    `device` and `results` hold what is known so far, even once `run` has raised ChildFailed.
+    """
 
     def __init__(self, timeout: float, progress: Callable[[Row, int, int], None]) -> None:
-        """`progress` is given each case as it starts, its number from 1, and the total."""
+        """Set up a run. `progress` gets each case as it starts, its number from 1 and the total."""
         self.device: dict[str, str] = {}
         self._timeout = timeout
         self._progress = progress
@@ -48,7 +51,7 @@ class KernelRun:
                     return
 
     def _await(self, child: Child, number: int) -> bool:
-        """Whether the child can go on."""
+        """Record the outcome of one case, and return whether the child can go on."""
         try:
             answer = child.receive(self._timeout)
         except ChildFailed as failure:

@@ -1,4 +1,4 @@
-"""The overlay's own side: its variables, its hook, rival plugins, and a real start."""
+"""Checks the overlay's variables, its hook, other platform plugins and a real start."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ from ascend_overlay.settings import (
 
 
 def check_settings() -> tuple[Check, OverlaySettings]:
-    """Also gives the settings to judge the rest by: after a mistake, those that still read."""
+    """Check the variables, and return the settings too: after a mistake, those still valid."""
     try:
         settings = read_settings()
         check_skips(load_index(), settings.skip)

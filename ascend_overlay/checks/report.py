@@ -1,4 +1,4 @@
-"""The selftest's report, fit to attach to a bug: nothing in it names a user, a host or a home."""
+"""Builds the selftest's report for a bug. Nothing in it names a user, a host or a home."""
 
 import getpass
 import os
@@ -22,7 +22,7 @@ _FOLDERS = re.compile(r"(?<![\w/])/(?:[^\s/'\"]+/)+")
 
 
 def build_report(run: KernelRun, error: str | None, host: Host) -> dict[str, Any]:
-    """`error` is what kept the run from its end."""
+    """Return the report as JSON data. `error` is what ended the run early, if anything."""
     kernels = [
         row | {"problem": row["problem"] and anonymous(row["problem"])} for row in run.results
     ]
@@ -46,7 +46,7 @@ def build_report(run: KernelRun, error: str | None, host: Host) -> dict[str, Any
 
 
 def anonymous(text: str) -> str:
-    """Of a path, only the last name is left: any folder may be named after someone."""
+    """Remove user and host names from a text, and the folders of paths, which may hold them."""
     if home := os.path.expanduser("~").rstrip("/"):
         text = re.sub(rf"{re.escape(home)}(?![\w-])", "/<home>", text)  # it may hold spaces
     text = _FOLDERS.sub(".../", text)

@@ -1,4 +1,4 @@
-"""One finding of `doctor`."""
+"""Defines the result of one of `doctor`'s checks."""
 
 from dataclasses import asdict, dataclass
 from enum import StrEnum

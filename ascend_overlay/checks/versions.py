@@ -1,4 +1,4 @@
-"""vLLM, torch and torch-npu against the gate records."""
+"""Checks vLLM, torch and torch-npu against the gate records."""
 
 from importlib import metadata
 
@@ -19,7 +19,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def check_vllm(assume: str | None) -> tuple[Check, Record]:
-    """Also gives the record to judge the rest by: the newest, when no vLLM is admitted."""
+    """Check vLLM, and return its record too, or the newest record if it is not admitted."""
     release = supported_releases()[-1]
     install = f"Run `pip install vllm=={release}`."
     if (source := installed_vllm()) is None:
@@ -68,7 +68,7 @@ def check_torch_npu(record: Record) -> Check:
 
 
 def check_autoload(timeout: float) -> Check:
-    """Never a failure: with the overlay on, torch-npu is not loaded this way."""
+    """Check `import torch` with the overlay off. A failure is a note, as serving avoids it."""
     try:
         ask("import_torch_bare", timeout)
     except ChildFailed as failure:
@@ -79,5 +79,5 @@ def check_autoload(timeout: float) -> Check:
 
 
 def _series(version: str) -> str:
-    """2.14 for 2.14.0+cu130. torch-npu takes these two numbers from the torch it is built for."""
+    """Return 2.14 for 2.14.0+cu130. torch-npu shares these two numbers with its torch."""
     return ".".join(version.split(".")[:2])

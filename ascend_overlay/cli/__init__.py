@@ -1,1 +1,1 @@
-"""The `ascend-overlay` command."""
+"""Implements the `ascend-overlay` command."""

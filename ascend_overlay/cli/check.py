@@ -1,4 +1,4 @@
-"""The `check` command."""
+"""Runs the `check` command."""
 
 import json
 from argparse import Namespace

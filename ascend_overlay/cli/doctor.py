@@ -1,4 +1,4 @@
-"""The `doctor` command."""
+"""Runs the `doctor` command."""
 
 import json
 import textwrap

@@ -1,4 +1,4 @@
-"""The `drift` command."""
+"""Runs the `drift` command."""
 
 import json
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""What `drift`, `check` and `gate` found, for people."""
+"""Prints what `drift`, `check` and `gate` found."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -66,7 +66,7 @@ def _details(drift: Drift) -> Iterator[str]:
 
 
 def _signature_change(before: str, now: str) -> Iterator[str]:
-    """Some classes take a hundred parameters, among which no one would find the change."""
+    """Yield both signatures, or only their differences where they are too long to compare."""
     if max(len(before), len(now)) <= _LONGEST_SIGNATURE:
         yield from (f"was: {before}", f"is:  {now}")
         return

@@ -1,4 +1,4 @@
-"""The `gate` command."""
+"""Runs the `gate` command."""
 
 import json
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""The `list-patches` and `show` commands."""
+"""Runs the `list-patches` and `show` commands."""
 
 import json
 from argparse import Namespace
@@ -17,7 +17,7 @@ from ascend_overlay.version_gates.records import release_of, supported_releases
 
 @dataclass(frozen=True)
 class _StatusContext:
-    """The vLLM that statuses refer to."""
+    """The vLLM and the skip list that decide each patch's status."""
 
     skip: frozenset[str]
     version: str | None = None

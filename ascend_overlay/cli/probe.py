@@ -1,4 +1,4 @@
-"""The `probe` command."""
+"""Runs the `probe` command."""
 
 import json
 from argparse import Namespace
@@ -68,7 +68,7 @@ def _answers(patches: Sequence[Patch], release: str, arguments: Namespace) -> It
 
 
 def _advice(answer: Answer, release: str, patched: bool) -> str | None:
-    """What to do, if this is not the answer that a sound patch gives."""
+    """Return what to do about an answer, or None if it is the one expected."""
     if answer.status is ProbeStatus.ERROR:
         return f"That is no answer. Put right what it names, or the probe in {answer.patch.file}."
     if patched and answer.status is ProbeStatus.NEEDED:

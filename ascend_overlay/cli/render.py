@@ -1,4 +1,4 @@
-"""Patch descriptions for people: terminal tables and Markdown."""
+"""Formats patch descriptions as terminal tables and Markdown."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""The `selftest` command."""
+"""Runs the `selftest` command."""
 
 import json
 import sys
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _run_to_end(kernels: KernelRun) -> str | None:
-    """Or else gives the reason."""
+    """Run every case. Return the reason if the run ended early, and None otherwise."""
     _print_status("Opening the device")
     try:
         kernels.run()
@@ -69,7 +69,7 @@ def _print_progress(case: Row, number: int, total: int) -> None:
 
 
 def _print_status(line: str) -> None:
-    """A terminal shows the latest line only."""
+    """Print a line of progress. On a terminal it replaces the last one."""
     if sys.stderr.isatty():
         print(f"\r\x1b[K{line[: Console(stderr=True).width - 1]}", end="", file=sys.stderr)
     elif line:
@@ -99,7 +99,7 @@ def _print_results(report: dict[str, Any]) -> None:
 
 
 def _problems(rows: Sequence[Row]) -> list[str]:
-    """Each failure once, above the shapes that show it."""
+    """Return lines that list each failure once, above the shapes that show it."""
     shapes: dict[str, list[str]] = defaultdict(list)
     for row in rows:
         if not row["ok"]:

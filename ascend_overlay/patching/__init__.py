@@ -1,1 +1,1 @@
-"""The Patch record, the index and applying. Imports neither torch nor vLLM."""
+"""Declares, indexes and applies patches. Imports neither torch nor vLLM."""

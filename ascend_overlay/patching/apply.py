@@ -37,7 +37,7 @@ class Patcher:
     def __init__(
         self, patches: Sequence[Patch], applied: set[tuple[str, str]] | None = None
     ) -> None:
-        """`applied` holds the keys of the changes that an earlier Patcher has made."""
+        """Sort the patches by module. `applied` holds the changes that an earlier Patcher made."""
         self.patches = patches
         self._preceding: dict[str, Change] = {}
         self._by_module: dict[str, list[Change]] = defaultdict(list)
@@ -70,7 +70,7 @@ class Patcher:
         self.arm()
 
     def applied(self) -> list[Patch]:
-        """The patches that are wholly in place in this process."""
+        """Return the patches that are wholly in place in this process."""
         return [
             patch
             for patch in self.patches

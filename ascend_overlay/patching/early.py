@@ -12,7 +12,7 @@ _prepared = False
 
 
 def prepare() -> None:
-    """Call before `import torch`. Safe to repeat, and needs no ASCEND_OVERLAY.
+    """Arm the early patches, before `import torch`. Safe to repeat; needs no ASCEND_OVERLAY.
 
     From here on torch_npu loads only when it is imported by name, and may do so beside a CUDA
     build of torch.

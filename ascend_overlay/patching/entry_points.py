@@ -1,4 +1,4 @@
-"""Entry points that exist in this process only.
+"""Offers entry points that exist in this process only.
 
 One declared in the wheel would make vLLM import and log the overlay even when it is switched off.
 """
@@ -34,7 +34,7 @@ class _PluginFinder(metadata.DistributionFinder):
         self._plugins = plugins
 
     def find_spec(self, *_: object) -> None:
-        """It finds no modules, but everything on sys.meta_path is asked."""
+        """Find no module. Everything on sys.meta_path is asked, so the method must exist."""
 
     def find_distributions(self, context: Any = None) -> Iterator[metadata.Distribution]:
         if context is None or (context.name in (None, _NAME) and context.path is sys.path):

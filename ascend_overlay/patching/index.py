@@ -13,7 +13,7 @@ _PACKAGE = "ascend_overlay.patches"
 
 
 def load_index() -> list[Patch]:
-    """The overlay's own patches, then those of other installed packages."""
+    """Return the overlay's own patches, then those of other installed packages."""
     index = [*_load(import_module(_PACKAGE).INDEX), *load_package_patches()]
     by_id: dict[str, Patch] = {}
     for patch in index:
@@ -26,7 +26,7 @@ def load_index() -> list[Patch]:
 
 
 def load_early_patches() -> list[Patch]:
-    """Those of the index that are armed when torch is imported."""
+    """Return the patches that are armed when torch is imported."""
     return _load(import_module(_PACKAGE).EARLY)
 
 

@@ -1,4 +1,4 @@
-"""The patches that other installed packages declare through an entry point."""
+"""Loads the patches that other installed packages declare through an entry point."""
 
 import sys
 from dataclasses import replace
@@ -11,7 +11,7 @@ GROUP = "ascend_overlay.patches"
 
 
 def load_package_patches() -> list[Patch]:
-    """In an order that is the same on every host."""
+    """Return other packages' patches, sorted by package, family and id on every host."""
     patches = [_load(entry) for entry in metadata.entry_points(group=GROUP)]
     return sorted(patches, key=lambda patch: (patch.package, patch.family, patch.id))
 

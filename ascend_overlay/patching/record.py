@@ -1,4 +1,4 @@
-"""The record by which a patch describes itself."""
+"""Defines the record by which a patch describes itself."""
 
 import re
 import sys
@@ -152,7 +152,7 @@ class Patch:
 
     @property
     def label(self) -> str:
-        """Its id, with its package if that is not the overlay."""
+        """The patch's id, with its package if that is not the overlay."""
         return self.id if self.package == OWN_PACKAGE else f"{self.id} (of {self.package})"
 
     @property
@@ -167,7 +167,7 @@ class Patch:
         return self.only_if is None or self.only_if()
 
     def vllm_symbols(self) -> list[str]:
-        """The targets that lie in vLLM itself, which the version gates fingerprint."""
+        """Return the targets that lie in vLLM itself, which the version gates fingerprint."""
         targets = map(Target.parse, self.targets)
         return [target.symbol for target in targets if target.module.split(".")[0] == "vllm"]
 

@@ -17,7 +17,7 @@ _MOST_KEYS = 1000
 
 
 def registered_keys(torch: Path) -> dict[bytes, int]:
-    """Each key, with the address of its text. torch, at that folder, must be loaded."""
+    """Map each allocator key to the address of its text. That torch must be loaded."""
     get_keys = getattr(ctypes.CDLL(str(torch / "lib" / "libc10.so")), _GET_KEYS)
     get_keys.restype = ctypes.c_void_p
     # The whole walk is checked before the caller can write anything.
@@ -32,7 +32,9 @@ def retire_shared_keys(torch: Path) -> None:
 
 
 def _walk(keys: int) -> Iterator[tuple[bytes, int]]:
-    """libstdc++'s unordered_set<string> is (buckets, their number, first node, size, ...), and a
+    """Yield each key of the set at an address, with the address of its text.
+
+    libstdc++'s unordered_set<string> is (buckets, their number, first node, size, ...), and a
     node is (next node, text, length, ...).
     """
     _, _, node, size = (ctypes.c_size_t * 4).from_address(keys)

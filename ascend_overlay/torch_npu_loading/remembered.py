@@ -1,4 +1,4 @@
-"""The outcome of a trial, kept in one small file for each pair of builds."""
+"""Stores the outcome of a trial, in one small file for each pair of builds."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ _LASTING = (TrialStatus.WORKS, TrialStatus.FAILS)
 
 
 def file_for(torch: Path, torch_npu: Path) -> Path:
-    """Reinstalling either package changes the name, as does another version of the overlay."""
+    """Return the outcome's file. Its name changes with either build, or the overlay's version."""
     libraries = [*torch.glob("lib/libc10*.so"), *torch_npu.glob("lib/libtorch_npu.so")]
     builds = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in libraries]
     key = hashlib.sha256(repr((__version__, sorted(builds))).encode()).hexdigest()[:16]
@@ -31,7 +31,7 @@ def recall(file: Path) -> Outcome | None:
 
 
 def remember(file: Path, outcome: Outcome) -> None:
-    """Where nothing can be written, every process runs the trial again."""
+    """Store a lasting outcome. Where nothing can be written, each process repeats the trial."""
     if outcome.status not in _LASTING:
         return
     draft = file.with_suffix(f".{os.getpid()}")  # several workers may be here at once

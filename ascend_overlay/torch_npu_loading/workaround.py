@@ -12,7 +12,10 @@ _FROM_TORCH_INDEX = ("torch", "torchvision", "torchaudio")
 
 
 def apply_workaround(torch: Path, torch_npu: Path) -> None:
-    """Call once, when torch's libraries are loaded and torch-npu's are not."""
+    """Rename torch's allocator keys, if a trial shows that to be safe, and raise otherwise.
+
+    Call it once, when torch's libraries are loaded and torch-npu's are not.
+    """
     file = remembered.file_for(torch, torch_npu)
     outcome = remembered.recall(file)
     if outcome is None:
@@ -35,7 +38,7 @@ def _startup_error(outcome: Outcome, file: Path) -> OverlayError:
 
 
 def _installed_versions() -> list[str]:
-    """torchvision and torchaudio are built against one torch, so they change with it."""
+    """Return pins for torch and the installed packages that are built against it."""
     pins = []
     for name in _FROM_TORCH_INDEX:
         try:

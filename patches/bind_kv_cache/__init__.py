@@ -1,1 +1,1 @@
-"""Handing each layer its cache."""
+"""Patches how vLLM hands each layer its cache."""

@@ -1,1 +1,1 @@
-"""Faults in how the scheduler counts and finds blocks, on any device."""
+"""Patches faults in how the scheduler counts and finds blocks, on any device."""

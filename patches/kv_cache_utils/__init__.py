@@ -1,1 +1,1 @@
-"""A KV cache that is several tensors a layer."""
+"""Patches vLLM to take a KV cache that is several tensors a layer."""

@@ -1,1 +1,1 @@
-"""Getting vLLM to start on our platform."""
+"""Patches vLLM so that it starts on our platform."""

@@ -1,1 +1,1 @@
-"""What the runner needs of vLLM. Made for the 310P, and shared by every device."""
+"""Patches what the runner needs of vLLM, on every device. The name is from the first chip."""
