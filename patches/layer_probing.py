@@ -58,6 +58,9 @@ def on_our_platform(hf_config: Any = None, **model_options: Any) -> Iterator[Any
     from ascend_overlay.runner.configuration import run_eagerly
     from ascend_overlay.runner.platform import OverlayPlatform
 
+    if hf_config is not None:
+        is_generic = model_options.get("model_impl") == "transformers"
+        _load_model_class("TransformersForCausalLM" if is_generic else hf_config.architectures[0])
     config = tiny_config(hf_config, **model_options)
     run_eagerly(config)
     config.compilation_config.custom_ops = ["all"]
@@ -74,6 +77,13 @@ def on_our_platform(hf_config: Any = None, **model_options: Any) -> Iterator[Any
         torch.compiler.set_stance("force_eager"),
     ):
         yield config
+
+
+def _load_model_class(architecture: str) -> None:
+    """Import a model's class here, or vLLM would take seconds to inspect it in a new process."""
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
 
 
 @contextmanager
