@@ -1,4 +1,4 @@
-"""What happens when vLLM is imported with the overlay on: check, choose patches, arm them."""
+"""Checks the environment, chooses the patches and arms them when vLLM is imported."""
 
 import warnings
 from dataclasses import dataclass
@@ -6,24 +6,24 @@ from pathlib import Path
 from types import ModuleType
 
 from ascend_overlay import __version__
-from ascend_overlay.environment import check_environment
+from ascend_overlay.environment import check_environment, check_platform_is_unresolved
 from ascend_overlay.errors import OverlayError, hide_tracebacks
+from ascend_overlay.patching import early
 from ascend_overlay.patching.apply import Patcher
 from ascend_overlay.patching.index import load_index, select
-from ascend_overlay.settings import Settings, is_switched_on, read_settings
-from ascend_overlay.torch_npu_loading import early_patches
+from ascend_overlay.settings import OverlaySettings, is_switched_on, read_settings
 from ascend_overlay.version_gates.gate import Admission, admit
 from ascend_overlay.version_gates.source import Folder
 
 
 @dataclass(frozen=True)
 class Overlay:
-    settings: Settings
+    settings: OverlaySettings
     admission: Admission
     patcher: Patcher
 
     def identity(self) -> dict[str, str]:
-        """What every process of one server must agree on. Their torch builds may differ."""
+        """Return what all processes of a server must agree on. Their torch builds may differ."""
         return {
             "overlay": __version__,
             "vllm": self.admission.version,
@@ -35,7 +35,7 @@ _overlay: Overlay | None = None
 
 
 def activate(vllm: ModuleType) -> None:
-    """Runs before vLLM's own code, and again on every retry of an import that it stopped."""
+    """Arm the patches. Runs before vLLM's code, and again on each retry of a failed import."""
     global _overlay
     hide_tracebacks()
     if _overlay is None:
@@ -57,10 +57,11 @@ def active_overlay() -> Overlay:
 def _prepare(vllm_parent: Path) -> Overlay:
     settings = read_settings()
     check_environment()
+    check_platform_is_unresolved()
     index = load_index()
     admission = admit(Folder(vllm_parent), index, settings.assume_vllm)
     if admission.warning:
         warnings.warn(f"ascend-overlay: {admission.warning}", RuntimeWarning, stacklevel=1)
     patches = select(index, admission.release, settings.skip)
-    early_patches.prepare()
-    return Overlay(settings, admission, Patcher(patches, early_patches.APPLIED))
+    early.prepare()
+    return Overlay(settings, admission, Patcher(patches, early.APPLIED))

@@ -1,12 +1,13 @@
-"""The surroundings: whether they look like an Ascend host, shut us out, or hold a rival."""
+"""Inspects the environment for an Ascend host, and for settings that shut the overlay out."""
 
 import os
+import sys
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
+from ascend_overlay.installation import has_torch_npu
 
 PLUGIN_NAME = "ascend_overlay"
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
@@ -15,8 +16,8 @@ VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 def check_environment() -> None:
     if os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu":
         raise OverlayError(
-            "VLLM_TARGET_DEVICE=cpu makes vLLM ignore every platform plugin, ours included. "
-            "Unset it. To serve on the host, set ASCEND_OVERLAY_DEVICE=cpu."
+            "VLLM_TARGET_DEVICE=cpu makes vLLM ignore every platform plugin, ours included.",
+            fix="Unset it. To serve on the host, set ASCEND_OVERLAY_DEVICE=cpu.",
         )
     if not _is_allowed(PLUGIN_NAME):
         listed = os.environ["VLLM_PLUGINS"]
@@ -24,18 +25,34 @@ def check_environment() -> None:
             name.strip() for name in listed.split(",") if name.strip() not in ("", PLUGIN_NAME)
         ]
         raise OverlayError(
-            f"VLLM_PLUGINS={listed!r} shuts out our platform. Unset it, or set "
-            f"VLLM_PLUGINS={','.join([*fixed, PLUGIN_NAME])}"
+            f"VLLM_PLUGINS={listed!r} shuts out our platform.",
+            fix=f"Unset it, or set VLLM_PLUGINS={','.join([*fixed, PLUGIN_NAME])}",
         )
-    if rivals := [name for name in _vllm_ascend_plugins() if _is_allowed(name)]:
+    if active := [name for name in _vllm_ascend_plugins() if _is_allowed(name)]:
         raise OverlayError(
-            f"vllm-ascend is active (plugins: {', '.join(rivals)}) and patches the same code as "
-            f"the overlay. Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}"
+            f"vllm-ascend is active (plugins: {', '.join(active)}) and patches the same code as "
+            "the overlay.",
+            fix=f"Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}",
+        )
+
+
+def check_platform_is_unresolved() -> None:
+    """Refuse a process whose vLLM has already chosen a platform.
+
+    The choice cannot be undone: vLLM's modules copy the platform, and act on it, as they load.
+    """
+    # Not `current_platform`, as reading that makes the choice.
+    platform = getattr(sys.modules.get("vllm.platforms"), "_current_platform", None)
+    if platform is not None:
+        raise OverlayError(
+            f"hook.install() came too late: vLLM has already chosen {type(platform).__name__}, "
+            "as `from vllm import LLM` and most of its other imports do. Call it before importing "
+            "vLLM, or set ASCEND_OVERLAY=1 before Python starts. In a notebook, restart the kernel."
         )
 
 
 def sign_of_ascend(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> str | None:
-    """What makes `auto` insist on an NPU."""
+    """Return the evidence of an Ascend host, which makes `auto` insist on an NPU, or None."""
     if node := next(root.glob("dev/davinci*"), None):
         return f"{node} exists"
     if VISIBLE_DEVICES in environ:

@@ -1,4 +1,4 @@
-"""The patch index: one folder a family, and one file a patch, which defines `PATCH`.
+"""Lists the patches: one folder a family, and one file a patch, which defines `PATCH`.
 
 Loading a patch's file must import neither torch nor vLLM. Its functions do that when called.
 """
@@ -29,6 +29,7 @@ INDEX = (
     "runner_310p.host_ops",
     "runner_310p.non_finite_logits",
     "runner_310p.norm_kernels",
+    "runner_310p.residual_fusion",
     "runner_310p.swiglu_kernel",
     "runner_310p.rotary_kernel",
     "runner_310p.rotary_layer",

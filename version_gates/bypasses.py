@@ -1,4 +1,4 @@
-"""Overrides in vLLM's own subclasses, which a patch of the base's method does not reach."""
+"""Finds the overrides in vLLM's subclasses that a patch of the base's method does not reach."""
 
 import ast
 import re
@@ -14,30 +14,32 @@ _WORD = re.compile(rb"\w+")
 
 
 class Bypasses:
-    """Parsing all of vLLM is slow, so its text nominates the subclasses."""
+    """A search for such overrides. It finds subclasses by text, as parsing all of vLLM is slow."""
 
     def __init__(self, vllm: Symbols) -> None:
         self._vllm = vllm
 
     def of(self, symbol: str) -> Iterator[str]:
-        """The overrides of a method that never call it."""
+        """Yield the overrides of a method that never call it."""
         owner_symbol, _, name = symbol.rpartition(".")
         # A subclass nearly always reaches its base's constructor, by one road or another.
         if ":" not in owner_symbol or name == "__init__":
             return
         if (owner := self._vllm.find(owner_symbol)) is None:
             return
-        for heir in self._nominees(owner, name):
-            statements = heir.as_class and bindings(heir.as_class.body).get(name)
+        for subclass in self._candidates(owner, name):
+            statements = subclass.as_class and bindings(subclass.as_class.body).get(name)
             if statements and not _calls_up(statements, name):
-                ancestors = [ancestor for ancestor, _ in self._vllm.lineage(heir)][1:]
+                ancestors = [ancestor for ancestor, _ in self._vllm.mro(subclass)][1:]
                 if owner in ancestors:
-                    yield f"{heir.symbol}.{name}"
+                    yield f"{subclass.symbol}.{name}"
 
-    def _nominees(self, owner: Definition, member: str) -> Iterator[Definition]:
-        source, waiting, seen = self._vllm.source, [owner.qualname], set()
+    def _candidates(self, owner: Definition, member: str) -> Iterator[Definition]:
+        source = self._vllm.source
+        waiting = [owner.qualname]
+        seen = set()
         while waiting:
-            for module, name in self._heirs.get(waiting.pop().encode(), ()):
+            for module, name in self._subclasses.get(waiting.pop().encode(), ()):
                 if (module, name) not in seen:
                     seen.add((module, name))
                     waiting.append(name)
@@ -46,18 +48,18 @@ class Bypasses:
                         yield found
 
     @cached_property
-    def _heirs(self) -> dict[bytes, list[tuple[str, str]]]:
-        """For each name among the bases of top-level classes, their modules and names."""
-        heirs = defaultdict(list)
+    def _subclasses(self) -> dict[bytes, list[tuple[str, str]]]:
+        """Map the name of each base of a top-level class to its subclasses' modules and names."""
+        subclasses = defaultdict(list)
         for module, file in self._vllm.source.modules.items():
             for name, bases in _CLASS.findall(b"\n" + (self._vllm.source.read_bytes(file) or b"")):
                 for base in _WORD.findall(bases):
-                    heirs[base].append((module, name.decode()))
-        return heirs
+                    subclasses[base].append((module, name.decode()))
+        return subclasses
 
 
 def _calls_up(statements: list[ast.stmt], name: str) -> bool:
-    """As `super().name(...)` or `Base.name(self, ...)`."""
+    """Return whether the code calls `super().name(...)` or `Base.name(self, ...)`."""
     for node in (inner for statement in statements for inner in ast.walk(statement)):
         match node:
             case ast.Attribute(ast.Call(ast.Name("super")), called) | ast.Call(

@@ -1,4 +1,4 @@
-"""A symbol's signature, a digest of its syntax tree, and where it is defined.
+"""Computes a symbol's signature, a digest of its syntax tree, and where it is defined.
 
 Comments, docstrings and layout do not count. `ast.dump` is of no use here, as its output changes
 between Python versions.
@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ascend_overlay.version_gates.symbols import Definition, Symbols
-from ascend_overlay.version_gates.syntax import Function, dotted, flatten, is_prose
+from ascend_overlay.version_gates.syntax import Function, dotted, flatten, is_docstring_or_pass
 
 _NOT_SYNTAX = ("ctx", "kind", "type_comment")
 _BINDING_DECORATORS = ("staticmethod", "classmethod", "property", "cached_property")
@@ -31,27 +31,30 @@ def fingerprint(symbols: Symbols, symbol: str) -> Fingerprint | None:
 
 
 def signature(symbols: Symbols, definition: Definition) -> str:
-    """How it is called. Annotations change no call, so they count as body."""
+    """Describe how a symbol is called. Annotations change no call, so they count as body."""
     if definition.as_class:
         return f"class{_constructor(symbols, definition)}"
+    if definition.is_instance_attribute:
+        return "attribute"
     node = definition.statements[-1]
     if not isinstance(node, Function):
         return "value"
     first = definition.statements[0]  # a property's setter comes after it
     decorators = [name for item in getattr(first, "decorator_list", []) for name in dotted(item)]
     words = [f"@{name}" for name in decorators if name in _BINDING_DECORATORS]
-    words += ["async"] * isinstance(node, ast.AsyncFunctionDef)
+    if isinstance(node, ast.AsyncFunctionDef):
+        words.append("async")
     return " ".join([*words, _parameters(node.args)])
 
 
 def _constructor(symbols: Symbols, definition: Definition) -> str:
-    """The parameters of `__init__`. Without one, the fields in order, as a dataclass takes them."""
+    """Return the parameters of `__init__`, or without one the fields, as a dataclass has them."""
     initializer = symbols.member(definition, "__init__")
     if initializer and isinstance(node := initializer.statements[-1], Function):
         return _parameters(node.args)
     fields = {
         item.target.id: "=..." if item.value else ""
-        for _, ancestor in reversed(list(symbols.lineage(definition)))
+        for _, ancestor in reversed(list(symbols.mro(definition)))
         for item in flatten(ancestor.body)
         if isinstance(item, ast.AnnAssign)
         and isinstance(item.target, ast.Name)
@@ -75,7 +78,9 @@ def _parameters(given: ast.arguments) -> str:
 
 def _canonical(node: object) -> str:
     if isinstance(node, list):
-        return f"[{','.join([_canonical(item) for item in node if not is_prose(item)])}]"
+        return (
+            f"[{','.join([_canonical(item) for item in node if not is_docstring_or_pass(item)])}]"
+        )
     if not isinstance(node, ast.AST):
         return ascii(node)
     if isinstance(node, ast.Name):  # the commonest, so spared the general rule

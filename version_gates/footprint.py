@@ -1,4 +1,4 @@
-"""All of vLLM that a package of patches rests on, found by reading the package's own source."""
+"""Finds all of vLLM that a package of patches depends on, by reading the package's source."""
 
 import ast
 import re
@@ -20,14 +20,15 @@ class How(StrEnum):
     PATCHES = "patches"
     SUBCLASSES = "subclasses"
     OVERRIDES = "overrides"
+    RELIES_ON = "relies on"
     IMPORTS = "imports"
     CALLS = "calls"  # an inherited member, or one of an imported module or class
     MISSES = "misses"  # an override in vLLM that never calls the patched method
 
     @property
-    def rests_on_body(self) -> bool:
-        """Otherwise it is enough that the symbol can be reached and called as before."""
-        return self in (How.PATCHES, How.SUBCLASSES, How.OVERRIDES)
+    def depends_on_body(self) -> bool:
+        """Whether any change to the symbol matters, and not only its name and signature."""
+        return self in (How.PATCHES, How.SUBCLASSES, How.OVERRIDES, How.RELIES_ON)
 
 
 class Use(NamedTuple):
@@ -38,16 +39,12 @@ class Use(NamedTuple):
 
 
 def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use]:
-    """Of the packages that hold `patches`, less the files of patches for other releases."""
+    """Return every use of vLLM in the patches' packages, less patches for other releases."""
     idle = {patch.module for patch in patches} - {p.module for p in patches if p.covers(release)}
     probes = {(patch.module, getattr(patch.probe, "__name__", "")) for patch in patches}
-    uses = [
-        Use(symbol, How.PATCHES, patch.module, True)
-        for patch in patches
-        if patch.covers(release)
-        for symbol in patched_symbols(patch, vllm)
-    ]
-    uses += _missed([patch for patch in patches if patch.covers(release)], vllm)
+    covering = [patch for patch in patches if patch.covers(release)]
+    uses = [use for patch in covering for use in declared_uses(patch, vllm)]
+    uses += _missed(covering, vllm)
     for folder in dict.fromkeys(patch.package_folder for patch in patches):
         ours = Symbols(Folder(folder.parent, package=folder.name))
         # What only a probe needs is left out: a probe that breaks says so itself.
@@ -61,8 +58,16 @@ def footprint(patches: Sequence[Patch], release: str, vllm: Symbols) -> list[Use
     return sorted({use for use in uses if not use.symbol.endswith(":")})
 
 
-def patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
-    """A `precede` patch's target is a module, which counts only once it is gone."""
+def declared_uses(patch: Patch, vllm: Symbols) -> Iterator[Use]:
+    """Yield the uses that a patch's record names: its targets, and what it relies on."""
+    for symbol in _patched_symbols(patch, vllm):
+        yield Use(symbol, How.PATCHES, patch.module, required=True)
+    for symbol in patch.relies_on:
+        yield Use(symbol, How.RELIES_ON, patch.module, required=True)
+
+
+def _patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
+    """Return a patch's targets in vLLM. A `precede` patch's module counts only once it is gone."""
     if patch.kind is not Kind.PRECEDE:
         return patch.vllm_symbols()
     return [s for s in patch.vllm_symbols() if not vllm.source.file_of(s.replace(":", "."))]
@@ -71,18 +76,20 @@ def patched_symbols(patch: Patch, vllm: Symbols) -> list[str]:
 def _missed(patches: Sequence[Patch], vllm: Symbols) -> Iterator[Use]:
     bypasses = Bypasses(vllm)
     for patch in patches:
-        if patch.kind in (Kind.WRAP, Kind.REPLACE):
+        if patch.kind.overwrites_target:
             targets = patch.vllm_symbols()
             for override in {found for target in targets for found in bypasses.of(target)}:
                 if override not in targets:
-                    yield Use(override, How.MISSES, patch.module, False)
+                    yield Use(override, How.MISSES, patch.module, required=False)
 
 
 class _Reader:
-    """The uses in one module."""
+    """Finds the uses of vLLM in one of our modules."""
 
     def __init__(self, ours: Symbols, vllm: Symbols, module: Module, code: list[ast.stmt]) -> None:
-        self._ours, self._vllm, self._module = ours, vllm, module
+        self._ours = ours
+        self._vllm = vllm
+        self._module = module
         # Most modules never name vLLM, though their classes may descend from its.
         names_vllm = "from vllm" in module.text or "import vllm" in module.text
         self._nodes = [n for top in code for n in ast.walk(top)] if names_vllm else list(code)
@@ -100,7 +107,7 @@ class _Reader:
         attempts = (node for node in self._nodes if isinstance(node, ast.Try) and node.handlers)
         guarded = {inner for node in attempts for inner in node.body}
         for node in self._nodes:
-            for name, path in self._module.brought(node):
+            for name, path in self._module.imported_names(node):
                 if _is_vllm(path) and name != "*":
                     self._imported[name] = path
                     yield self._use(path, How.IMPORTS, required=node not in guarded)
@@ -115,19 +122,22 @@ class _Reader:
         for base in self._vllm_bases(node):
             yield self._use(base, How.SUBCLASSES, required=True)
             if found := self._vllm.find(base):
-                for ancestor, _ in list(self._vllm.lineage(found))[1:]:
+                for ancestor, _ in list(self._vllm.mro(found))[1:]:
                     yield self._use(ancestor.symbol, How.SUBCLASSES, required=False)
             # A member that the base lacks is our own.
-            for name in defined:
-                yield self._use(extend(base, [name]), How.OVERRIDES, required=False)
-            for name in set(_attributes_of_self(node)) - defined.keys():
-                yield self._use(extend(base, [name]), How.CALLS, required=False)
+            for name in {*defined, *_attributes_of_self(node)}:
+                symbol = extend(base, [name])
+                # The base's fingerprint covers its instance attributes, and records list none.
+                if (member := self._vllm.find(symbol)) and member.is_instance_attribute:
+                    continue
+                how = How.OVERRIDES if name in defined else How.CALLS
+                yield self._use(symbol, how, required=False)
 
     def _vllm_bases(self, node: ast.ClassDef) -> Iterator[str]:
-        """Those of our own ancestors too."""
+        """Yield the vLLM classes that a class names as bases, and those that our ancestors name."""
         yield from filter(None, map(self._vllm_path, base_names(node)))
         start = Definition(self._module.name, node.name, [node])
-        for ancestor, ancestor_node in list(self._ours.lineage(start))[1:]:
+        for ancestor, ancestor_node in list(self._ours.mro(start))[1:]:
             module = self._ours.module(ancestor.module)
             assert module is not None
             for first, *rest in base_names(ancestor_node):

@@ -15,7 +15,7 @@ from ascend_overlay.version_gates.records import (
     release_of,
     supported_releases,
 )
-from ascend_overlay.version_gates.source import Folder, Source
+from ascend_overlay.version_gates.source import Folder, SourceTree
 from ascend_overlay.version_gates.symbols import Symbols
 
 
@@ -26,19 +26,19 @@ class Admission(NamedTuple):
 
 
 def installed_vllm() -> Folder | None:
-    """The vLLM that `import vllm` would load. A bare folder of that name is none."""
+    """Return the vLLM that `import vllm` would load, or None. A bare folder does not count."""
     spec = find_spec("vllm")
     return Folder(Path(spec.origin).parent.parent) if spec and spec.origin else None
 
 
-def admit(source: Source, index: Sequence[Patch], assume: str | None) -> Admission:
+def admit(source: SourceTree, index: Sequence[Patch], assume: str | None) -> Admission:
     version = source.version() or "of unknown version"
     supported = supported_releases()
     assumed = assume and release_of(assume)
     if assume and assumed not in supported:
         raise OverlayError(
-            f"{ASSUME_VLLM}={assume!r} names no supported release. "
-            f"Use one of {', '.join(supported)}, or unset it."
+            f"{ASSUME_VLLM}={assume!r} names no supported release.",
+            fix=f"Use one of {', '.join(supported)}, or unset it.",
         )
     if (release := release_of(version)) in supported:
         return Admission(version, str(release))
@@ -58,14 +58,15 @@ def admit(source: Source, index: Sequence[Patch], assume: str | None) -> Admissi
         )
         return Admission(version, assumed, warning)
     raise OverlayError(
-        f"vLLM {version} is not supported. Supported: {', '.join(supported)}. "
+        f"vLLM {version} is not supported.",
+        fix=f"Supported: {', '.join(supported)}. "
         f"{_affected(index, closest, changes[closest])} Run `pip install vllm=={supported[-1]}`, "
-        f"or set {ASSUME_VLLM}={closest} to try it at your own risk."
+        f"or set {ASSUME_VLLM}={closest} to try it at your own risk.",
     )
 
 
 def changes_by_release(symbols: Symbols, index: Sequence[Patch]) -> dict[str, set[str]]:
-    """For each supported release, newest first, the symbols that do not match its record."""
+    """Map each supported release, newest first, to the symbols that differ from its record."""
     records = {name: combined_record(name, index) for name in reversed(supported_releases())}
     recorded = {symbol for record in records.values() for symbol in record.symbols}
     prints = {symbol: fingerprint(symbols, symbol) for symbol in recorded}
@@ -78,7 +79,7 @@ def _changed(
     record: Record,
     index: Sequence[Patch],
 ) -> Iterator[str]:
-    from ascend_overlay.version_gates.footprint import patched_symbols  # few starts need it
+    from ascend_overlay.version_gates.footprint import declared_uses  # few starts need it
 
     for symbol, recorded in record.symbols.items():
         found = prints[symbol]
@@ -93,12 +94,12 @@ def _changed(
     # Nothing vouches for the targets of a package that has no record.
     for patch in index:
         if patch.covers(record.vllm):
-            yield from set(patched_symbols(patch, symbols)) - record.symbols.keys()
+            yield from {use.symbol for use in declared_uses(patch, symbols)} - record.symbols.keys()
 
 
 def _affected(index: Sequence[Patch], release: str, changed: set[str]) -> str:
-    patches = [p for p in index if p.covers(release) and changed.intersection(p.vllm_symbols())]
-    subclassed = changed.difference(*(patch.vllm_symbols() for patch in patches))
+    patches = [p for p in index if p.covers(release) and changed.intersection(p.watched_symbols())]
+    subclassed = changed.difference(*(patch.watched_symbols() for patch in patches))
     classes = sorted({symbol.split(":")[1].split(".")[0] for symbol in subclassed})
     named = ", ".join(patch.label for patch in patches)
     sentence = f"Patches affected, against {release}: {named or 'none'}"

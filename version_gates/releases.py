@@ -13,11 +13,11 @@ from ascend_overlay.environment import cache_folder
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.version_gates.gate import installed_vllm
 from ascend_overlay.version_gates.installer import Installer, find_installer
-from ascend_overlay.version_gates.source import Folder, Source, Wheel
+from ascend_overlay.version_gates.source import Folder, SourceTree, Wheel
 
 
-def open_release(name: str | None, offline: bool = False) -> Source:
-    """With no name, the installed vLLM."""
+def open_release(name: str | None, offline: bool = False) -> SourceTree:
+    """Open the release named, or with no name the installed vLLM."""
     source = _open(name, offline)
     if source.file_of("vllm") is None:
         inside = source.path.name == "vllm" and (source.path / "__init__.py").is_file()
@@ -28,8 +28,8 @@ def open_release(name: str | None, offline: bool = False) -> Source:
     return source
 
 
-def published(version: str, offline: bool) -> Source:
-    """The Python files of a version on the package index. They are fetched once."""
+def published(version: str, offline: bool) -> SourceTree:
+    """Return the Python files of a version on the package index, fetching them only once."""
     kept = cache_folder() / f"vllm-{version}.zip"
     with suppress(OverlayError):  # absent or cut short
         return Wheel(kept)
@@ -55,7 +55,7 @@ def published(version: str, offline: bool) -> Source:
     return Wheel(kept)
 
 
-def _open(name: str | None, offline: bool) -> Source:
+def _open(name: str | None, offline: bool) -> SourceTree:
     installed = installed_vllm()
     if name is None:
         if installed is None:
@@ -94,8 +94,8 @@ def _check_exists(installer: Installer, version: str) -> None:
     )
 
 
-def _archive(source: Source, path: Path) -> None:
-    """Into one file, so that no name from a wheel ever becomes a path."""
+def _archive(source: SourceTree, path: Path) -> None:
+    """Copy a release's source into one zip file, so that no name from a wheel becomes a path."""
     with zipfile.ZipFile(path, "w") as archive:
         for name in *source.modules.values(), *source.metadata_files():
             if (data := source.read_bytes(name)) is not None:

@@ -1,4 +1,4 @@
-"""Read-only views of a vLLM release's files: a folder or a wheel."""
+"""Reads a vLLM release's files from a folder or a wheel."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _METADATA_VERSION = re.compile(r"^Version:\s*(\S+)", re.MULTILINE)
 _TORCH_PIN = re.compile(r"""(?:^|[\s"'])torch\s*==\s*(\d+(?:\.\d+)*)""")
 
 
-class Source(ABC):
+class SourceTree(ABC):
     def __init__(self, path: Path, package: str = "vllm") -> None:
         self.path = path
         self._package = package
@@ -32,7 +32,7 @@ class Source(ABC):
 
     @abstractmethod
     def _read(self, name: str) -> bytes:
-        """At most MAX_FILE_BYTES + 1 bytes of a file that is there."""
+        """Return at most MAX_FILE_BYTES + 1 bytes of a file that exists."""
 
     @abstractmethod
     def _package_files(self) -> Iterable[str]: ...
@@ -42,7 +42,7 @@ class Source(ABC):
 
     @cached_property
     def modules(self) -> dict[str, str]:
-        """Each module of the package, with its file."""
+        """Map each module of the package to its file."""
         names = sorted(islice(self._package_files(), MAX_FILES + 1))
         if len(names) > MAX_FILES:
             raise self._oversized(f"holds over {MAX_FILES:,} files")
@@ -91,10 +91,12 @@ class Source(ABC):
         return self._oversized(f"holds over {MAX_SOURCE_BYTES >> 20} MiB of Python")
 
     def _oversized(self, how: str) -> OverlayError:
-        return OverlayError(f"{self.path} {how}. No vLLM release is so large: check what this is.")
+        return OverlayError(
+            f"{self.path} {how}.", fix="No vLLM release is so large: check what this is."
+        )
 
 
-class Folder(Source):
+class Folder(SourceTree):
     """A folder that holds `vllm/`: site-packages, a checkout or an unpacked wheel."""
 
     def _has(self, name: str) -> bool:
@@ -124,8 +126,8 @@ class Folder(Source):
         return [f"{folder.name}/METADATA" for folder in found] + ["PKG-INFO"]
 
 
-class Wheel(Source):
-    """Read in place, so that no path inside it ever reaches the disk."""
+class Wheel(SourceTree):
+    """A wheel that is read in place, so that no path inside it ever reaches the disk."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

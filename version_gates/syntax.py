@@ -1,4 +1,4 @@
-"""What one parsed module binds, imports and refers to."""
+"""Finds what one parsed module binds, imports and refers to."""
 
 import ast
 from bisect import bisect_left, bisect_right
@@ -23,16 +23,20 @@ class Module:
 
     @cached_property
     def imports(self) -> dict[str, str]:
-        """Local name to what it imports, outside functions and classes."""
-        return {name: path for node in flatten(self.tree.body) for name, path in self.brought(node)}
+        """Map each name that is imported outside functions and classes to its origin."""
+        return {
+            name: path
+            for node in flatten(self.tree.body)
+            for name, path in self.imported_names(node)
+        }
 
     @cached_property
     def star_imports(self) -> list[str]:
-        brought = (item for node in flatten(self.tree.body) for item in self.brought(node))
+        brought = (item for node in flatten(self.tree.body) for item in self.imported_names(node))
         return [path.removesuffix(":*") for name, path in brought if name == "*"]
 
     def exports(self, name: str) -> bool:
-        """Whether `import *` takes that name, if it is bound here."""
+        """Return whether `import *` takes that name, if it is bound here."""
         if "__all__" not in self.bindings:
             return not name.startswith("_")
         match self.bindings["__all__"]:
@@ -44,18 +48,18 @@ class Module:
 
     @cached_property
     def all_imports(self) -> dict[str, set[str]]:
-        """As `imports`, with those inside functions. Two of them may share a name."""
+        """Map each imported name to its origins, with the imports inside functions."""
         found: dict[str, set[str]] = {}
         for node in self.nodes_around("import "):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                for name, path in self.brought(node):
+                for name, path in self.imported_names(node):
                     found.setdefault(name, set()).add(path)
         return found
 
     def nodes_around(
         self, *words: str, skip: Callable[[ast.AST], bool] = lambda _: False
     ) -> Iterator[ast.AST]:
-        """The nodes of the statements that hold one of `words`: far fewer than `ast.walk`'s."""
+        """Yield the nodes of the statements that hold one of `words`: far fewer than all nodes."""
         hits = [n for word in words for n, line in enumerate(self._lines, 1) if word in line]
         hits.sort()
         waiting: list[ast.AST] = [self.tree]
@@ -75,8 +79,8 @@ class Module:
         # As the parser counts them. `splitlines` also breaks at a form feed.
         return self.text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
-    def brought(self, node: ast.AST) -> Iterator[tuple[str, str]]:
-        """Each name that an import statement binds, with its `module:name` or `module:`."""
+    def imported_names(self, node: ast.AST) -> Iterator[tuple[str, str]]:
+        """Yield each name that an import statement binds, with its `module:name` or `module:`."""
         if isinstance(node, ast.ImportFrom):
             parents = self.package.rsplit(".", node.level - 1)[:1] if node.level else []
             origin = ".".join(filter(None, [*parents, node.module]))
@@ -88,13 +92,13 @@ class Module:
 
 
 def extend(path: str, names: Iterable[str]) -> str:
-    """`module:a.b` for `module:a` and b."""
+    """Append names to a symbol: `module:a` and b give `module:a.b`."""
     module, _, qualname = path.partition(":")
     return f"{module}:{'.'.join(filter(None, [qualname, *names]))}"
 
 
 def dotted(node: ast.AST) -> list[str]:
-    """The names in `a.b.c`. None for any other expression."""
+    """Return the names in `a.b.c`, or an empty list for any other expression."""
     names = []
     while isinstance(node, ast.Attribute):
         names.append(node.attr)
@@ -108,7 +112,7 @@ def base_names(node: ast.ClassDef) -> list[list[str]]:
 
 
 def bindings(body: Iterable[ast.stmt]) -> dict[str, list[ast.stmt]]:
-    """For each name of a scope, all that binds it: overloads, branches, later assignments."""
+    """Map each name of a scope to all that binds it: overloads, branches, later assignments."""
     found: dict[str, list[ast.stmt]] = {}
     for node in flatten(body):
         for name in _bound_names(node):
@@ -116,8 +120,30 @@ def bindings(body: Iterable[ast.stmt]) -> dict[str, list[ast.stmt]]:
     return found
 
 
+def instance_attributes(node: ast.ClassDef) -> dict[str, list[ast.stmt]]:
+    """Map each name that a class's methods assign on `self` to the statements that do so."""
+    found: dict[str, list[ast.stmt]] = {}
+    for method in flatten(node.body):
+        if isinstance(method, Function):
+            for statement in _statements(method):
+                for target in _assigned(statement):
+                    match target:
+                        case ast.Attribute(ast.Name("self"), name):
+                            found.setdefault(name, []).append(statement)
+    return found
+
+
+def _statements(node: ast.AST) -> Iterator[ast.stmt]:
+    """Yield the statements under a node, except those of a class, which has its own `self`."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt):
+            yield child
+        if not isinstance(child, ast.ClassDef | ast.expr):
+            yield from _statements(child)
+
+
 def flatten(body: Iterable[ast.AST]) -> Iterator[ast.stmt]:
-    """The statements of one scope, those under `if`, `try` and `with` included."""
+    """Yield the statements of one scope, those under `if`, `try` and `with` included."""
     for node in body:
         if isinstance(node, ast.If | ast.Try | ast.With | ast.ExceptHandler):
             yield from flatten(ast.iter_child_nodes(node))
@@ -125,7 +151,7 @@ def flatten(body: Iterable[ast.AST]) -> Iterator[ast.stmt]:
             yield node
 
 
-def is_prose(node: object) -> bool:
+def is_docstring_or_pass(node: object) -> bool:
     return isinstance(node, ast.Pass) or (
         isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     )
@@ -134,9 +160,11 @@ def is_prose(node: object) -> bool:
 def _bound_names(node: ast.stmt) -> list[str]:
     if isinstance(node, Function | ast.ClassDef):
         return [node.name]
+    return [target.id for target in _assigned(node) if isinstance(target, ast.Name)]
+
+
+def _assigned(node: ast.stmt) -> list[ast.expr]:
+    """Return what a statement assigns to, with tuples unpacked."""
     if isinstance(node, ast.Assign):
-        targets = (item for target in node.targets for item in getattr(target, "elts", [target]))
-        return [target.id for target in targets if isinstance(target, ast.Name)]
-    if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
-        return [node.target.id]
-    return []
+        return [item for target in node.targets for item in getattr(target, "elts", [target])]
+    return [node.target] if isinstance(node, ast.AnnAssign) else []

@@ -1,14 +1,14 @@
-"""Whether anything in vLLM still uses a symbol. A patch on one that nothing uses does nothing."""
+"""Finds whether vLLM still uses a symbol. A patch on one that nothing uses does nothing."""
 
 import ast
 import re
 
-from ascend_overlay.audit.release import Release
+from ascend_overlay.audit.release import ReleaseSymbols
 from ascend_overlay.version_gates.symbols import Definition
 from ascend_overlay.version_gates.syntax import Function, Module, dotted, extend
 
 
-def is_used(release: Release, definition: Definition) -> bool:
+def is_used(release: ReleaseSymbols, definition: Definition) -> bool:
     owner, _, name = definition.qualname.rpartition(".")
     if owner and name.startswith("__") and name.endswith("__"):  # Python itself calls these
         found = release.find(f"{definition.module}:{owner}")
@@ -22,7 +22,10 @@ def is_used(release: Release, definition: Definition) -> bool:
 
 
 def _uses_member(module: Module, name: str) -> bool:
-    """On any object, as source does not tell its type. A string counts: vLLM calls by name."""
+    """Return whether a module uses a member of that name, on any object.
+
+    Source does not tell an object's type. A string counts too, as vLLM calls methods by name.
+    """
 
     # An override that calls it is itself called only if something else calls that name.
     def is_namesake(node: ast.AST) -> bool:
@@ -35,7 +38,7 @@ def _uses_member(module: Module, name: str) -> bool:
     )
 
 
-def _uses_global(release: Release, module: Module, definition: Definition) -> bool:
+def _uses_global(release: ReleaseSymbols, module: Module, definition: Definition) -> bool:
     name, imports = definition.qualname, module.all_imports
     aliases = {alias for alias, paths in imports.items() if any(p.endswith(name) for p in paths)}
     for node in module.nodes_around(name, *aliases, skip=definition.statements.__contains__):

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from enum import StrEnum
 from importlib import import_module
 from typing import IO, Any
 
@@ -22,10 +23,16 @@ _TAIL_BYTES = 8192
 _LONGEST_MESSAGE = 1000
 
 
-class ChildFailed(Exception):
-    """`how` is raised, crashed or hung."""
+class FailureKind(StrEnum):
+    RAISED = "raised"
+    CRASHED = "crashed"
+    HUNG = "hung"
 
-    def __init__(self, how: str, message: str) -> None:
+
+class ChildFailed(Exception):
+    """The child process gave no answer."""
+
+    def __init__(self, how: FailureKind, message: str) -> None:
         super().__init__(message)
         self.how = how
 
@@ -38,17 +45,17 @@ class Child:
         self._unread = b""
 
     def receive(self, timeout: float) -> Any:
-        """The next value that the task yields."""
+        """Return the next value that the task yields, or raise ChildFailed."""
         while b"\n" not in self._unread:
             if not select.select([self._pipe], [], [], timeout)[0]:
-                raise ChildFailed("hung", f"no answer in {timeout:g} s")
+                raise ChildFailed(FailureKind.HUNG, f"no answer in {timeout:g} s")
             if not (data := os.read(self._pipe, 1 << 16)):
-                raise ChildFailed("crashed", self._ending())
+                raise ChildFailed(FailureKind.CRASHED, self._ending())
             self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")
         message = json.loads(line)
         if "raised" in message:
-            raise ChildFailed("raised", message["raised"])
+            raise ChildFailed(FailureKind.RAISED, message["raised"])
         return message["value"]
 
     def _ending(self) -> str:
@@ -57,10 +64,10 @@ class Child:
         code = self._process.returncode or 0
         names = {-number: number.name for number in signal.Signals}
         ending = f"died of {names[code]}" if code in names else f"ended with status {code}"
-        last_words = self._last_words()
-        return f"the process {ending}" + (f" ({last_words})" if last_words else "")
+        last_line = self._last_line()
+        return f"the process {ending}" + (f" ({last_line})" if last_line else "")
 
-    def _last_words(self) -> str:
+    def _last_line(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         lines = [line.strip() for line in tail.decode(errors="replace").splitlines()]
@@ -97,20 +104,20 @@ def start(task: str, *arguments: Any, overlay_on: bool = False) -> Iterator[Chil
 
 
 def end_children_with_us() -> None:
-    """Treat these signals as Ctrl-C. Or a hung child would outlive us, and keep its card."""
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that no hung child outlives us and keeps its card."""
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
 
 
 def ask(task: str, timeout: float, overlay_on: bool = False) -> Any:
-    """The answer of a task that has just one."""
+    """Run a task that yields one value in a child process, and return that value."""
     with start(task, overlay_on=overlay_on) as child:
         return child.receive(timeout)
 
 
 def describe(error: BaseException) -> str:
-    """One line, with the first cause, which torch's and torch-npu's own messages bury."""
+    """Describe an error in one line, with the root cause that torch's messages bury."""
     first = error
     while first.__cause__ is not None:
         first = first.__cause__

@@ -1,14 +1,14 @@
-"""The order of `doctor`'s checks, and which of them count on this host."""
+"""Runs `doctor`'s checks in order, and decides which of them count on this host."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ascend_overlay.checks import ascend, overlay, versions
-from ascend_overlay.checks.check import Check, Status, passed, skipped
 from ascend_overlay.checks.host import Host
 from ascend_overlay.checks.mooncake import check_mooncake
+from ascend_overlay.checks.result import Check, Status, passed, skipped
+from ascend_overlay.installation import has_torch_npu
 from ascend_overlay.settings import DEVICE
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
 from ascend_overlay.version_gates.records import Record
 
 
@@ -49,7 +49,7 @@ def _device(choice: str, sign: str | None) -> tuple[str, str]:
 
 
 def _stack(host: Host, record: Record) -> list[Check]:
-    """What an NPU needs, as far as files and variables tell."""
+    """Check what an NPU needs, as far as files and variables tell."""
     return [
         ascend.check_driver(host),
         ascend.check_cann(host),
@@ -79,7 +79,7 @@ def _unneeded(check: Check, device: str, sign: str | None) -> Check:
 
 
 def _after(needs: Sequence[Check], name: str, check: Callable[[], Check]) -> Check:
-    """One cause should show as one failure."""
+    """Run a check, or skip it if one that it needs failed, so that one cause shows once."""
     if failures := [need.name for need in needs if not need.ok]:
         return skipped(name, f"Not tried, because of: {', '.join(failures)}.")
     return check()

@@ -1,4 +1,4 @@
-"""The tasks that `child` runs. Each imports what it needs, since that import may be the fault."""
+"""Holds the tasks that `child` runs. Each does its own imports, as one may be the fault."""
 
 import os
 import sys
@@ -8,14 +8,14 @@ from typing import Any
 
 from ascend_overlay.checks.child import describe
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.patching.early import prepare
 from ascend_overlay.patching.index import find, load_index
 from ascend_overlay.patching.record import Evidence
 from ascend_overlay.settings import DEVICE, SKIP
-from ascend_overlay.torch_npu_loading import prepare
 
 
 def hook_is_waiting() -> Iterator[bool]:
-    yield any(finder.__module__ == "ascend_overlay.hook" for finder in sys.meta_path)
+    yield any(finder.__module__ == "ascend_overlay.import_hooks" for finder in sys.meta_path)
 
 
 def import_torch_bare() -> Iterator[str]:
@@ -33,7 +33,7 @@ def find_cards() -> Iterator[dict[str, Any]]:
     try:
         card = detect_card()
     except OverlayError as error:  # less its advice to run doctor
-        raise OverlayError(str(error).partition(" `ascend-overlay doctor`")[0]) from None
+        raise OverlayError(error.problem) from None
     try:
         chip = chip_of(card.soc_version, card.name)
     except OverlayError:
@@ -70,7 +70,7 @@ def run_probes(ids: list[str]) -> Iterator[tuple[bool, str]]:
 
 
 def try_kernels(numbers: list[int] | None) -> Iterator[dict[str, Any]]:
-    """First the device and all its cases. Then the outcome of each case named, or of all."""
+    """Yield the device and all its cases, then the outcome of each case named, or of all."""
     prepare()
     from ascend_overlay.devices.selftest import Selftest
 

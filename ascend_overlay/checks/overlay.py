@@ -1,4 +1,4 @@
-"""The overlay's own side: its variables, its hook, rival plugins, and a real start."""
+"""Checks the overlay's variables, its hook, other platform plugins and a real start."""
 
 import os
 import shutil
@@ -7,8 +7,8 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
-from ascend_overlay.checks.check import Check, failed, noted, passed, refused, sentence
 from ascend_overlay.checks.child import ChildFailed, ask
+from ascend_overlay.checks.result import Check, failed, noted, passed, refused, sentence
 from ascend_overlay.environment import PLUGIN_NAME, check_environment
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.index import check_skips, load_index
@@ -16,14 +16,14 @@ from ascend_overlay.settings import (
     ASSUME_VLLM,
     DEVICE,
     SWITCH,
-    Settings,
+    OverlaySettings,
     is_switched_on,
     read_settings,
 )
 
 
-def check_settings() -> tuple[Check, Settings]:
-    """Also gives the settings to judge the rest by: after a mistake, those that still read."""
+def check_settings() -> tuple[Check, OverlaySettings]:
+    """Check the variables, and return the settings too: after a mistake, those still valid."""
     try:
         settings = read_settings()
         check_skips(load_index(), settings.skip)
@@ -34,7 +34,7 @@ def check_settings() -> tuple[Check, Settings]:
     return passed("settings", f"The overlay's variables are valid. {switch}."), settings
 
 
-def _readable_settings() -> Settings:
+def _readable_settings() -> OverlaySettings:
     try:
         return read_settings({name: os.environ.get(name, "") for name in (DEVICE, ASSUME_VLLM)})
     except OverlayError:

@@ -1,12 +1,12 @@
-"""vLLM, torch and torch-npu against the gate records."""
+"""Checks vLLM, torch and torch-npu against the gate records."""
 
 from importlib import metadata
 
-from ascend_overlay.checks.check import Check, failed, noted, passed, refused, sentence
-from ascend_overlay.checks.child import ChildFailed, ask
+from ascend_overlay.checks.child import ChildFailed, FailureKind, ask
+from ascend_overlay.checks.result import Check, failed, noted, passed, refused, sentence
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.installation import has_torch_npu, package_folder
 from ascend_overlay.patching.index import load_index
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu, package_folder
 from ascend_overlay.version_gates.gate import admit, installed_vllm
 from ascend_overlay.version_gates.records import Record, load_record, supported_releases
 
@@ -19,7 +19,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def check_vllm(assume: str | None) -> tuple[Check, Record]:
-    """Also gives the record to judge the rest by: the newest, when no vLLM is admitted."""
+    """Check vLLM, and return its record too, or the newest record if it is not admitted."""
     release = supported_releases()[-1]
     install = f"Run `pip install vllm=={release}`."
     if (source := installed_vllm()) is None:
@@ -40,8 +40,9 @@ def check_torch(record: Record, timeout: float) -> Check:
         version = ask("import_torch", timeout)
     except ChildFailed as failure:
         reinstall = f"Run `pip install --force-reinstall torch=={record.torch}`."
-        patience = " On a slow disk, first try a longer --timeout." if failure.how == "hung" else ""
-        return failed("torch", sentence(f"`import torch` fails: {failure}"), reinstall + patience)
+        if failure.how is FailureKind.HUNG:
+            reinstall += " On a slow disk, first try a longer --timeout."
+        return failed("torch", sentence(f"`import torch` fails: {failure}"), reinstall)
     if _series(version) != _series(record.torch):
         detail = f"torch {version} is installed, and vLLM {record.vllm} needs {record.torch}."
         return failed("torch", detail, f"Run `pip install torch=={record.torch}`.")
@@ -67,7 +68,7 @@ def check_torch_npu(record: Record) -> Check:
 
 
 def check_autoload(timeout: float) -> Check:
-    """Never a failure: with the overlay on, torch-npu is not loaded this way."""
+    """Check `import torch` with the overlay off. A failure is a note, as serving avoids it."""
     try:
         ask("import_torch_bare", timeout)
     except ChildFailed as failure:
@@ -78,5 +79,5 @@ def check_autoload(timeout: float) -> Check:
 
 
 def _series(version: str) -> str:
-    """2.14 for 2.14.0+cu130. torch-npu takes these two numbers from the torch it is built for."""
+    """Return 2.14 for 2.14.0+cu130. torch-npu shares these two numbers with its torch."""
     return ".".join(version.split(".")[:2])

@@ -1,4 +1,4 @@
-"""The `list-patches` and `show` commands."""
+"""Runs the `list-patches` and `show` commands."""
 
 import json
 from argparse import Namespace
@@ -16,8 +16,8 @@ from ascend_overlay.version_gates.records import release_of, supported_releases
 
 
 @dataclass(frozen=True)
-class _Situation:
-    """The vLLM that statuses refer to."""
+class _StatusContext:
+    """The vLLM and the skip list that decide each patch's status."""
 
     skip: frozenset[str]
     version: str | None = None
@@ -38,7 +38,7 @@ def list_patches(arguments: Namespace) -> int:
     if arguments.markdown and not arguments.vllm:
         print(render.markdown([_describe(patch) for patch in index], supported_releases()))
         return 0
-    here = _situation(index, arguments.vllm)
+    here = _status_context(index, arguments.vllm)
     if here.release:
         select(index, here.release, here.skip)  # refuses two owners, as a server would
     rows = [_describe(patch) | {"status": here.status(patch)} for patch in index]
@@ -57,7 +57,7 @@ def list_patches(arguments: Namespace) -> int:
 def show(arguments: Namespace) -> int:
     index = load_index()
     patch = find(index, arguments.id)
-    row = _describe(patch) | {"status": _situation(index, None).status(patch)}
+    row = _describe(patch) | {"status": _status_context(index, None).status(patch)}
     if arguments.json:
         print(json.dumps(row, indent=2))
     else:
@@ -65,23 +65,24 @@ def show(arguments: Namespace) -> int:
     return 0
 
 
-def _situation(index: Sequence[Patch], asked: str | None) -> _Situation:
+def _status_context(index: Sequence[Patch], asked: str | None) -> _StatusContext:
     settings = read_settings()
     check_skips(index, settings.skip)
     supported = supported_releases()
     if asked:
         if release_of(asked) in supported:
-            return _Situation(settings.skip, asked, release_of(asked))
+            return _StatusContext(settings.skip, asked, release_of(asked))
         problem = f"vLLM {asked} is not supported. Give --vllm one of {', '.join(supported)}."
-        return _Situation(settings.skip, asked, refusal=OverlayError(problem))
+        return _StatusContext(settings.skip, asked, refusal=OverlayError(problem))
     source = installed_vllm()
     if source is None:
         note = f"vLLM is not installed. To serve, run `pip install vllm=={supported[-1]}`."
-        return _Situation(settings.skip, note=note)
+        return _StatusContext(settings.skip, note=note)
     try:
-        return _Situation(settings.skip, *admit(source, index, settings.assume_vllm))
+        admission = admit(source, index, settings.assume_vllm)
     except OverlayError as refusal:
-        return _Situation(settings.skip, source.version(), refusal=refusal)
+        return _StatusContext(settings.skip, source.version(), refusal=refusal)
+    return _StatusContext(settings.skip, admission.version, admission.release, admission.warning)
 
 
 def _describe(patch: Patch) -> dict[str, Any]:
@@ -91,6 +92,7 @@ def _describe(patch: Patch) -> dict[str, Any]:
         "package": patch.package,
         "kind": str(patch.kind),
         "targets": list(patch.targets),
+        "relies_on": list(patch.relies_on),
         "versions": patch.versions,
         "indispensable": patch.indispensable,
         "reason": patch.reason,

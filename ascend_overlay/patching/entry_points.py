@@ -1,4 +1,4 @@
-"""Entry points that exist in this process only.
+"""Offers entry points that exist in this process only.
 
 One declared in the wheel would make vLLM import and log the overlay even when it is switched off.
 """
@@ -29,12 +29,12 @@ class _Plugins(metadata.Distribution):
         return Path(__file__).parents[2] / path
 
 
-class _Finder(metadata.DistributionFinder):
+class _PluginFinder(metadata.DistributionFinder):
     def __init__(self, plugins: _Plugins) -> None:
         self._plugins = plugins
 
     def find_spec(self, *_: object) -> None:
-        """It finds no modules, but everything on sys.meta_path is asked."""
+        """Find no module. Everything on sys.meta_path is asked, so the method must exist."""
 
     def find_distributions(self, context: Any = None) -> Iterator[metadata.Distribution]:
         if context is None or (context.name in (None, _NAME) and context.path is sys.path):
@@ -42,4 +42,4 @@ class _Finder(metadata.DistributionFinder):
 
 
 def offer_entry_point(group: str, name: str, value: str) -> None:
-    sys.meta_path.append(_Finder(_Plugins(f"[{group}]\n{name} = {value}\n")))
+    sys.meta_path.append(_PluginFinder(_Plugins(f"[{group}]\n{name} = {value}\n")))

@@ -13,19 +13,20 @@ _PACKAGE = "ascend_overlay.patches"
 
 
 def load_index() -> list[Patch]:
-    """The overlay's own patches, then those of other installed packages."""
+    """Return the overlay's own patches, then those of other installed packages."""
     index = [*_load(import_module(_PACKAGE).INDEX), *load_package_patches()]
     by_id: dict[str, Patch] = {}
     for patch in index:
         if (first := by_id.setdefault(patch.id, patch)) is not patch:
             raise OverlayError(
-                f"{first.package} and {patch.package} both declare a patch {patch.id}. Rename one."
+                f"{first.package} and {patch.package} both declare a patch {patch.id}.",
+                fix="Rename one.",
             )
     return index
 
 
 def load_early_patches() -> list[Patch]:
-    """Those of the index that are armed when torch is imported."""
+    """Return the patches that are armed when torch is imported."""
     return _load(import_module(_PACKAGE).EARLY)
 
 
@@ -38,9 +39,10 @@ def find(index: Sequence[Patch], patch_id: str) -> Patch:
     for patch in index:
         if patch.id == patch_id:
             return patch
+    suggestion = nearest(patch_id, (patch.id for patch in index))
     raise OverlayError(
-        f"There is no patch {patch_id!r}.{nearest(patch_id, (patch.id for patch in index))} "
-        "`ascend-overlay list-patches` shows them all."
+        f"There is no patch {patch_id!r}.",
+        fix=f"{suggestion} `ascend-overlay list-patches` shows them all.".lstrip(),
     )
 
 
@@ -67,16 +69,20 @@ def check_skips(index: Sequence[Patch], skip: Collection[str]) -> None:
         try:
             patch = find(index, patch_id)
         except OverlayError as error:
-            raise OverlayError(f"{SKIP}: {error}") from None
+            raise OverlayError(f"{SKIP}: {error.problem}", fix=error.fix) from None
         if patch.indispensable:
             raise OverlayError(
-                f"{SKIP}: {patch_id} is indispensable. {patch.reason} Take it out of {SKIP}."
+                f"{SKIP}: {patch_id} is indispensable.",
+                fix=f"{patch.reason} Take it out of {SKIP}.",
             )
 
 
 def check_one_owner(patches: Iterable[Patch]) -> None:
+    """Refuse two patches of one target. A site's wrap owns none, as it goes around the owner."""
     owners: dict[str, Patch] = {}
     for patch in patches:
+        if patch.is_site_wrap:
+            continue
         for target in patch.targets:
             owner = owners.setdefault(target, patch)
             if owner is not patch:
@@ -85,5 +91,6 @@ def check_one_owner(patches: Iterable[Patch]) -> None:
 
 def two_owners(first: Patch, second: Patch, target: str) -> OverlayError:
     return OverlayError(
-        f"Patches {first.label} and {second.label} both change {target}. Merge or drop one."
+        f"Patches {first.label} and {second.label} both change {target}. Merge or drop one. "
+        "Only another package's `wrap` patch may share a target."
     )

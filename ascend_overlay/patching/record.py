@@ -1,4 +1,4 @@
-"""The record by which a patch describes itself."""
+"""Defines the record by which a patch describes itself."""
 
 import re
 import sys
@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 OWN_PACKAGE = "ascend-overlay"
 _ID = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 _TARGET = re.compile(r"(?P<module>[\w.]+):(?P<qualname>[\w.]+)(\[(?P<name>[\w.-]+)\])?")
+_VLLM_SYMBOL = re.compile(r"vllm(\.\w+)*:\w+(\.\w+)*")
 
 
 class Family(StrEnum):
@@ -30,6 +31,12 @@ class Kind(StrEnum):
     REPLACE = "replace"  # it does not
     REGISTER = "register"  # through a public hook; nothing is overwritten
     PRECEDE = "precede"  # runs before a submodule is loaded
+    INSTANCE = "instance"  # changes an object that its target has made
+
+    @property
+    def overwrites_target(self) -> bool:
+        """Whether it takes effect only where vLLM calls or reads the target."""
+        return self in (Kind.WRAP, Kind.REPLACE, Kind.INSTANCE)
 
 
 class UpstreamState(StrEnum):
@@ -55,11 +62,14 @@ class Evidence(NamedTuple):
 
 
 class Target(NamedTuple):
-    """`module:qualname`, followed in a registration by `[the name registered]`."""
+    """A parsed `module:qualname`, with the `[name]` that tells apart the patches that share it.
+
+    In a registration that is the name registered, and in an instance patch the part changed.
+    """
 
     module: str
     qualname: str
-    registered_name: str | None
+    name: str | None
 
     @classmethod
     def parse(cls, text: str) -> "Target":
@@ -81,6 +91,9 @@ class Patch:
     replacement or, in a registration, uses the object to register. It runs while the target's
     module is being imported, so it must leave other vLLM imports until the replacement is called.
     The target of a `precede` patch is `package:submodule`, and its function is given the spec.
+
+    The target of an `instance` patch is the method or function that makes an object. The patch's
+    function runs after each call, and changes the method's `self` or the function's result.
     """
 
     id: str
@@ -92,6 +105,8 @@ class Patch:
     remove_when: str
     upstream: Upstream
     probe: Callable[[], Evidence]  # on stock vLLM: is the patch still needed?
+    # vLLM symbols that it uses on objects, where no import shows them. The gate fingerprints them.
+    relies_on: tuple[str, ...] = ()
     indispensable: bool = True  # ASCEND_OVERLAY_SKIP refuses it
     only_if: Callable[[], bool] | None = None  # is what it mends installed? Imports nothing.
     called_from_outside: bool = False  # users call its targets, so `check` seeks no caller in vLLM
@@ -114,9 +129,18 @@ class Patch:
         if empty := [name for name, text in texts.items() if not text.strip()]:
             raise ValueError(f"patch {self.id} leaves {', '.join(empty)} empty")
         SpecifierSet(self.versions)
+        needs_name = self.kind in (Kind.REGISTER, Kind.INSTANCE)
         for target in self.targets:
-            if (Target.parse(target).registered_name is None) == (self.kind is Kind.REGISTER):
-                raise ValueError(f"patch {self.id}: registrations, and only they, end in [name]")
+            if (Target.parse(target).name is not None) != needs_name:
+                raise ValueError(
+                    f"patch {self.id}: the targets of register and instance patches, and only "
+                    "theirs, end in [name]"
+                )
+        if isinstance(self.relies_on, str) or not all(map(_VLLM_SYMBOL.fullmatch, self.relies_on)):
+            raise ValueError(
+                f"patch {self.id}: relies_on takes a tuple of vLLM's symbols, such as "
+                f"('vllm.v1.request:Request._all_token_ids',), not {self.relies_on!r}"
+            )
 
     @property
     def file(self) -> Path:
@@ -128,8 +152,13 @@ class Patch:
 
     @property
     def label(self) -> str:
-        """Its id, with its package if that is not the overlay."""
+        """The patch's id, with its package if that is not the overlay."""
         return self.id if self.package == OWN_PACKAGE else f"{self.id} (of {self.package})"
+
+    @property
+    def is_site_wrap(self) -> bool:
+        """Whether it is another package's `wrap` patch, which may share its targets."""
+        return self.kind is Kind.WRAP and self.package != OWN_PACKAGE
 
     def covers(self, release: str) -> bool:
         return SpecifierSet(self.versions).contains(release, prereleases=True)
@@ -138,6 +167,10 @@ class Patch:
         return self.only_if is None or self.only_if()
 
     def vllm_symbols(self) -> list[str]:
-        """The targets that lie in vLLM itself, which the version gates fingerprint."""
+        """Return the targets that lie in vLLM itself, which the version gates fingerprint."""
         targets = map(Target.parse, self.targets)
         return [target.symbol for target in targets if target.module.split(".")[0] == "vllm"]
+
+    def watched_symbols(self) -> list[str]:
+        """Return every vLLM symbol that it names: its targets, and what it relies on."""
+        return [*self.vllm_symbols(), *self.relies_on]

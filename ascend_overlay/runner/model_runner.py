@@ -28,7 +28,6 @@ from ascend_overlay.runner.request_failures import (
     LateInteractionByRequest,
     report_failures,
 )
-from ascend_overlay.runner.residual_fusion import fuse_residuals
 from ascend_overlay.runner.sampler import SplitSampler, needs_the_host
 from ascend_overlay.runner.weight_layout import lay_out_weights, move_poolers_to_host
 
@@ -57,7 +56,6 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             self.sampler.logits_processors.append(self._barred)
         if self.pooling_runner is not None:
             self.pooling_runner.late_interaction_runner = self._late_interaction
-        fuse_residuals(self.model)
         device = self._compute_device.torch_device
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(

@@ -7,10 +7,13 @@ from ascend_overlay.patches.cache_probing import (
     recurrent_group,
     request,
 )
+from ascend_overlay.patches.vllm_classes import SINGLE_TYPE_MANAGER
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
 def _count_the_loaded_state(original: Callable[..., int]) -> Callable[..., int]:
+    from vllm.utils.math_utils import cdiv  # the target's module has loaded it
+
     def get_num_blocks_to_allocate(
         self: Any,
         request_id: str,
@@ -26,7 +29,7 @@ def _count_the_loaded_state(original: Callable[..., int]) -> Callable[..., int]:
         count = original(
             self, request_id, num_tokens, new_computed_blocks, *lengths, *args, **kwargs
         )
-        loaded, local, running = (-(-tokens // self.block_size) for tokens in lengths)
+        loaded, local, running = (cdiv(tokens, self.block_size) for tokens in lengths)
         # The loaded state takes a block, and the running one another once it has moved on.
         return count + (local < loaded < running)
 
@@ -59,5 +62,6 @@ PATCH = Patch(
     remove_when="vLLM's Mamba manager counts the block that a connector loads into.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vllm-ascend patches the same fault."),
     probe=_probe,
+    relies_on=(f"{SINGLE_TYPE_MANAGER}.block_size",),
     indispensable=False,
 )

@@ -1,7 +1,12 @@
+import os
+import subprocess
+import sys
 from typing import Any
 
 from ascend_overlay.environment import PLUGIN_NAME
+from ascend_overlay.patches.vllm_classes import INPUT_BATCH, LINEAR, STATIC_FORWARD_CONTEXT, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+from ascend_overlay.settings import DEVICE
 
 _GROUP = "vllm.platform_plugins"
 
@@ -18,11 +23,17 @@ def _register(load_plugins_by_group: Any) -> None:
 
 
 def _probe() -> Evidence:
-    from vllm.platforms import builtin_platform_plugins
-    from vllm.plugins import load_plugins_by_group
-
-    names = [*builtin_platform_plugins, *load_plugins_by_group(_GROUP)]
-    return Evidence(PLUGIN_NAME not in names, f"platforms: {', '.join(names)}")
+    # A new process, as vLLM chooses its platform once, and the simulator changes torch for good.
+    code = (
+        "from ascend_overlay.patching.early import prepare; prepare(); "
+        "from ascend_overlay.devices.selection import current_device; current_device(); "
+        "from vllm.platforms import current_platform as p; print(); "
+        "print(type(p).__name__, p.device_type)"
+    )
+    environment = os.environ | {DEVICE: "sim-310p"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    platform, _, device_type = output.splitlines()[-1].partition(" ")
+    return Evidence(device_type != "npu", f"with a simulated NPU, vLLM chooses {platform}")
 
 
 PATCH = Patch(
@@ -38,4 +49,46 @@ PATCH = Patch(
     remove_when="vLLM ships a platform for Ascend NPUs.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "vLLM takes further hardware as plugins."),
     probe=_probe,
+    # The platform brings the worker and the runner, so these are what they use.
+    relies_on=(
+        "vllm.platforms:_current_platform",
+        STATIC_FORWARD_CONTEXT,
+        *members("vllm.v1.worker.cpu.pp_utils:PPHandler", "broadcast_group", "queue"),
+        "vllm.v1.worker.cpu.model_states.interface:ModelState.encoder_runner",
+        *members("vllm.v1.worker.cpu.encoder_runner:EncoderRunner", "inputs_embeds", "model"),
+        *members(
+            "vllm.v1.worker.cpu.block_table:CPUBlockTables",
+            "compute_slot_mappings",
+            "gather_block_tables",
+            "num_blocks_np",
+        ),
+        *members("vllm.v1.worker.cpu.states:CPURequestState", "num_computed_tokens", "prefill_len"),
+        *members(
+            "vllm.v1.worker.cpu.sampler:CPUSampler",
+            "add_request",
+            "compute_nans",
+            "logprobs_mode",
+            "needs_logits_processing",
+            "penalties_state",
+            "req_states",
+            "return_sampling_mask",
+            "sampling_states",
+            "trace_replay_state",
+            "use_fp64_gumbel",
+        ),
+        *members(
+            "vllm.v1.worker.cpu.sampler:CPUSamplingStates",
+            "add_request",
+            "min_p_np",
+            "num_logprobs",
+            "seeds_np",
+            "temperature_np",
+            "top_k_np",
+            "top_p_np",
+            "vocab_size",
+        ),
+        INPUT_BATCH,
+        f"{LINEAR}.quant_method",
+        "vllm.forward_context:ForwardContext.attn_metadata",
+    ),
 )

@@ -88,12 +88,34 @@ def test_the_example_is_gated_and_checked_by_its_own_record(example, vllm_copy):
     assert affected(report) == {"host-in-ids": "body"}
 
 
+@pytest.mark.serving
+def test_a_package_and_its_records_from_the_first_release_still_work(vllm_copy):
+    site = ROOT / "tests/overlay/released_site"
+    report = check("--offline", env={"PYTHONPATH": site})
+    assert (report["findings"], report["patches"][-1]) == (
+        [],
+        {"id": "around-loading", "verdict": "unchanged"},
+    )
+    vllm_copy.set_version("0.99.0")  # which only the records can admit
+    listing = command("list-patches", "--json", env={"PYTHONPATH": f"{site}:{vllm_copy.path}"})
+    assert json.loads(listing.stdout)["patches"][-1]["status"] == "applies"
+
+
 def test_two_owners_of_one_target_are_refused_by_name(tmp_path):
     rival = declaration("rival", "vllm.v1.worker.utils:allocate_kv_cache")
-    env = write_package(tmp_path, "ours", rival=rival)
+    env = write_package(tmp_path, "ours", rival=rival.replace("Kind.WRAP", "Kind.REPLACE"))
     started = python("import vllm", env=env | overlay_on())
     for result in started, command("list-patches", env=env), command("check", env=env):
         assert "split-kv-allocation and rival (of ours) both change" in refusal(result)
+
+
+def test_a_site_wraps_a_target_that_the_overlay_replaces(tmp_path):
+    outer = declaration("outer", "vllm.triton_utils.importing:HAS_TRITON").replace(
+        "lambda *args: original(*args)", "() if original is False else 'not ours'"
+    )
+    env = write_package(tmp_path, "ours", outer=outer) | overlay_on(CUDA_VISIBLE_DEVICES="")
+    code = "from vllm.triton_utils import HAS_TRITON; print(HAS_TRITON)"
+    assert last_line(code, env=env) == "()"
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,16 @@
 import os
 
 from ascend_overlay.errors import hide_tracebacks
+from ascend_overlay.installation import has_torch_npu
 from ascend_overlay.settings import SKIP, read_settings
-from ascend_overlay.torch_npu_loading.installation import has_torch_npu
 
-# The targets in place. Shared with the Patcher that takes over once vLLM is imported.
-APPLIED: set[str] = set()
+# The changes in place, as (patch id, target). Shared with the Patcher that follows for vLLM.
+APPLIED: set[tuple[str, str]] = set()
 _prepared = False
 
 
 def prepare() -> None:
-    """Call before `import torch`. Safe to repeat, and needs no ASCEND_OVERLAY.
+    """Arm the early patches, before `import torch`. Safe to repeat; needs no ASCEND_OVERLAY.
 
     From here on torch_npu loads only when it is imported by name, and may do so beside a CUDA
     build of torch.
