@@ -52,8 +52,10 @@ def _instrument(worker: Any) -> None:
 
     from ascend_overlay.devices import sampling
     from ascend_overlay.devices.selection import current_device
-    from ascend_overlay.runner import card_sampler, host_ops, sampler
-    from ascend_overlay.runner.attention import AttentionStepBuilder
+    from ascend_overlay.runner import host_ops
+    from ascend_overlay.runner.attention.paged import AttentionStepBuilder
+    from ascend_overlay.runner.sample import device_sampler as card_sampler
+    from ascend_overlay.runner.sample import sampler
 
     runner, timers, worker.steps = worker.model_runner, _Timers(), []
 

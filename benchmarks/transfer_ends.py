@@ -49,9 +49,9 @@ class Bare:
 
 class Ours:
     def __init__(self, role: str, blocks: int, block_size: int) -> None:
-        from ascend_overlay.devices.cpu import Cpu
-        from ascend_overlay.kv_cache.layer_cache import LayerCache
-        from ascend_overlay.kv_cache.mover import Mover
+        from ascend_overlay.devices.cpu.device import Cpu
+        from ascend_overlay.kv_cache.allocation import LayerCache
+        from ascend_overlay.kv_cache.copier import Mover
         from tests.support.tagged_caches import Whole
         from tests.support.worker_pair import lone_worker
 

@@ -55,7 +55,7 @@ def on_our_platform(hf_config: Any = None, **model_options: Any) -> Iterator[Any
     from vllm.platforms import current_platform
 
     from ascend_overlay.devices.selection import current_device
-    from ascend_overlay.runner.configuration import run_eagerly
+    from ascend_overlay.runner.config.defaults import run_eagerly
     from ascend_overlay.runner.platform import OverlayPlatform
 
     if hf_config is not None:

@@ -49,7 +49,7 @@ def change_settings(torch_npu, monkeypatch):
 
 @pytest.fixture
 def cpu():
-    from ascend_overlay.devices.cpu import Cpu
+    from ascend_overlay.devices.cpu.device import Cpu
 
     device = Cpu()
     device.open(0)
@@ -58,7 +58,7 @@ def cpu():
 
 @pytest.fixture
 def npu(torch_npu):
-    from ascend_overlay.devices.npu.ascend_310p import Ascend310P
+    from ascend_overlay.devices.npu.ascend_310p.device import Ascend310P
 
     device = Ascend310P()
     device.open(0)
@@ -67,7 +67,7 @@ def npu(torch_npu):
 
 @pytest.fixture
 def a2(a2_chip):
-    from ascend_overlay.devices.npu.ascend_a2 import AscendA2
+    from ascend_overlay.devices.npu.ascend_a2.device import AscendA2
 
     device = AscendA2()
     device.open(0)

@@ -4,7 +4,7 @@ import re
 
 from transformers.models.auto import modeling_auto as auto
 
-from ascend_overlay.runner.families import ARCHITECTURES
+from ascend_overlay.runner.config.architectures import ARCHITECTURES
 from tests.serving import test_dense_models, test_families, test_pooling, test_vision
 from tests.serving.scenarios import DEVICES
 from tests.support.models import TINY

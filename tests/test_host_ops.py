@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ascend_overlay.runner import host_ops
-from ascend_overlay.runner.host_ops import noise
+from ascend_overlay.runner.sample import noise
 
 INF, NAN = math.inf, math.nan
 UNTOUCHED = -7

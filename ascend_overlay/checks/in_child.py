@@ -72,7 +72,7 @@ def run_probes(ids: list[str]) -> Iterator[tuple[bool, str]]:
 def try_kernels(numbers: list[int] | None) -> Iterator[dict[str, Any]]:
     """Yield the device and all its cases, then the outcome of each case named, or of all."""
     prepare()
-    from ascend_overlay.devices.selftest import Selftest
+    from ascend_overlay.devices.verification.selftest import Selftest
 
     selftest = Selftest()
     yield {"device": selftest.describe_device(), "cases": [c.describe() for c in selftest.cases]}

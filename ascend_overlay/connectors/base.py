@@ -22,7 +22,7 @@ from ascend_overlay.connectors.sides import (
     WorkerSide,
 )
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.kv_cache.mover import Mover
+from ascend_overlay.kv_cache.copier import Mover
 
 
 class OverlayConnector(KVConnectorBase_V1, SupportsHMA):

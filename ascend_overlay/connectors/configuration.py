@@ -13,7 +13,7 @@ from ascend_overlay.connectors.pool.store import check_master
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.peers import has_neighbours, own_host
 from ascend_overlay.connectors.values import ignored
-from ascend_overlay.devices.host_memory import host_memory
+from ascend_overlay.devices.cpu.memory import host_memory
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError, nearest
 

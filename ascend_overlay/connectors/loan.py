@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ascend_overlay.connectors.failure import CALLED_OFF, TransferError
 from ascend_overlay.connectors.groups import Blocks
-from ascend_overlay.kv_cache.block_bytes import BlockBytes
-from ascend_overlay.kv_cache.mover import Span
+from ascend_overlay.kv_cache.block_layout import BlockBytes
+from ascend_overlay.kv_cache.copier import Span
 
 
 class Terms(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.kv_cache.block_bytes import BlockBytes, Heads, in_model_order
-from ascend_overlay.kv_cache.layer_cache import LayerCache, StateCache
+from ascend_overlay.kv_cache.allocation import LayerCache, StateCache
+from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads, in_model_order
 from ascend_overlay.version_gates.adapter import specs_of
 
 

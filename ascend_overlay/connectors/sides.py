@@ -18,8 +18,8 @@ from ascend_overlay.connectors.groups import Group
 from ascend_overlay.connectors.ledger import Ledger
 from ascend_overlay.connectors.loan import Loan, Receipt, Terms
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.kv_cache.block_bytes import BlockBytes
-from ascend_overlay.kv_cache.mover import Mover
+from ascend_overlay.kv_cache.block_layout import BlockBytes
+from ascend_overlay.kv_cache.copier import Mover
 
 # In each step, for answers that usually come at once. Waiting a whole step would cost more.
 _PATIENCE_SECONDS = 0.005

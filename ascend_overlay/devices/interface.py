@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, UploadedBatch
 from ascend_overlay.devices.kernels import BlockKernel, Candidate, Kernels, Matrix
-from ascend_overlay.devices.plain_blocks import PLAIN_BLOCKS
+from ascend_overlay.devices.native.blocks import PLAIN_BLOCKS
 from ascend_overlay.devices.shapes import ModelShape, Page
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ascend_overlay import simulator
-from ascend_overlay.devices.cpu import Cpu
+from ascend_overlay.devices.cpu.device import Cpu
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.npu.detection import chip_of, detect_card
 from ascend_overlay.environment import sign_of_ascend
@@ -55,7 +55,7 @@ def _detect_chip(why: str) -> str:
 
 
 def _npu(chip: str) -> Device:
-    from ascend_overlay.devices.npu.ascend_310p import Ascend310P
-    from ascend_overlay.devices.npu.ascend_a2 import AscendA2
+    from ascend_overlay.devices.npu.ascend_310p.device import Ascend310P
+    from ascend_overlay.devices.npu.ascend_a2.device import AscendA2
 
     return Ascend310P() if chip == Ascend310P.chip else AscendA2()

@@ -15,21 +15,21 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.shapes import ModelShape
-from ascend_overlay.runner.card_decoder import CardDecoder
-from ascend_overlay.runner.card_sampler import CardSampler
-from ascend_overlay.runner.decoder import obstacles
-from ascend_overlay.runner.host_decoder import HostDecoder
-from ascend_overlay.runner.log import logger
-from ascend_overlay.runner.model_on_device import ModelOnDevice
+from ascend_overlay.logger import logger
+from ascend_overlay.runner.graphs.capture import TrialError, replay_sizes, together
+from ascend_overlay.runner.graphs.cpu_trace import HostDecoder
+from ascend_overlay.runner.graphs.npu_graph import CardDecoder
+from ascend_overlay.runner.graphs.runner import obstacles
+from ascend_overlay.runner.layers.linear import lay_out_weights, move_poolers_to_host
+from ascend_overlay.runner.model_wrapper import ModelOnDevice
 from ascend_overlay.runner.overflow import OverflowDetector, is_marked, mark_last_tokens
-from ascend_overlay.runner.replay import TrialError, replay_sizes, together
-from ascend_overlay.runner.request_failures import (
+from ascend_overlay.runner.sample.device_sampler import CardSampler
+from ascend_overlay.runner.sample.request_failures import (
     BarredTokensCheck,
     LateInteractionByRequest,
     report_failures,
 )
-from ascend_overlay.runner.sampler import SplitSampler, needs_the_host
-from ascend_overlay.runner.weight_layout import lay_out_weights, move_poolers_to_host
+from ascend_overlay.runner.sample.sampler import SplitSampler, needs_the_host
 
 
 class OverlayModelRunner(StandaloneCPUModelRunner):

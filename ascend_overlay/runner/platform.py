@@ -9,7 +9,8 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.runner import configuration, support
+from ascend_overlay.runner.config import defaults as configuration
+from ascend_overlay.runner.config import validation as support
 from ascend_overlay.runner.fork_safety import stop_openmp_before_forks
 
 if TYPE_CHECKING:
@@ -67,12 +68,12 @@ class OverlayPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         if attn_selector_config.use_mla:
-            return "ascend_overlay.runner.latent_layer.LatentBackend"
-        return "ascend_overlay.runner.attention.OverlayAttentionBackend"
+            return "ascend_overlay.runner.layers.mla.LatentBackend"
+        return "ascend_overlay.runner.attention.paged.OverlayAttentionBackend"
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.latent_layer import Unused
+        from ascend_overlay.runner.layers.mla import Unused
 
         return Unused
 
@@ -82,7 +83,7 @@ class OverlayPlatform(Platform):
 
     @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
-        return "ascend_overlay.runner.cache_plan.CachePlanner"
+        return "ascend_overlay.runner.kv_cache_config.CachePlanner"
 
     @classmethod
     def current_device(cls) -> torch.device:
@@ -92,7 +93,7 @@ class OverlayPlatform(Platform):
     def get_device_communicator_cls(cls) -> str:
         if _device.has_all_collectives:
             return super().get_device_communicator_cls()
-        return "ascend_overlay.runner.communicator.GatheringCommunicator"
+        return "ascend_overlay.runner.distributed.communicator.GatheringCommunicator"
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> Any:

@@ -11,11 +11,11 @@ from ascend_overlay.devices.batch import Batch, StateBatch
 from ascend_overlay.devices.interface import Device, Memory
 from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, Int8Range, ScanInputs
 from ascend_overlay.devices.shapes import ModelShape
-from ascend_overlay.kv_cache.layer_cache import allocate_layer
-from ascend_overlay.runner.attention_step import AttentionStep
-from ascend_overlay.runner.latent_step import LatentLayer, LatentStep, LatentTokens
-from ascend_overlay.runner.recurrent_step import RecurrentStep
-from ascend_overlay.runner.sampler import SplitSampler
+from ascend_overlay.kv_cache.allocation import allocate_layer
+from ascend_overlay.runner.attention.mamba import RecurrentStep
+from ascend_overlay.runner.attention.mla import LatentLayer, LatentStep, LatentTokens
+from ascend_overlay.runner.attention.paged_metadata import AttentionStep
+from ascend_overlay.runner.sample.sampler import SplitSampler
 
 
 @torch.inference_mode()

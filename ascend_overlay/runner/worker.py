@@ -13,19 +13,19 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from ascend_overlay import __version__
 from ascend_overlay.activation import active_overlay
-from ascend_overlay.devices.confirmation import confirm_kernels
 from ascend_overlay.devices.selection import current_device, current_selection
+from ascend_overlay.devices.verification.confirm import confirm_kernels
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.logger import logger, without_cast_warnings
 from ascend_overlay.refusal_relay import sending
-from ascend_overlay.runner.configuration import check_same_as_driver, model_shape
-from ascend_overlay.runner.log import logger, without_cast_warnings
+from ascend_overlay.runner.config.defaults import check_same_as_driver, model_shape
+from ascend_overlay.runner.distributed.placement import claim_card
+from ascend_overlay.runner.layers.binding import survey
+from ascend_overlay.runner.layers.plain_weights import PlainWeights
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
-from ascend_overlay.runner.non_finite import describe_non_finite
-from ascend_overlay.runner.placement import claim_card
-from ascend_overlay.runner.plain_weights import PlainWeights
 from ascend_overlay.runner.profiling import profile_memory
-from ascend_overlay.runner.survey import survey
+from ascend_overlay.runner.scheduler.non_finite import describe_non_finite
 
 
 class OverlayWorker(Worker):

@@ -17,8 +17,15 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.description import FLOAT, Description
 from ascend_overlay.weights.linear import segment_rows
-from ascend_overlay.weights.matrices import FLOATS, SUFFIXES, Share, Source, as_floats, read_matrix
 from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of
+from ascend_overlay.weights.quant_weight import (
+    FLOATS,
+    SUFFIXES,
+    Share,
+    Source,
+    as_floats,
+    read_matrix,
+)
 from ascend_overlay.weights.tensor_files import AGAIN, TensorFiles
 
 _SMOOTHED = (".qkv_proj", ".o_proj", ".gate_up_proj", ".down_proj")

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinea
 from ascend_overlay.devices.kernels import Kernels
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import Scheme
-from ascend_overlay.weights.matrices import FLOATS, HeldMatrix, Share, Source, read_matrix
+from ascend_overlay.weights.quant_weight import FLOATS, HeldMatrix, Share, Source, read_matrix
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 

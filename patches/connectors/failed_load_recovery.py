@@ -9,7 +9,7 @@ def _start_over(original: Callable[..., set[str]]) -> Callable[..., set[str]]:
     def _handle_invalid_blocks(
         self: Any, invalid_block_ids: set[int], num_scheduled_tokens: dict[str, int]
     ) -> set[str]:
-        from ascend_overlay.runner.transfer_failures import start_over
+        from ascend_overlay.runner.scheduler.transfer_failures import start_over
 
         return start_over(self, invalid_block_ids)
 

@@ -7,7 +7,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _fail_requests_too(original: Callable[..., Any]) -> Callable[..., Any]:
     def _build_kv_connector_meta(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.transfer_failures import fail_requests
+        from ascend_overlay.runner.scheduler.transfer_failures import fail_requests
 
         orders = original(self, *args, **kwargs)
         fail_requests(self)

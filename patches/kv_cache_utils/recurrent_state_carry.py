@@ -13,7 +13,7 @@ def _carry_on_device(original: Callable[..., None]) -> Callable[..., None]:
         kv_cache_config: Any,
         num_computed_tokens: Any,
     ) -> None:
-        from ascend_overlay.runner.recurrent_step import carry_states
+        from ascend_overlay.runner.attention.mamba import carry_states
 
         layers = self.vllm_config.compilation_config.static_forward_context
         carry_states(layers, kv_cache_config.kv_cache_groups, block_tables, input_batch)

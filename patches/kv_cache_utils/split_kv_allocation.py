@@ -6,7 +6,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _allocate_apart(original: Callable[..., Any]) -> Callable[..., Any]:
     def allocate_kv_cache(kv_cache_config: Any, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.cache_plan import allocate_caches
+        from ascend_overlay.runner.kv_cache_config import allocate_caches
 
         return allocate_caches(kv_cache_config)
 

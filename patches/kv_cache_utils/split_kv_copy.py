@@ -9,7 +9,7 @@ def _copy_pairs(original: Callable[..., None]) -> Callable[..., None]:
         kv_caches: Any, num_blocks: int, kv_cache_block_copies: Any
     ) -> None:
         from ascend_overlay.devices.selection import current_device
-        from ascend_overlay.kv_cache.layer_cache import copy_blocks
+        from ascend_overlay.kv_cache.allocation import copy_blocks
 
         copy_blocks(current_device(), kv_caches, kv_cache_block_copies)
 

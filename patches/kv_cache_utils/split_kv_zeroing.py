@@ -9,7 +9,7 @@ _ZEROER = "vllm.v1.worker.cpu.utils:CPUKVBlockZeroer"
 
 def _note_tuples(original: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, *args: Any, static_forward_context: Any, **kwargs: Any) -> None:
-        from ascend_overlay.kv_cache.layer_cache import LayerCache
+        from ascend_overlay.kv_cache.allocation import LayerCache
 
         original(self, *args, static_forward_context=static_forward_context, **kwargs)
         # Like vLLM's, it leaves recurrent states alone.
@@ -22,7 +22,7 @@ def _note_tuples(original: Callable[..., None]) -> Callable[..., None]:
 def _zero_tuples(original: Callable[..., None]) -> Callable[..., None]:
     def zero_block_ids(self: Any, block_ids: list[int]) -> None:
         from ascend_overlay.devices.selection import current_device
-        from ascend_overlay.kv_cache.layer_cache import zero_blocks
+        from ascend_overlay.kv_cache.allocation import zero_blocks
 
         original(self, block_ids)
         zero_blocks(current_device(), self.tuple_caches, block_ids)
@@ -35,7 +35,7 @@ def _probe() -> Evidence:
     from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
     from vllm.v1.worker.utils import AttentionGroup
 
-    from ascend_overlay.kv_cache.layer_cache import LayerCache
+    from ascend_overlay.kv_cache.allocation import LayerCache
     from ascend_overlay.patches.cache_probing import attention_group
     from ascend_overlay.version_gates.adapter import specs_of
 

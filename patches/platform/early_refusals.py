@@ -7,7 +7,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _check_flags_first(original: Callable[..., Any]) -> Callable[..., Any]:
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.support import check_flags
+        from ascend_overlay.runner.config.validation import check_flags
 
         check_flags(self)
         return original(self, *args, **kwargs)
@@ -18,7 +18,7 @@ def _check_flags_first(original: Callable[..., Any]) -> Callable[..., Any]:
 def _check_model_first(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_and_verify_dtype(model_id: str, config: Any, *args: Any, **kwargs: Any) -> Any:
         from ascend_overlay.devices.selection import current_device
-        from ascend_overlay.runner.support import check_model
+        from ascend_overlay.runner.config.validation import check_model
 
         check_model(model_id, kwargs.get("revision"), config, current_device())
         return original(model_id, config, *args, **kwargs)

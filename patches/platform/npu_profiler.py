@@ -25,7 +25,7 @@ def _accept_npus(original: Callable[[Any], None]) -> Callable[[Any], None]:
 def _create_for_npus(original: Callable[..., Any]) -> Callable[..., Any]:
     def create_worker_profiler(profiler_config: Any, **options: Any) -> Any:
         from ascend_overlay.devices.selection import current_device
-        from ascend_overlay.runner.worker_profiler import DeviceProfiler
+        from ascend_overlay.runner.profiler import DeviceProfiler
 
         if _is_on_npu():  # the worker gives it its name and options at each start
             return DeviceProfiler(profiler_config, current_device())

@@ -7,7 +7,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _check_afterwards(original: Callable[..., Any]) -> Callable[..., Any]:
     def process_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.request_limits import admit
+        from ascend_overlay.runner.config.request_limits import admit
 
         request = original(self, *args, **kwargs)
         try:

@@ -13,7 +13,7 @@ def _also_for_npus(original: Callable[[], None]) -> Callable[[], None]:
 
         original()
         if os.environ.get(_METHOD) != "spawn" and hasattr(torch, "npu"):
-            from ascend_overlay.runner.log import logger
+            from ascend_overlay.logger import logger
 
             if torch.npu.is_initialized():
                 logger.warning("This process has used the NPU, so it spawns its workers.")

@@ -4,7 +4,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register(register_oot: Any) -> None:
-    from ascend_overlay.runner.delta_layer import DeviceGatedDeltaNet
+    from ascend_overlay.runner.layers.gdn import DeviceGatedDeltaNet
 
     register_oot(DeviceGatedDeltaNet)
 

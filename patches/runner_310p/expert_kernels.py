@@ -5,7 +5,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register(register_oot: Any) -> None:
-    from ascend_overlay.runner.experts_layer import DeviceExperts
+    from ascend_overlay.runner.layers.fused_moe import DeviceExperts
 
     register_oot(DeviceExperts)
 

@@ -5,7 +5,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register(register_oot: Any) -> None:
-    from ascend_overlay.runner.latent_layer import DeviceLatentAttention
+    from ascend_overlay.runner.layers.mla import DeviceLatentAttention
 
     register_oot(DeviceLatentAttention)
 

@@ -4,7 +4,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register(register_oot: Any) -> None:
-    from ascend_overlay.runner.mamba_layer import DeviceMambaMixer2
+    from ascend_overlay.runner.layers.mamba2 import DeviceMambaMixer2
 
     register_oot(DeviceMambaMixer2)
 

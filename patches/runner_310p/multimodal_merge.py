@@ -8,7 +8,7 @@ def _merge_by_index(original: Callable[..., Any]) -> Callable[..., Any]:
     def _merge_multimodal_embeddings(
         inputs_embeds: Any, multimodal_embeddings: Any, is_multimodal: Any
     ) -> Any:
-        from ascend_overlay.runner.multimodal import merge_embeddings
+        from ascend_overlay.runner.layers.multimodal import merge_embeddings
 
         merge = (
             original if inputs_embeds.is_cpu or not len(multimodal_embeddings) else merge_embeddings

@@ -5,13 +5,13 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register_norm(operator: Any) -> None:
-    from ascend_overlay.runner.layers import rms_norm, takes_rms_norm
+    from ascend_overlay.runner.layers.ir_ops import rms_norm, takes_rms_norm
 
     operator.register_impl(PLUGIN_NAME, supports_args=takes_rms_norm)(rms_norm)
 
 
 def _register_add_norm(operator: Any) -> None:
-    from ascend_overlay.runner.layers import add_rms_norm, takes_add_rms_norm
+    from ascend_overlay.runner.layers.ir_ops import add_rms_norm, takes_add_rms_norm
 
     operator.register_impl(PLUGIN_NAME, supports_args=takes_add_rms_norm)(add_rms_norm)
 

@@ -5,7 +5,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _fuse(runner: Any) -> None:
-    from ascend_overlay.runner.residual_fusion import fuse_residuals
+    from ascend_overlay.runner.layers.residual_fusion import fuse_residuals
 
     fuse_residuals(runner.model)
 

@@ -5,7 +5,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register(operator: Any) -> None:
-    from ascend_overlay.runner.layers import rotary, takes_rotary
+    from ascend_overlay.runner.layers.ir_ops import rotary, takes_rotary
 
     # Not declared in place, or vLLM would clone query and key in every layer. No model reads them
     # again, as vLLM's own kernels overwrite them too.

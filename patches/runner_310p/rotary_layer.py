@@ -8,7 +8,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _prefer_kernel(original: Callable[..., Any]) -> Callable[..., Any]:
     def forward_native(self: Any, positions: Any, query: Any, key: Any = None) -> Any:
-        from ascend_overlay.runner.layers import rotary, takes_rotary
+        from ascend_overlay.runner.layers.ir_ops import rotary, takes_rotary
 
         arguments = positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style
         if takes_rotary(*arguments):

@@ -4,7 +4,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register(register_oot: Any) -> None:
-    from ascend_overlay.runner.activation_layer import DeviceSiluAndMul
+    from ascend_overlay.runner.layers.activation import DeviceSiluAndMul
 
     register_oot(DeviceSiluAndMul)
 

@@ -7,7 +7,10 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _prefer_kernel(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply_rotary_pos_emb(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.layers import takes_transformers_rotary, transformers_rotary
+        from ascend_overlay.runner.layers.ir_ops import (
+            takes_transformers_rotary,
+            transformers_rotary,
+        )
 
         if not args and not kwargs and takes_transformers_rotary(q, cos):
             return transformers_rotary(q, k, cos, sin)

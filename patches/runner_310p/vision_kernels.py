@@ -4,7 +4,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register(register_oot: Any) -> None:
-    from ascend_overlay.runner.vision_layer import DeviceEncoderAttention
+    from ascend_overlay.runner.layers.mm_encoder_attention import DeviceEncoderAttention
 
     register_oot(DeviceEncoderAttention)
 

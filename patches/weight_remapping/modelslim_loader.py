@@ -7,7 +7,7 @@ _NAME = "modelslim"
 
 
 def _register(register_model_loader: Any) -> None:
-    from ascend_overlay.runner.modelslim_loader import ModelSlimLoader
+    from ascend_overlay.runner.modelslim.loader import ModelSlimLoader
 
     register_model_loader(_NAME)(ModelSlimLoader)
 

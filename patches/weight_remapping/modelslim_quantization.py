@@ -7,7 +7,7 @@ _NAME = "ascend"
 
 
 def _register(register_quantization_config: Any) -> None:
-    from ascend_overlay.runner.modelslim_config import ModelSlimConfig
+    from ascend_overlay.runner.modelslim.config import ModelSlimConfig
 
     register_quantization_config(_NAME)(ModelSlimConfig)
 

@@ -16,16 +16,16 @@ def install(shapes, faults):
         if faults:
             _give_the_host(faults)
 
-    import_hooks.after_import("ascend_overlay.devices.selftest", alter)
+    import_hooks.after_import("ascend_overlay.devices.verification.selftest", alter)
 
 
 def _give_the_host(faults):
     """One role is left, with a candidate for each fault ahead of the sound one."""
     import torch
 
-    from ascend_overlay.devices.cpu import Cpu
+    from ascend_overlay.devices.cpu.device import Cpu
     from ascend_overlay.devices.kernels import Candidate
-    from ascend_overlay.devices.plain import swiglu
+    from ascend_overlay.devices.native.layers import swiglu
 
     def poisons(x):
         Cpu.synchronize = raises

@@ -13,7 +13,7 @@ def install():
     """In the server, whose working directory is its folder."""
     from ascend_overlay.connectors.pool.store import Store
     from ascend_overlay.connectors.transport.lane import Lane
-    from ascend_overlay.kv_cache.mover import Mover
+    from ascend_overlay.kv_cache.copier import Mover
 
     def spoil_address(peer, theirs, *others):
         return peer, 8, *others

@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader import weight_utils
 
 from ascend_overlay.connectors.identity import identify_model
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.runner.modelslim_loader import ModelSlimLoader
+from ascend_overlay.runner.modelslim.loader import ModelSlimLoader
 
 REPOSITORY, COMMIT = "tests/tiny", "a" * 40
 # vLLM 0.34.0 loads none.

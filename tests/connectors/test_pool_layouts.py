@@ -16,8 +16,8 @@ from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.pool.worker import PoolWorker
 from ascend_overlay.connectors.shard import describe_shard
 from ascend_overlay.connectors.sides import Introduction
-from ascend_overlay.kv_cache.layer_cache import LayerCache
-from ascend_overlay.kv_cache.mover import Mover
+from ascend_overlay.kv_cache.allocation import LayerCache
+from ascend_overlay.kv_cache.copier import Mover
 from ascend_overlay.patches.cache_probing import cache_manager, request
 from ascend_overlay.version_gates.adapter import specs_of
 from tests.support.deployment import POOL, connector

@@ -3,14 +3,14 @@ import pytest
 import torch
 
 from ascend_overlay.devices.batch import Batch
-from ascend_overlay.devices.confirmation import confirm_kernels, largest_error, tolerance
 from ascend_overlay.devices.kernels import AttentionInputs
+from ascend_overlay.devices.ops import Trials
 from ascend_overlay.devices.shapes import Scheme
-from ascend_overlay.devices.trials import Trials
+from ascend_overlay.devices.verification.confirm import confirm_kernels, largest_error, tolerance
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.kv_cache.layer_cache import allocate_layer
+from ascend_overlay.kv_cache.allocation import allocate_layer
 from ascend_overlay.kv_cache.layout import block_bytes
-from ascend_overlay.runner.attention_step import AttentionStep
+from ascend_overlay.runner.attention.paged_metadata import AttentionStep
 from ascend_overlay.simulator import counters
 from tests.devices.shapes import shape_for
 

@@ -8,13 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_overlay.devices import batch as batch_module
-from ascend_overlay.devices import grouping, host_attention
 from ascend_overlay.devices.batch import Batch
-from ascend_overlay.devices.confirmation import TOLERANCE, confirm_kernels, largest_error
+from ascend_overlay.devices.cpu import attention as host_attention
 from ascend_overlay.devices.kernels import AttentionInputs
-from ascend_overlay.devices.trials import Trials
-from ascend_overlay.kv_cache.layer_cache import allocate_layer
-from ascend_overlay.runner.attention_step import AttentionStep
+from ascend_overlay.devices.native import grouping
+from ascend_overlay.devices.ops import Trials
+from ascend_overlay.devices.verification.confirm import TOLERANCE, confirm_kernels, largest_error
+from ascend_overlay.kv_cache.allocation import allocate_layer
+from ascend_overlay.runner.attention.paged_metadata import AttentionStep
 from ascend_overlay.simulator.card import CARD
 from tests.devices.shapes import shape_for
 
@@ -52,7 +53,7 @@ def test_batches_that_take_several_calls(device, monkeypatch):
     monkeypatch.setattr(batch_module, "MAX_KEPT_BYTES", 0)
     monkeypatch.setattr(grouping, "_MAX_GATHERED", 128 * 100)
     if device.torch_type == "npu":
-        from ascend_overlay.devices.npu import attention_310p
+        from ascend_overlay.devices.npu.ascend_310p import attention as attention_310p
 
         monkeypatch.setattr(attention_310p, "_MAX_MASK_ELEMENTS", 48 * 112)
     queries, contexts = [70, 2, 3, 33, 1, 40], [100, 2, 50, 40, 60, 60]
@@ -142,7 +143,7 @@ def test_chunks_beyond_the_310ps_fixed_mask_are_causal(npu, head_size, block_siz
 
 
 def test_cutting_requests_in_two_keeps_splitfuse_within_its_requests(npu, monkeypatch):
-    from ascend_overlay.devices.npu import attention_310p
+    from ascend_overlay.devices.npu.ascend_310p import attention as attention_310p
 
     monkeypatch.setattr(attention_310p, "MAX_REQUESTS", 3)
     monkeypatch.setattr(CARD, "chip", replace(CARD.chip, splitfuse_max_requests=3))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ascend_overlay.kv_cache.layer_cache import LayerCache, copy_blocks
+from ascend_overlay.kv_cache.allocation import LayerCache, copy_blocks
 from ascend_overlay.simulator import counters
 from tests.devices.shapes import shape_for
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ascend_overlay.devices import plain
-from ascend_overlay.devices.confirmation import confirm_kernels
+from ascend_overlay.devices.native import layers as plain
+from ascend_overlay.devices.verification.confirm import confirm_kernels
 from ascend_overlay.errors import OverlayError
 from tests.devices.shapes import shape_for
 

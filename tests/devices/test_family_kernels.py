@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_overlay.devices import plain_recurrent
 from ascend_overlay.devices.batch import Batch, StateBatch
-from ascend_overlay.devices.confirmation import confirm_kernels, largest_error, tolerance
 from ascend_overlay.devices.kernels import ScanInputs
-from ascend_overlay.devices.plain_experts import Routing, route
+from ascend_overlay.devices.native import mamba as plain_recurrent
+from ascend_overlay.devices.native.moe import Routing, route
+from ascend_overlay.devices.ops import Trials
 from ascend_overlay.devices.shapes import (
     EncoderShape,
     ExpertShape,
@@ -16,7 +16,7 @@ from ascend_overlay.devices.shapes import (
     LatentShape,
     RecurrentShape,
 )
-from ascend_overlay.devices.trials import Trials
+from ascend_overlay.devices.verification.confirm import confirm_kernels, largest_error, tolerance
 from ascend_overlay.simulator import counters
 from tests.devices.shapes import shape_for
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ascend_overlay.devices.host_memory import host_memory
+from ascend_overlay.devices.cpu.memory import host_memory
 from ascend_overlay.devices.interface import Memory
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ascend_overlay.devices import overflow
-from ascend_overlay.devices.confirmation import confirm_kernels
 from ascend_overlay.devices.overflow import OverflowCheck
+from ascend_overlay.devices.verification.confirm import confirm_kernels
 from ascend_overlay.simulator import counters
 from tests.devices.shapes import shape_for
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_overlay.devices import plain, sampling
+from ascend_overlay.devices import sampling
+from ascend_overlay.devices.native import layers as plain
 from ascend_overlay.devices.sampling import Work
-from ascend_overlay.runner.host_ops import noise
+from ascend_overlay.runner.sample import noise
 
 VOCABULARY = 6000  # two stretches of 4,096, the last of them padded
 DRAWS = 3000

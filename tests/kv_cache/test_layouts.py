@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ascend_overlay.devices.shapes import Page
-from ascend_overlay.kv_cache.layer_cache import (
+from ascend_overlay.kv_cache.allocation import (
     StateCache,
     allocate_shelves,
     copy_blocks,

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from ascend_overlay.devices.shapes import Page
-from ascend_overlay.kv_cache.block_bytes import BlockBytes, Heads
-from ascend_overlay.kv_cache.layer_cache import allocate_layer
-from ascend_overlay.kv_cache.mover import Mover, Span
+from ascend_overlay.kv_cache.allocation import allocate_layer
+from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads
+from ascend_overlay.kv_cache.copier import Mover, Span
 from ascend_overlay.simulator import counters
 
 PAGE = Page(16, 4, 32, torch.float16)

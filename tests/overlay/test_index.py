@@ -4,7 +4,7 @@ import pytest
 
 from ascend_overlay.patches import INDEX
 from ascend_overlay.patching.index import load_index
-from ascend_overlay.runner.families import SUPPORTED
+from ascend_overlay.runner.config.architectures import SUPPORTED
 from ascend_overlay.version_gates.records import supported_releases
 from tests.support.processes import ROOT, command, last_line, overlay_on
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from ascend_overlay.devices.selftest import shapes_for
-from ascend_overlay.devices.trials import Trials
+from ascend_overlay.devices.ops import Trials
+from ascend_overlay.devices.verification.selftest import shapes_for
 
 
 @torch.inference_mode()

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.kv_cache.block_bytes import BlockBytes, Heads
-from ascend_overlay.kv_cache.layer_cache import LayerCache
-from ascend_overlay.kv_cache.mover import Mover, Span
+from ascend_overlay.kv_cache.allocation import LayerCache
+from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads
+from ascend_overlay.kv_cache.copier import Mover, Span
 from tests.devices.shapes import shape_for
 from tests.real_torch_npu.cann import take_notes
 

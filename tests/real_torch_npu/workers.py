@@ -3,7 +3,7 @@
 from ascend_overlay.devices import sampling
 from ascend_overlay.devices.kernels import Kernels
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.runner import replay
+from ascend_overlay.runner.graphs import capture as replay
 from ascend_overlay.runner.worker import OverlayWorker
 from tests.real_torch_npu import calls
 from tests.real_torch_npu.cann import take_notes

@@ -119,7 +119,7 @@ def test_first_tokens_follow_the_models_distribution(llm):
 
 def _confirm_a_card_that_ignores_filters(worker):
     from ascend_overlay.devices import sampling
-    from ascend_overlay.runner.replay import TrialError
+    from ascend_overlay.runner.graphs.capture import TrialError
 
     sound = sampling._filter
 

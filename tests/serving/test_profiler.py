@@ -6,14 +6,14 @@ import pytest
 import torch
 from vllm.config import ProfilerConfig
 
-from ascend_overlay.devices.cpu import Cpu
+from ascend_overlay.devices.cpu.device import Cpu
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.runner.worker_profiler import DeviceProfiler, check_profiler_config
+from ascend_overlay.runner.profiler import DeviceProfiler, check_profiler_config
 
 
 @pytest.fixture
 def card(torch_npu):
-    from ascend_overlay.devices.npu.ascend_310p import Ascend310P
+    from ascend_overlay.devices.npu.ascend_310p.device import Ascend310P
 
     return Ascend310P()
 

@@ -79,7 +79,7 @@ def _plan(model, num_blocks, **options):
     from vllm import EngineArgs
 
     from ascend_overlay.patches.cache_probing import attention_group
-    from ascend_overlay.runner.cache_plan import CachePlanner
+    from ascend_overlay.runner.kv_cache_config import CachePlanner
 
     config = EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
     sizes = {"block_size": 128, "num_kv_heads": 2, "head_size": 128, "dtype": torch.float16}
@@ -160,7 +160,7 @@ def _survey_short_convolution():
     import torch
     from vllm.model_executor.layers.mamba.short_conv import ShortConv
 
-    from ascend_overlay.runner.survey import survey
+    from ascend_overlay.runner.layers.binding import survey
 
     layer = object.__new__(ShortConv)
     torch.nn.Module.__init__(layer)

@@ -2,7 +2,7 @@
 
 import logging
 
-from ascend_overlay.runner.log import logger
+from ascend_overlay.logger import logger
 from ascend_overlay.runner.worker import OverlayWorker
 
 

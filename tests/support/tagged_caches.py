@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ascend_overlay.kv_cache.block_bytes import BlockBytes, Heads
-from ascend_overlay.kv_cache.layer_cache import LayerCache
-from ascend_overlay.kv_cache.mover import Mover
+from ascend_overlay.kv_cache.allocation import LayerCache
+from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads
+from ascend_overlay.kv_cache.copier import Mover
 
 
 class Whole(NamedTuple):

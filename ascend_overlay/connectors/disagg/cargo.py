@@ -9,8 +9,8 @@ from torch import Tensor
 from ascend_overlay.connectors.failure import TransferError
 from ascend_overlay.connectors.loan import Loan
 from ascend_overlay.connectors.transport.messages import Piece
-from ascend_overlay.kv_cache.block_bytes import BlockBytes
-from ascend_overlay.kv_cache.mover import Mover, Span
+from ascend_overlay.kv_cache.block_layout import BlockBytes
+from ascend_overlay.kv_cache.copier import Mover, Span
 
 ALIGNMENT = 8  # of each piece, so that it can be viewed as any dtype
 

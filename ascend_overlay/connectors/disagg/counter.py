@@ -14,8 +14,8 @@ from ascend_overlay.connectors.transport.lane import Lane
 from ascend_overlay.connectors.transport.listener import Listener
 from ascend_overlay.connectors.transport.messages import Carry, LaneKind, Message
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.kv_cache.block_bytes import BlockBytes
-from ascend_overlay.kv_cache.mover import Mover
+from ascend_overlay.kv_cache.block_layout import BlockBytes
+from ascend_overlay.kv_cache.copier import Mover
 
 _MAX_WAIT_SECONDS = 600
 

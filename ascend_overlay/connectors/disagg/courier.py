@@ -15,8 +15,8 @@ from ascend_overlay.connectors.transport.dialer import Dialer
 from ascend_overlay.connectors.transport.lane import IN_FLIGHT, Lane
 from ascend_overlay.connectors.transport.messages import Carry, Endpoint, LaneKind
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.kv_cache.block_bytes import BlockBytes
-from ascend_overlay.kv_cache.mover import Mover
+from ascend_overlay.kv_cache.block_layout import BlockBytes
+from ascend_overlay.kv_cache.copier import Mover
 
 
 class Courier:

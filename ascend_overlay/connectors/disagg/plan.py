@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ascend_overlay.connectors.failure import TransferError
 from ascend_overlay.connectors.transport.messages import Description
-from ascend_overlay.kv_cache.block_bytes import BlockBytes
+from ascend_overlay.kv_cache.block_layout import BlockBytes
 
 Shards = Sequence[Sequence[BlockBytes]]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ascend_overlay.connectors.disagg.cargo import ALIGNMENT, padded
 from ascend_overlay.connectors.loan import Loan
 from ascend_overlay.connectors.transport.messages import Endpoint, Piece
-from ascend_overlay.kv_cache.block_bytes import BlockBytes
+from ascend_overlay.kv_cache.block_layout import BlockBytes
 
 
 class Route(NamedTuple):

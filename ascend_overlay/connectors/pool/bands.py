@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ascend_overlay.connectors.pool.objects import Format
-from ascend_overlay.kv_cache.block_bytes import in_model_order
+from ascend_overlay.kv_cache.block_layout import in_model_order
 
 _EFFICIENT_BYTES = 256 * 2**10
 

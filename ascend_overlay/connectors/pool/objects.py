@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascend_overlay.connectors.groups import Group
-from ascend_overlay.kv_cache.block_bytes import BlockBytes, in_model_order
+from ascend_overlay.kv_cache.block_layout import BlockBytes, in_model_order
 
 VERSION = 1
 _WORD = 8

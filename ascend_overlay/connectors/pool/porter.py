@@ -13,7 +13,7 @@ from ascend_overlay.connectors.pool import objects
 from ascend_overlay.connectors.pool.objects import Format, Section
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.transport.staging import Slot, Staging
-from ascend_overlay.kv_cache.mover import Mover, Span
+from ascend_overlay.kv_cache.copier import Mover, Span
 
 _SLOT_BYTES = 8 * 2**20
 _MAX_KEYS = 512  # in one call, well below Mooncake's queue for a peer

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from ascend_overlay.connectors.groups import Group
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.kv_cache.block_bytes import BlockBytes
+from ascend_overlay.kv_cache.block_layout import BlockBytes
 
 VERSION = 1
 MAX_BYTES = 16 * 2**20

@@ -4,8 +4,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ascend_overlay.devices import plain
 from ascend_overlay.devices.kernels import Candidate, Pair
+from ascend_overlay.devices.native import layers as plain
 from ascend_overlay.devices.shapes import ModelShape
 
 # A model's other layers may not fit where its main ones do, so each call checks again.

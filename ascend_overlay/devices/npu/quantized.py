@@ -7,10 +7,10 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ascend_overlay.devices import plain_quantized as plain
 from ascend_overlay.devices.kernels import Candidate, Matrix, MatrixKernel
-from ascend_overlay.devices.npu.experts import grouped_matmul
-from ascend_overlay.devices.npu.runtime import nz_matrix, to_nz
+from ascend_overlay.devices.native import quantized as plain
+from ascend_overlay.devices.npu.base import nz_matrix, to_nz
+from ascend_overlay.devices.npu.moe import grouped_matmul
 from ascend_overlay.devices.shapes import Scheme
 
 _MATMUL = "npu_quant_matmul"

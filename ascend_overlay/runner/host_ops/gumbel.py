@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from ascend_overlay.runner.host_ops import noise
+from ascend_overlay.runner.sample import noise
 
 # Drafts take their noise from far-off positions, so that verification is independent of them.
 _DRAFT_POSITION_OFFSET = 1 << 30

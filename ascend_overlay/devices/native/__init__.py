@@ -1,0 +1,1 @@
+"""Implements the operators in plain torch, which runs on any device."""

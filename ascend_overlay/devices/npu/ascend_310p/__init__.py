@@ -1,0 +1,1 @@
+"""Runs models on the Ascend 310P."""

@@ -1,0 +1,142 @@
+"""The Ascend 310P (Atlas 300I Duo and the other Atlas inference cards)."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+
+from ascend_overlay.devices.interface import Graph, Recorder
+from ascend_overlay.devices.kernels import BlockKernel, Candidate, LinearKernel, Matrix
+from ascend_overlay.devices.native.attention import matmul_softmax
+from ascend_overlay.devices.native.fallback import ending_in_plain_torch
+from ascend_overlay.devices.npu import quantized
+from ascend_overlay.devices.npu.ascend_310p import nz_blocks
+from ascend_overlay.devices.npu.ascend_310p.attention import attention_candidates
+from ascend_overlay.devices.npu.base import NZ, TILE, Npu, nz_matrix, to_nz
+from ascend_overlay.devices.npu.layers import layer_candidates
+from ascend_overlay.devices.npu.moe import expert_candidates
+from ascend_overlay.devices.shapes import ExpertShape, ModelShape, Page
+from ascend_overlay.errors import OverlayError
+
+# The limits of ATB's attention operators.
+_MAX_HEADS = 256
+_MAX_BLOCK_SIZE = 128
+_MAX_ELEMENTS = 16384  # of block size times head size, and of heads times head size
+_MAX_BLOCK_TABLE_COLUMNS = 5119  # no host code checks it: a longer row overruns a buffer
+_MAX_CACHE_TENSOR_BYTES = 8 * 2**30  # splitfuse's offsets into K and V have 32 bits
+_MAX_EXPERTS = 1024  # of the grouped matmul
+
+_NZ_BLOCKS = BlockKernel(nz_blocks.read, nz_blocks.write, nz_blocks.zero)
+
+
+def _takes_experts(layer: ExpertShape, hidden_size: int) -> bool:
+    aligned = hidden_size % TILE == layer.width % TILE == 0
+    return aligned and layer.experts <= _MAX_EXPERTS and not layer.some_elsewhere
+
+
+class Ascend310P(Npu):
+    name = "Ascend 310P"
+    chip = "310p"
+    dtypes = auto_dtypes = (torch.float16,)
+    has_latent_cache = has_int8_cache = has_all_collectives = has_expert_parallelism = False
+    decodes_compressed_weights = tiles_blocks = True
+    # A graph freezes host arguments. Only this chip's attention reads its lengths on the card.
+    replays_graphs = True
+    max_collective_graphs = 2  # as vllm-ascend found on cards
+    max_cache_tensor_bytes = _MAX_CACHE_TENSOR_BYTES
+    blocks = _NZ_BLOCKS
+
+    def default_block_size(self, head_size: int) -> int:
+        # The two sizes that vllm-ascend runs on cards.
+        return 128 if 128 * head_size <= _MAX_ELEMENTS else 64
+
+    def block_sizes(self, head_size: int) -> Sequence[int]:
+        return range(TILE, min(_MAX_BLOCK_SIZE, _MAX_ELEMENTS // head_size) + 1, TILE)
+
+    def check_shape(self, shape: ModelShape) -> None:
+        super().check_shape(shape)
+        most = min(_MAX_HEADS, _MAX_ELEMENTS // shape.head_size)
+        if shape.paged and shape.num_heads > most:
+            raise OverlayError(
+                f"The model has {shape.num_heads} attention heads of size {shape.head_size}, and "
+                f"one {self.name} takes {most}. Raise --tensor-parallel-size."
+            )
+
+    def max_context_len(self, shape: ModelShape) -> int | None:
+        if not shape.paged:
+            return None
+        # vLLM gives block 0 to no request.
+        in_cache = _MAX_CACHE_TENSOR_BYTES // shape.page.nbytes - 1
+        return min(_MAX_BLOCK_TABLE_COLUMNS, in_cache) * shape.block_size
+
+    def open(self, index: int) -> None:
+        super().open(index)
+        torch_npu.npu.config.allow_internal_format = True
+
+    def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
+        preferred = layer_candidates(shape) | attention_candidates(self, shape)
+        preferred["linear"] = [Candidate("nz_matmul", LinearKernel(nz_matrix, functional.linear))]
+        preferred |= quantized.candidates_310p()
+        preferred["blocks"] = [Candidate("copy_memory_", _NZ_BLOCKS)]
+        if shape.experts and _takes_experts(shape.experts, shape.hidden_size):
+            preferred["experts"] = expert_candidates(shape.experts, to_nz, cumulative=True)
+        # Torch's fused attention has no kernel on this chip.
+        return ending_in_plain_torch(preferred, self, shape, matmul_softmax, 2**19)
+
+    def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
+        # Born NZ, since a cast would hold the cache twice. Zeroed, since a kernel may load a whole
+        # block and mask the rest, which a leftover NaN survives.
+        size = (num_blocks, page.num_kv_heads * page.head_size // TILE, page.block_size, TILE)
+        return torch_npu.empty_with_format(
+            size=size, dtype=page.dtype, device=self.torch_device, acl_format=NZ
+        ).zero_()
+
+    def compressed_linear(self, matrix: Matrix, index: Tensor) -> Callable[[Tensor], Tensor]:
+        return quantized.compressed_linear(matrix, index, self.torch_device)
+
+    def recorder(self) -> Recorder:
+        pool = torch_npu.npu.graph_pool_handle()
+
+        def record(function: Callable[[], Tensor]) -> Graph:
+            graph, stream = torch_npu.npu.NPUGraph(), torch_npu.npu.current_stream()
+            try:
+                with torch_npu.npu.graph(graph, pool=pool):
+                    result = function()
+            finally:
+                # A capture that cannot begin or end leaves its own stream current. The model would
+                # then run in no order with the connectors' copies.
+                torch_npu.npu.set_stream(stream)
+            return Graph(graph.replay, result)
+
+        return record
+
+    def slot_reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
+        ids, index = self._among_own_blocks(slots, block_size)
+        return lambda blocks: self.read_slots(self.blocks.read(blocks, ids), index)
+
+    def write_cache_plainly(
+        self, key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor
+    ) -> None:
+        ids, index = self._among_own_blocks(slots.cpu().numpy(), cache[0].shape[2])
+        for blocks, rows in zip(cache, (key, value), strict=True):
+            touched = self.blocks.read(blocks, ids)
+            self.write_slots(touched, index, rows.flatten(1))
+            self.blocks.write(blocks, ids, touched)
+
+    def _among_own_blocks(self, slots: np.ndarray, block_size: int) -> tuple[list[int], Tensor]:
+        """The blocks that hold `slots`, and where those slots are in a copy of just them."""
+        ids, places = np.unique(slots // block_size, return_inverse=True)
+        return ids.tolist(), self.upload(places * block_size + slots % block_size, torch.int64)
+
+    # Indexing converts all of an NZ tensor, so these two are for trials and plain copies.
+
+    def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
+        block_size = blocks.shape[2]
+        return blocks[slots // block_size, :, slots % block_size].flatten(1)
+
+    def write_slots(self, blocks: Tensor, slots: Tensor, rows: Tensor) -> None:
+        block_size = blocks.shape[2]
+        blocks[slots // block_size, :, slots % block_size] = rows.unflatten(1, (-1, TILE))

@@ -1,0 +1,1 @@
+"""Runs models on the Ascend A2 and A3."""

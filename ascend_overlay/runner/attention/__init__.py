@@ -1,0 +1,1 @@
+"""Holds the attention backends, one for each kind of layer that has a cache."""

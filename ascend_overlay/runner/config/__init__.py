@@ -1,0 +1,1 @@
+"""Fits vLLM's configuration and requests to the device, in the front end."""

@@ -1,0 +1,143 @@
+"""Fits vLLM's configuration to the device. Runs in the front end, before any worker starts."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ascend_overlay.activation import active_overlay
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.shapes import LatentShape, ModelShape
+from ascend_overlay.environment import PLUGIN_NAME
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.logger import logger
+from ascend_overlay.runner.config import validation as support
+from ascend_overlay.runner.config.modelslim import use_modelslim_loader
+from ascend_overlay.runner.distributed.placement import prepare_ray
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# Each block id also has room for recurrent states, so small blocks would waste much memory.
+_HYBRID_BLOCK_SIZE = 128
+
+
+def run_eagerly(config: "VllmConfig") -> None:
+    """As far as vLLM goes. The runner captures its own graphs."""
+    from vllm.config import CompilationMode, CUDAGraphMode
+
+    compilation = config.compilation_config
+    if compilation.mode not in (None, CompilationMode.NONE):
+        logger.warning("The overlay compiles no model, and ignores the compilation mode.")
+    compilation.mode = CompilationMode.NONE
+    compilation.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def ir_op_priority() -> Any:
+    """Our kernel first for each of vLLM's operators that a patch has given one."""
+    from vllm.config.kernel import IrOpPriorityConfig
+    from vllm.ir.op import IrOp
+
+    ours = (name for name, op in IrOp.registry.items() if PLUGIN_NAME in op.impls)
+    priorities = {name: [PLUGIN_NAME, "native"] for name in ours}
+    return IrOpPriorityConfig.with_default(["native"], **priorities)
+
+
+def configure(config: "VllmConfig", device: Device) -> None:
+    # The runner waits for its tokens within the step, so nothing could overlap.
+    config.scheduler_config.async_scheduling = False
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = "ascend_overlay.runner.worker.OverlayWorker"
+    if config.model_config is None:  # vLLM builds such a configuration for its defaults
+        return
+    support.check_configuration(config, device)
+    if config.model_config.quantization:
+        use_modelslim_loader(config, device)
+    if config.parallel_config.use_ray:
+        prepare_ray(config.parallel_config)
+    _choose_block_sizes(config, device)
+    device.check_shape(model_shape(config))
+    _check_context_len(config, device)
+    set_nested_dtypes(config.model_config.hf_config, config.model_config.dtype)
+    # This runs again in the engine's process, which must not replace the driver's word.
+    config.additional_config.setdefault(PLUGIN_NAME, _identity(device))
+
+
+def _choose_block_sizes(config: "VllmConfig", device: Device) -> None:
+    cache, shape = config.cache_config, model_shape(config)
+    if not cache.user_specified_block_size:
+        cache.block_size = device.default_block_size(shape.head_size)
+        if config.model_config.is_hybrid and device.torch_type == "cpu":
+            cache.block_size = _HYBRID_BLOCK_SIZE
+    if config.model_config.is_hybrid and cache.enable_prefix_caching:
+        cache.mamba_block_size = cache.block_size
+
+
+def _check_context_len(config: "VllmConfig", device: Device) -> None:
+    """Refuse a --max-model-len beyond the device's attention, or lower one that is `auto`."""
+    model, shape = config.model_config, model_shape(config)
+    limit = device.max_context_len(shape)
+    if limit is None or model.max_model_len <= limit:
+        return
+    if model.original_max_model_len == -1:
+        model.max_model_len = limit
+        return
+    advice = f"Set --max-model-len to {limit} or less"
+    usual = replace(shape, block_size=device.default_block_size(shape.head_size))
+    if model.max_model_len <= (device.max_context_len(usual) or 0):
+        advice += f", or use --block-size {usual.block_size}"
+    raise OverlayError(
+        f"The {device.name}'s attention takes {limit} tokens a request at --block-size "
+        f"{shape.block_size}, and the model's length is {model.max_model_len}. {advice}."
+    )
+
+
+def model_shape(config: "VllmConfig") -> ModelShape:
+    """As far as the config tells it. `survey` completes it from the loaded layers."""
+    model, parallel = config.model_config, config.parallel_config
+    text = model.hf_text_config
+    widths = (getattr(text, name, 0) for name in ("intermediate_size", "moe_intermediate_size"))
+    heads = model.get_num_attention_heads(parallel)
+    shape = ModelShape(
+        dtype=model.dtype,
+        hidden_size=model.get_hidden_size(),
+        intermediate_size=next(filter(None, widths)) // parallel.tensor_parallel_size,
+        num_heads=heads,
+        num_kv_heads=model.get_num_kv_heads(parallel),
+        head_size=model.get_head_size(),
+        block_size=config.cache_config.block_size,
+        paged=model.attn_type != "encoder_only",
+    )
+    if not model.use_mla:
+        return shape
+    latent = LatentShape(text.kv_lora_rank, text.qk_rope_head_dim)
+    expanded = {"num_kv_heads": heads, "head_size": text.qk_nope_head_dim + latent.rope_size}
+    return replace(shape, paged=False, latent=latent, **expanded)
+
+
+def set_nested_dtypes(hf_config: Any, dtype: torch.dtype) -> None:
+    """Transformers builds each sub-model in its own config's dtype, whatever vLLM chose."""
+    hf_config.dtype = dtype
+    for name, nested in vars(hf_config).items():
+        if hasattr(nested, "sub_configs"):
+            if nested.dtype not in (None, dtype):
+                logger.warning("Converting %s from %s to %s.", name, nested.dtype, dtype)
+            set_nested_dtypes(nested, dtype)
+
+
+def check_same_as_driver(config: "VllmConfig", device: Device) -> None:
+    ours, drivers = _identity(device), config.additional_config.get(PLUGIN_NAME, {})
+    differences = [
+        f"{key} {value!r} here and {drivers.get(key)!r} there"
+        for key, value in ours.items()
+        if drivers.get(key) != value
+    ]
+    if differences:
+        raise OverlayError(
+            f"This worker differs from its driver: {'; '.join(differences)}. Give every process "
+            "the same packages and the same ASCEND_OVERLAY variables."
+        )
+
+
+def _identity(device: Device) -> dict[str, str]:
+    return active_overlay().identity() | {"device": device.name}

@@ -1,0 +1,40 @@
+"""Chooses our loader for a ModelSlim export, or refuses one that cannot be served here."""
+
+from typing import Any
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.runner.config.architectures import ARCHITECTURES, Family
+
+LOAD_FORMAT = "modelslim"
+_ACCEPTED_FORMATS = ("auto", "safetensors", "sharded_state", LOAD_FORMAT)
+
+
+def use_modelslim_loader(config: Any, device: Device) -> None:
+    model, load = config.model_config, config.load_config
+    if model.runner_type != "generate" or model.architectures[0] in ARCHITECTURES[Family.MAMBA]:
+        raise OverlayError(
+            f"{model.model} is a ModelSlim export, which is not supported yet for pooling or for "
+            "Mamba layers. Serve an unquantized checkpoint."
+        )
+    if load.load_format not in _ACCEPTED_FORMATS:
+        raise OverlayError(
+            f"--load-format {load.load_format} cannot read a ModelSlim export. Leave it out."
+        )
+    load.load_format = LOAD_FORMAT
+    if config.quant_config.description.is_compressed:
+        _check_compressed(config, device)
+
+
+def _check_compressed(config: Any, device: Device) -> None:
+    name = config.model_config.model
+    if not device.decodes_compressed_weights:
+        raise OverlayError(
+            f"{name} is W8A8SC, which only a 310P can decode, and not the {device.name}. Serve "
+            "the W8A8S export that it was compressed from."
+        )
+    if config.parallel_config.pipeline_parallel_size > 1 or config.model_config.is_moe:
+        raise OverlayError(
+            f"{name} is W8A8SC, which serves neither --pipeline-parallel-size nor a mixture of "
+            "experts. Serve the W8A8S export that it was compressed from."
+        )

@@ -1,0 +1,200 @@
+"""Refuses, by name, the models and flags that the overlay cannot serve correctly yet."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.selection import current_device
+from ascend_overlay.environment import PLUGIN_NAME
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.logger import logger
+from ascend_overlay.runner.config.architectures import SUPPORTED
+from ascend_overlay.weights.description import METHOD
+from ascend_overlay.weights.hub import is_export
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# Fields of vLLM's EngineArgs that must be unset, at most 1, or one of the given values.
+_SWITCHES = (
+    "cpu_offload_gb",
+    "ec_transfer_config",
+    "enable_batch_sharded_sampling",
+    "enable_cumem_allocator",
+    "enable_dbo",
+    "enable_elastic_ep",
+    "enable_eplb",
+    "enable_extensible_kv_cache",
+    "enable_fault_tolerance",
+    "enable_lora",
+    "enable_prompt_embeds",
+    "enable_return_routed_experts",
+    "enable_sleep_mode",
+    "kv_offloading_size",
+    "logits_processors",
+    "offload_group_size",
+    "quantization_config",
+    "spec_method",
+    "spec_model",
+    "speculative_config",
+    "use_replayssm",
+    "video_pruning_rate",
+    "weight_transfer_config",
+)
+_SIZES = (
+    "decode_context_parallel_size",
+    "prefill_context_parallel_size",
+    "ubatch_size",
+)
+_CHOICES = {
+    "distributed_executor_backend": (None, "uni", "mp", "ray"),
+    "kv_cache_dtype": ("auto",),
+    "quantization": (None, METHOD),
+    "runner": ("auto", "generate", "pooling"),
+}
+
+
+def check_model(name: str, revision: str | None, hf_config: Any, device: Device) -> None:
+    from vllm.config.model import _is_valid_dtype
+
+    architectures = hf_config.architectures or [hf_config.model_type]
+    if unknown := [each for each in architectures if each not in SUPPORTED]:
+        raise OverlayError(
+            f"{name} is a {', '.join(unknown)}, which is not supported yet. "
+            f"Serve one of these: {', '.join(SUPPORTED)}."
+        )
+    if not any(_is_valid_dtype(hf_config.model_type, dtype) for dtype in device.dtypes):
+        raise OverlayError(
+            f"{name} is a {architectures[0]}, which vLLM bars from float16 as it overflows there, "
+            f"and the {device.name} has nothing wider. Serve it on an A2 or A3, or on the host."
+        )
+    if not getattr(hf_config, "is_causal", True):
+        raise OverlayError(
+            f"{name} is a decoder that attends both ways (is_causal is false), which is not "
+            "supported yet. Serve another model."
+        )
+    if quantization := getattr(hf_config, "quantization_config", None):
+        # Older exports by ModelSlim have settings there that name no method.
+        unnamed = METHOD if is_export(name, revision, quantization) else "of an unnamed method"
+        check_quantization(quantization.get("quant_method") or unnamed)
+
+
+def check_dtype(dtype: torch.dtype, device: Device) -> None:
+    if dtype not in device.dtypes:
+        usable = " or ".join(_short(each) for each in device.dtypes)
+        raise OverlayError(
+            f"The {device.name} cannot compute in {_short(dtype)}. Leave --dtype out, or use "
+            f"{usable}; the checkpoint is converted as it loads."
+        )
+
+
+def check_quantization(method: str) -> None:
+    if method != METHOD:
+        raise OverlayError(
+            f"Quantization ({method}) is not supported. Serve an unquantized checkpoint, or one "
+            "that ModelSlim has quantized."
+        )
+
+
+def check_configuration(config: "VllmConfig", device: Device) -> None:
+    from vllm import envs
+
+    from ascend_overlay.runner.profiler import check_profiler_config
+
+    model = config.model_config
+    check_model(model.model, model.revision, model.hf_config, device)
+    check_dtype(model.dtype, device)
+    if model.runner_type == "generate":  # a pooler runs on the host
+        check_dtype(model.head_dtype, device)
+    _check_experts(config, device)
+    _check_indexer(model, device)
+    check_profiler_config(config.profiler_config, device)
+    if config.kv_transfer_config:
+        from ascend_overlay.connectors.configuration import check_model_for_connectors
+
+        check_model_for_connectors(config)
+    if model.use_mla and model.using_transformers_backend():
+        raise OverlayError("--model-impl transformers cannot serve MLA layers yet. Leave it out.")
+    if config.cache_config.prefix_match_unit and not model.is_hybrid:
+        raise OverlayError("--prefix-match-unit is for models with recurrent layers. Leave it out.")
+    # These can come from the environment, or from the model, where `check_flags` does not look.
+    _refuse_used(
+        {
+            f"--runner {model.runner_type}": model.runner_type not in _CHOICES["runner"],
+            "--attention-backend": config.attention_config.backend,
+            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        }
+    )
+
+
+def _check_experts(config: "VllmConfig", device: Device) -> None:
+    parallel = config.parallel_config
+    if parallel.enable_expert_parallel and not device.has_expert_parallelism:
+        raise OverlayError(
+            f"The {device.name} cannot take --enable-expert-parallel. Start without it: "
+            "--tensor-parallel-size alone splits every expert."
+        )
+    if config.model_config.is_moe and parallel.data_parallel_size > 1:
+        raise OverlayError(
+            "--data-parallel-size is not supported yet for a mixture of experts, whose engines "
+            "would exchange tokens. Use --tensor-parallel-size, or start separate servers."
+        )
+
+
+def _check_indexer(model: Any, device: Device) -> None:
+    text = model.hf_text_config
+    if not hasattr(text, "index_topk"):
+        return
+    if not model.use_mla:
+        cause = (
+            "VLLM_MLA_DISABLE switches off"
+            if device.has_latent_cache
+            else f"the {device.name} lacks"
+        )
+        raise OverlayError(
+            f"Sparse MLA needs the compressed cache, which {cause}. Serve {model.model} on an A2 "
+            "or A3 or on the host, with that variable unset."
+        )
+    if getattr(text, "index_topk_freq", 1) != 1 or getattr(text, "index_topk_pattern", None):
+        raise OverlayError(
+            "Layers that reuse another's indexer (index_topk_freq, index_topk_pattern) are not "
+            "supported yet. Start without those overrides."
+        )
+
+
+def check_flags(arguments: Any) -> None:
+    """On vLLM's EngineArgs."""
+    used = {name: getattr(arguments, name) for name in _SWITCHES}
+    used |= {name: getattr(arguments, name) > 1 for name in _SIZES}
+    for name, supported in _CHOICES.items():
+        used[f"{name} {getattr(arguments, name)}"] = getattr(arguments, name) not in supported
+    _refuse_used({f"--{name.replace('_', '-')}": value for name, value in used.items()})
+    if str(arguments.compilation_config.cudagraph_mode) == "NONE":
+        arguments.enforce_eager = True  # the mode itself is always NONE from here on
+    for warning in _ignored_settings(arguments):
+        logger.warning("%s", warning)
+
+
+def _ignored_settings(arguments: Any) -> Iterator[str]:
+    if arguments.async_scheduling:
+        arguments.async_scheduling = False
+        yield "--async-scheduling is ignored: each step waits for its own tokens."
+    for name in arguments.additional_config or ():
+        if name != PLUGIN_NAME:
+            yield f"--additional-config: {name} is ignored, as the overlay has no such setting."
+    if arguments.kv_transfer_config:
+        from ascend_overlay.connectors.configuration import admit_connectors
+
+        yield from admit_connectors(arguments, current_device())
+
+
+def _refuse_used(flags: dict[str, Any]) -> None:
+    if used := [flag for flag, value in flags.items() if value]:
+        pronoun = "it" if len(used) == 1 else "them"
+        raise OverlayError(f"Not supported yet: {', '.join(used)}. Start without {pronoun}.")
+
+
+def _short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""Places workers on cards, and connects them."""

@@ -1,0 +1,1 @@
+"""Replays decode steps, from graphs on a card and from a trace on the host."""

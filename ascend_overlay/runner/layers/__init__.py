@@ -1,0 +1,1 @@
+"""Runs vLLM's layers on the device's kernels."""

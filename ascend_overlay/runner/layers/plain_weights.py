@@ -1,0 +1,46 @@
+"""The model's weights as vLLM's loaders know them, whatever layout the device holds them in."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from torch import Tensor, nn
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.runner.layers.fused_moe import DeviceExperts
+from ascend_overlay.weights.names import STACKED
+
+_DERIVED = ("W_UK_T", "W_UV")  # MLA makes these after loading, so no loader has a place for them
+
+
+class PlainWeights:
+    """Stands in for the model where vLLM only reads its tensors, and gives them on the host.
+
+    It must be made before the weights are laid out, which unties a head from the embedding.
+    """
+
+    def __init__(self, model: nn.Module, device: Device) -> None:
+        self._model, self._device = model, device
+        first_names: dict[int, str] = {}
+        self._first_name_of = {
+            name: first_names.setdefault(id(tensor), name)
+            for name, tensor in model.state_dict(keep_vars=True).items()
+            if name.rpartition(".")[2] not in _DERIVED
+        }
+        self._parameters = [n for n, _ in model.named_parameters() if n in self._first_name_of]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Returns every tensor. Tied names share one, as vLLM saves and expects only one name."""
+        read = cache(self._read)
+        return {name: read(first) for name, first in self._first_name_of.items()}
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self._read(name)) for name in self._parameters)
+
+    def _read(self, name: str) -> Tensor:
+        path, _, leaf = name.rpartition(".")
+        layer = self._model.get_submodule(path)
+        held = getattr(layer, leaf).detach()
+        plain = held.to_dense() if held.is_mkldnn else held.cpu()  # a copy from a card undoes NZ
+        if leaf in STACKED and isinstance(getattr(layer, "quant_method", None), DeviceExperts):
+            plain = self._device.kernels.experts.restore(plain)
+        return plain.contiguous()

@@ -1,0 +1,1 @@
+"""Connects ModelSlim checkpoints to vLLM's quantization config and model loader."""

@@ -1,0 +1,26 @@
+"""The loader that vLLM is given. It imports no layer, as it is registered while they import."""
+
+from pathlib import Path
+from typing import Any
+
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from ascend_overlay.weights.hub import folder_of
+
+
+class ModelSlimLoader(BaseModelLoader):
+    def download_model(self, model_config: Any) -> Path:
+        patterns = ["*.safetensors", "*.safetensors.index.json"]
+        cache = self.load_config.download_dir
+        return folder_of(model_config.model, model_config.revision, patterns, cache)
+
+    def weight_files(self, folder: Path) -> list[Path]:
+        """Lists the files that are loaded, which a KV connector compares with those it samples."""
+        from ascend_overlay.weights.tensor_files import find_files
+
+        return list(folder.glob("model-rank-*-part-*.safetensors")) or find_files(folder)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        from ascend_overlay.runner.modelslim.load import load_export
+
+        load_export(model, model_config, self.download_model(model_config))

@@ -1,0 +1,1 @@
+"""Samples tokens, on the card where a request allows it."""

@@ -1,0 +1,1 @@
+"""Holds the only code that changes the state of vLLM's Scheduler."""

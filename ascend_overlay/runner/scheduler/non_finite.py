@@ -1,0 +1,52 @@
+"""Fails, in the scheduler, each request that the runner flagged.
+
+A positive `num_nans_in_logits` means that its outputs are not finite. A negative one is a Failure.
+"""
+
+from typing import Any
+
+import torch
+from vllm.outputs import RequestError
+
+from ascend_overlay.logger import logger
+from ascend_overlay.runner.sample.request_failures import Failure
+from ascend_overlay.runner.scheduler.internals import blocks_of, spoil
+
+
+def describe_non_finite(dtype: torch.dtype) -> str:
+    if dtype == torch.float16:
+        return (
+            "The model's values are out of range, most likely from float16 overflow: one "
+            "reached 65504. This input needs bfloat16 or float32, on a device that has them."
+        )
+    return (
+        f"The model's outputs are not finite in {dtype}, so this is no float16 overflow. "
+        "Check the checkpoint for damaged weights."
+    )
+
+
+def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
+    unloaded = getattr(output.kv_connector_output, "invalid_block_ids", None) or set()
+    for request_id, count in (output.num_nans_in_logits or {}).items():
+        request = scheduler.requests.get(request_id)
+        if not count or request is None or request.is_finished():
+            continue
+        if unloaded & (blocks := blocks_of(scheduler, request_id)):
+            continue  # it ran on blocks that did not arrive, and will start over
+        request.num_nans_in_logits = output.num_nans_in_logits[request_id] = max(count, 0)
+        if output.pooler_output:
+            output.pooler_output[output.req_ids.index(request_id)] = None
+        else:
+            output.sampled_token_ids[output.req_ids.index(request_id)] = []
+        output.prompt_logprobs_dict.pop(request_id, None)
+        output.prompt_token_id_logprobs_dict.pop(request_id, None)
+        if count < 0:
+            error = Failure(count).error(request.sampling_params)
+        else:
+            # A NaN spreads to the earlier tokens of its chunk, whose blocks others could hit.
+            spoil(scheduler, blocks)
+            message = describe_non_finite(scheduler.vllm_config.model_config.dtype)
+            error = RequestError("non_finite_logits", message)
+        logger.error("Request %s failed. %s", request_id, error.message)
+        # Despite its name, this is the scheduler's one way to end a request with a message.
+        scheduler.grammar_compile_error_reqs[request_id] = error

@@ -1,0 +1,54 @@
+"""What a checkpoint says of its attention layers' caches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.kernels import Int8Range
+from ascend_overlay.weights.names import CACHE_RANGES, INDEXER_ROTATIONS, UNUSED_RANGES
+from ascend_overlay.weights.quant_weight import FLOATS, Share
+from ascend_overlay.weights.tensor_files import TensorFiles
+
+
+def read_ranges(
+    files: TensorFiles, attention: str, kinds: list[str], channels: Share, device: Device
+) -> list[Int8Range] | None:
+    """One for each of `kinds`, or None if the checkpoint does not quantize them."""
+    names = [[f"{attention}.{suffix}" for suffix in CACHE_RANGES[kind]] for kind in kinds]
+    if not any(name in files for pair in names for name in pair):
+        return None
+    shapes = [channels.total], [channels.total, 1]
+    ranges = []
+    for scale_name, offset_name in names:
+        scale, offset = (
+            files.take(scale_name, *shapes, dtypes=FLOATS),
+            files.take(offset_name, *shapes),
+        )
+        if not ((scale > 0) & scale.isfinite()).all():
+            files.refuse(scale_name, "holds values that are not above 0")
+        ours = (
+            channels.cut(x.flatten()).to(device.torch_device, torch.float32, copy=True)
+            for x in (scale, offset)
+        )
+        ranges.append(Int8Range(*ours))
+    return ranges
+
+
+def discard_ranges(files: TensorFiles, attention: str) -> bool:
+    """Whether the checkpoint has any that a cache could have used."""
+    usable = [f"{attention}.{suffix}" for pair in CACHE_RANGES.values() for suffix in pair]
+    were_left = any(name in files.left for name in usable)
+    files.discard(usable + [f"{attention}.{suffix}" for suffix in UNUSED_RANGES])
+    return were_left
+
+
+def read_rotations(
+    files: TensorFiles, attention: str, indexer: Any, device: Device
+) -> list[Tensor]:
+    names, size = [f"{attention}.{suffix}" for suffix in INDEXER_ROTATIONS], indexer.head_dim
+    if not any(name in files for name in names):
+        return []
+    found = (files.take(name, [size, size], dtypes=FLOATS) for name in names)
+    return [x.to(torch.get_default_dtype(), copy=True).to(device.torch_device) for x in found]
