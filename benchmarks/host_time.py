@@ -53,7 +53,7 @@ def _instrument(worker: Any) -> None:
     from ascend_overlay.devices import sampling
     from ascend_overlay.devices.selection import current_device
     from ascend_overlay.runner import host_ops
-    from ascend_overlay.runner.attention.paged import AttentionStepBuilder
+    from ascend_overlay.runner.attention.paged import PagedMetadataBuilder
     from ascend_overlay.runner.sample import device_sampler as card_sampler
     from ascend_overlay.runner.sample import sampler
 
@@ -78,13 +78,13 @@ def _instrument(worker: Any) -> None:
     timers.put(VLLMS, runner.block_tables, "gather_block_tables", "compute_slot_mappings")
     timers.put(VLLMS, sampler, "get_num_sampled_and_rejected")
     timers.put(OURS, _cpu_ops, *host_ops.__all__)
-    timers.put(OURS, AttentionStepBuilder, "build")
+    timers.put(OURS, PagedMetadataBuilder, "build")
     timers.put(OURS, runner.model, "forward")
     timers.put(OURS, runner, "prepare_attn")
     timers.put(OURS, runner.sampler.card, "prepare", "draw")  # its copies
     timers.put(SAMPLERS, runner, "prepare_inputs", "sample", "sample_tokens")
     timers.put(SAMPLERS, card_sampler, "_read")
-    timers.put(SAMPLERS, sampling, "work_for")
+    timers.put(SAMPLERS, sampling, "mode_for")
     execute, sample = runner.execute_model, runner.sample_tokens
 
     def execute_model(scheduled: Any, *args: Any, **kwargs: Any) -> Any:

@@ -51,7 +51,7 @@ class Ours:
     def __init__(self, role: str, blocks: int, block_size: int) -> None:
         from ascend_overlay.devices.cpu.device import Cpu
         from ascend_overlay.kv_cache.allocation import LayerCache
-        from ascend_overlay.kv_cache.copier import Mover
+        from ascend_overlay.kv_cache.copier import BlockCopier
         from tests.support.tagged_caches import Whole
         from tests.support.worker_pair import lone_worker
 
@@ -63,7 +63,9 @@ class Ours:
         self._shard = [
             Whole(n, part, block_size, runs).share(0, 1) for n in NAMES for part in (0, 1)
         ]
-        self._worker = lone_worker(PULL, role, device, Mover(device, self._caches), self._shard)
+        self._worker = lone_worker(
+            PULL, role, device, BlockCopier(device, self._caches), self._shard
+        )
 
     def offer(self, number: int, ids: list[int]) -> Any:
         from ascend_overlay.connectors.disagg.worker import Serve

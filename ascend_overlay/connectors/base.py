@@ -22,7 +22,7 @@ from ascend_overlay.connectors.sides import (
     WorkerSide,
 )
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.kv_cache.copier import Mover
+from ascend_overlay.kv_cache.copier import BlockCopier
 
 
 class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
@@ -54,7 +54,7 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         tensors = describe_shard(config, groups, kv_caches, device, rank)
         index = get_pp_group().rank_in_group * ranks.world_size + rank
         self._model = None if index else identify_model(config)
-        mover = Mover(device, kv_caches)
+        mover = BlockCopier(device, kv_caches)
         self._side = self.worker = self.make_worker_side(config, device, mover, tensors, index)
 
     def get_handshake_metadata(self) -> Introduction:

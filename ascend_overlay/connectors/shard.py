@@ -7,7 +7,7 @@ from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.kv_cache.allocation import LayerCache, StateCache
-from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads, in_model_order
+from ascend_overlay.kv_cache.block_layout import BlockBytes, HeadShard, in_model_order
 from ascend_overlay.version_gates.adapter import specs_of
 
 
@@ -28,7 +28,7 @@ def describe_shard(
                 order = "NZ tiles" if device.tiles_blocks else "rows"
                 rows = 1 if device.tiles_blocks else blocks.shape[1]
                 sizes = [(_kv_heads(config, spec, ranks), values // rows // spec.num_kv_heads)]
-            runs = tuple(Heads.of(n, size * blocks.itemsize, rank, ranks) for n, size in sizes)
+            runs = tuple(HeadShard.of(n, size * blocks.itemsize, rank, ranks) for n, size in sizes)
             dtype = str(blocks.dtype).removeprefix("torch.")
             described = BlockBytes(layer, part, group, dtype, order, rows, runs)
             if described.nbytes != values * blocks.itemsize:

@@ -19,7 +19,7 @@ from ascend_overlay.connectors.ledger import Ledger
 from ascend_overlay.connectors.loan import Loan, Receipt, Terms
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.kv_cache.block_layout import BlockBytes
-from ascend_overlay.kv_cache.copier import Mover
+from ascend_overlay.kv_cache.copier import BlockCopier
 
 # In each step, for answers that usually come at once. Waiting a whole step would cost more.
 _PATIENCE_SECONDS = 0.005
@@ -98,7 +98,9 @@ class SchedulerSide(ABC):
 
 
 class WorkerSide(ABC):
-    def __init__(self, device: Device, mover: Mover, tensors: list[BlockBytes], index: int) -> None:
+    def __init__(
+        self, device: Device, mover: BlockCopier, tensors: list[BlockBytes], index: int
+    ) -> None:
         """`index` is the worker's place among all, by stage and then by rank."""
         self.device, self.mover, self.tensors, self.index = device, mover, tensors, index
         self.endpoint: Any = None

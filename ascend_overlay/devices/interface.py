@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, UploadedBatch
-from ascend_overlay.devices.kernels import BlockKernel, Candidate, Kernels, Matrix
-from ascend_overlay.devices.native.blocks import PLAIN_BLOCKS
+from ascend_overlay.devices.kernels import BlockKernel, Candidate, Kernels, QuantWeight
+from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
 from ascend_overlay.devices.shapes import ModelShape, Page
 
 
@@ -76,7 +76,7 @@ class Device(ABC):
 
     torch_device: torch.device  # set by `open`
     kernels: Kernels  # set by the worker, once confirmed
-    blocks: BlockKernel = PLAIN_BLOCKS  # for tensors from `allocate_blocks`; set on confirming
+    blocks: BlockKernel = NATIVE_BLOCKS  # for tensors from `allocate_blocks`; set on confirming
 
     # These three run in the front end, and must not touch the device's runtime.
 
@@ -123,7 +123,7 @@ class Device(ABC):
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         """One layer's K or V, with blocks along the first dimension."""
 
-    def compressed_linear(self, matrix: Matrix, index: Tensor) -> Callable[[Tensor], Tensor]:
+    def compressed_linear(self, matrix: QuantWeight, index: Tensor) -> Callable[[Tensor], Tensor]:
         """From host tensors. No trial confirms it, as nothing but the card can decode them."""
         raise NotImplementedError
 
@@ -153,7 +153,7 @@ class Device(ABC):
         index = self.upload(slots, torch.int64)
         return lambda blocks: self.read_slots(blocks, index)
 
-    def write_cache_plainly(
+    def write_cache_natively(
         self, key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor
     ) -> None:
         for blocks, rows in zip(cache, (key, value), strict=True):

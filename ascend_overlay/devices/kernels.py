@@ -14,14 +14,14 @@ MAX_PREFILL_LEN = 2048  # bounds the square mask that a prefill kernel may need
 MAX_REQUESTS = 2000  # in one batch; the lowest of any attention operator's limits
 
 
-class Int8Range(NamedTuple):
+class QuantParams(NamedTuple):
     """An int8 q stands for (q - offset) * scale. Both are float32, for each channel or for all."""
 
     scale: Tensor
     offset: Tensor
 
 
-class Matrix(NamedTuple):
+class QuantWeight(NamedTuple):
     """Quantized weights. The last three are for a fixed range of inputs."""
 
     weight: Tensor  # int8 [outputs, inputs]
@@ -30,9 +30,9 @@ class Matrix(NamedTuple):
     input_offset: Tensor | None = None
     int_bias: Tensor | None = None  # int32, added to the sums
 
-    def to(self, device: torch.device) -> "Matrix":
+    def to(self, device: torch.device) -> "QuantWeight":
         weight, scale, *others = (x if x is None else x.to(device, copy=True) for x in self)
-        return Matrix(weight, scale, *others)  # type: ignore[arg-type]
+        return QuantWeight(weight, scale, *others)  # type: ignore[arg-type]
 
 
 class AttentionInputs(NamedTuple):
@@ -44,14 +44,14 @@ class AttentionInputs(NamedTuple):
     out: Tensor
     cache: Sequence[Tensor]
     scale: float
-    ranges: Sequence[Int8Range] = ()  # of K and V, if the cache is int8
+    ranges: Sequence[QuantParams] = ()  # of K and V, if the cache is int8
 
     def take(self, tokens: slice) -> "AttentionInputs":
         query, key, value, out = (tensor[tokens] for tensor in self[:4])
         return AttentionInputs(query, key, value, out, self.cache, self.scale, self.ranges)
 
 
-class LatentInputs(NamedTuple):
+class MLAInputs(NamedTuple):
     """Attention whose keys are a latent and a rotated part, and whose values are that latent."""
 
     query: Tensor  # [T, H, rank]
@@ -59,7 +59,7 @@ class LatentInputs(NamedTuple):
     cache: Sequence[Tensor]  # the latents, and the rotated parts
     scale: float
     selected: Tensor | None = None  # the positions that each token sees, from `select_tokens`
-    latent_range: Int8Range | None = None  # if the latents are int8
+    latent_range: QuantParams | None = None  # if the latents are int8
 
 
 class ScanInputs(NamedTuple):
@@ -84,8 +84,8 @@ class ScanInputs(NamedTuple):
 # Each of these runs once a step, and returns what each layer calls.
 Attend = Callable[[AttentionInputs], None]
 AttentionKernel = Callable[[Batch], Attend]
-AttendLatent = Callable[[LatentInputs], Tensor]
-LatentKernel = Callable[[Batch], AttendLatent]
+AttendMLA = Callable[[MLAInputs], Tensor]
+MLAKernel = Callable[[Batch], AttendMLA]
 # (query [T, H, D], weights [T, H], cached keys) -> int32 [T, top_k], padded at the end with -1.
 # A position scores the weighted sum of relu(query . key).
 Select = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -102,8 +102,8 @@ class LinearKernel(NamedTuple):
     apply: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (x, prepared weight, bias)
 
 
-class MatrixKernel(NamedTuple):
-    prepare: Callable[[Matrix], Matrix]
+class QuantKernel(NamedTuple):
+    prepare: Callable[[QuantWeight], QuantWeight]
     # (x [T, inputs], prepared), or for experts (prepared, sorted rows, where each one's rows end)
     apply: Callable[..., Tensor]
 
@@ -155,11 +155,11 @@ class Kernels(NamedTuple):
     # [T, N] -> [T, 1], each row's largest magnitude. It is not finite if the row is not.
     row_max_abs: Callable[[Tensor], Tensor] = _unconfirmed
     experts: ExpertKernel = ExpertKernel(_unconfirmed, _unconfirmed, _unconfirmed)
-    static_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
-    dynamic_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
-    weight_only_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
-    int4_linear: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
-    dynamic_experts: MatrixKernel = MatrixKernel(_unconfirmed, _unconfirmed)
+    static_linear: QuantKernel = QuantKernel(_unconfirmed, _unconfirmed)
+    dynamic_linear: QuantKernel = QuantKernel(_unconfirmed, _unconfirmed)
+    weight_only_linear: QuantKernel = QuantKernel(_unconfirmed, _unconfirmed)
+    int4_linear: QuantKernel = QuantKernel(_unconfirmed, _unconfirmed)
+    dynamic_experts: QuantKernel = QuantKernel(_unconfirmed, _unconfirmed)
 
     blocks: BlockKernel = BlockKernel(_unconfirmed, _unconfirmed, _unconfirmed)
     # (key, value, cache, int32 slots on the device)
@@ -174,12 +174,12 @@ class Kernels(NamedTuple):
     int8_attention: AttentionKernel = _unconfirmed  # any batch, over an int8 cache
     bidirectional: AttentionKernel = _unconfirmed  # a packed batch, with no cache
 
-    latent_decode: LatentKernel = _unconfirmed
+    latent_decode: MLAKernel = _unconfirmed
     expanded_prefill: AttentionKernel = _unconfirmed  # as `prefill`, on a packed batch
-    latent_prefill: LatentKernel = _unconfirmed  # any batch
+    latent_prefill: MLAKernel = _unconfirmed  # any batch
     select_tokens: SelectKernel = _unconfirmed
-    sparse_attention: LatentKernel = _unconfirmed  # any batch
-    int8_latent_attention: LatentKernel = _unconfirmed  # any batch, dense or sparse
+    sparse_attention: MLAKernel = _unconfirmed  # any batch
+    int8_latent_attention: MLAKernel = _unconfirmed  # any batch, dense or sparse
 
     convolve: ConvolutionKernel = _unconfirmed
     scan_decode: ScanKernel = _unconfirmed  # one token a request

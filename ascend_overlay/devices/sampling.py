@@ -16,12 +16,12 @@ from torch.nn import functional
 _FANOUT = 64
 MAX_SHORT_TOP_K = 128
 # The first columns of the settings. The luck follows.
-TEMPERATURE, TOP_K, TOP_P, MIN_P, LUCK = range(5)
+TEMPERATURE, TOP_K, TOP_P, MIN_P, NOISE = range(5)
 _NO_LIMIT = 2.0  # for top-p: rounding may take a sum of weights past 1
 _LEAST_TOP_P = 1e-9  # less could round to 0, and leave no token
 
 
-class Work(IntEnum):
+class SamplingMode(IntEnum):
     """What a batch needs. Each gives the same token as those before it, where they suffice."""
 
     GREEDY = 0
@@ -30,7 +30,7 @@ class Work(IntEnum):
     RANK_ALL = 3
 
 
-def luck_size(vocabulary: int) -> int:
+def noise_size(vocabulary: int) -> int:
     return sum(_fanouts(vocabulary))
 
 
@@ -39,23 +39,25 @@ def pack_settings(
     top_k: np.ndarray,
     top_p: np.ndarray,
     min_p: np.ndarray,
-    luck: np.ndarray,
+    exp_noise: np.ndarray,
 ) -> np.ndarray:
     """A row for each request. A top-k of 0 is none."""
     limit = np.where(top_p < 1, np.maximum(top_p, _LEAST_TOP_P), _NO_LIMIT)
-    return np.column_stack((temperature, top_k, limit, min_p, luck)).astype(np.float32, copy=False)
+    return np.column_stack((temperature, top_k, limit, min_p, exp_noise)).astype(
+        np.float32, copy=False
+    )
 
 
-def work_for(settings: np.ndarray) -> Work:
-    _, top_k, top_p, min_p = settings[settings[:, TEMPERATURE] > 0, :LUCK].T
+def mode_for(settings: np.ndarray) -> SamplingMode:
+    _, top_k, top_p, min_p = settings[settings[:, TEMPERATURE] > 0, :NOISE].T
     if not len(top_k):
-        return Work.GREEDY
+        return SamplingMode.GREEDY
     if (top_k > MAX_SHORT_TOP_K).any() or (top_p[top_k == 0] < 1).any():
-        return Work.RANK_ALL
-    return Work.RANK_FEW if top_k.any() or min_p.any() else Work.DRAW
+        return SamplingMode.RANK_ALL
+    return SamplingMode.RANK_FEW if top_k.any() or min_p.any() else SamplingMode.DRAW
 
 
-def screen(logits: Tensor, max_abs: Tensor, limit: float) -> None:
+def mask_non_finite(logits: Tensor, max_abs: Tensor, limit: float) -> None:
     """Zero each row whose largest magnitude is not below `limit`.
 
     What a card's argmax or topk makes of a NaN is unknown, and an index out of range would end
@@ -64,18 +66,18 @@ def screen(logits: Tensor, max_abs: Tensor, limit: float) -> None:
     logits.masked_fill_(~(max_abs < limit), 0)
 
 
-def choose(logits: Tensor, settings: Tensor | None, work: Work) -> Tensor:
+def choose(logits: Tensor, settings: Tensor | None, work: SamplingMode) -> Tensor:
     """[rows, 1] of token ids, from float32 logits."""
     best = logits.argmax(-1, keepdim=True)
-    if settings is None or work is Work.GREEDY:
+    if settings is None or work is SamplingMode.GREEDY:
         return best
     temperature = settings[:, TEMPERATURE, None]
     is_greedy = temperature == 0
     weights = (logits / temperature.masked_fill(is_greedy, 1)).softmax(-1)
-    if work is not Work.DRAW:
-        count = logits.shape[1] if work is Work.RANK_ALL else MAX_SHORT_TOP_K
+    if work is not SamplingMode.DRAW:
+        count = logits.shape[1] if work is SamplingMode.RANK_ALL else MAX_SHORT_TOP_K
         weights = _filter(weights, settings, min(count, logits.shape[1]))
-    return torch.where(is_greedy, best, _race(weights, settings[:, LUCK:]))
+    return torch.where(is_greedy, best, _hierarchical_argmax(weights, settings[:, NOISE:]))
 
 
 def report(
@@ -113,11 +115,11 @@ def _filter(weights: Tensor, settings: Tensor, count: int) -> Tensor:
     return weights * (above + tied * (ahead < limit))
 
 
-def _race(weights: Tensor, luck: Tensor) -> Tensor:
+def _hierarchical_argmax(weights: Tensor, exp_noise: Tensor) -> Tensor:
     rows, fanouts = len(weights), _fanouts(weights.shape[1])
     weights = functional.pad(weights, (0, -weights.shape[1] % _FANOUT**2))
     token = torch.zeros_like(weights[:, :1])  # float32, as what int64 a 310P has is unknown
-    for fanout, share in zip(fanouts, luck.split(fanouts, dim=1), strict=True):
+    for fanout, share in zip(fanouts, exp_noise.split(fanouts, dim=1), strict=True):
         stretches = weights.view(rows, fanout, -1)
         winner = (stretches.sum(-1) * share).argmax(-1, keepdim=True)
         weights = stretches.gather(1, winner[..., None].expand(-1, -1, stretches.shape[2]))

@@ -35,10 +35,10 @@ class ExpertShape(NamedTuple):
     experts: int  # on this worker
     top_k: int
     width: int
-    some_elsewhere: bool = False  # expert parallelism
+    use_ep: bool = False  # expert parallelism
 
 
-class LatentShape(NamedTuple):
+class MLAShape(NamedTuple):
     """MLA's compressed cache: what one token keeps, for all heads together."""
 
     rank: int
@@ -51,7 +51,7 @@ class IndexerShape(NamedTuple):
     top_k: int
 
 
-class RecurrentShape(NamedTuple):
+class MambaShape(NamedTuple):
     """A state is [value_heads, value_size, key_size], and the convolution's last inputs."""
 
     key_heads: int
@@ -83,9 +83,9 @@ class ModelShape:
     window: int | None = None
     encoder: EncoderShape | None = None
     experts: ExpertShape | None = None
-    latent: LatentShape | None = None
+    latent: MLAShape | None = None
     indexer: IndexerShape | None = None
-    recurrent: RecurrentShape | None = None
+    recurrent: MambaShape | None = None
     schemes: frozenset[Scheme] = frozenset()
     int8_cache: bool = False
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import BlockKernel
-from ascend_overlay.devices.native.blocks import PLAIN_BLOCKS
+from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
 from ascend_overlay.devices.shapes import Page
-from ascend_overlay.kv_cache.layout import Layout, Shelf
+from ascend_overlay.kv_cache.layout import Layout, SharedTensorGroup
 
 
 class LayerCache(tuple[Tensor, ...]):
@@ -40,11 +40,11 @@ def allocate_layer(device: Device, layout: Layout, num_blocks: int) -> LayerCach
     return LayerCache(*tensors) if isinstance(layout[0], Page) else StateCache(*tensors)
 
 
-def allocate_shelves(
-    device: Device, shelves: Iterable[Shelf], num_blocks: int
+def allocate_shared_tensors(
+    device: Device, tensor_groups: Iterable[SharedTensorGroup], num_blocks: int
 ) -> dict[str, LayerCache]:
     caches: dict[str, LayerCache] = {}
-    for layout, layers in shelves:
+    for layout, layers in tensor_groups:
         caches |= dict.fromkeys(layers, allocate_layer(device, layout, num_blocks))
     return caches
 
@@ -66,7 +66,7 @@ def zero_blocks(device: Device, caches: Iterable[Sequence[Tensor]], ids: Sequenc
 
 
 def block_kernel(device: Device, cache: Sequence[Tensor]) -> BlockKernel:
-    return PLAIN_BLOCKS if isinstance(cache, StateCache) else device.blocks
+    return NATIVE_BLOCKS if isinstance(cache, StateCache) else device.blocks
 
 
 def _each_once(

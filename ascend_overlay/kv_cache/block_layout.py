@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Heads(NamedTuple):
+class HeadShard(NamedTuple):
     """A worker's part of some heads. They lie side by side in each row of a block."""
 
     total: int  # in the whole model
@@ -14,7 +14,7 @@ class Heads(NamedTuple):
     nbytes: int  # of one head in one row
 
     @classmethod
-    def of(cls, total: int, nbytes: int, rank: int, ranks: int) -> "Heads":
+    def of(cls, total: int, nbytes: int, rank: int, ranks: int) -> "HeadShard":
         """With fewer heads than ranks, neighbours hold the same one."""
         return cls(total, rank * total // ranks, max(total // ranks, 1), nbytes)
 
@@ -28,7 +28,7 @@ class BlockBytes(NamedTuple):
     dtype: str
     order: str  # of the values within a head
     rows: int
-    runs: tuple[Heads, ...]  # a convolution's state has three: queries, keys and values
+    segments: tuple[HeadShard, ...]  # a convolution's state has three: queries, keys and values
 
     @property
     def name(self) -> str:
@@ -36,7 +36,7 @@ class BlockBytes(NamedTuple):
 
     @property
     def width(self) -> int:
-        return sum(run.held * run.nbytes for run in self.runs)
+        return sum(run.held * run.nbytes for run in self.segments)
 
     @property
     def nbytes(self) -> int:

@@ -24,7 +24,7 @@ class Span(NamedTuple):
     buffer: Tensor  # uint8 [blocks, rows * width], on the host or the device
 
 
-class Mover:
+class BlockCopier:
     def __init__(self, device: Device, caches: Mapping[str, LayerCache]) -> None:
         self._device, self._caches = device, caches
         self._rewriting = threading.Lock()

@@ -20,7 +20,7 @@ class State(NamedTuple):
 Layout = tuple[Page, ...] | tuple[State, ...]  # one entry for each of a layer's tensors
 
 
-class Shelf(NamedTuple):
+class SharedTensorGroup(NamedTuple):
     """Tensors that several layers use, each of another group.
 
     vLLM gives a block id to one group at a time, so those layers never meet in a block.
@@ -38,15 +38,17 @@ def _bytes(part: Page | State) -> int:
     return math.prod(part.shape) * part.dtype.itemsize if isinstance(part, State) else part.nbytes
 
 
-def shelve(groups: Sequence[Mapping[str, Layout]]) -> list[Shelf]:
+def group_shared_tensors(groups: Sequence[Mapping[str, Layout]]) -> list[SharedTensorGroup]:
     """Only equal layouts share: an NZ tensor cannot be viewed as anything else."""
-    shelves: dict[tuple[Layout, int], Shelf] = {}
+    tensor_groups: dict[tuple[Layout, int], SharedTensorGroup] = {}
     for group in groups:
         seen: Counter[Layout] = Counter()
         for name, layout in group.items():
-            shelves.setdefault((layout, seen[layout]), Shelf(layout, [])).layers.append(name)
+            tensor_groups.setdefault(
+                (layout, seen[layout]), SharedTensorGroup(layout, [])
+            ).layers.append(name)
             seen[layout] += 1
-    return list(shelves.values())
+    return list(tensor_groups.values())
 
 
 def count_state_groups(layers: int, state_bytes: int, page_bytes: int, blocks: int) -> int:

@@ -10,14 +10,14 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheTensor, MambaSpec, 
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import Page
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.kv_cache.allocation import LayerCache, allocate_shelves
+from ascend_overlay.kv_cache.allocation import LayerCache, allocate_shared_tensors
 from ascend_overlay.kv_cache.layout import (
     Layout,
-    Shelf,
+    SharedTensorGroup,
     State,
     block_bytes,
     count_state_groups,
-    shelve,
+    group_shared_tensors,
 )
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.memory import gib
@@ -51,11 +51,11 @@ class CachePlanner(DefaultKVCacheConfigBuilder):
         self, vllm_config: Any, kv_cache_groups: list[Any], num_blocks: int
     ) -> KVCacheConfig:
         """Described as if the shelves lay end to end in one buffer, which vLLM sizes by."""
-        shelves = _shelves(vllm_config, kv_cache_groups)
-        num_blocks = _within_tensor_limit(vllm_config, shelves, num_blocks)
-        total, offset = _bytes(shelves, num_blocks), 0
+        tensor_groups = _shared_tensors(vllm_config, kv_cache_groups)
+        num_blocks = _within_tensor_limit(vllm_config, tensor_groups, num_blocks)
+        total, offset = _bytes(tensor_groups, num_blocks), 0
         tensors: list[KVCacheTensor] = []
-        for layout, layers in shelves:
+        for layout, layers in tensor_groups:
             stride = block_bytes(layout)
             strides = {"layer_stride": stride * num_blocks, "block_stride": stride}
             tensors += (KVCacheTensor(total, [name], offset=offset, **strides) for name in layers)
@@ -69,19 +69,29 @@ class CachePlanner(DefaultKVCacheConfigBuilder):
 
 
 def allocate_caches(plan: KVCacheConfig) -> dict[str, LayerCache]:
-    device, shelves = current_device(), _shelves(get_current_vllm_config(), plan.kv_cache_groups)
-    if (size := _bytes(shelves, plan.num_blocks)) > (free := device.memory().free):
+    device, tensor_groups = (
+        current_device(),
+        _shared_tensors(get_current_vllm_config(), plan.kv_cache_groups),
+    )
+    if (size := _bytes(tensor_groups, plan.num_blocks)) > (free := device.memory().free):
         raise OverlayError(
             f"A KV cache of {plan.num_blocks} blocks takes {gib(size)}, and the {device.name} has "
             f"{gib(free)} free. Lower or drop --num-gpu-blocks-override."
         )
-    return allocate_shelves(device, shelves, plan.num_blocks)
+    return allocate_shared_tensors(device, tensor_groups, plan.num_blocks)
 
 
-def _within_tensor_limit(config: Any, shelves: list[Shelf], num_blocks: int) -> int:
+def _within_tensor_limit(
+    config: Any, tensor_groups: list[SharedTensorGroup], num_blocks: int
+) -> int:
     """Lower the number of blocks to what the device's attention can address."""
     device = current_device()
-    pages = [part.nbytes for shelf in shelves for part in shelf.layout if isinstance(part, Page)]
+    pages = [
+        part.nbytes
+        for tensor_group in tensor_groups
+        for part in tensor_group.layout
+        if isinstance(part, Page)
+    ]
     if not (limit := device.max_cache_tensor_bytes) or num_blocks * max(pages, default=0) <= limit:
         return num_blocks
     most, reason = (
@@ -94,12 +104,12 @@ def _within_tensor_limit(config: Any, shelves: list[Shelf], num_blocks: int) -> 
     return most
 
 
-def _bytes(shelves: list[Shelf], num_blocks: int) -> int:
-    return num_blocks * sum(block_bytes(shelf.layout) for shelf in shelves)
+def _bytes(tensor_groups: list[SharedTensorGroup], num_blocks: int) -> int:
+    return num_blocks * sum(block_bytes(tensor_group.layout) for tensor_group in tensor_groups)
 
 
-def _shelves(config: Any, groups: list[Any]) -> list[Shelf]:
-    return shelve(
+def _shared_tensors(config: Any, groups: list[Any]) -> list[SharedTensorGroup]:
+    return group_shared_tensors(
         [{name: _layout(config, name, spec) for name, spec in specs_of(g).items()} for g in groups]
     )
 

@@ -16,14 +16,14 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.shapes import ModelShape
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.graphs.capture import TrialError, replay_sizes, together
-from ascend_overlay.runner.graphs.cpu_trace import HostDecoder
-from ascend_overlay.runner.graphs.npu_graph import CardDecoder
-from ascend_overlay.runner.graphs.runner import obstacles
-from ascend_overlay.runner.layers.linear import lay_out_weights, move_poolers_to_host
-from ascend_overlay.runner.model_wrapper import ModelOnDevice
+from ascend_overlay.runner.graphs.capture import TrialError, capture_sizes, run_on_all_ranks
+from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
+from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
+from ascend_overlay.runner.graphs.runner import unsupported_reasons
+from ascend_overlay.runner.layers.linear import move_poolers_to_host, prepack_weights
+from ascend_overlay.runner.model_wrapper import ModelWrapper
 from ascend_overlay.runner.overflow import OverflowDetector, is_marked, mark_last_tokens
-from ascend_overlay.runner.sample.device_sampler import CardSampler
+from ascend_overlay.runner.sample.device_sampler import DeviceSampler
 from ascend_overlay.runner.sample.request_failures import (
     BarredTokensCheck,
     LateInteractionByRequest,
@@ -63,29 +63,29 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             )
         if self.is_pooling_model:
             move_poolers_to_host(self.model)
-        self.model = ModelOnDevice(self.model, device, self.is_pooling_model)
+        self.model = ModelWrapper(self.model, device, self.is_pooling_model)
         if self.dtype == torch.float16 and not self._compute_device.is_host:  # which keeps inf
             detector = OverflowDetector(self.get_model(), self.model_config, self._compute_device)
             self.model.overflow_detector = detector
         if encoder := getattr(self.model_state, "encoder_runner", None):
             encoder.model, encoder.inputs_embeds = self.model, encoder.inputs_embeds.to(device)
 
-    def lay_out_weights(self) -> None:
+    def prepack_weights(self) -> None:
         # A head in another dtype is cast at each call, which needs the plain layout.
         with_head = self.model_config.head_dtype == self.dtype
-        lay_out_weights(self.get_model(), self._compute_device, self.dtype, with_head)
+        prepack_weights(self.get_model(), self._compute_device, self.dtype, with_head)
 
     def move_sampling_to_card(self) -> None:
         device = self._compute_device
         if device.is_host or self.sampler is None or needs_the_host(self):
             return
-        card = CardSampler(device, self.vocab_size)
+        card = DeviceSampler(device, self.vocab_size)
         try:
-            together(card.confirm)
+            run_on_all_ranks(card.confirm)
         except TrialError as error:
             logger.warning("Sampling on the host, as the card's failed its trial: %s.", error)
             return
-        card.capture(replay_sizes(self.vllm_config, device))
+        card.capture(capture_sizes(self.vllm_config, device))
         self.sampler = SplitSampler(self.sampler, card)
 
     def prepare_decoding(self, shape: ModelShape, kernels: Mapping[str, str]) -> None:
@@ -93,11 +93,13 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         device = self._compute_device
         if self.is_pooling_model:
             return
-        if found := ", ".join(obstacles(self, shape)):
-            if replay_sizes(self.vllm_config, device):
+        if found := ", ".join(unsupported_reasons(self, shape)):
+            if capture_sizes(self.vllm_config, device):
                 logger.info("Decode steps run eagerly, as no graph takes %s.", found)
             return
-        self.model.decoder = (HostDecoder if device.is_host else CardDecoder)(self, device, shape)
+        self.model.decoder = (TracedRunner if device.is_host else NpuGraphRunner)(
+            self, device, shape
+        )
         self.model.decoder.record(kernels)
 
     def get_model(self) -> nn.Module:
@@ -148,13 +150,13 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         last = hidden_states
         if len(rows) < len(hidden_states):
             last = hidden_states[input_batch.logits_indices[rows]]
-        drawn = sampler.draw(self.model.inner.compute_logits(last), last)
-        self._note_non_finite(input_batch, rows[~drawn.finite.numpy()])
+        sampled = sampler.draw(self.model.inner.compute_logits(last), last)
+        self._note_non_finite(input_batch, rows[~sampled.finite.numpy()])
         from_host = None
         if len(sampler.host_rows):
             part = sampler.host_part(input_batch)
             from_host = self._sample_on_host(hidden_states, part, grammar_output)
-        output = sampler.output(input_batch, drawn, from_host)
+        output = sampler.output(input_batch, sampled, from_host)
         return output, output.num_sampled, output.num_rejected
 
     def _sample_on_host(self, hidden_states: Tensor, batch: Any, grammar_output: Any) -> Any:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ascend_overlay.runner.graphs.runner import Decoder
+from ascend_overlay.runner.graphs.runner import GraphRunner
 from ascend_overlay.runner.overflow import OverflowDetector, is_marked
 
 
-class ModelOnDevice(nn.Module):
+class ModelWrapper(nn.Module):
     """Takes host inputs and gives host logits. Hidden states stay on the device, unless pooled."""
 
     def __init__(self, model: nn.Module, device: torch.device, pools: bool) -> None:
@@ -19,7 +19,7 @@ class ModelOnDevice(nn.Module):
         self.inner = model
         self._device, self._pools = device, pools
         self.last_logits_finite = torch.ones(0, dtype=torch.bool)  # one entry a row
-        self.decoder: Decoder | None = None
+        self.decoder: GraphRunner | None = None
         self.overflow_detector: OverflowDetector | None = None
 
     def forward(self, **inputs: Any) -> Tensor:

@@ -68,14 +68,14 @@ class OverlayPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         if attn_selector_config.use_mla:
-            return "ascend_overlay.runner.layers.mla.LatentBackend"
+            return "ascend_overlay.runner.layers.mla.MLABackend"
         return "ascend_overlay.runner.attention.paged.OverlayAttentionBackend"
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.layers.mla import Unused
+        from ascend_overlay.runner.layers.mla import NoopMLAImpl
 
-        return Unused
+        return NoopMLAImpl
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -9,12 +9,12 @@ from vllm.v1.worker.cpu.logprob import CHUNK_SIZE
 
 from ascend_overlay.devices.batch import Batch, StateBatch
 from ascend_overlay.devices.interface import Device, Memory
-from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, Int8Range, ScanInputs
+from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, QuantParams, ScanInputs
 from ascend_overlay.devices.shapes import ModelShape
 from ascend_overlay.kv_cache.allocation import allocate_layer
-from ascend_overlay.runner.attention.mamba import RecurrentStep
-from ascend_overlay.runner.attention.mla import LatentLayer, LatentStep, LatentTokens
-from ascend_overlay.runner.attention.paged_metadata import AttentionStep
+from ascend_overlay.runner.attention.mamba import MambaMetadata
+from ascend_overlay.runner.attention.mla import MLAMetadata, MLATokens, MLAWeights
+from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata
 from ascend_overlay.runner.sample.sampler import SplitSampler
 
 
@@ -72,7 +72,7 @@ class _EmptyLayers:
 
     def __init__(self, device: Device, shape: ModelShape) -> None:
         self._device, self._shape = device, shape
-        self._range = Int8Range(*self.zeros(2, 1, dtype=torch.float32) + 1)
+        self._range = QuantParams(*self.zeros(2, 1, dtype=torch.float32) + 1)
 
     def zeros(self, *size: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.zeros(size, dtype=dtype or self._shape.dtype, device=self._device.torch_device)
@@ -90,7 +90,7 @@ class _EmptyLayers:
         query = self.zeros(batch.num_tokens, shape.num_heads, shape.head_size)
         key = self.zeros(batch.num_tokens, shape.num_kv_heads, shape.head_size)
         cache = allocate_layer(self._device, (shape.page, shape.page), 1)
-        step = AttentionStep(self._device, batch, _slots(batch))
+        step = AttentionMetadata(self._device, batch, _slots(batch))
         for window in {None, shape.window}:
             step.run(AttentionInputs(query, key, key, torch.empty_like(query), cache, 1.0), window)
         if shape.int8_cache:
@@ -105,7 +105,7 @@ class _EmptyLayers:
         shape, tokens = self._shape, batch.num_tokens
         assert shape.latent
         (rank, rope), heads = shape.latent, shape.num_heads
-        step, selected = LatentStep(self._device, batch, _slots(batch)), None
+        step, selected = MLAMetadata(self._device, batch, _slots(batch)), None
         if shape.indexer:
             count, size, _ = shape.indexer
             (keys,) = allocate_layer(self._device, (shape.shared_page(size),), 1)
@@ -117,13 +117,13 @@ class _EmptyLayers:
         query, query_rope = self.zeros(tokens, heads, shape.head_size).tensor_split([-rope], -1)
         up = self.zeros(heads, shape.head_size - rope, rank)
         latent, key_rope = self.zeros(tokens, rank), self.zeros(tokens, 1, rope)
-        layer = LatentLayer(up, up.mT, cache, 1.0, steps)
-        step.attend(LatentTokens(query, query_rope, latent, key_rope, selected), layer)
+        layer = MLAWeights(up, up.mT, cache, 1.0, steps)
+        step.attend(MLATokens(query, query_rope, latent, key_rope, selected), layer)
 
     def _recurrent(self, batch: Batch) -> None:
         layer, tokens = self._shape.recurrent, batch.num_tokens
         assert layer
-        step = RecurrentStep(self._device, StateBatch(batch.query_lens, batch.block_table[:, 0]))
+        step = MambaMetadata(self._device, StateBatch(batch.query_lens, batch.block_table[:, 0]))
         channels = 2 * layer.key_heads * layer.key_size + layer.value_heads * layer.value_size
         weight, kept = (
             self.zeros(channels, layer.conv_width),

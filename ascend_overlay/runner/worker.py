@@ -75,7 +75,7 @@ class OverlayWorker(Worker):
             self._shape = survey(self.get_model(), model_shape(self.vllm_config))
             self._confirm_kernels()
             self._weights = PlainWeights(self.get_model(), current_device())
-            self.model_runner.lay_out_weights()
+            self.model_runner.prepack_weights()
         except torch.OutOfMemoryError as error:
             raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
         if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU

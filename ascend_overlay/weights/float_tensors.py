@@ -21,10 +21,10 @@ from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of
 from ascend_overlay.weights.quant_weight import (
     FLOATS,
     SUFFIXES,
-    Share,
+    Shard,
     Source,
     as_floats,
-    read_matrix,
+    read_weight,
 )
 from ascend_overlay.weights.tensor_files import AGAIN, TensorFiles
 
@@ -162,5 +162,5 @@ def _read(files: TensorFiles, description: Description, name: str) -> Tensor:
     # vLLM needs this one in floats, as it does an embedding or MLA's up-projection.
     rows, columns = files.take(name).shape
     rows *= 2 if label.startswith("W4") else 1
-    whole = [Source(layer, [Share(rows, 0, rows)])], Share(columns, 0, columns)
-    return as_floats(*read_matrix(files, label, *whole)).to(torch.get_default_dtype())
+    whole = [Source(layer, [Shard(rows, 0, rows)])], Shard(columns, 0, columns)
+    return as_floats(*read_weight(files, label, *whole)).to(torch.get_default_dtype())

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Int8Range
+from ascend_overlay.devices.kernels import QuantParams
 from ascend_overlay.weights.names import CACHE_RANGES, INDEXER_ROTATIONS, UNUSED_RANGES
-from ascend_overlay.weights.quant_weight import FLOATS, Share
+from ascend_overlay.weights.quant_weight import FLOATS, Shard
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 
 def read_ranges(
-    files: TensorFiles, attention: str, kinds: list[str], channels: Share, device: Device
-) -> list[Int8Range] | None:
+    files: TensorFiles, attention: str, kinds: list[str], channels: Shard, device: Device
+) -> list[QuantParams] | None:
     """One for each of `kinds`, or None if the checkpoint does not quantize them."""
     names = [[f"{attention}.{suffix}" for suffix in CACHE_RANGES[kind]] for kind in kinds]
     if not any(name in files for pair in names for name in pair):
@@ -32,7 +32,7 @@ def read_ranges(
             channels.cut(x.flatten()).to(device.torch_device, torch.float32, copy=True)
             for x in (scale, offset)
         )
-        ranges.append(Int8Range(*ours))
+        ranges.append(QuantParams(*ours))
     return ranges
 
 

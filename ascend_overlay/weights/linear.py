@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinea
 from ascend_overlay.devices.kernels import Kernels
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import Scheme
-from ascend_overlay.weights.quant_weight import FLOATS, HeldMatrix, Share, Source, read_matrix
+from ascend_overlay.weights.quant_weight import FLOATS, PreparedWeight, Shard, Source, read_weight
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 
@@ -31,10 +31,10 @@ class QuantizedLinear(LinearMethodBase):
     def load(self, layer: Any, files: TensorFiles) -> None:
         sources, columns = (
             self._divide(layer),
-            Share.of(*self._columns, layer.tp_rank, layer.tp_size),
+            Shard.of(*self._columns, layer.tp_rank, layer.tp_size),
         )
-        scheme, matrix = read_matrix(files, self._label, sources, columns)
-        self._held = HeldMatrix(scheme, matrix, current_device().torch_device)
+        scheme, matrix = read_weight(files, self._label, sources, columns)
+        self._held = PreparedWeight(scheme, matrix, current_device().torch_device)
         if scheme is Scheme.STATIC:  # its bias is inside quant_bias
             files.discard(f"{source.layer}.bias" for source in sources)
             if layer.bias is not None:
@@ -46,8 +46,8 @@ class QuantizedLinear(LinearMethodBase):
     def kernel_shapes(self) -> dict[str, Any]:
         return {"schemes": frozenset([self._held.scheme])}
 
-    def lay_out(self, layer: Any, kernels: Kernels) -> None:
-        self._held.lay_out(kernels)
+    def prepack(self, layer: Any, kernels: Kernels) -> None:
+        self._held.prepack(kernels)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out = self._held(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
@@ -55,7 +55,7 @@ class QuantizedLinear(LinearMethodBase):
 
     def _divide(self, layer: Any) -> list[Source]:
         shares = [
-            Share.of(total, size, layer.tp_rank, layer.tp_size)
+            Shard.of(total, size, layer.tp_rank, layer.tp_size)
             for total, size in zip(segment_rows(layer), self._rows, strict=True)
         ]
         sources = []

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.kernels import Kernels, Matrix
-from ascend_overlay.devices.native.moe import in_turn, sort_and_apply
+from ascend_overlay.devices.kernels import Kernels, QuantWeight
+from ascend_overlay.devices.native.moe import for_each_expert, sort_and_apply
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.names import STACKED
-from ascend_overlay.weights.quant_weight import HeldMatrix, Share, Source, read_matrix
+from ascend_overlay.weights.quant_weight import PreparedWeight, Shard, Source, read_weight
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 
-class ExpertMatrices:
+class ExpertWeights:
     """`experts` are this worker's, by their number in the checkpoint."""
 
     def __init__(
@@ -27,15 +27,15 @@ class ExpertMatrices:
         layer: str,
         experts: Sequence[int],
         hidden_size: int,
-        width: Share,
+        width: Shard,
     ) -> None:
-        hidden = Share(hidden_size, 0, hidden_size)
+        hidden = Shard(hidden_size, 0, hidden_size)
 
-        def read(expert: int, stacked: str, rows: Share, columns: Share) -> HeldMatrix:
+        def read(expert: int, stacked: str, rows: Shard, columns: Shard) -> PreparedWeight:
             names = [f"{layer}.{expert}.{part}" for part in STACKED[stacked]]
             sources = [Source(name, [rows]) for name in names]
-            found = read_matrix(files, description.shared_label(names), sources, columns)
-            return HeldMatrix(*found, current_device().torch_device)
+            found = read_weight(files, description.shared_label(names), sources, columns)
+            return PreparedWeight(*found, current_device().torch_device)
 
         self._steps = [
             [read(expert, "w13_weight", width, hidden) for expert in experts],
@@ -47,7 +47,7 @@ class ExpertMatrices:
         self._is_grouped = schemes == {Scheme.DYNAMIC}
         self.schemes = frozenset([Scheme.DYNAMIC_EXPERTS] if self._is_grouped else schemes)
 
-    def lay_out(self, kernels: Kernels) -> None:
+    def prepack(self, kernels: Kernels) -> None:
         self._swiglu, self._matmuls = kernels.swiglu, []
         for width in self._widths:
             step = self._steps.pop(0)  # so that it is freed once stacked
@@ -55,24 +55,24 @@ class ExpertMatrices:
                 _grouped(step, kernels) if self._is_grouped else _each(step, kernels, width)
             )
 
-    def apply(self, count: int, x: Tensor, shares: Tensor, experts: Tensor) -> Tensor:
+    def apply(self, count: int, x: Tensor, topk_weights: Tensor, experts: Tensor) -> Tensor:
         gate_up, down = self._matmuls
 
         def compute(rows: Tensor, ends: Tensor) -> Tensor:
             return down(self._swiglu(gate_up(rows, ends)), ends)
 
-        return sort_and_apply(compute, count, x, shares, experts)
+        return sort_and_apply(compute, count, x, topk_weights, experts)
 
 
-def _grouped(step: list[HeldMatrix], kernels: Kernels) -> Any:
+def _grouped(step: list[PreparedWeight], kernels: Kernels) -> Any:
     weight = torch.stack([held.matrix.weight for held in step])
     scale = torch.stack([held.matrix.scale for held in step])
     step.clear()
     kernel = kernels.dynamic_experts
-    return partial(kernel.apply, kernel.prepare(Matrix(weight, scale)))
+    return partial(kernel.apply, kernel.prepare(QuantWeight(weight, scale)))
 
 
-def _each(step: list[HeldMatrix], kernels: Kernels, width: int) -> Any:
+def _each(step: list[PreparedWeight], kernels: Kernels, width: int) -> Any:
     for held in step:
-        held.lay_out(kernels)
-    return partial(in_turn, lambda expert, rows: step[expert](rows), width)
+        held.prepack(kernels)
+    return partial(for_each_expert, lambda expert, rows: step[expert](rows), width)

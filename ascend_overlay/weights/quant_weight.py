@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.kernels import Kernels, Matrix
+from ascend_overlay.devices.kernels import Kernels, QuantWeight
 from ascend_overlay.devices.native.quantized import unpack
 from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.weights.description import SCHEMES
@@ -20,7 +20,7 @@ SUFFIXES = (
 )
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """A worker's part of some rows or columns."""
 
     total: int
@@ -28,7 +28,7 @@ class Share(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, total: int, size: int, rank: int, ranks: int) -> "Share":
+    def of(cls, total: int, size: int, rank: int, ranks: int) -> "Shard":
         """With fewer parts than ranks, neighbours hold the same one."""
         return cls(total, rank * (total // size) // ranks * size, size)
 
@@ -40,24 +40,24 @@ class Source(NamedTuple):
     """A checkpoint's layer, whose rows are one or more segments that are each divided."""
 
     layer: str
-    segments: Sequence[Share]
+    segments: Sequence[Shard]
 
     @property
     def rows(self) -> int:
         return sum(share.total for share in self.segments)
 
     def cut(self, tensor: Tensor, rows_in_one: int = 1) -> Tensor:
-        shares = [Share(*(count // rows_in_one for count in share)) for share in self.segments]
+        shares = [Shard(*(count // rows_in_one for count in share)) for share in self.segments]
         pieces = tensor.split([share.total for share in shares])
         return torch.cat([share.cut(piece) for share, piece in zip(shares, pieces, strict=True)])
 
 
-class HeldMatrix:
-    def __init__(self, scheme: Scheme, matrix: Matrix, device: torch.device) -> None:
+class PreparedWeight:
+    def __init__(self, scheme: Scheme, matrix: QuantWeight, device: torch.device) -> None:
         self.scheme = scheme
         self.matrix = matrix.to(device)
 
-    def lay_out(self, kernels: Kernels) -> None:
+    def prepack(self, kernels: Kernels) -> None:
         self._kernel: Any = getattr(kernels, self.scheme)
         if self.scheme is Scheme.FLOAT:
             self.matrix = self.matrix._replace(weight=self._kernel.prepare(self.matrix.weight))
@@ -70,9 +70,9 @@ class HeldMatrix:
         return self._kernel.apply(x, self.matrix)
 
 
-def read_matrix(
-    files: TensorFiles, label: str, sources: Sequence[Source], columns: Share
-) -> tuple[Scheme, Matrix]:
+def read_weight(
+    files: TensorFiles, label: str, sources: Sequence[Source], columns: Shard
+) -> tuple[Scheme, QuantWeight]:
     """On the host. The sources' rows follow one another."""
     scheme = SCHEMES[label]
     first, *others = parts = [_read_one(files, scheme, source, columns) for source in sources]
@@ -86,7 +86,7 @@ def read_matrix(
     return scheme, first._replace(**joined)
 
 
-def as_floats(scheme: Scheme, matrix: Matrix) -> Tensor:
+def as_floats(scheme: Scheme, matrix: QuantWeight) -> Tensor:
     weight = unpack(matrix.weight) if scheme is Scheme.INT4 else matrix.weight
     step = matrix.scale if matrix.input_scale is None else matrix.scale / matrix.input_scale
     return weight * step[:, None]
@@ -108,7 +108,7 @@ def read_input_range(files: TensorFiles, layer: str) -> tuple[Tensor, Tensor]:
     return scale, offset
 
 
-def _read_one(files: TensorFiles, scheme: Scheme, source: Source, columns: Share) -> Matrix:
+def _read_one(files: TensorFiles, scheme: Scheme, source: Source, columns: Shard) -> QuantWeight:
     layer, rows = source.layer, source.rows
     packing = 2 if scheme is Scheme.INT4 else 1
     dtypes = FLOATS if scheme is Scheme.FLOAT else (torch.int8,)
@@ -118,13 +118,13 @@ def _read_one(files: TensorFiles, scheme: Scheme, source: Source, columns: Share
         files.refuse(f"{layer}.weight", "packs its rows in pairs, which would be split", advice)
     weight = source.cut(columns.cut(whole, 1), packing)
     if scheme is Scheme.FLOAT:
-        matrix = Matrix(weight.to(torch.get_default_dtype()), torch.ones(0, device="cpu"))
+        matrix = QuantWeight(weight.to(torch.get_default_dtype()), torch.ones(0, device="cpu"))
     elif scheme is Scheme.STATIC:
         matrix = _read_static(files, source, columns, whole, weight)
     else:
         name = f"{layer}.weight_scale"
         scale = _finite(files, name, files.take(name, [rows, 1], [rows], dtypes=FLOATS))
-        matrix = Matrix(weight, source.cut(scale.flatten()).float())
+        matrix = QuantWeight(weight, source.cut(scale.flatten()).float())
     if (offset := f"{layer}.weight_offset") in files and files.take(offset).any():
         advice = "Asymmetric weights are not supported yet; export them with `symmetric: true`."
         files.refuse(offset, "is not zero", advice)
@@ -133,8 +133,8 @@ def _read_one(files: TensorFiles, scheme: Scheme, source: Source, columns: Share
 
 
 def _read_static(
-    files: TensorFiles, source: Source, columns: Share, whole: Tensor, weight: Tensor
-) -> Matrix:
+    files: TensorFiles, source: Source, columns: Shard, whole: Tensor, weight: Tensor
+) -> QuantWeight:
     layer, rows = source.layer, source.rows
     step, offset = read_input_range(files, layer)
     scale = _finite(files, f"{layer}.deq_scale", read_dequantization_scale(files, layer, rows))
@@ -145,7 +145,7 @@ def _read_static(
         ours = int(offset) * weight.sum(1, dtype=torch.int32)
         everyones = int(offset) * source.cut(whole.sum(1, dtype=torch.int32))
         int_bias = int_bias + everyones - ours if columns.start == 0 else -ours
-    return Matrix(weight, source.cut(scale), step, offset, int_bias)
+    return QuantWeight(weight, source.cut(scale), step, offset, int_bias)
 
 
 def _finite(files: TensorFiles, name: str, values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from ascend_overlay.devices.kernels import Kernels, Matrix
+from ascend_overlay.devices.kernels import Kernels, QuantWeight
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.names import TIED_HEAD, normalize
@@ -69,12 +69,12 @@ class CompressedLinear(LinearMethodBase):
         if self._sums_ranks and layer.tp_rank:
             int_bias = torch.zeros_like(int_bias)
         scale = read_dequantization_scale(files, name, rows)
-        matrix = Matrix(stream, scale, *read_input_range(files, name), int_bias)
+        matrix = QuantWeight(stream, scale, *read_input_range(files, name), int_bias)
         self._apply = current_device().compressed_linear(matrix, index)
         files.discard(f"{name}.{suffix}" for suffix in (*SUFFIXES, "bias"))
         layer.bias = None  # it is inside quant_bias
 
-    def lay_out(self, layer: Any, kernels: Kernels) -> None:
+    def prepack(self, layer: Any, kernels: Kernels) -> None:
         """The compressor has."""
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,9 +5,9 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 
 def _register(register_oot: Any) -> None:
-    from ascend_overlay.runner.layers.mla import DeviceLatentAttention
+    from ascend_overlay.runner.layers.mla import DeviceMLAWrapper
 
-    register_oot(DeviceLatentAttention)
+    register_oot(DeviceMLAWrapper)
 
 
 def _probe() -> Evidence:

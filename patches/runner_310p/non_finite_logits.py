@@ -13,14 +13,14 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _fail_requests_first(original: Callable[..., Any]) -> Callable[..., Any]:
     def update_from_output(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
-        from ascend_overlay.runner.scheduler.internals import zero_released
+        from ascend_overlay.runner.scheduler.internals import zero_released_blocks
 
         if model_runner_output.num_nans_in_logits:
             from ascend_overlay.runner.scheduler.non_finite import fail_non_finite_requests
 
             fail_non_finite_requests(self, model_runner_output)
         outputs = original(self, scheduler_output, model_runner_output)
-        zero_released(self)
+        zero_released_blocks(self)
         return outputs
 
     return update_from_output

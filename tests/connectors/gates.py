@@ -13,7 +13,7 @@ def install():
     """In the server, whose working directory is its folder."""
     from ascend_overlay.connectors.pool.store import Store
     from ascend_overlay.connectors.transport.lane import Lane
-    from ascend_overlay.kv_cache.copier import Mover
+    from ascend_overlay.kv_cache.copier import BlockCopier
 
     def spoil_address(peer, theirs, *others):
         return peer, 8, *others
@@ -21,7 +21,7 @@ def install():
     for owner, verbs, spoil in (
         (Lane, ("read", "write"), spoil_address),
         (Store, ("get", "put", "read", "write", "begin_reading"), None),
-        (Mover, ("gather", "scatter"), None),
+        (BlockCopier, ("gather", "scatter"), None),
     ):
         for verb in verbs:
             setattr(owner, verb, _gated(f"{owner.__name__}.{verb}", getattr(owner, verb), spoil))

@@ -17,7 +17,7 @@ from ascend_overlay.connectors.pool.worker import PoolWorker
 from ascend_overlay.connectors.shard import describe_shard
 from ascend_overlay.connectors.sides import Introduction
 from ascend_overlay.kv_cache.allocation import LayerCache
-from ascend_overlay.kv_cache.copier import Mover
+from ascend_overlay.kv_cache.copier import BlockCopier
 from ascend_overlay.patches.cache_probing import cache_manager, request
 from ascend_overlay.version_gates.adapter import specs_of
 from tests.support.deployment import POOL, connector
@@ -69,7 +69,7 @@ class _Engine:
         self.manager = cache_manager(groups, BLOCKS - 1, **sizes)
         shard = describe_shard(config, groups, self.caches, device, 0)
         self.worker = PoolWorker(
-            config.kv_transfer_config, device, Mover(device, self.caches), shard, 0
+            config.kv_transfer_config, device, BlockCopier(device, self.caches), shard, 0
         )
         self.scheduler = PoolScheduler(config, self.manager, [Introduction(shard, "model")])
 

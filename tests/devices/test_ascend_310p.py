@@ -10,7 +10,7 @@ from ascend_overlay.devices.verification.confirm import confirm_kernels, largest
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.kv_cache.allocation import allocate_layer
 from ascend_overlay.kv_cache.layout import block_bytes
-from ascend_overlay.runner.attention.paged_metadata import AttentionStep
+from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata
 from ascend_overlay.simulator import counters
 from tests.devices.shapes import shape_for
 
@@ -48,7 +48,7 @@ def test_plain_torch_converts_no_cache_unless_the_block_copy_fails_too(npu, torc
         batch = Batch(np.array([1]), np.array([18]), np.array([[3, 1]]), shape.block_size)
         counters.reset()
         inputs = AttentionInputs(rows, rows, rows, rows.clone(), cache, 1.0)
-        AttentionStep(npu, batch, np.array([17])).run(inputs)
+        AttentionMetadata(npu, batch, np.array([17])).run(inputs)
         return counters.snapshot()["format_conversions"]
 
     assert conversions() == 0

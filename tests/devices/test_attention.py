@@ -15,7 +15,7 @@ from ascend_overlay.devices.native import grouping
 from ascend_overlay.devices.ops import Trials
 from ascend_overlay.devices.verification.confirm import TOLERANCE, confirm_kernels, largest_error
 from ascend_overlay.kv_cache.allocation import allocate_layer
-from ascend_overlay.runner.attention.paged_metadata import AttentionStep
+from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata
 from ascend_overlay.simulator.card import CARD
 from tests.devices.shapes import shape_for
 
@@ -91,7 +91,9 @@ def _decode(device, shape, contexts, stale=0.0):
         device.write_slots(blocks.fill_(stale), device.upload(used, torch.int64), rows)
     out = torch.zeros_like(query)
     with _Operators() as operators:
-        step = AttentionStep(device, batch, batch.slots(batch.context_lens[:, None] - 1).ravel())
+        step = AttentionMetadata(
+            device, batch, batch.slots(batch.context_lens[:, None] - 1).ravel()
+        )
         step.run(AttentionInputs(query, key, key, out, cache, 0.125))
     return out.cpu().float(), operators.count
 
@@ -118,7 +120,7 @@ def test_more_requests_than_an_operator_takes(npu):
 
     def whole_step(batch):
         positions = batch.positions().reshape(-1, 2)
-        return AttentionStep(npu, batch, batch.slots(positions).ravel()).run
+        return AttentionMetadata(npu, batch, batch.slots(positions).ravel()).run
 
     outcome = Trials(npu, shape).attention(whole_step, [2] * 2003, [3] * 2003)
     assert largest_error(outcome) <= TOLERANCE[shape.dtype]
@@ -161,7 +163,7 @@ def test_a_long_fresh_prompt_takes_flash_v3_beside_any_other(npu):
     def whole_step(batch):
         slots = batch.block_table.repeat(queries, 0)[range(2131), batch.positions() // 128] * 128
         counters.reset()
-        return AttentionStep(npu, batch, slots + batch.positions() % 128).run
+        return AttentionMetadata(npu, batch, slots + batch.positions() % 128).run
 
     outcome = Trials(npu, shape).attention(whole_step, queries, contexts)
     assert largest_error(outcome) <= TOLERANCE[shape.dtype]

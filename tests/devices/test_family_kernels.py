@@ -6,22 +6,22 @@ import torch
 
 from ascend_overlay.devices.batch import Batch, StateBatch
 from ascend_overlay.devices.kernels import ScanInputs
-from ascend_overlay.devices.native import mamba as plain_recurrent
+from ascend_overlay.devices.native import mamba as native_mamba
 from ascend_overlay.devices.native.moe import Routing, route
 from ascend_overlay.devices.ops import Trials
 from ascend_overlay.devices.shapes import (
     EncoderShape,
     ExpertShape,
     IndexerShape,
-    LatentShape,
-    RecurrentShape,
+    MambaShape,
+    MLAShape,
 )
 from ascend_overlay.devices.verification.confirm import confirm_kernels, largest_error, tolerance
 from ascend_overlay.simulator import counters
 from tests.devices.shapes import shape_for
 
 SEEDS = range(4)
-LATENT = {"paged": False, "head_size": 192, "num_kv_heads": 4, "latent": LatentShape(512, 64)}
+LATENT = {"paged": False, "head_size": 192, "num_kv_heads": 4, "latent": MLAShape(512, 64)}
 
 
 def _assert_all_agree(device, sizes, role, trial):
@@ -67,7 +67,7 @@ def test_experts(device, layer):
 
 
 def test_an_overflow_or_an_idle_worker_spoils_no_other_token(a2):
-    shape = shape_for(a2, experts=ExpertShape(2, 2, 16, some_elsewhere=True))
+    shape = shape_for(a2, experts=ExpertShape(2, 2, 16, use_ep=True))
     x = torch.tensor([[torch.inf], [1], [1]]).expand(3, 128).bfloat16().npu()
     weights = torch.ones(2, 32, 128), torch.ones(2, 128, 16)
     shares = torch.ones(3, 2).npu()
@@ -109,8 +109,8 @@ def test_mla_dense_and_sparse(request, name, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("delta_rule", [True, False])
 def test_recurrent_layers(device, monkeypatch, delta_rule, seed):
-    monkeypatch.setattr(plain_recurrent, "_MAX_CHUNKS", 3)  # so that a batch takes several runs
-    sizes = {"recurrent": RecurrentShape(2, 4, 32, 16, 2 + seed, delta_rule, device.dtypes[0])}
+    monkeypatch.setattr(native_mamba, "_MAX_CHUNKS", 3)  # so that a batch takes several runs
+    sizes = {"recurrent": MambaShape(2, 4, 32, 16, 2 + seed, delta_rule, device.dtypes[0])}
     lengths = [*_lengths(seed)[0], 64, 65]
     _assert_all_agree(device, sizes, "convolve", lambda t, k: t.convolution(k, lengths))
     _assert_all_agree(device, sizes, "scan_prefill", lambda t, k: t.scan(k, lengths))
@@ -128,7 +128,7 @@ def _scan_equal_keys(device, tokens):
         torch.ones(tokens, 1),
         torch.zeros(1, 1, 8, 16),
     )
-    scan = plain_recurrent.scan_prefill(device, StateBatch(np.array([tokens]), np.array([0])))
+    scan = native_mamba.scan_prefill(device, StateBatch(np.array([tokens]), np.array([0])))
     return scan(ScanInputs(*(x.to(device.torch_device) for x in tensors))).cpu(), value
 
 

@@ -6,7 +6,7 @@ import torch
 
 from ascend_overlay.devices import sampling
 from ascend_overlay.devices.native import layers as plain
-from ascend_overlay.devices.sampling import Work
+from ascend_overlay.devices.sampling import SamplingMode
 from ascend_overlay.runner.sample import noise
 
 VOCABULARY = 6000  # two stretches of 4,096, the last of them padded
@@ -31,7 +31,7 @@ def coarse_logits(seed):
 
 def settings_for(case, seeds, position=0):
     keys = noise.row_keys(np.asarray(seeds), np.full(len(seeds), position))
-    ids = noise.scramble(np.arange(sampling.luck_size(VOCABULARY)))
+    ids = noise.scramble(np.arange(sampling.noise_size(VOCABULARY)))
     columns = (np.full(len(seeds), value) for value in case)
     return sampling.pack_settings(*columns, np.exp(noise.gumbel_noise(keys, ids, False)))
 
@@ -61,7 +61,7 @@ def surprise(tokens, expected):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_draws_follow_the_reference_distribution(npu, case):
     logits, settings = coarse_logits(0), settings_for(case, range(DRAWS))
-    rows, work = logits.expand(500, -1).npu(), sampling.work_for(settings)
+    rows, work = logits.expand(500, -1).npu(), sampling.mode_for(settings)
     parts = torch.from_numpy(settings).npu().split(500)
     tokens = torch.cat([sampling.choose(rows, part, work).cpu() for part in parts]).flatten()
     expected = reference(logits, *case)
@@ -74,7 +74,7 @@ def test_draws_follow_the_reference_distribution(npu, case):
 def test_exactly_vllms_tokens_stay_in_the_draw(case):
     settings = settings_for(case, range(20))
     logits = torch.stack([coarse_logits(seed) for seed in range(20)])
-    count = VOCABULARY if sampling.work_for(settings) is Work.RANK_ALL else 128
+    count = VOCABULARY if sampling.mode_for(settings) is SamplingMode.RANK_ALL else 128
     kept = sampling._filter((logits / case[0]).softmax(-1), torch.from_numpy(settings), count)
     assert torch.equal(kept > 0, torch.stack([reference(row, *case) > 0 for row in logits]))
 
@@ -84,7 +84,7 @@ def test_what_its_neighbours_need_does_not_change_a_requests_token(npu):
     logits = torch.stack([coarse_logits(seed) for seed in range(30)]).npu()
     for case in cases:
         settings = settings_for(case, range(30), position=9)
-        enough = [work for work in Work if work >= sampling.work_for(settings)]
+        enough = [work for work in SamplingMode if work >= sampling.mode_for(settings)]
         given = torch.from_numpy(settings).npu()
         first, *others = (sampling.choose(logits, given, work).tolist() for work in enough)
         assert all(tokens == first for tokens in others), case
@@ -96,7 +96,7 @@ def test_the_report_holds_ids_scores_and_ranks(npu, top, normalize):
     logits = torch.tensor([[1.0, 4, 2, 3], [0, 65504, 1, 2]])
     on_card, chosen = logits.npu(), torch.tensor([[2], [0]]).npu()
     max_abs = plain.row_max_abs(on_card)
-    sampling.screen(on_card, max_abs, 65504)
+    sampling.mask_non_finite(on_card, max_abs, 65504)
     found = sampling.report(on_card, max_abs, chosen, top, normalize).cpu()
     ids = [2, 1, 3, 2][: top + 1]
     scores = logits[0].log_softmax(0) if normalize else logits[0]
@@ -109,5 +109,5 @@ def test_the_report_holds_ids_scores_and_ranks(npu, top, normalize):
 def test_the_least_top_p_leaves_the_likeliest_token(npu, top_k):
     logits, settings = torch.randn(4, VOCABULARY), settings_for((1, top_k, 1e-50, 0), range(4))
     given = torch.from_numpy(settings).npu()
-    chosen = sampling.choose(logits.npu(), given, sampling.work_for(settings))
+    chosen = sampling.choose(logits.npu(), given, sampling.mode_for(settings))
     assert chosen.flatten().tolist() == logits.argmax(-1).tolist()

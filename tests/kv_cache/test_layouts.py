@@ -9,11 +9,16 @@ import torch
 from ascend_overlay.devices.shapes import Page
 from ascend_overlay.kv_cache.allocation import (
     StateCache,
-    allocate_shelves,
+    allocate_shared_tensors,
     copy_blocks,
     zero_blocks,
 )
-from ascend_overlay.kv_cache.layout import State, block_bytes, count_state_groups, shelve
+from ascend_overlay.kv_cache.layout import (
+    State,
+    block_bytes,
+    count_state_groups,
+    group_shared_tensors,
+)
 from ascend_overlay.simulator import counters
 
 BLOCKS = 12
@@ -45,7 +50,7 @@ class Filled:
 
     def __init__(self, seed, device):
         self.device, self.groups, self.random = device, _groups(seed, device), random.Random(seed)
-        self.caches = allocate_shelves(device, shelve(self.groups), BLOCKS)
+        self.caches = allocate_shared_tensors(device, group_shared_tensors(self.groups), BLOCKS)
         ids = self.random.sample(range(BLOCKS), BLOCKS)
         self.owned = [ids[number :: len(self.groups)] for number in range(len(self.groups))]
         self.expected = {}
@@ -80,8 +85,8 @@ class Filled:
 @pytest.mark.parametrize("seed", SEEDS)
 def test_memory_taken_is_memory_planned(npu, seed):
     groups, before = _groups(seed, npu), counters.snapshot()["memory_allocated"]
-    shelves = shelve(groups)
-    caches = allocate_shelves(npu, shelves, BLOCKS)
+    shelves = group_shared_tensors(groups)
+    caches = allocate_shared_tensors(npu, shelves, BLOCKS)
     taken = counters.snapshot()["memory_allocated"] - before
     assert taken == BLOCKS * sum(block_bytes(shelf.layout) for shelf in shelves)
     assert caches.keys() == {name for group in groups for name in group}

@@ -5,8 +5,8 @@ import torch
 
 from ascend_overlay.devices.shapes import Page
 from ascend_overlay.kv_cache.allocation import allocate_layer
-from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads
-from ascend_overlay.kv_cache.copier import Mover, Span
+from ascend_overlay.kv_cache.block_layout import BlockBytes, HeadShard
+from ascend_overlay.kv_cache.copier import BlockCopier, Span
 from ascend_overlay.simulator import counters
 
 PAGE = Page(16, 4, 32, torch.float16)
@@ -20,10 +20,10 @@ def _filled(device):
     slots = torch.arange(BLOCKS * PAGE.block_size).to(device.torch_device)
     device.write_slots(cache[0], slots, values.flatten(2).flatten(0, 1).to(device.torch_device))
     rows = 1 if device.tiles_blocks else PAGE.block_size
-    heads = Heads.of(4, PAGE.block_size // rows * PAGE.head_size * 2, 0, 1)
+    heads = HeadShard.of(4, PAGE.block_size // rows * PAGE.head_size * 2, 0, 1)
     tensor = BlockBytes("layer", 0, 0, "float16", "", rows, (heads,))
     return (
-        Mover(device, {"layer": cache}),
+        BlockCopier(device, {"layer": cache}),
         tensor,
         values,
         lambda: device.read_slots(cache[0], slots),
@@ -31,7 +31,7 @@ def _filled(device):
 
 
 def _span(tensor, ids, first_head, heads, buffer=None):
-    size = tensor.runs[0].nbytes
+    size = tensor.segments[0].nbytes
     if buffer is None:
         buffer = torch.zeros(len(ids), tensor.rows * heads * size, dtype=torch.uint8)
     return Span(tensor, ids, first_head * size, heads * size, buffer)

@@ -12,7 +12,7 @@ import torch
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads
-from ascend_overlay.kv_cache.copier import Mover, Span
+from ascend_overlay.kv_cache.copier import BlockCopier, Span
 from tests.devices.shapes import shape_for
 from tests.real_torch_npu.cann import take_notes
 
@@ -43,7 +43,7 @@ def _transfer(npu, blocks, heads):
     """Through the host, from a thread, as a connector does."""
     size = BLOCK_BYTES // 2
     tensor = BlockBytes("layer", 0, 0, "float16", "NZ tiles", 1, (Heads.of(2, size, 0, 1),))
-    mover = Mover(npu, {"layer": LayerCache(blocks)})
+    mover = BlockCopier(npu, {"layer": LayerCache(blocks)})
     span = Span(tensor, [63, 3], 0, heads * size, torch.zeros(2, heads * size, dtype=torch.uint8))
     with ThreadPoolExecutor(1) as thread:
         thread.submit(mover.gather, [span]).result()

@@ -111,10 +111,10 @@ def test_weights_stay_quantized_and_the_chips_operators_run(llm):
 def _int8_weight_bytes(worker):
     import gc
 
-    from ascend_overlay.devices.kernels import Matrix
+    from ascend_overlay.devices.kernels import QuantWeight
 
     offline.unfreeze()  # vLLM hides what exists after start-up from the collector
-    weights = (each.weight for each in gc.get_objects() if type(each) is Matrix)
+    weights = (each.weight for each in gc.get_objects() if type(each) is QuantWeight)
     return sum(x.nbytes for x in weights if x.dtype == torch.int8)
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ascend_overlay.kv_cache.allocation import LayerCache
-from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads
-from ascend_overlay.kv_cache.copier import Mover
+from ascend_overlay.kv_cache.block_layout import BlockBytes, HeadShard
+from ascend_overlay.kv_cache.copier import BlockCopier
 
 
 class Whole(NamedTuple):
@@ -16,11 +16,11 @@ class Whole(NamedTuple):
     layer: str
     part: int
     rows: int
-    runs: list  # of (heads, bytes of one)
+    segments: list  # of (heads, bytes of one)
 
     def share(self, rank, ranks, group=0):
-        runs = tuple(Heads.of(total, size, rank, ranks) for total, size in self.runs)
-        return BlockBytes(self.layer, self.part, group, "uint8", "rows", self.rows, runs)
+        segments = tuple(HeadShard.of(total, size, rank, ranks) for total, size in self.segments)
+        return BlockBytes(self.layer, self.part, group, "uint8", "rows", self.rows, segments)
 
 
 def truth(tensors, positions, seed):
@@ -28,7 +28,7 @@ def truth(tensors, positions, seed):
     random = np.random.default_rng(seed)
     return {
         (each.layer, each.part): [
-            random.integers(1, 256, (positions, each.rows, *run), np.uint8) for run in each.runs
+            random.integers(1, 256, (positions, each.rows, *run), np.uint8) for run in each.segments
         ]
         for each in tensors
     }
@@ -51,4 +51,4 @@ def empty_worker(device, shard, blocks):
         zeros = torch.zeros(blocks, tensor.rows, tensor.width, dtype=torch.uint8)
         parts.setdefault(tensor.layer, []).append(zeros.to(device.torch_device))
     caches = {layer: LayerCache(*tensors) for layer, tensors in parts.items()}
-    return caches, Mover(device, caches)
+    return caches, BlockCopier(device, caches)

@@ -10,7 +10,7 @@ from ascend_overlay.connectors.failure import TransferError
 from ascend_overlay.connectors.loan import Loan
 from ascend_overlay.connectors.transport.messages import Piece
 from ascend_overlay.kv_cache.block_layout import BlockBytes
-from ascend_overlay.kv_cache.copier import Mover, Span
+from ascend_overlay.kv_cache.copier import BlockCopier, Span
 
 ALIGNMENT = 8  # of each piece, so that it can be viewed as any dtype
 
@@ -31,7 +31,11 @@ class Parcel:
     """Pieces of a loan's blocks, end to end. They may have come from a peer, so are checked."""
 
     def __init__(
-        self, mover: Mover, tensors: Mapping[str, BlockBytes], loan: Loan, pieces: Sequence[Piece]
+        self,
+        mover: BlockCopier,
+        tensors: Mapping[str, BlockBytes],
+        loan: Loan,
+        pieces: Sequence[Piece],
     ) -> None:
         self._mover, self._loan = mover, loan
         self._places = []

@@ -15,7 +15,7 @@ from ascend_overlay.connectors.transport.listener import Listener
 from ascend_overlay.connectors.transport.messages import Carry, LaneKind, Message
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.kv_cache.block_layout import BlockBytes
-from ascend_overlay.kv_cache.copier import Mover
+from ascend_overlay.kv_cache.copier import BlockCopier
 
 _MAX_WAIT_SECONDS = 600
 
@@ -25,7 +25,7 @@ class Counter:
         self,
         host: str,
         device: Device,
-        mover: Mover,
+        mover: BlockCopier,
         tensors: Mapping[str, BlockBytes],
         lanes: Mapping[LaneKind, Lane],
         is_pushed: bool,

@@ -16,14 +16,14 @@ from ascend_overlay.connectors.transport.lane import IN_FLIGHT, Lane
 from ascend_overlay.connectors.transport.messages import Carry, Endpoint, LaneKind
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.kv_cache.block_layout import BlockBytes
-from ascend_overlay.kv_cache.copier import Mover
+from ascend_overlay.kv_cache.copier import BlockCopier
 
 
 class Courier:
     def __init__(
         self,
         device: Device,
-        mover: Mover,
+        mover: BlockCopier,
         tensors: Mapping[str, BlockBytes],
         lanes: Mapping[LaneKind, Lane],
         pushes: bool,

@@ -36,25 +36,25 @@ def plan(senders: Shards, receivers: Shards) -> dict[tuple[int, int], list[Cut]]
 def _sources(
     wanted: BlockBytes, holders: list[tuple[int, BlockBytes]], receiver: int
 ) -> Iterator[tuple[int, Cut]]:
-    for number, run in enumerate(wanted.runs):
+    for number, run in enumerate(wanted.segments):
         head, stop = run.first, run.first + run.held
         while head < stop:
             having = [
                 (sender, tensor)
                 for sender, tensor in holders
-                if 0 <= head - tensor.runs[number].first < tensor.runs[number].held
+                if 0 <= head - tensor.segments[number].first < tensor.segments[number].held
             ]
             if not having:
                 raise TransferError(f"no worker of the prefiller has head {head} of {wanted.layer}")
             sender, tensor = having[receiver % len(having)]  # replicas share the work
-            end = min(stop, tensor.runs[number].first + tensor.runs[number].held)
+            end = min(stop, tensor.segments[number].first + tensor.segments[number].held)
             columns = _column(tensor, number, head), _column(wanted, number, head)
             yield sender, Cut(wanted.name, *columns, (end - head) * run.nbytes)
             head = end
 
 
 def _column(tensor: BlockBytes, number: int, head: int) -> int:
-    before, run = tensor.runs[:number], tensor.runs[number]
+    before, run = tensor.segments[:number], tensor.segments[number]
     return sum(each.held * each.nbytes for each in before) + (head - run.first) * run.nbytes
 
 
@@ -92,7 +92,7 @@ def _facts(engine: Description) -> dict[str, object]:
             f"the dtype of {tensor.name}": tensor.dtype,
             f"the layout of {tensor.name}": tensor.order,
             f"the rows, heads and bytes of {tensor.name}": [
-                (tensor.rows, run.total, run.nbytes) for run in tensor.runs
+                (tensor.rows, run.total, run.nbytes) for run in tensor.segments
             ],
         }
     return facts

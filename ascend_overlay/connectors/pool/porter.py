@@ -13,7 +13,7 @@ from ascend_overlay.connectors.pool import objects
 from ascend_overlay.connectors.pool.objects import Format, Section
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.transport.staging import Slot, Staging
-from ascend_overlay.kv_cache.copier import Mover, Span
+from ascend_overlay.kv_cache.copier import BlockCopier, Span
 
 _SLOT_BYTES = 8 * 2**20
 _MAX_KEYS = 512  # in one call, well below Mooncake's queue for a peer
@@ -33,7 +33,7 @@ class Objects(NamedTuple):
 class Porter:
     """`band` is some layers, or None for whole objects."""
 
-    def __init__(self, store: Store, mover: Mover, largest_part: int) -> None:
+    def __init__(self, store: Store, mover: BlockCopier, largest_part: int) -> None:
         self._store, self._mover = store, mover
         self.fetching_since: float | None = None
         slot_bytes = max(_SLOT_BYTES, largest_part)

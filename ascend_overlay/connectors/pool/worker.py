@@ -57,11 +57,13 @@ class PoolWorker(WorkerSide):
             elif isinstance(order, Verdict):
                 self._saver.conclude(self._savings.pop(order.loan), order.is_sound)
             elif isinstance(order, Save):
-                saving = Saving(self.borrow(order.terms), self._objects(order.hashes, in_turn=True))
+                saving = Saving(
+                    self.borrow(order.terms), self._objects(order.hashes, for_each_expert=True)
+                )
                 self._savings[order.terms.number] = saving
                 self._new_savings.append(saving)
             else:
-                load = self.borrow(order.terms), self._objects(order.hashes, in_turn=False)
+                load = self.borrow(order.terms), self._objects(order.hashes, for_each_expert=False)
                 if order.terms.waiting:
                     self._loader.begin(Loading([load], self._parts))
                 else:
@@ -105,12 +107,12 @@ class PoolWorker(WorkerSide):
             self._saver.close()
         self._store.close()
 
-    def _objects(self, hashes: Hashes, in_turn: bool) -> list[Objects]:
+    def _objects(self, hashes: Hashes, for_each_expert: bool) -> list[Objects]:
         found = []
         for format, turn, turns in self._shares:
             positions: dict[str, list[int]] = {}
             for position, block_hash in hashes[format.group].items():
-                if not in_turn or position % turns == turn:
+                if not for_each_expert or position % turns == turn:
                     positions.setdefault(format.key(block_hash), []).append(position)
             if positions:
                 found.append(Objects(format, positions))

@@ -12,7 +12,7 @@ from ascend_overlay.devices.cpu.memory import host_memory, keep_freed_memory, re
 from ascend_overlay.devices.interface import Device, Memory
 from ascend_overlay.devices.kernels import Candidate, LinearKernel, Pair
 from ascend_overlay.devices.native.attention import fused_softmax
-from ascend_overlay.devices.native.fallback import ending_in_plain_torch
+from ascend_overlay.devices.native.fallback import with_native_fallback
 from ascend_overlay.devices.shapes import ModelShape, Page
 
 _TYPICAL_BATCH = 32  # a hint for oneDNN's choice of layout; any batch works with it
@@ -92,7 +92,7 @@ class Cpu(Device):
         reset_host_peak()
 
     def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
-        plain = ending_in_plain_torch({}, self, shape, fused_softmax, 2**26)
+        plain = with_native_fallback({}, self, shape, fused_softmax, 2**26)
         if shape.dtype != torch.float32:  # there are 16-bit kernels on some processors only
             return plain
         preferred = {

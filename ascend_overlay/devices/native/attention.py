@@ -32,7 +32,7 @@ def matmul_softmax(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scal
 
 
 @dataclass(frozen=True)
-class PlainAttention:
+class NativeAttention:
     grouping: Grouping
     softmax: Softmax
 

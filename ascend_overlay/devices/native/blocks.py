@@ -25,4 +25,4 @@ def _index(blocks: Tensor, ids: Sequence[int]) -> Tensor:
     return torch.tensor(ids, dtype=torch.int64, device="cpu").to(blocks.device)
 
 
-PLAIN_BLOCKS = BlockKernel(_read, _write, _zero)
+NATIVE_BLOCKS = BlockKernel(_read, _write, _zero)

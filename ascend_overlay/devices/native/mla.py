@@ -7,23 +7,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascend_overlay.devices.batch import Batch
-from ascend_overlay.devices.kernels import AttendLatent, LatentInputs, Select
+from ascend_overlay.devices.kernels import AttendMLA, MLAInputs, Select
 from ascend_overlay.devices.native.attention import Softmax
 from ascend_overlay.devices.native.grouping import Grouping
 from ascend_overlay.devices.native.quantized import from_int8
 
 
 @dataclass(frozen=True)
-class PlainLatentAttention:
+class NativeMLA:
     """A selection only masks: the work is that of dense attention."""
 
     grouping: Grouping
     softmax: Softmax
 
-    def __call__(self, batch: Batch) -> AttendLatent:
+    def __call__(self, batch: Batch) -> AttendMLA:
         groups = self.grouping(batch)
 
-        def attend(inputs: LatentInputs) -> Tensor:
+        def attend(inputs: MLAInputs) -> Tensor:
             queries = torch.cat((inputs.query, inputs.query_rope), -1)
             out = inputs.query.new_empty(inputs.query.shape)
             for group in groups():
@@ -50,7 +50,7 @@ def _only(selected: Tensor, like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class PlainSelection:
+class NativeIndexer:
     grouping: Grouping
     top_k: int
 

@@ -25,40 +25,40 @@ class Routing(NamedTuple):
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each token's shares and experts. The bias sways the choice, and not the shares."""
     scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
-    merit = scores if bias is None else scores + bias
+    scores_for_choice = scores if bias is None else scores + bias
     if routing.kept_groups < routing.groups:
-        by_group = merit.unflatten(1, (routing.groups, -1))
+        by_group = scores_for_choice.unflatten(1, (routing.groups, -1))
         best = by_group.amax(-1) if bias is None else by_group.topk(2).values.sum(-1)
         kept = best.topk(routing.kept_groups).indices
         penalty = torch.full_like(best, -torch.inf).scatter_(1, kept, 0)
-        merit = (by_group + penalty[..., None]).flatten(1)
-    experts = merit.topk(routing.top_k).indices
-    shares = scores.gather(1, experts)
+        scores_for_choice = (by_group + penalty[..., None]).flatten(1)
+    experts = scores_for_choice.topk(routing.top_k).indices
+    topk_weights = scores.gather(1, experts)
     if routing.renormalize:
-        shares /= shares.sum(-1, keepdim=True) + 1e-20  # every sigmoid may underflow
-    return shares if routing.scale == 1 else shares * routing.scale, experts.int()
+        topk_weights /= topk_weights.sum(-1, keepdim=True) + 1e-20  # every sigmoid may underflow
+    return topk_weights if routing.scale == 1 else topk_weights * routing.scale, experts.int()
 
 
-def through_experts(
+def apply_experts(
     matmul: GroupedMatmul,
     swiglu: Callable[[Tensor], Tensor],
     x: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    shares: Tensor,
+    topk_weights: Tensor,
     experts: Tensor,
 ) -> Tensor:
     def compute(rows: Tensor, ends: Tensor) -> Tensor:
         return matmul(swiglu(matmul(rows, gate_up, ends)), down, ends)
 
-    return sort_and_apply(compute, len(down), x, shares, experts)
+    return sort_and_apply(compute, len(down), x, topk_weights, experts)
 
 
 def sort_and_apply(
     compute: Callable[[Tensor, Tensor], Tensor],
     count: int,
     x: Tensor,
-    shares: Tensor,
+    topk_weights: Tensor,
     experts: Tensor,
 ) -> Tensor:
     """`compute` gets the rows in their experts' order, and where each of `count` experts' end."""
@@ -73,14 +73,16 @@ def sort_and_apply(
     by_token.masked_fill_((experts == count)[..., None], 0)
     if check := current_check():  # before the routing weights scale an overflow down
         check.add(by_token.flatten(1))
-    return (by_token * shares[..., None]).sum(1).to(x.dtype)
+    return (by_token * topk_weights[..., None]).sum(1).to(x.dtype)
 
 
-def matmul_in_turn(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return in_turn(lambda n, part: functional.linear(part, weight[n]), weight.shape[1], rows, ends)
+def matmul_per_expert(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return for_each_expert(
+        lambda n, part: functional.linear(part, weight[n]), weight.shape[1], rows, ends
+    )
 
 
-def in_turn(
+def for_each_expert(
     apply: Callable[[int, Tensor], Tensor], width: int, rows: Tensor, ends: Tensor
 ) -> Tensor:
     """One call for each expert that has rows."""

@@ -74,13 +74,13 @@ class LayerTrials(Samples):
         outcome = []
         for tokens in _TOKENS, 1:
             x = self._random(tokens, hidden)
-            scores = self._random(tokens, 2 * count if layer.some_elsewhere else count)
+            scores = self._random(tokens, 2 * count if layer.use_ep else count)
             scores[-1, 0] = 4  # so that some expert here is chosen
-            shares, chosen = scores.sigmoid().topk(min(layer.top_k, scores.shape[1]))
+            topk_weights, chosen = scores.sigmoid().topk(min(layer.top_k, scores.shape[1]))
             gate, up = torch.einsum("th,eoh->teo", x, gate_up).chunk(2, -1)
             every = torch.einsum("tew,ehw->teh", gate * gate.sigmoid() * up, down)
-            mix = torch.zeros_like(scores).scatter(1, chosen, shares)[:, :count]
-            routing = self._move(shares), self._move(chosen.clamp(max=count).int())
+            mix = torch.zeros_like(scores).scatter(1, chosen, topk_weights)[:, :count]
+            routing = self._move(topk_weights), self._move(chosen.clamp(max=count).int())
             found = kernel.apply(self._put(x), *prepared, *routing)
             outcome.append((found, (every * mix[..., None]).sum(1)))
         return outcome

@@ -4,24 +4,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_overlay.devices.kernels import LatentInputs, LatentKernel, SelectKernel
+from ascend_overlay.devices.kernels import MLAInputs, MLAKernel, SelectKernel
 from ascend_overlay.devices.ops.samples import Outcome, Samples, attend, visible
 
 
 class LatentTrials(Samples):
-    def latent_decode(self, kernel: LatentKernel) -> Outcome:
+    def latent_decode(self, kernel: MLAKernel) -> Outcome:
         block = self._shape.block_size
         return self.latent_attention(kernel, [1, 1, 1], [1, block + 1, 2 * block + 5])
 
-    def latent_prefill(self, kernel: LatentKernel) -> Outcome:
+    def latent_prefill(self, kernel: MLAKernel) -> Outcome:
         return self.latent_attention(kernel, [3, 20], [3, self._shape.block_size + 29])
 
-    def sparse_attention(self, kernel: LatentKernel) -> Outcome:
+    def sparse_attention(self, kernel: MLAKernel) -> Outcome:
         assert self._shape.indexer
         top_k = self._shape.indexer.top_k
         return self.latent_attention(kernel, [1, 3, 9], [7, 3, 2 * top_k + 9], top_k)
 
-    def int8_latent_attention(self, kernel: LatentKernel) -> Outcome:
+    def int8_latent_attention(self, kernel: MLAKernel) -> Outcome:
         return self.latent_attention(kernel, [1, 9], [5, self._shape.block_size + 30], int8=True)
 
     def select_tokens(self, kernel: SelectKernel) -> Outcome:
@@ -30,7 +30,7 @@ class LatentTrials(Samples):
 
     def latent_attention(
         self,
-        kernel: LatentKernel,
+        kernel: MLAKernel,
         query_lens: list[int],
         context_lens: list[int],
         top_k: int | None = None,
@@ -51,7 +51,7 @@ class LatentTrials(Samples):
             seen = [_marked(pick, length) for pick, length in zip(picks, context_lens, strict=True)]
             selected = self._move(torch.cat(picks).int())
         latent, rope = map(self._put, query.split(sizes, -1))
-        found = kernel(batch)(LatentInputs(latent, rope, cache, scale, selected, steps))
+        found = kernel(batch)(MLAInputs(latent, rope, cache, scale, selected, steps))
         requests = zip(query.split(query_lens), key.split(context_lens), seen, strict=True)
         expected = (attend(q * scale, k, k[..., : sizes[0]], mask) for q, k, mask in requests)
         return list(zip(found.split(query_lens), expected, strict=True))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Int8Range, Pair
+from ascend_overlay.devices.kernels import Pair, QuantParams
 from ascend_overlay.devices.shapes import ModelShape, Page
 
 Outcome = list[Pair]  # (found, expected)
@@ -70,7 +70,7 @@ class Samples:
 
     def _cached_in_int8(
         self, num_blocks: int, slots: Tensor, rows: Tensor
-    ) -> tuple[Tensor, Int8Range]:
+    ) -> tuple[Tensor, QuantParams]:
         """Also rounds `rows`, in place, to what the cache then holds."""
         flat = rows.flatten(1)
         scale, offset = self._random(2, flat.shape[1])
@@ -80,7 +80,7 @@ class Samples:
         page = Page(self._shape.block_size, rows.shape[1], rows.shape[2], torch.int8)
         blocks = self._device.allocate_blocks(num_blocks, page)
         self._device.write_slots(blocks, self._move(slots), self._move(whole.to(torch.int8)))
-        return blocks, Int8Range(self._move(scale), self._move(offset))
+        return blocks, QuantParams(self._move(scale), self._move(offset))
 
 
 def visible(queries: int, context: int, window: int | None = None) -> Tensor:

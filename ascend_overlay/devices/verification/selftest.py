@@ -14,9 +14,9 @@ from ascend_overlay.devices.shapes import (
     EncoderShape,
     ExpertShape,
     IndexerShape,
-    LatentShape,
+    MambaShape,
+    MLAShape,
     ModelShape,
-    RecurrentShape,
     Scheme,
 )
 from ascend_overlay.devices.verification.confirm import largest_error, tolerance
@@ -25,9 +25,9 @@ from ascend_overlay.errors import OverlayError
 
 def _wanted_shapes(dtype: torch.dtype) -> list[ModelShape]:
     # Hidden size, intermediate size, heads, KV heads, head size, block size.
-    deepseek = ModelShape(dtype, 7168, 2304, 16, 16, 192, 128, False, latent=LatentShape(512, 64))
-    delta = RecurrentShape(16, 32, 128, 128, 4, True, dtype)
-    mamba = RecurrentShape(1, 48, 128, 64, 4, False, torch.float32)
+    deepseek = ModelShape(dtype, 7168, 2304, 16, 16, 192, 128, False, latent=MLAShape(512, 64))
+    delta = MambaShape(16, 32, 128, 128, 4, True, dtype)
+    mamba = MambaShape(1, 48, 128, 64, 4, False, torch.float32)
     return [
         ModelShape(dtype, 576, 1536, 9, 3, 64, 128, window=512, encoder=EncoderShape(12, 32)),
         ModelShape(dtype, 896, 4864, 14, 2, 64, 16, recurrent=mamba, schemes=frozenset(Scheme)),
@@ -35,7 +35,7 @@ def _wanted_shapes(dtype: torch.dtype) -> list[ModelShape]:
         ModelShape(dtype, 4096, 12288, 32, 8, 128, 128, experts=ExpertShape(128, 8, 768)),
         ModelShape(dtype, 1024, 1000, 4, 1, 128, 32, window=4096, int8_cache=True),
         ModelShape(dtype, 2304, 9216, 8, 4, 256, 64, recurrent=delta),
-        replace(deepseek, experts=ExpertShape(16, 8, 2048, some_elsewhere=True)),
+        replace(deepseek, experts=ExpertShape(16, 8, 2048, use_ep=True)),
         replace(deepseek, indexer=IndexerShape(64, 128, 2048), int8_cache=True),
     ]
 

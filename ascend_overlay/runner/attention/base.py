@@ -23,7 +23,7 @@ class OverlayBackend(AttentionBackend):
         return "CUSTOM"  # the one name that vLLM's list of backends leaves to others
 
 
-class StepBuilder(AttentionMetadataBuilder):
+class MetadataBuilder(AttentionMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
@@ -43,7 +43,7 @@ class StepBuilder(AttentionMetadataBuilder):
         return np.maximum(host.slot_mapping.numpy(), 0)
 
 
-def current_step(layer_name: str) -> Any:
+def get_attn_metadata(layer_name: str) -> Any:
     """None in vLLM's profile run, before there is a cache."""
     steps = get_forward_context().attn_metadata
     return steps and steps[layer_name]

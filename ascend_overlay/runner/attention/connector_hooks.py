@@ -7,7 +7,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 
 
 @contextmanager
-def using_caches(layer_names: Sequence[str]) -> Iterator[None]:
+def kv_connector_layer_hooks(layer_names: Sequence[str]) -> Iterator[None]:
     """Around one layer, or around a replay of all of them, in which no Python runs."""
     connector = get_kv_transfer_group() if has_kv_transfer_group() else None
     if connector is None or not connector.has_connector_metadata():

@@ -13,12 +13,12 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Scan, ScanInputs
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.kv_cache.allocation import StateCache, copy_blocks, zero_blocks
-from ascend_overlay.runner.attention.base import OverlayBackend, StepBuilder
+from ascend_overlay.runner.attention.base import MetadataBuilder, OverlayBackend
 from ascend_overlay.runner.attention.paged_metadata import count_decodes
 from ascend_overlay.version_gates.adapter import specs_of
 
 
-class RecurrentStep:
+class MambaMetadata:
     def __init__(self, device: Device, batch: StateBatch) -> None:
         kernels, decodes = device.kernels, count_decodes(batch.query_lens)
         self.convolve = kernels.convolve(batch)
@@ -36,23 +36,23 @@ class RecurrentStep:
         return torch.cat([scan(inputs.take(tokens)) for tokens, scan in self._parts])
 
 
-class RecurrentStepBuilder(StepBuilder):
+class MambaMetadataBuilder(MetadataBuilder):
     def build(
         self, common_prefix_len: int, host: CommonAttentionMetadata, fast_build: bool = False
-    ) -> RecurrentStep:
+    ) -> MambaMetadata:
         batch = self.batch(host)
         blocks = _state_blocks(batch.block_table, batch.context_lens, batch.block_size)
-        return RecurrentStep(current_device(), StateBatch(batch.query_lens, blocks))
+        return MambaMetadata(current_device(), StateBatch(batch.query_lens, blocks))
 
 
-class RecurrentBackend(OverlayBackend):
+class MambaBackend(OverlayBackend):
     @classmethod
     def is_ssm(cls) -> bool:
         return True
 
     @staticmethod
-    def get_builder_cls() -> type[RecurrentStepBuilder]:
-        return RecurrentStepBuilder
+    def get_builder_cls() -> type[MambaMetadataBuilder]:
+        return MambaMetadataBuilder
 
 
 def carry_states(

@@ -13,48 +13,48 @@ from ascend_overlay.devices.batch import Batch, PackedBatch
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import (
     Attend,
-    AttendLatent,
+    AttendMLA,
     AttentionInputs,
-    Int8Range,
-    LatentInputs,
+    MLAInputs,
+    QuantParams,
     Select,
 )
 from ascend_overlay.devices.native.quantized import to_int8
 from ascend_overlay.runner.attention.paged_metadata import Phase, in_parts
 
 
-class LatentTokens(NamedTuple):
+class MLATokens(NamedTuple):
     query: Tensor  # [T, H, D], without the rotated part
     query_rope: Tensor
     latent: Tensor  # [T, rank]
     key_rope: Tensor  # [T, 1, rope size]
     selected: Tensor | None
 
-    def take(self, tokens: slice) -> "LatentTokens":
+    def take(self, tokens: slice) -> "MLATokens":
         query, query_rope, latent, key_rope = (tensor[tokens] for tensor in self[:4])
         selected = None if self.selected is None else self.selected[tokens]
-        return LatentTokens(query, query_rope, latent, key_rope, selected)
+        return MLATokens(query, query_rope, latent, key_rope, selected)
 
 
-class LatentLayer(NamedTuple):
+class MLAWeights(NamedTuple):
     key_up: Tensor  # [H, D, rank]
     value_up: Tensor  # [H, rank, value size]
     cache: Sequence[Tensor]
     scale: float
-    latent_range: Int8Range | None = None
+    latent_range: QuantParams | None = None
 
 
-_Part = Callable[[LatentTokens, LatentLayer], Tensor]
+_Part = Callable[[MLATokens, MLAWeights], Tensor]
 
 
-class LatentStep:
+class MLAMetadata:
     """Serves an attention layer or an indexer, and prepares only what is asked of it."""
 
     def __init__(self, device: Device, batch: Batch, slots: np.ndarray) -> None:
         self._device, self._batch = device, batch
         self._slots = device.upload(slots, torch.int64)
 
-    def attend(self, tokens: LatentTokens, layer: LatentLayer) -> Tensor:
+    def attend(self, tokens: MLATokens, layer: MLAWeights) -> Tensor:
         if layer.latent_range:
             latent, parts = to_int8(tokens.latent, *layer.latent_range), self._int8
         else:
@@ -72,7 +72,7 @@ class LatentStep:
         kernels = self._device.kernels
 
         def prepare(phase: Phase, part: Batch) -> _Part:
-            if phase is Phase.FRESH:
+            if phase is Phase.PREFILL_NO_CACHE:
                 packed = PackedBatch.of(part.query_lens, causal=True)
                 return partial(_expanded, kernels.expanded_prefill(packed))
             kernel = kernels.latent_decode if phase is Phase.DECODE else kernels.latent_prefill
@@ -95,18 +95,18 @@ class LatentStep:
         return in_parts(self._batch, lambda _, part: self._device.kernels.select_tokens(part))
 
 
-def _absorbed(attend: AttendLatent, tokens: LatentTokens, layer: LatentLayer) -> Tensor:
+def _absorbed(attend: AttendMLA, tokens: MLATokens, layer: MLAWeights) -> Tensor:
     """The query goes down to the latents, so the context is never expanded."""
     query = _by_head(tokens.query, layer.key_up)
     mixed = attend(
-        LatentInputs(
+        MLAInputs(
             query, tokens.query_rope, layer.cache, layer.scale, tokens.selected, layer.latent_range
         )
     )
     return _by_head(mixed, layer.value_up)
 
 
-def _expanded(attend: Attend, tokens: LatentTokens, layer: LatentLayer) -> Tensor:
+def _expanded(attend: Attend, tokens: MLATokens, layer: MLAWeights) -> Tensor:
     """With no context but the new tokens, full K and V take fewer products."""
     query = torch.cat((tokens.query, tokens.query_rope), -1)
     latents = tokens.latent[:, None].expand(-1, query.shape[1], -1)

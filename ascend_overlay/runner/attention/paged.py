@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, CommonAttentionMetadata
 
-from ascend_overlay.devices.kernels import AttentionInputs, Int8Range
+from ascend_overlay.devices.kernels import AttentionInputs, QuantParams
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import EncoderShape
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.kv_cache.allocation import LayerCache
-from ascend_overlay.runner.attention.base import OverlayBackend, StepBuilder
-from ascend_overlay.runner.attention.paged_metadata import AttentionStep, EncoderStep
+from ascend_overlay.runner.attention.base import MetadataBuilder, OverlayBackend
+from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata, EncoderMetadata
 
 _TYPES = (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
 
@@ -27,21 +27,21 @@ class OverlayAttentionBackend(OverlayBackend):
         return OverlayAttention
 
     @staticmethod
-    def get_builder_cls() -> type["AttentionStepBuilder"]:
-        return AttentionStepBuilder
+    def get_builder_cls() -> type["PagedMetadataBuilder"]:
+        return PagedMetadataBuilder
 
 
-class AttentionStepBuilder(StepBuilder):
+class PagedMetadataBuilder(MetadataBuilder):
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> AttentionStep | EncoderStep:
+    ) -> AttentionMetadata | EncoderMetadata:
         host = common_attn_metadata
         if not host.causal:
-            return EncoderStep(current_device(), self.batch(host).query_lens)
-        return AttentionStep(current_device(), self.batch(host), self.slots(host))
+            return EncoderMetadata(current_device(), self.batch(host).query_lens)
+        return AttentionMetadata(current_device(), self.batch(host), self.slots(host))
 
 
 class OverlayAttention(AttentionImpl):
@@ -74,9 +74,9 @@ class OverlayAttention(AttentionImpl):
             )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
-        self._ranges: Sequence[Int8Range] = ()
+        self._ranges: Sequence[QuantParams] = ()
 
-    def keep_in_int8(self, layer: Any, ranges: Sequence[Int8Range]) -> None:
+    def keep_in_int8(self, layer: Any, ranges: Sequence[QuantParams]) -> None:
         layer.kv_cache_torch_dtype, self._ranges = torch.int8, ranges
 
     def kernel_shapes(self) -> dict[str, Any]:

@@ -24,8 +24,8 @@ def as_columns(tokens: np.ndarray, slots: np.ndarray, batch: Batch, size: int) -
     return columns
 
 
-class DecodeStep:
-    """Stands in for an AttentionStep."""
+class DecodeMetadata:
+    """Stands in for an AttentionMetadata."""
 
     def __init__(self, device: Device, batch: Batch, columns: Tensor) -> None:
         self._write_cache = device.kernels.write_cache

@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 class Phase(Enum):
     DECODE = auto()  # one token a request
-    FRESH = auto()  # nothing cached, and no request above MAX_PREFILL_LEN
-    LONG_FRESH = auto()  # nothing cached, and one request above that
+    PREFILL_NO_CACHE = auto()  # nothing cached, and no request above MAX_PREFILL_LEN
+    LONG_PREFILL_NO_CACHE = auto()  # nothing cached, and one request above that
     CHUNKED = auto()
 
 
@@ -51,14 +51,14 @@ def _divide(batch: Batch) -> Iterator[tuple[Phase, Batch]]:
             if first < decodes:
                 yield Phase.DECODE, part
             elif first in long:
-                yield Phase.LONG_FRESH, part
+                yield Phase.LONG_PREFILL_NO_CACHE, part
             elif np.array_equal(part.query_lens, part.context_lens):
-                yield Phase.FRESH, part
+                yield Phase.PREFILL_NO_CACHE, part
             else:
                 yield Phase.CHUNKED, part
 
 
-class AttentionStep:
+class AttentionMetadata:
     """Built once a step from the host's numbers, then run by every layer of a cache group."""
 
     def __init__(self, device: Device, batch: Batch, slots: np.ndarray) -> None:
@@ -74,7 +74,7 @@ class AttentionStep:
         if inputs.ranges:
             pairs = zip((inputs.key, inputs.value), inputs.ranges, strict=True)
             key, value = (to_int8(rows.flatten(1), *steps) for rows, steps in pairs)
-            self._device.write_cache_plainly(key, value, inputs.cache, self._slots)
+            self._device.write_cache_natively(key, value, inputs.cache, self._slots)
         else:
             self._kernels.write_cache(inputs.key, inputs.value, inputs.cache, self._slots)
         _attend(self._parts[kind], inputs)
@@ -90,14 +90,15 @@ class AttentionStep:
             return self._kernels.windowed(part)
         kernel = {
             Phase.DECODE: self._kernels.decode,
-            Phase.FRESH: self._kernels.prefill,
-            Phase.LONG_FRESH: self._kernels.long_prefill or self._kernels.chunked_prefill,
+            Phase.PREFILL_NO_CACHE: self._kernels.prefill,
+            Phase.LONG_PREFILL_NO_CACHE: self._kernels.long_prefill
+            or self._kernels.chunked_prefill,
             Phase.CHUNKED: self._kernels.chunked_prefill,
         }[phase]
         return kernel(replace(part, window=None))
 
 
-class EncoderStep:
+class EncoderMetadata:
     """Attention in both directions, within each of some sequences that lie end to end."""
 
     def __init__(self, device: Device, lengths: np.ndarray) -> None:

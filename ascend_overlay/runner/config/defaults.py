@@ -7,7 +7,7 @@ import torch
 
 from ascend_overlay.activation import active_overlay
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.shapes import LatentShape, ModelShape
+from ascend_overlay.devices.shapes import MLAShape, ModelShape
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
@@ -110,7 +110,7 @@ def model_shape(config: "VllmConfig") -> ModelShape:
     )
     if not model.use_mla:
         return shape
-    latent = LatentShape(text.kv_lora_rank, text.qk_rope_head_dim)
+    latent = MLAShape(text.kv_lora_rank, text.qk_rope_head_dim)
     expanded = {"num_kv_heads": heads, "head_size": text.qk_nope_head_dim + latent.rope_size}
     return replace(shape, paged=False, latent=latent, **expanded)
 

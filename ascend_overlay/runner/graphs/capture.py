@@ -18,7 +18,7 @@ class TrialError(Exception):
     """The same on every worker of a group."""
 
 
-def replay_sizes(config: Any, device: Device, most: int | None = None) -> list[int]:
+def capture_sizes(config: Any, device: Device, most: int | None = None) -> list[int]:
     """Empty if nothing is to be replayed. `most` limits how many there are."""
     compilation, scheduler = config.compilation_config, config.scheduler_config
     if config.model_config.enforce_eager or not device.replays_graphs:
@@ -45,17 +45,19 @@ class Graphs(dict[Hashable, Graph]):
 
     def __init__(self, device: Device, tolerance: float) -> None:
         super().__init__()
-        self._record, self._tolerance = together(device.recorder), tolerance
+        self._record, self._tolerance = run_on_all_ranks(device.recorder), tolerance
 
     def add(self, key: Hashable, function: Callable[[], Tensor], vary: Callable[[], None]) -> None:
         """`vary` sets inputs that differ from the present ones, the same at each call."""
-        together(function)  # operators set themselves up in a first call, which no graph can hold
-        graph = together(lambda: self._record(function))
-        together(vary)
-        together(graph.replay)
+        run_on_all_ranks(
+            function
+        )  # operators set themselves up in a first call, which no graph can hold
+        graph = run_on_all_ranks(lambda: self._record(function))
+        run_on_all_ranks(vary)
+        run_on_all_ranks(graph.replay)
         found = graph.result.cpu()
-        together(vary)
-        together(lambda: require_agreement(found, function(), self._tolerance))
+        run_on_all_ranks(vary)
+        run_on_all_ranks(lambda: require_agreement(found, function(), self._tolerance))
         self[key] = graph
 
 
@@ -67,7 +69,7 @@ def require_agreement(found: Tensor, expected: Tensor, tolerance: float) -> None
         raise TrialError("a replay differs from the eager step")
 
 
-def together(attempt: Callable[[], Any]) -> Any:
+def run_on_all_ranks(attempt: Callable[[], Any]) -> Any:
     """Fails on all workers if on one, which would else be missing from the next collective."""
     result, fault = None, ""
     try:

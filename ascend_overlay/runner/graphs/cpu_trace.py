@@ -18,17 +18,17 @@ from ascend_overlay.devices.cpu import attention as host_attention
 from ascend_overlay.devices.kernels import AttentionInputs
 from ascend_overlay.devices.verification.confirm import TOLERANCE
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.attention.connector_hooks import using_caches
-from ascend_overlay.runner.attention.paged_metadata import AttentionStep
-from ascend_overlay.runner.graphs.capture import TrialError, require_agreement, together
-from ascend_overlay.runner.graphs.runner import Decoder
+from ascend_overlay.runner.attention.connector_hooks import kv_connector_layer_hooks
+from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata
+from ascend_overlay.runner.graphs.capture import TrialError, require_agreement, run_on_all_ranks
+from ascend_overlay.runner.graphs.runner import GraphRunner
 
 _TRACED_ROWS, _COMPARED_ROWS = 3, (1, 5)
 _READS = {"__array__", "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
 
 
 class _Step(NamedTuple):
-    """Stands in for an AttentionStep, with nothing but tensors."""
+    """Stands in for an AttentionMetadata, with nothing but tensors."""
 
     slots: Tensor
     scores: host_attention.Scores
@@ -48,13 +48,13 @@ class _NoReads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class HostDecoder(Decoder):
+class TracedRunner(GraphRunner):
     _trace: Callable[..., Tensor] | None = None
 
     def _decode(self, tokens: np.ndarray, slots: np.ndarray, batch: Batch) -> Tensor | None:
         if self._trace is None or not host_attention.is_sparse(self._shape, batch, self._held[0]):
             return None
-        with using_caches(self._layers):
+        with kv_connector_layer_hooks(self._layers):
             return self._replay(self._trace, tokens, slots, batch)
 
     def _record(self, kernels: Mapping[str, str]) -> None:
@@ -70,7 +70,7 @@ class HostDecoder(Decoder):
         # A trace holds other tensors as constants, but these must be its inputs.
         self._held = [blocks for layer in self._runner.kv_caches for blocks in layer]
         self._held += [weight for weight in self._model.parameters() if weight.is_mkldnn]
-        self._trace = together(self._make_trace)
+        self._trace = run_on_all_ranks(self._make_trace)
         logger.info("Decode steps are replayed from a trace.")
 
     def _make_trace(self) -> Callable[..., Tensor]:
@@ -83,7 +83,7 @@ class HostDecoder(Decoder):
             self._erase(batch)
             found = self._replay(trace, tokens, slots, batch)
             self._erase(batch)
-            step = AttentionStep(self._device, batch, slots)
+            step = AttentionMetadata(self._device, batch, slots)
             expected = self._forward(step, *self._arguments(tokens, slots, batch)[:2])
             require_agreement(found, expected, TOLERANCE[self._shape.dtype])
         return trace

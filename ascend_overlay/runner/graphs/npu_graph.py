@@ -14,28 +14,28 @@ from ascend_overlay.devices.native.fallback import NAME as PLAIN_TORCH
 from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.devices.verification.confirm import TOLERANCE
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.attention.connector_hooks import using_caches
+from ascend_overlay.runner.attention.connector_hooks import kv_connector_layer_hooks
 from ascend_overlay.runner.attention.paged_graph import (
     BLOCKS,
     POSITION,
     TOKEN,
-    DecodeStep,
+    DecodeMetadata,
     as_columns,
 )
 from ascend_overlay.runner.graphs.capture import (
     Graphs,
     TrialError,
-    replay_sizes,
+    capture_sizes,
+    run_on_all_ranks,
     size_for,
-    together,
 )
-from ascend_overlay.runner.graphs.runner import Decoder
+from ascend_overlay.runner.graphs.runner import GraphRunner
 
 # In plain torch these go by numbers on the host, which a graph would freeze.
 _NEEDED_ON_THE_CARD = ("write_cache", "decode", "experts", Scheme.DYNAMIC_EXPERTS)
 
 
-class CardDecoder(Decoder):
+class NpuGraphRunner(GraphRunner):
     _sizes: Sequence[int] = ()
     _graphs: Mapping[Any, Any]
     _inputs: dict[int, Tensor]  # each graph's columns
@@ -45,24 +45,24 @@ class CardDecoder(Decoder):
         columns = as_columns(tokens, slots, batch, size or len(batch))
         if size is None:
             uploaded = self._device.upload(columns, torch.int32)
-            step = DecodeStep(self._device, batch, uploaded)
+            step = DecodeMetadata(self._device, batch, uploaded)
             get_forward_context().attn_metadata.update(dict.fromkeys(self._layers, step))
             return self._call_model(uploaded[TOKEN], uploaded[POSITION])
         self._feed(columns)
-        with using_caches(self._layers):
+        with kv_connector_layer_hooks(self._layers):
             self._graphs[size].replay()
         return self._graphs[size].result[: len(batch)]
 
     def _record(self, kernels: Mapping[str, str]) -> None:
         device, alone = self._device, self._config.parallel_config.tensor_parallel_size == 1
-        sizes = replay_sizes(self._config, device, None if alone else device.max_collective_graphs)
+        sizes = capture_sizes(self._config, device, None if alone else device.max_collective_graphs)
         if not sizes:
             return
-        together(partial(_require_card_kernels, kernels))
+        run_on_all_ranks(partial(_require_card_kernels, kernels))
         graphs, self._inputs = Graphs(device, TOLERANCE[self._shape.dtype]), {}
         for size in reversed(sizes):  # so that the smaller fit in the memory of the first
             self._capture(graphs, size)
-        together(self._require_room)
+        run_on_all_ranks(self._require_room)
         self._graphs, self._sizes = graphs, sizes
         logger.info("Decode steps are replayed from graphs, at batch sizes %s.", sizes)
 
@@ -77,7 +77,7 @@ class CardDecoder(Decoder):
         tokens, slots, trial = self._trial(max(size - 1, 1))
 
         def forward() -> Tensor:
-            step = DecodeStep(self._device, idle, inputs)
+            step = DecodeMetadata(self._device, idle, inputs)
             return self._forward(step, inputs[TOKEN], inputs[POSITION])
 
         def vary() -> None:

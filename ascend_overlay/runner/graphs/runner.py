@@ -14,11 +14,11 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import MAX_REQUESTS
 from ascend_overlay.devices.shapes import ModelShape
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.attention.paged_metadata import AttentionStep
+from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata
 from ascend_overlay.runner.graphs.capture import TrialError
 
 
-def obstacles(runner: Any, shape: ModelShape) -> Iterator[str]:
+def unsupported_reasons(runner: Any, shape: ModelShape) -> Iterator[str]:
     """What keeps a model from a Decoder. Its decode steps then go the way of any other step."""
     kinds = {
         "recurrent layers": shape.recurrent,
@@ -30,7 +30,7 @@ def obstacles(runner: Any, shape: ModelShape) -> Iterator[str]:
     return (kind for kind, present in kinds.items() if present)
 
 
-class Decoder(ABC):
+class GraphRunner(ABC):
     def __init__(self, runner: Any, device: Device, shape: ModelShape) -> None:
         self._runner, self._device, self._shape = runner, device, shape
         self._model, self._config = runner.get_model(), runner.vllm_config
@@ -41,7 +41,7 @@ class Decoder(ABC):
         """The hidden states, unless the present step is to go the usual way."""
         steps = get_forward_context().attn_metadata
         step = steps[self._layers[0]] if steps else None
-        if not isinstance(step, AttentionStep):
+        if not isinstance(step, AttentionMetadata):
             return None
         batch, window = step.batch, self._shape.window
         if not batch.num_tokens == len(batch) <= MAX_REQUESTS:

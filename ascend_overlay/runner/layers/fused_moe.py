@@ -14,9 +14,9 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import ExpertShape
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.weights.description import Description
-from ascend_overlay.weights.moe import ExpertMatrices
+from ascend_overlay.weights.moe import ExpertWeights
 from ascend_overlay.weights.names import normalize
-from ascend_overlay.weights.quant_weight import Share
+from ascend_overlay.weights.quant_weight import Shard
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 
@@ -52,7 +52,7 @@ class DeviceExperts(UnquantizedFusedMoEMethod):
     def kernel_shapes(self) -> dict[str, Any]:
         return {"experts": self._shape}
 
-    def lay_out(self, layer: Any, kernels: Kernels) -> None:
+    def prepack(self, layer: Any, kernels: Kernels) -> None:
         for name in "w13_weight", "w2_weight":
             weight = kernels.experts.prepare(getattr(layer, name).data)
             setattr(layer, name, nn.Parameter(weight, requires_grad=False))
@@ -61,19 +61,23 @@ class DeviceExperts(UnquantizedFusedMoEMethod):
         self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor:
         if layer.custom_routing_function:  # the Transformers backend, whose model has routed
-            shares, experts = layer.custom_routing_function(
+            topk_weights, experts = layer.custom_routing_function(
                 x, router_logits, layer.top_k, layer.renormalize
             )
-            shares, experts = shares.float(), experts.int()
+            topk_weights, experts = topk_weights.float(), experts.int()
         else:
-            shares, experts = route(router_logits, self._routing, layer.e_score_correction_bias)
+            topk_weights, experts = route(
+                router_logits, self._routing, layer.e_score_correction_bias
+            )
         if self._local_ids is not None:
             experts = self._local_ids[experts]
-        return self._apply_experts(layer, x, shares, experts)
+        return self._apply_experts(layer, x, topk_weights, experts)
 
-    def _apply_experts(self, layer: Any, x: Tensor, shares: Tensor, experts: Tensor) -> Tensor:
+    def _apply_experts(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, experts: Tensor
+    ) -> Tensor:
         apply = current_device().kernels.experts.apply
-        return apply(x, layer.w13_weight, layer.w2_weight, shares, experts)
+        return apply(x, layer.w13_weight, layer.w2_weight, topk_weights, experts)
 
 
 class QuantizedExperts(DeviceExperts):
@@ -91,16 +95,18 @@ class QuantizedExperts(DeviceExperts):
         places = everyone if layer.expert_map is None else layer.expert_map.tolist()
         ours = sorted((n for n in everyone if places[n] >= 0), key=places.__getitem__)
         size = moe.intermediate_size_per_partition
-        width = Share.of(size * moe.tp_size, size, moe.tp_rank, moe.tp_size)
-        self._matrices = ExpertMatrices(files, self._description, name, ours, moe.hidden_dim, width)
+        width = Shard.of(size * moe.tp_size, size, moe.tp_rank, moe.tp_size)
+        self._matrices = ExpertWeights(files, self._description, name, ours, moe.hidden_dim, width)
         elsewhere = tuple(f"{name}.{n}." for n in everyone if places[n] < 0)
         files.discard(each for each in files.left if each.startswith(elsewhere))
 
     def kernel_shapes(self) -> dict[str, Any]:
         return {"schemes": self._matrices.schemes}
 
-    def lay_out(self, layer: Any, kernels: Kernels) -> None:
-        self._matrices.lay_out(kernels)
+    def prepack(self, layer: Any, kernels: Kernels) -> None:
+        self._matrices.prepack(kernels)
 
-    def _apply_experts(self, layer: Any, x: Tensor, shares: Tensor, experts: Tensor) -> Tensor:
-        return self._matrices.apply(self._shape.experts, x, shares, experts)
+    def _apply_experts(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, experts: Tensor
+    ) -> Tensor:
+        return self._matrices.apply(self._shape.experts, x, topk_weights, experts)

@@ -8,20 +8,20 @@ from torch.nn import functional
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
 from ascend_overlay.devices.kernels import ScanInputs
-from ascend_overlay.devices.shapes import RecurrentShape
-from ascend_overlay.runner.attention.base import current_step
-from ascend_overlay.runner.attention.connector_hooks import using_caches
-from ascend_overlay.runner.attention.mamba import RecurrentStep
-from ascend_overlay.runner.layers.mamba import RecurrentLayer
+from ascend_overlay.devices.shapes import MambaShape
+from ascend_overlay.runner.attention.base import get_attn_metadata
+from ascend_overlay.runner.attention.connector_hooks import kv_connector_layer_hooks
+from ascend_overlay.runner.attention.mamba import MambaMetadata
+from ascend_overlay.runner.layers.mamba import MambaLayer
 
 _NORM_EPSILON = 1e-6
 
 
-class DeviceGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
+class DeviceGatedDeltaNet(MambaLayer, QwenGatedDeltaNetAttention):
     def kernel_shapes(self) -> dict[str, Any]:
         heads = self.num_k_heads // self.tp_size, self.num_v_heads // self.tp_size
         sizes = self.head_k_dim, self.head_v_dim, self.conv_kernel_size
-        return {"recurrent": RecurrentShape(*heads, *sizes, True, self.get_state_dtype()[1])}
+        return {"recurrent": MambaShape(*heads, *sizes, True, self.get_state_dtype()[1])}
 
     def convolved_heads(self) -> list[tuple[int, int]]:
         keys = self.num_k_heads, self.head_k_dim
@@ -29,13 +29,13 @@ class DeviceGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         mixed, gate, strength, decay = self._project(hidden_states)
-        if (step := current_step(self.prefix)) is None:
+        if (step := get_attn_metadata(self.prefix)) is None:
             return self._output_projection(torch.zeros_like(gate), gate)
-        with using_caches([self.prefix]):
+        with kv_connector_layer_hooks([self.prefix]):
             scanned = self._mix(step, mixed, strength, decay)
         return self._output_projection(scanned, gate)
 
-    def _mix(self, step: RecurrentStep, mixed: Tensor, strength: Tensor, decay: Tensor) -> Tensor:
+    def _mix(self, step: MambaMetadata, mixed: Tensor, strength: Tensor, decay: Tensor) -> Tensor:
         key_width = self.key_dim // self.tp_size
         directions, value = self.convolved(step, mixed).tensor_split([2 * key_width], -1)
         directions = directions.unflatten(1, (2, -1, self.head_k_dim)).float()

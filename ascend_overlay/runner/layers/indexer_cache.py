@@ -5,12 +5,12 @@ from typing import Any
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 
-from ascend_overlay.runner.layers.mla import LatentBackend
+from ascend_overlay.runner.layers.mla import MLABackend
 
 
 class FloatIndexerCache(DeepseekV32IndexerCache):
-    def get_attn_backend(self) -> type[LatentBackend]:
-        return LatentBackend
+    def get_attn_backend(self) -> type[MLABackend]:
+        return MLABackend
 
 
 def give_float_cache(indexer: Any) -> None:

@@ -23,7 +23,7 @@ class PreparedLinearMethod(UnquantizedLinearMethod):
         return self._kernel.apply(x, layer.weight, bias)
 
 
-def lay_out_weights(model: Any, device: Device, dtype: torch.dtype, with_head: bool) -> None:
+def prepack_weights(model: Any, device: Device, dtype: torch.dtype, with_head: bool) -> None:
     """One layer at a time, so that no more than one weight is ever held twice.
 
     A head tied to the embedding becomes a second copy, as a lookup needs the plain layout.
@@ -32,8 +32,8 @@ def lay_out_weights(model: Any, device: Device, dtype: torch.dtype, with_head: b
     prepared = PreparedLinearMethod(kernels.linear)
     for layer in list(model.modules()):
         method: Any = getattr(layer, "quant_method", None)
-        if hasattr(method, "lay_out"):
-            method.lay_out(layer, kernels)
+        if hasattr(method, "prepack"):
+            method.prepack(layer, kernels)
             continue
         is_linear = type(method) is UnquantizedLinearMethod
         wanted = with_head if isinstance(layer, ParallelLMHead) else is_linear

@@ -6,16 +6,16 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from ascend_overlay.runner.attention.mamba import RecurrentBackend, RecurrentStep
+from ascend_overlay.runner.attention.mamba import MambaBackend, MambaMetadata
 
 
-class RecurrentLayer:
+class MambaLayer:
     conv1d: Any
     tp_size: int
     kv_cache: tuple[Tensor, ...]
 
-    def get_attn_backend(self) -> type[RecurrentBackend]:
-        return RecurrentBackend
+    def get_attn_backend(self) -> type[MambaBackend]:
+        return MambaBackend
 
     def get_cache_checkpoint_alignment(self) -> None:
         """We keep no state from within a step, so the scheduler ends steps on block boundaries."""
@@ -38,6 +38,6 @@ class RecurrentLayer:
         """The convolution's channels, as (the model's heads, their size)."""
         raise NotImplementedError
 
-    def convolved(self, step: RecurrentStep, x: Tensor) -> Tensor:
+    def convolved(self, step: MambaMetadata, x: Tensor) -> Tensor:
         kept = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]
         return step.convolve(x, self.conv1d.weight.flatten(1), self.conv1d.bias, kept)

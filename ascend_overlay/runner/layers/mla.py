@@ -8,22 +8,22 @@ from torch import Tensor
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.v1.attention.backend import AttentionImplBase, CommonAttentionMetadata
 
-from ascend_overlay.devices.kernels import Int8Range
+from ascend_overlay.devices.kernels import QuantParams
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.devices.shapes import IndexerShape, LatentShape
-from ascend_overlay.runner.attention.base import OverlayBackend, StepBuilder, current_step
-from ascend_overlay.runner.attention.connector_hooks import using_caches
-from ascend_overlay.runner.attention.mla import LatentLayer, LatentStep, LatentTokens
+from ascend_overlay.devices.shapes import IndexerShape, MLAShape
+from ascend_overlay.runner.attention.base import MetadataBuilder, OverlayBackend, get_attn_metadata
+from ascend_overlay.runner.attention.connector_hooks import kv_connector_layer_hooks
+from ascend_overlay.runner.attention.mla import MLAMetadata, MLATokens, MLAWeights
 
 
-class LatentStepBuilder(StepBuilder):
+class MLAMetadataBuilder(MetadataBuilder):
     def build(
         self, common_prefix_len: int, host: CommonAttentionMetadata, fast_build: bool = False
-    ) -> LatentStep:
-        return LatentStep(current_device(), self.batch(host), self.slots(host))
+    ) -> MLAMetadata:
+        return MLAMetadata(current_device(), self.batch(host), self.slots(host))
 
 
-class Unused(AttentionImplBase):
+class NoopMLAImpl(AttentionImplBase):
     """vLLM's inner layer builds an implementation and a prefill backend. Neither is ever called."""
 
     is_sparse = True  # it takes either kind of layer
@@ -36,35 +36,35 @@ class Unused(AttentionImplBase):
         return "none"
 
 
-class LatentBackend(OverlayBackend):
+class MLABackend(OverlayBackend):
     @classmethod
     def is_mla(cls) -> bool:
         return True
 
     @staticmethod
-    def get_impl_cls() -> type[Unused]:
-        return Unused
+    def get_impl_cls() -> type[NoopMLAImpl]:
+        return NoopMLAImpl
 
     @staticmethod
-    def get_builder_cls() -> type[LatentStepBuilder]:
-        return LatentStepBuilder
+    def get_builder_cls() -> type[MLAMetadataBuilder]:
+        return MLAMetadataBuilder
 
 
-class DeviceLatentAttention(MultiHeadLatentAttentionWrapper):
+class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.rotations: Sequence[Tensor] = ()  # of the indexer's query and key
-        self._latent_range: Int8Range | None = None
+        self._latent_range: QuantParams | None = None
         if self.indexer is not None:
             from ascend_overlay.runner.layers.indexer_cache import give_float_cache
 
             give_float_cache(self.indexer)
 
-    def keep_in_int8(self, layer: Any, ranges: Sequence[Int8Range]) -> None:
+    def keep_in_int8(self, layer: Any, ranges: Sequence[QuantParams]) -> None:
         self.mla_attn.kv_cache_dtype, (self._latent_range,) = "int8", ranges
 
     def kernel_shapes(self) -> dict[str, Any]:
-        shapes: dict[str, Any] = {"latent": LatentShape(self.kv_lora_rank, self.qk_rope_head_dim)}
+        shapes: dict[str, Any] = {"latent": MLAShape(self.kv_lora_rank, self.qk_rope_head_dim)}
         if self._latent_range:
             shapes["int8_cache"] = True
         if indexer := self.indexer:
@@ -91,16 +91,16 @@ class DeviceLatentAttention(MultiHeadLatentAttentionWrapper):
         latent = self.kv_a_layernorm(latent)
 
         inner = self.mla_attn
-        if (step := current_step(inner.layer_name)) is None:
+        if (step := get_attn_metadata(inner.layer_name)) is None:
             out = query.new_zeros((*query.shape[:2], self.v_head_dim))
         else:
             selected = (
                 self._select(positions, hidden_states, query_latent) if self.is_sparse else None
             )
-            tokens = LatentTokens(query, query_rope, latent, key_rope, selected)
+            tokens = MLATokens(query, query_rope, latent, key_rope, selected)
             own = inner.W_UK_T, inner.W_UV, inner.kv_cache, inner.scale, self._latent_range
-            with using_caches([inner.layer_name]):
-                out = step.attend(tokens, LatentLayer(*own))
+            with kv_connector_layer_hooks([inner.layer_name]):
+                out = step.attend(tokens, MLAWeights(*own))
         return self.o_proj(out.flatten(1))[0]
 
     def _select(self, positions: Tensor, hidden_states: Tensor, query_latent: Any) -> Tensor:
@@ -120,5 +120,7 @@ class DeviceLatentAttention(MultiHeadLatentAttentionWrapper):
         if self.rotations:
             query, key = query @ self.rotations[0], key @ self.rotations[1]
         cache = indexer.k_cache
-        with using_caches([cache.prefix]):
-            return current_step(cache.prefix).select(query, weights, key[:, 0], cache.kv_cache[0])
+        with kv_connector_layer_hooks([cache.prefix]):
+            return get_attn_metadata(cache.prefix).select(
+                query, weights, key[:, 0], cache.kv_cache[0]
+            )

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderA
 from ascend_overlay.devices.kernels import AttentionInputs
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import EncoderShape
-from ascend_overlay.runner.attention.paged_metadata import EncoderStep
+from ascend_overlay.runner.attention.paged_metadata import EncoderMetadata
 
 
 class DeviceEncoderAttention(MMEncoderAttention):
@@ -45,5 +45,5 @@ class DeviceEncoderAttention(MMEncoderAttention):
 
 
 @lru_cache(maxsize=2)  # an encoder's layers attend within windows, or within whole images
-def _step(lengths: tuple[int, ...]) -> EncoderStep:
-    return EncoderStep(current_device(), np.array(lengths))
+def _step(lengths: tuple[int, ...]) -> EncoderMetadata:
+    return EncoderMetadata(current_device(), np.array(lengths))

@@ -17,7 +17,7 @@ from ascend_overlay.weights import kv_scales as cache_ranges
 from ascend_overlay.weights import w8a8sc as compressed
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.names import layer_number
-from ascend_overlay.weights.quant_weight import Share
+from ascend_overlay.weights.quant_weight import Shard
 from ascend_overlay.weights.tensor_files import TensorFiles, find_files
 
 
@@ -77,11 +77,11 @@ def _load_cache_ranges(model: Any, files: TensorFiles, kv_heads: int) -> None:
         if isinstance(layer, Attention):
             sizes = kv_heads * layer.head_size, layer.num_kv_heads * layer.head_size
             channels, kinds = (
-                Share.of(*sizes, group.rank_in_group, group.world_size),
+                Shard.of(*sizes, group.rank_in_group, group.world_size),
                 ["key", "value"],
             )
         else:
-            channels, kinds = Share(1, 0, 1), ["latent"]
+            channels, kinds = Shard(1, 0, 1), ["latent"]
             if layer.indexer is not None:
                 layer.rotations = cache_ranges.read_rotations(
                     files, attention, layer.indexer, device

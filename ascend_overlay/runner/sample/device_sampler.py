@@ -12,17 +12,21 @@ from ascend_overlay.devices import sampling
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.native import layers as plain
 from ascend_overlay.devices.overflow import FLOAT16_MAX
-from ascend_overlay.devices.sampling import Work
+from ascend_overlay.devices.sampling import SamplingMode
 from ascend_overlay.devices.verification.confirm import TOLERANCE
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.graphs.capture import Graphs, TrialError, size_for
 
-_DRAWING = (Work.RANK_ALL, Work.RANK_FEW, Work.DRAW)  # by the memory that they take
+_DRAWING = (
+    SamplingMode.RANK_ALL,
+    SamplingMode.RANK_FEW,
+    SamplingMode.DRAW,
+)  # by the memory that they take
 _TRIAL_ROWS = 5  # one for each kind of setting, and one that overflowed
 _TRIAL_LOGPROBS = 3
 
 
-class Drawn(NamedTuple):
+class DeviceSamplerOutput(NamedTuple):
     """On the host."""
 
     tokens: Tensor  # [rows, 1]
@@ -30,7 +34,7 @@ class Drawn(NamedTuple):
     logprobs: tuple[Tensor, Tensor, Tensor] | None  # ids, their scores, and the chosen one's rank
 
 
-class CardSampler:
+class DeviceSampler:
     def __init__(self, device: Device, vocabulary: int) -> None:
         self._device, self.vocabulary = device, vocabulary
         self._graphs: Mapping[Any, Any] = {}
@@ -40,9 +44,9 @@ class CardSampler:
 
     def prepare(self, settings: np.ndarray | None) -> None:
         """For the next `draw`. None if every request is greedy."""
-        self._work = Work.GREEDY if settings is None else sampling.work_for(settings)
+        self._mode = SamplingMode.GREEDY if settings is None else sampling.mode_for(settings)
         self._settings, self._size = None, None
-        if settings is None or self._work is Work.GREEDY:
+        if settings is None or self._mode is SamplingMode.GREEDY:
             return
         self._size = size_for(len(settings), self._sizes)
         if self._size:
@@ -52,19 +56,19 @@ class CardSampler:
 
     def draw(
         self, logits: Tensor, hidden_states: Tensor, top: int | None, normalize: bool
-    ) -> Drawn:
+    ) -> DeviceSamplerOutput:
         """Sample a token from each row. `hidden_states` say which are marked as overflowed."""
         rows = len(logits)
         limit = min(torch.finfo(x.dtype).max for x in (logits, hidden_states))
         logits = self._inputs[0][:rows].copy_(logits) if self._size else logits.float()
         max_abs = self._device.kernels.row_max_abs(logits).maximum(hidden_states[:, :1])
-        sampling.screen(logits, max_abs, limit)
+        sampling.mask_non_finite(logits, max_abs, limit)
         if self._size:
-            graph = self._graphs[self._size, self._work]
+            graph = self._graphs[self._size, self._mode]
             graph.replay()
             chosen = graph.result[:rows]
         else:
-            chosen = sampling.choose(logits, self._settings, self._work)
+            chosen = sampling.choose(logits, self._settings, self._mode)
         return _read(sampling.report(logits, max_abs, chosen, top, normalize).cpu(), top, limit)
 
     @torch.inference_mode()
@@ -73,15 +77,15 @@ class CardSampler:
         (logits, settings), card = self._example(_TRIAL_ROWS), self._device.torch_device
         logits[-1, 0] = FLOAT16_MAX  # what an overflow leaves on a chip that has no inf
 
-        def sample(logits: Tensor, settings: Tensor, work: Work) -> Tensor:
+        def sample(logits: Tensor, settings: Tensor, work: SamplingMode) -> Tensor:
             kernel = plain.row_max_abs if logits.is_cpu else self._device.kernels.row_max_abs
             max_abs = kernel(logits)
-            sampling.screen(logits, max_abs, FLOAT16_MAX)
+            sampling.mask_non_finite(logits, max_abs, FLOAT16_MAX)
             chosen = sampling.choose(logits, settings, work)
             found = sampling.report(logits, max_abs, chosen, _TRIAL_LOGPROBS, True).cpu()
             return torch.cat((found[:-1].flatten(), found[-1, :1]))  # the rest of it is all ties
 
-        for work in Work:
+        for work in SamplingMode:
             found = sample(logits.to(card), settings.to(card), work)
             allowed = TOLERANCE[torch.float16]  # less than one id differs from the next
             if not torch.allclose(
@@ -115,7 +119,7 @@ class CardSampler:
     def run_largest(self, logits: Tensor, top: int) -> None:
         """For measuring memory."""
         self.prepare(self._example_settings(len(logits), np.random.default_rng(0)))
-        self._work = Work.RANK_ALL
+        self._mode = SamplingMode.RANK_ALL
         top = self.vocabulary if top < 0 else min(top, self.vocabulary)
         self.draw(logits, logits, top, normalize=True)
 
@@ -133,12 +137,12 @@ class CardSampler:
             np.resize(values, rows)
             for values in ([0.7, 0, 1.5, 1], [5, 0, 0, 0], [0.8, 1, 0.5, 1], [0, 0, 0, 0.5])
         )
-        luck = 1 / generator.exponential(size=(rows, sampling.luck_size(self.vocabulary)))
-        return sampling.pack_settings(temperature, top_k, top_p, min_p, luck)
+        exp_noise = 1 / generator.exponential(size=(rows, sampling.noise_size(self.vocabulary)))
+        return sampling.pack_settings(temperature, top_k, top_p, min_p, exp_noise)
 
 
-def _read(report: Tensor, top: int | None, limit: float) -> Drawn:
+def _read(report: Tensor, top: int | None, limit: float) -> DeviceSamplerOutput:
     width = 1 + (top or 0)
     ids = report[:, 1 : 1 + width].long()
     logprobs = None if top is None else (ids, report[:, 1 + width : -1], report[:, -1].long())
-    return Drawn(ids[:, :1].contiguous(), report[:, 0] < limit, logprobs)
+    return DeviceSamplerOutput(ids[:, :1].contiguous(), report[:, 0] < limit, logprobs)

@@ -17,7 +17,7 @@ from vllm.v1.worker.cpu.sampler import NO_LOGPROBS, CPUSampler, SamplerOutput
 
 from ascend_overlay.devices import sampling
 from ascend_overlay.runner.sample import noise
-from ascend_overlay.runner.sample.device_sampler import CardSampler, Drawn
+from ascend_overlay.runner.sample.device_sampler import DeviceSampler, DeviceSamplerOutput
 
 _BY_REQUEST = (
     "expanded_idx_mapping",
@@ -47,11 +47,11 @@ def needs_the_host(runner: Any) -> bool:
 class SplitSampler:
     """Takes the place of vLLM's sampler in the runner."""
 
-    def __init__(self, host: Any, card: CardSampler) -> None:
+    def __init__(self, host: Any, card: DeviceSampler) -> None:
         self._host, self.card = host, card
         self.penalties_state = host.penalties_state
         self._on_host = np.zeros_like(host.needs_logits_processing)
-        self._luck_ids = noise.scramble(np.arange(sampling.luck_size(card.vocabulary)))
+        self._noise_ids = noise.scramble(np.arange(sampling.noise_size(card.vocabulary)))
 
     def __call__(self, logits: Tensor, batch: Any) -> SamplerOutput:
         return self._host(logits, batch)
@@ -59,9 +59,9 @@ class SplitSampler:
     def add_request(self, index: int, params: Any) -> None:
         # vLLM says whether a request needs more than the argmax. Asked about a greedy twin, it
         # tells of all else that it would do to the logits, be that new in this release.
-        twin = copy.copy(params)
-        twin.temperature = 0.0
-        self._host.add_request(index, twin)
+        greedy_params = copy.copy(params)
+        greedy_params.temperature = 0.0
+        self._host.add_request(index, greedy_params)
         needs = self._host.needs_logits_processing
         self._on_host[index] = bool(
             needs[index] or params.logprob_token_ids or params.structured_outputs
@@ -80,12 +80,12 @@ class SplitSampler:
             self.card.prepare(None)
             return
         keys = noise.row_keys(states.seeds_np[requests], batch.seq_lens.numpy()[self.card_rows] - 1)
-        luck = np.exp(noise.gumbel_noise(keys, self._luck_ids, use_fp64=False))
+        exp_noise = np.exp(noise.gumbel_noise(keys, self._noise_ids, use_fp64=False))
         top_k = states.top_k_np[requests] % states.vocab_size
         filters = top_k, states.top_p_np[requests], states.min_p_np[requests]
-        self.card.prepare(sampling.pack_settings(temperature, *filters, luck))
+        self.card.prepare(sampling.pack_settings(temperature, *filters, exp_noise))
 
-    def draw(self, logits: Tensor, hidden_states: Tensor) -> Drawn:
+    def draw(self, logits: Tensor, hidden_states: Tensor) -> DeviceSamplerOutput:
         """For `card_rows`."""
         normalize = self._host.logprobs_mode == "raw_logprobs"
         return self.card.draw(logits, hidden_states, self._top, normalize)
@@ -102,8 +102,10 @@ class SplitSampler:
             **{name: getattr(batch, name)[rows] for name in _BY_REQUEST},
         )
 
-    def output(self, batch: Any, drawn: Drawn, from_host: SamplerOutput | None) -> SamplerOutput:
-        tokens, logprobs = drawn.tokens, drawn.logprobs and LogprobsTensors(*drawn.logprobs)
+    def output(
+        self, batch: Any, sampled: DeviceSamplerOutput, from_host: SamplerOutput | None
+    ) -> SamplerOutput:
+        tokens, logprobs = sampled.tokens, sampled.logprobs and LogprobsTensors(*sampled.logprobs)
         if from_host:
             order = torch.from_numpy(np.argsort(np.concatenate((self.card_rows, self.host_rows))))
             tokens = torch.cat((tokens, from_host.sampled_token_ids))[order]

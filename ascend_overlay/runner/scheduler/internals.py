@@ -12,13 +12,13 @@ def blocks_of(scheduler: Any, request_id: str) -> set[int]:
     return {block for table in tables for block in table} - {0}
 
 
-def spoil(scheduler: Any, ids: Iterable[int]) -> None:
+def invalidate_blocks(scheduler: Any, ids: Iterable[int]) -> None:
     if spoiled := set(ids):  # an encoder has no blocks
         scheduler.kv_cache_manager.evict_blocks(spoiled)
         _UNZEROED.setdefault(scheduler, set()).update(spoiled)
 
 
-def zero_released(scheduler: Any) -> None:
+def zero_released_blocks(scheduler: Any) -> None:
     """A kernel that loads whole blocks would pass a NaN on to their next owner, masked or not.
 
     Only once nobody holds them: a transfer would take the zeros for good values.

@@ -10,7 +10,7 @@ from vllm.outputs import RequestError
 
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.sample.request_failures import Failure
-from ascend_overlay.runner.scheduler.internals import blocks_of, spoil
+from ascend_overlay.runner.scheduler.internals import blocks_of, invalidate_blocks
 
 
 def describe_non_finite(dtype: torch.dtype) -> str:
@@ -44,7 +44,7 @@ def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
             error = Failure(count).error(request.sampling_params)
         else:
             # A NaN spreads to the earlier tokens of its chunk, whose blocks others could hit.
-            spoil(scheduler, blocks)
+            invalidate_blocks(scheduler, blocks)
             message = describe_non_finite(scheduler.vllm_config.model_config.dtype)
             error = RequestError("non_finite_logits", message)
         logger.error("Request %s failed. %s", request_id, error.message)

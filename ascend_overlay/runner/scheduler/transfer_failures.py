@@ -6,7 +6,7 @@ from typing import Any
 from vllm.outputs import RequestError
 
 from ascend_overlay.connectors.base import scheduler_sides
-from ascend_overlay.runner.scheduler.internals import blocks_of, spoil
+from ascend_overlay.runner.scheduler.internals import blocks_of, invalidate_blocks
 
 
 def fail_requests(scheduler: Any) -> None:
@@ -17,7 +17,7 @@ def fail_requests(scheduler: Any) -> None:
 
 def start_over(scheduler: Any, invalid: set[int]) -> set[str]:
     """Preempts the requests that ran on those blocks, which suits any number of cache groups."""
-    spoil(scheduler, invalid)
+    invalidate_blocks(scheduler, invalid)
     struck = [r for r in scheduler.running if invalid & blocks_of(scheduler, r.request_id)]
     for request in reversed(struck):
         scheduler.running.remove(request)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascend_overlay.devices.interface import Graph, Recorder
-from ascend_overlay.devices.kernels import BlockKernel, Candidate, LinearKernel, Matrix
+from ascend_overlay.devices.kernels import BlockKernel, Candidate, LinearKernel, QuantWeight
 from ascend_overlay.devices.native.attention import matmul_softmax
-from ascend_overlay.devices.native.fallback import ending_in_plain_torch
+from ascend_overlay.devices.native.fallback import with_native_fallback
 from ascend_overlay.devices.npu import quantized
 from ascend_overlay.devices.npu.ascend_310p import nz_blocks
 from ascend_overlay.devices.npu.ascend_310p.attention import attention_candidates
@@ -34,7 +34,7 @@ _NZ_BLOCKS = BlockKernel(nz_blocks.read, nz_blocks.write, nz_blocks.zero)
 
 def _takes_experts(layer: ExpertShape, hidden_size: int) -> bool:
     aligned = hidden_size % TILE == layer.width % TILE == 0
-    return aligned and layer.experts <= _MAX_EXPERTS and not layer.some_elsewhere
+    return aligned and layer.experts <= _MAX_EXPERTS and not layer.use_ep
 
 
 class Ascend310P(Npu):
@@ -84,7 +84,7 @@ class Ascend310P(Npu):
         if shape.experts and _takes_experts(shape.experts, shape.hidden_size):
             preferred["experts"] = expert_candidates(shape.experts, to_nz, cumulative=True)
         # Torch's fused attention has no kernel on this chip.
-        return ending_in_plain_torch(preferred, self, shape, matmul_softmax, 2**19)
+        return with_native_fallback(preferred, self, shape, matmul_softmax, 2**19)
 
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         # Born NZ, since a cast would hold the cache twice. Zeroed, since a kernel may load a whole
@@ -94,7 +94,7 @@ class Ascend310P(Npu):
             size=size, dtype=page.dtype, device=self.torch_device, acl_format=NZ
         ).zero_()
 
-    def compressed_linear(self, matrix: Matrix, index: Tensor) -> Callable[[Tensor], Tensor]:
+    def compressed_linear(self, matrix: QuantWeight, index: Tensor) -> Callable[[Tensor], Tensor]:
         return quantized.compressed_linear(matrix, index, self.torch_device)
 
     def recorder(self) -> Recorder:
@@ -117,7 +117,7 @@ class Ascend310P(Npu):
         ids, index = self._among_own_blocks(slots, block_size)
         return lambda blocks: self.read_slots(self.blocks.read(blocks, ids), index)
 
-    def write_cache_plainly(
+    def write_cache_natively(
         self, key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor
     ) -> None:
         ids, index = self._among_own_blocks(slots.cpu().numpy(), cache[0].shape[2])

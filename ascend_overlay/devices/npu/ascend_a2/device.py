@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ascend_overlay.devices.kernels import Candidate
 from ascend_overlay.devices.native.attention import matmul_softmax
-from ascend_overlay.devices.native.fallback import ending_in_plain_torch
+from ascend_overlay.devices.native.fallback import with_native_fallback
 from ascend_overlay.devices.npu import quantized
 from ascend_overlay.devices.npu.ascend_a2.attention import attention_candidates
 from ascend_overlay.devices.npu.ascend_a2.gdn import recurrent_candidates
@@ -37,7 +37,7 @@ class AscendA2(Npu):
         preferred |= quantized.candidates_a2(shape.dtype)
         if shape.experts:
             preferred["experts"] = expert_candidates(shape.experts, Tensor.detach, cumulative=False)
-        return ending_in_plain_torch(preferred, self, shape, matmul_softmax, 2**21)
+        return with_native_fallback(preferred, self, shape, matmul_softmax, 2**21)
 
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         size = (num_blocks, page.block_size, page.num_kv_heads, page.head_size)

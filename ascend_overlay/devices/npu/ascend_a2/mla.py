@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import AttendLatent, Candidate, LatentInputs, Select
-from ascend_overlay.devices.shapes import LatentShape, ModelShape
+from ascend_overlay.devices.kernels import AttendMLA, Candidate, MLAInputs, Select
+from ascend_overlay.devices.shapes import MLAShape, ModelShape
 
-_SIZES = LatentShape(rank=512, rope_size=64)
+_SIZES = MLAShape(rank=512, rope_size=64)
 _HEAD_COUNTS = (32, 64, 128)
 _INDEXER_HEAD_SIZE = 128
 _MAX_SELECTED = 2048
@@ -33,10 +33,10 @@ def latent_candidates(device: Device, shape: ModelShape) -> dict[str, list[Candi
     return found
 
 
-def _decode(device: Device, batch: Batch) -> AttendLatent:
+def _decode(device: Device, batch: Batch) -> AttendMLA:
     table, lengths = device.upload(batch.block_table, torch.int32), batch.context_lens.tolist()
 
-    def attend(inputs: LatentInputs) -> Tensor:
+    def attend(inputs: MLAInputs) -> Tensor:
         heads = inputs.query.shape[1]
         taken = next(count for count in _HEAD_COUNTS if count >= heads)
         query, query_rope = (
@@ -83,10 +83,10 @@ def _select(device: Device, top_k: int, batch: Batch) -> Select:
     return select
 
 
-def _sparse(device: Device, batch: Batch) -> AttendLatent:
+def _sparse(device: Device, batch: Batch) -> AttendMLA:
     table, query_ends, context_lens = _upload(device, batch)
 
-    def attend(inputs: LatentInputs) -> Tensor:
+    def attend(inputs: MLAInputs) -> Tensor:
         assert inputs.selected is not None
         latents, rotated = inputs.cache
         return torch_npu.npu_sparse_flash_attention(
