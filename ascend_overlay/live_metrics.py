@@ -1,4 +1,4 @@
-"""What a running server says of the overlay on /metrics."""
+"""Publishes, on /metrics, what a running server uses of the overlay."""
 
 from functools import cache
 
@@ -12,9 +12,10 @@ from ascend_overlay.patching.record import Kind
 
 @cache  # a name can be registered only once
 def publish() -> None:
-    overlay, (device, label) = active_overlay(), current_selection()
+    overlay = active_overlay()
+    selection = current_selection()
     running = {"version": __version__, "vllm": overlay.admission.version}
-    running |= {"device": label.split()[0], "chip": device.name}
+    running |= {"device": selection.choice, "chip": selection.device.name}
     _info("ascend_overlay_info", "The overlay that this server runs.", [running])
 
     # This process imports only some of the targets. But no worker starts until it has applied all

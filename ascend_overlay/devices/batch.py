@@ -1,11 +1,13 @@
-"""The host's description of the requests that one kernel call serves."""
+"""Describes, on the host, the requests that one kernel call serves."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 import numpy as np
 from torch import Tensor
+
+from ascend_overlay.math_utils import cdiv
 
 T = TypeVar("T")
 
@@ -16,7 +18,7 @@ MAX_KEPT_BYTES = 32 * 2**20
 
 @dataclass(frozen=True)
 class Batch:
-    """One row a request. Its query tokens are packed in this order, and end its context."""
+    """Holds a row for each request. Query tokens are packed in this order, and end a context."""
 
     query_lens: np.ndarray
     context_lens: np.ndarray  # the query tokens included
@@ -33,21 +35,31 @@ class Batch:
         return int(self.query_lens.sum())
 
     def take(self, rows: slice | np.ndarray) -> Self:
-        """Those rows, with no more of the block table than they use."""
+        """Return those rows, with no more of the block table than they use."""
         context_lens = self.context_lens[rows]
-        width = -(-int(context_lens.max()) // self.block_size)
+        width = cdiv(int(context_lens.max()), self.block_size)
         table = self.block_table[rows, :width]
         return self._with(self.query_lens[rows], context_lens, table)
 
     def split_queries(self, max_lens: np.ndarray) -> Self:
-        """Cut each request into pieces, each a request. A causal context ends with its piece."""
-        counts = -(-self.query_lens // max_lens)
+        """Cut each request into pieces, each a request. A causal context ends with its piece.
+
+        With at most 2 tokens a piece, a query of 5 in a context of 9 becomes queries of 2, 2 and 1
+        in contexts of 6, 8 and 9, all with the same blocks.
+        """
+        counts = cdiv(self.query_lens, max_lens)
         rows = np.repeat(np.arange(len(self)), counts)
         ends = np.minimum((ordinals(counts) + 1) * max_lens[rows], self.query_lens[rows])
         starts = ordinals(counts) * max_lens[rows]
         cached = (self.context_lens - self.query_lens)[rows]
         context_lens = cached + ends if self.causal else self.context_lens[rows]
         return self._with(ends - starts, context_lens, self.block_table[rows])
+
+    def one_token_a_row(self) -> Self:
+        """Make each query token a request of its own, which a decode kernel serves."""
+        if self.num_tokens == len(self):
+            return self
+        return self.split_queries(np.ones_like(self.query_lens))
 
     def split_at_first_block_boundary(self, wanted: np.ndarray) -> Self:
         """Cut each `wanted` request in two where its query first enters another block.
@@ -65,24 +77,24 @@ class Batch:
         return self._with(ends - starts, ends, self.block_table[rows])
 
     def within_window(self) -> Self:
-        """Without the leading blocks that no query sees. vLLM may have given those to others."""
+        """Drop the leading blocks that no query sees. vLLM may have given those to others."""
         if self.window is None:
             return self
         unseen = self.context_lens - self.query_lens - self.window + 1
         dropped = unseen.clip(min=0) // self.block_size
         context_lens = self.context_lens - dropped * self.block_size
-        columns = dropped[:, None] + np.arange(-(-context_lens.max() // self.block_size))
+        columns = dropped[:, None] + np.arange(cdiv(context_lens.max(), self.block_size))
         last = (self.context_lens[:, None] - 1) // self.block_size
         table = np.take_along_axis(self.block_table, np.minimum(columns, last), axis=1)
         return self._with(self.query_lens, context_lens, table)
 
     def positions(self) -> np.ndarray:
-        """Where each query token stands in its context."""
+        """Return where each query token stands in its context."""
         cached = self.context_lens - self.query_lens
         return np.repeat(cached, self.query_lens) + ordinals(self.query_lens)
 
     def slots(self, positions: np.ndarray) -> np.ndarray:
-        """The cache slots of `positions`, which has a row for each request."""
+        """Return the cache slots of `positions`, which has a row for each request."""
         blocks, offsets = np.divmod(positions, self.block_size)
         block_ids = np.take_along_axis(self.block_table, blocks, axis=1).astype(np.int64)
         return block_ids * self.block_size + offsets
@@ -92,7 +104,7 @@ class Batch:
 
 
 class PackedBatch(Batch):
-    """Requests with no cache. A request's one table entry is the row of K at which it starts."""
+    """Holds requests with no cache. Each one's table entry is the row of K at which it starts."""
 
     @classmethod
     def of(cls, lengths: np.ndarray, causal: bool) -> Self:
@@ -105,14 +117,15 @@ class PackedBatch(Batch):
 
 @dataclass(frozen=True, kw_only=True)
 class UploadedBatch(Batch):
-    """Decodes whose lengths and table are on the device already, as int32."""
+    """Holds decodes whose lengths and table are on the device already, as int32."""
 
-    on_device: Mapping[str, Tensor]  # by the name of the field
+    device_context_lens: Tensor
+    device_block_table: Tensor
 
 
 @dataclass(frozen=True)
 class StateBatch:
-    """For recurrent layers: each request's tokens, and the block that holds its state."""
+    """Holds, for a recurrent layer, each request's number of tokens and the block of its state."""
 
     query_lens: np.ndarray
     blocks: np.ndarray
@@ -125,7 +138,7 @@ class StateBatch:
 
 
 def keep_if_small(builders: Sequence[Callable[[], T]], size: int) -> Callable[[], Iterable[T]]:
-    """What `builders` build, for each layer to go through; `size` is their total in bytes."""
+    """Return a function that gives what `builders` build, anew each time if `size` is large."""
     if size > MAX_KEPT_BYTES:
         return lambda: (build() for build in builders)
     built = [build() for build in builders]
@@ -133,5 +146,5 @@ def keep_if_small(builders: Sequence[Callable[[], T]], size: int) -> Callable[[]
 
 
 def ordinals(counts: np.ndarray) -> np.ndarray:
-    """0, 1, 0, 1, 2 for counts of 2 and 3."""
+    """Number the members of each group from 0: counts of 2 and 3 give 0, 1, 0, 1, 2."""
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

@@ -1,4 +1,4 @@
-"""All that the runner knows of a device."""
+"""Defines all that the runner knows of a device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, UploadedBatch
-from ascend_overlay.devices.kernels import BlockKernel, Candidate, Kernels, QuantWeight
-from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
-from ascend_overlay.devices.shapes import ModelShape, Page
+from ascend_overlay.devices.kernels import BlockKernel, QuantWeight
+from ascend_overlay.devices.op import Candidate, CandidateTable, K, Op, S
+from ascend_overlay.devices.shapes import AttentionShape, Page
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """Holds a measurement of the device's memory, in bytes."""
 
     total: int
     free: int
@@ -24,15 +24,19 @@ class Memory(NamedTuple):
 
 
 class Graph(NamedTuple):
+    """Holds the launches of one captured call."""
+
     replay: Callable[[], None]
-    result: Tensor  # which each replay overwrites, as may another graph of the same recorder
+    result: Tensor  # which each replay overwrites, as may another graph of the same pool
 
 
-# Records what a function launches. Its graphs share their working memory.
-Recorder = Callable[[Callable[[], Tensor]], Graph]
+# Captures what a function launches. Its graphs share their working memory.
+GraphCapturer = Callable[[Callable[[], Tensor]], Graph]
 
 
 class ProfileSettings(NamedTuple):
+    """Says what one profiling session records, and where."""
+
     folder: str
     name: str  # with which the trace's own name begins
     records_host: bool
@@ -50,6 +54,11 @@ class Profile(Protocol):
 
 
 class Device(ABC):
+    """Describes a kind of device, and runs work on the one that this process has opened.
+
+    It offers candidate kernels, and holds none that was chosen: layers and caches hold those.
+    """
+
     name: str  # for messages
     torch_type: str
     dispatch_key: str
@@ -57,6 +66,7 @@ class Device(ABC):
     auto_dtypes: Sequence[torch.dtype]  # `--dtype auto` turns any other into the first of these
     workspace_share: float  # of total memory, kept free for what profiling cannot see
     default_cache_limit: int | None  # in bytes, when no memory flag is given
+    candidate_tables: Sequence[CandidateTable]
     has_latent_cache = True  # else MLA models keep full K and V
     has_int8_cache = True
     decodes_compressed_weights = False
@@ -64,6 +74,10 @@ class Device(ABC):
     replays_graphs = False
     max_cache_tensor_bytes: int | None = None  # of one layer's K or V
     tiles_blocks = False  # a block of K or V lies head by head, not token by token
+
+    # For attention in plain torch.
+    has_fused_attention = False  # whether torch's scaled_dot_product_attention has a kernel
+    max_attention_scores: int  # of one head in one call
 
     # For several workers.
     collective_backend: str
@@ -75,8 +89,9 @@ class Device(ABC):
     visibility_variable = ""
 
     torch_device: torch.device  # set by `open`
-    kernels: Kernels  # set by the worker, once confirmed
-    blocks: BlockKernel = NATIVE_BLOCKS  # for tensors from `allocate_blocks`; set on confirming
+
+    def __init__(self) -> None:
+        self._constants: dict[str, Tensor] = {}
 
     # These three run in the front end, and must not touch the device's runtime.
 
@@ -84,10 +99,10 @@ class Device(ABC):
     def default_block_size(self, head_size: int) -> int: ...
 
     @abstractmethod
-    def check_shape(self, shape: ModelShape) -> None:
-        """Raise OverlayError if the device cannot serve such a model."""
+    def check_attention(self, shape: AttentionShape) -> None:
+        """Raise OverlayError if the device cannot serve such attention over a cache."""
 
-    def max_context_len(self, shape: ModelShape) -> int | None:
+    def max_context_len(self, shape: AttentionShape) -> int | None:
         """Return the most tokens that attention takes for one request, if it has a limit."""
         return None
 
@@ -107,7 +122,7 @@ class Device(ABC):
 
     @abstractmethod
     def wait_for_queued_work(self) -> None:
-        """Unlike `synchronize`, not for what other threads queue meanwhile."""
+        """Wait for the work queued so far, and not for what other threads queue meanwhile."""
 
     @abstractmethod
     def memory(self) -> Memory: ...
@@ -116,55 +131,85 @@ class Device(ABC):
     def reset_peak_memory(self) -> None: ...
 
     @abstractmethod
-    def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
-        """For each field of Kernels that this model needs, the ways to compute it, best first."""
-
-    @abstractmethod
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
-        """One layer's K or V, with blocks along the first dimension."""
+        """Allocate one layer's K or V, with blocks along the first dimension."""
 
-    def compressed_linear(self, matrix: QuantWeight, index: Tensor) -> Callable[[Tensor], Tensor]:
-        """From host tensors. No trial confirms it, as nothing but the card can decode them."""
+    def candidates(self, op: Op[S, K], shape: S) -> list[Candidate[K]]:
+        """Return the device's own kernels for an operator at this shape, best first."""
+        return [x for table in self.candidate_tables for x in table.candidates(self, op, shape)]
+
+    def uses(self, op: Op[S, K], shape: S) -> bool:
+        """Report whether the device runs an operator. It goes without an optional one it lacks."""
+        return not op.optional or bool(self.candidates(op, shape))
+
+    def constant(self, name: str, build: Callable[[], Tensor]) -> Tensor:
+        """Return a tensor that all kernels share, such as a fixed mask. It is built once."""
+        if name not in self._constants:
+            self._constants[name] = build()
+        return self._constants[name]
+
+    def compressed_linear(self, weight: QuantWeight, index: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return the product with a W8A8SC weight, given on the host.
+
+        No trial confirms it, as nothing but the card can decode the weight.
+        """
         raise NotImplementedError
 
     def begin_serving(self) -> None:  # noqa: B027
-        """Once memory has been measured and the cache allocated."""
+        """Prepare for requests, once memory has been measured and the cache allocated."""
 
-    def recorder(self) -> Recorder:
-        """Only if the device `replays_graphs`."""
+    def graph_capturer(self) -> GraphCapturer:
+        """Return a capturer with a memory pool of its own, if the device `replays_graphs`."""
         raise NotImplementedError
 
     def profile(self, settings: ProfileSettings) -> Profile:
-        """Makes one profiling session. The host has none, as vLLM's own profiler records it."""
+        """Make one profiling session. The host has none, as vLLM's own profiler records it."""
         raise NotImplementedError
 
     # These two assume that the second dimension of `blocks` is the slot within a block.
 
     def read_slots(self, blocks: Tensor, slots: Tensor) -> Tensor:
-        """One row of all heads for each int64 slot, by plain indexing."""
+        """Return one row of all heads for each int64 slot, by plain indexing."""
         return blocks.flatten(2).flatten(0, 1).index_select(0, slots)
 
     def write_slots(self, blocks: Tensor, slots: Tensor, rows: Tensor) -> None:
+        """Write one row of all heads to each int64 slot, by plain indexing."""
         blocks.flatten(2).flatten(0, 1).index_copy_(0, slots, rows)
 
     # These two serve plain torch's attention in every step, so must not go over a whole cache.
+    # A device on which indexing would do that moves blocks with `kernel` first.
 
-    def slot_reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
+    def slot_reader(
+        self, kernel: BlockKernel, slots: np.ndarray, block_size: int
+    ) -> Callable[[Tensor], Tensor]:
+        """Return a function that reads these slots from any layer's cache tensor."""
         index = self.upload(slots, torch.int64)
         return lambda blocks: self.read_slots(blocks, index)
 
     def write_cache_natively(
-        self, key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor
+        self,
+        kernel: BlockKernel,
+        key: Tensor,
+        value: Tensor,
+        cache: Sequence[Tensor],
+        slots: Tensor,
     ) -> None:
+        """Write each token's key and value to its slot, in plain torch."""
         for blocks, rows in zip(cache, (key, value), strict=True):
             self.write_slots(blocks, slots.long(), rows.flatten(1))
 
     def upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
-        """A copy on the device, converted on the host."""
+        """Return a copy on the device, converted on the host."""
         return torch.tensor(array, dtype=dtype, device="cpu").contiguous().to(self.torch_device)
 
-    def field_of(self, batch: Batch, name: str) -> Tensor:
-        """Its `block_table` or `context_lens`, as int32 on the device."""
+    def block_table_of(self, batch: Batch) -> Tensor:
+        """Return a batch's block table, as int32 on the device."""
         if isinstance(batch, UploadedBatch):
-            return batch.on_device[name]
-        return self.upload(getattr(batch, name), torch.int32)
+            return batch.device_block_table
+        return self.upload(batch.block_table, torch.int32)
+
+    def context_lens_of(self, batch: Batch) -> Tensor:
+        """Return a batch's context lengths, as int32 on the device."""
+        if isinstance(batch, UploadedBatch):
+            return batch.device_context_lens
+        return self.upload(batch.context_lens, torch.int32)

@@ -1,9 +1,9 @@
 """Chooses tokens where the logits are, in plain torch, with no wait for the host.
 
-A draw is a race: the largest weight times luck wins, where luck is e to the power of Gumbel noise.
-The race is run in three rounds, among stretches of 4,096 tokens, of 64, and single ones. That is
-exact too, and takes some 170 numbers from the host for each request, not one for each token. A
-slight change in the logits seldom changes a winner, as it would in a search of cumulative sums.
+It is Gumbel-max sampling: the argmax of probability times exp(Gumbel noise). The argmax is taken in
+three levels, among ranges of 4,096 tokens, ranges of 64, and single tokens. That is exact too, and
+takes some 170 numbers from the host for each request, not one for each token. A slight change in
+the logits seldom changes the result, as it would in a search of cumulative sums.
 """
 
 from enum import IntEnum
@@ -13,16 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ascend_overlay.math_utils import cdiv
+
 _FANOUT = 64
 MAX_SHORT_TOP_K = 128
-# The first columns of the settings. The luck follows.
+# The first columns of the settings. The exponential of the noise follows.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, NOISE = range(5)
 _NO_LIMIT = 2.0  # for top-p: rounding may take a sum of weights past 1
 _LEAST_TOP_P = 1e-9  # less could round to 0, and leave no token
 
 
 class SamplingMode(IntEnum):
-    """What a batch needs. Each gives the same token as those before it, where they suffice."""
+    """Says what a batch needs. Each gives the same token as an earlier one that suffices."""
 
     GREEDY = 0
     DRAW = 1
@@ -31,6 +33,7 @@ class SamplingMode(IntEnum):
 
 
 def noise_size(vocabulary: int) -> int:
+    """Return how many numbers of noise one request's draw takes."""
     return sum(_fanouts(vocabulary))
 
 
@@ -41,7 +44,7 @@ def pack_settings(
     min_p: np.ndarray,
     exp_noise: np.ndarray,
 ) -> np.ndarray:
-    """A row for each request. A top-k of 0 is none."""
+    """Return a float32 row of settings for each request. A top-k of 0 is none."""
     limit = np.where(top_p < 1, np.maximum(top_p, _LEAST_TOP_P), _NO_LIMIT)
     return np.column_stack((temperature, top_k, limit, min_p, exp_noise)).astype(
         np.float32, copy=False
@@ -49,6 +52,7 @@ def pack_settings(
 
 
 def mode_for(settings: np.ndarray) -> SamplingMode:
+    """Return the cheapest mode that serves every row of `settings`."""
     _, top_k, top_p, min_p = settings[settings[:, TEMPERATURE] > 0, :NOISE].T
     if not len(top_k):
         return SamplingMode.GREEDY
@@ -66,16 +70,16 @@ def mask_non_finite(logits: Tensor, max_abs: Tensor, limit: float) -> None:
     logits.masked_fill_(~(max_abs < limit), 0)
 
 
-def choose(logits: Tensor, settings: Tensor | None, work: SamplingMode) -> Tensor:
-    """[rows, 1] of token ids, from float32 logits."""
+def choose(logits: Tensor, settings: Tensor | None, mode: SamplingMode) -> Tensor:
+    """Return [rows, 1] of token ids, from float32 logits."""
     best = logits.argmax(-1, keepdim=True)
-    if settings is None or work is SamplingMode.GREEDY:
+    if settings is None or mode is SamplingMode.GREEDY:
         return best
     temperature = settings[:, TEMPERATURE, None]
     is_greedy = temperature == 0
     weights = (logits / temperature.masked_fill(is_greedy, 1)).softmax(-1)
-    if work is not SamplingMode.DRAW:
-        count = logits.shape[1] if work is SamplingMode.RANK_ALL else MAX_SHORT_TOP_K
+    if mode is not SamplingMode.DRAW:
+        count = logits.shape[1] if mode is SamplingMode.RANK_ALL else MAX_SHORT_TOP_K
         weights = _filter(weights, settings, min(count, logits.shape[1]))
     return torch.where(is_greedy, best, _hierarchical_argmax(weights, settings[:, NOISE:]))
 
@@ -83,7 +87,7 @@ def choose(logits: Tensor, settings: Tensor | None, work: SamplingMode) -> Tenso
 def report(
     logits: Tensor, max_abs: Tensor, chosen: Tensor, top: int | None, normalize: bool
 ) -> Tensor:
-    """All that the host needs, as one float32 matrix for one copy. Ids below 2**24 are exact.
+    """Pack all that the host needs into one float32 matrix. Ids below 2**24 are exact.
 
     A row holds `max_abs` and the chosen id. With `top`, there follow that many best ids, the score
     of each id, and the chosen one's rank.
@@ -97,7 +101,7 @@ def report(
 
 
 def _filter(weights: Tensor, settings: Tensor, count: int) -> Tensor:
-    """Min-p, top-k and top-p, in vLLM's order. Only the `count` largest weights are ranked."""
+    """Apply min-p, top-k and top-p, in vLLM's order. Only the `count` largest are ranked."""
     top_k, top_p, min_p = (settings[:, column, None] for column in (TOP_K, TOP_P, MIN_P))
     ranked = weights.topk(count).values
     kth = ranked.gather(1, (top_k - 1).clamp(0, count - 1).long())
@@ -116,16 +120,17 @@ def _filter(weights: Tensor, settings: Tensor, count: int) -> Tensor:
 
 
 def _hierarchical_argmax(weights: Tensor, exp_noise: Tensor) -> Tensor:
-    rows, fanouts = len(weights), _fanouts(weights.shape[1])
+    rows = len(weights)
+    fanouts = _fanouts(weights.shape[1])
     weights = functional.pad(weights, (0, -weights.shape[1] % _FANOUT**2))
     token = torch.zeros_like(weights[:, :1])  # float32, as what int64 a 310P has is unknown
-    for fanout, share in zip(fanouts, exp_noise.split(fanouts, dim=1), strict=True):
-        stretches = weights.view(rows, fanout, -1)
-        winner = (stretches.sum(-1) * share).argmax(-1, keepdim=True)
-        weights = stretches.gather(1, winner[..., None].expand(-1, -1, stretches.shape[2]))
+    for fanout, noise in zip(fanouts, exp_noise.split(fanouts, dim=1), strict=True):
+        ranges = weights.view(rows, fanout, -1)
+        winner = (ranges.sum(-1) * noise).argmax(-1, keepdim=True)
+        weights = ranges.gather(1, winner[..., None].expand(-1, -1, ranges.shape[2]))
         token = token * fanout + winner.float()
     return token.long()
 
 
 def _fanouts(vocabulary: int) -> list[int]:
-    return [-(-vocabulary // _FANOUT**2), _FANOUT, _FANOUT]
+    return [cdiv(vocabulary, _FANOUT**2), _FANOUT, _FANOUT]

@@ -17,11 +17,20 @@ _DETECTED = "_ASCEND_OVERLAY_CHIP"
 
 
 class Selection(NamedTuple):
+    """Holds the device of this process, and how it was chosen."""
+
     device: Device
-    label: str  # for the start-up log
+    choice: str  # a value of ASCEND_OVERLAY_DEVICE, but never `auto`
+    note: str = ""
+
+    @property
+    def label(self) -> str:
+        """The choice with its note, for the start-up log."""
+        return f"{self.choice} ({self.note})" if self.note else self.choice
 
 
 def current_device() -> Device:
+    """Return the device of this process. Only `open` touches its runtime."""
     return current_selection().device
 
 
@@ -36,12 +45,12 @@ def current_selection() -> Selection:
             simulator.install(chip)
         except ValueError as error:
             raise OverlayError(str(error)) from None
-        return Selection(_npu(chip), f"{choice} (simulated, no card)")
+        return Selection(_npu(chip), choice, "simulated, no card")
     sign = f"{DEVICE}=npu" if choice == "npu" else sign_of_ascend()
     if sign is None:
-        return Selection(Cpu(), "cpu (no Ascend device found)")
+        return Selection(Cpu(), "cpu", "no Ascend device found")
     device = _npu(_detect_chip(sign))
-    return Selection(device, f"npu ({device.name})")
+    return Selection(device, "npu", device.name)
 
 
 def _detect_chip(why: str) -> str:
@@ -58,4 +67,4 @@ def _npu(chip: str) -> Device:
     from ascend_overlay.devices.npu.ascend_310p.device import Ascend310P
     from ascend_overlay.devices.npu.ascend_a2.device import AscendA2
 
-    return Ascend310P() if chip == Ascend310P.chip else AscendA2()
+    return {kind.chip: kind for kind in (Ascend310P, AscendA2)}[chip]()

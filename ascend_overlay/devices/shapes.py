@@ -1,6 +1,5 @@
-"""The sizes that decide which kernels can serve a model, as one worker holds it."""
+"""Defines the sizes for which a layer asks for an operator, as one worker holds the layer."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 
 
 class Scheme(StrEnum):
-    """How a matrix is quantized. Each value is the field of Kernels that serves it."""
+    """Says how a matrix is quantized. Each value is the role of the operator that serves it."""
 
     FLOAT = "linear"
     STATIC = "static_linear"  # int8, and inputs in a fixed range
@@ -18,8 +17,15 @@ class Scheme(StrEnum):
     DYNAMIC_EXPERTS = "dynamic_experts"
 
 
+class RowShape(NamedTuple):
+    """Describes an operator's input rows: those of a linear layer, a norm, or one head."""
+
+    dtype: torch.dtype
+    width: int
+
+
 class Page(NamedTuple):
-    """One block of one cache tensor that holds a row for each token."""
+    """Describes one block of one cache tensor that holds a row for each token."""
 
     block_size: int
     num_kv_heads: int
@@ -31,29 +37,74 @@ class Page(NamedTuple):
         return self.block_size * self.num_kv_heads * self.head_size * self.dtype.itemsize
 
 
-class ExpertShape(NamedTuple):
-    experts: int  # on this worker
+class AttentionShape(NamedTuple):
+    """Describes attention over full K and V."""
+
+    dtype: torch.dtype
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    block_size: int = 0  # 0 if there is no cache
+    window: int | None = None
+
+    @property
+    def page(self) -> Page:
+        return Page(self.block_size, self.num_kv_heads, self.head_size, self.dtype)
+
+
+class MoEShape(NamedTuple):
+    """Describes the routed experts of one layer."""
+
+    dtype: torch.dtype
+    hidden_size: int
+    num_experts: int  # on this worker
     top_k: int
-    width: int
-    use_ep: bool = False  # expert parallelism
+    intermediate_size: int
+    use_ep: bool = False  # other workers have other experts
 
 
 class MLAShape(NamedTuple):
-    """MLA's compressed cache: what one token keeps, for all heads together."""
+    """Describes MLA over its compressed cache, which keeps one row a token for all heads."""
 
-    rank: int
+    dtype: torch.dtype
+    num_heads: int
+    rank: int  # of the latent
     rope_size: int
+    nope_size: int  # of a query head's part that is not rotated
+    block_size: int
+    top_k: int = 0  # how many tokens an indexer selects, or 0 if all are seen
+
+    @property
+    def pages(self) -> tuple[Page, Page]:
+        """The pages of the latents, and of the keys' rotated parts."""
+        latents = Page(self.block_size, 1, self.rank, self.dtype)
+        return latents, latents._replace(head_size=self.rope_size)
+
+    @property
+    def expanded(self) -> AttentionShape:
+        """The same attention with a K and a V for each head, and no cache."""
+        heads = self.num_heads
+        return AttentionShape(self.dtype, heads, heads, self.nope_size + self.rope_size)
 
 
 class IndexerShape(NamedTuple):
-    heads: int
+    """Describes the indexer of sparse MLA."""
+
+    dtype: torch.dtype
+    num_heads: int
     head_size: int
     top_k: int
+    block_size: int
+
+    @property
+    def page(self) -> Page:
+        return Page(self.block_size, 1, self.head_size, self.dtype)
 
 
 class MambaShape(NamedTuple):
-    """A state is [value_heads, value_size, key_size], and the convolution's last inputs."""
+    """Describes a Mamba 2 or gated delta layer. A state is [value_heads, value_size, key_size]."""
 
+    dtype: torch.dtype
     key_heads: int
     value_heads: int
     key_size: int
@@ -63,36 +114,25 @@ class MambaShape(NamedTuple):
     state_dtype: torch.dtype
 
 
-class EncoderShape(NamedTuple):
-    heads: int
-    head_size: int
+class SampleModel(NamedTuple):
+    """Holds the sizes of one of `selftest`'s models, from which each operator takes its shape."""
 
-
-@dataclass(frozen=True)
-class ModelShape:
-    dtype: torch.dtype
     hidden_size: int
     intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    block_size: int
-
-    # What kinds of layer the model has.
-    paged: bool = True  # causal attention over cached K and V
-    window: int | None = None
-    encoder: EncoderShape | None = None
-    experts: ExpertShape | None = None
-    latent: MLAShape | None = None
-    indexer: IndexerShape | None = None
-    recurrent: MambaShape | None = None
-    schemes: frozenset[Scheme] = frozenset()
+    attention: AttentionShape
     int8_cache: bool = False
+    quantized: bool = False
+    encoder: AttentionShape | None = None
+    moe: MoEShape | None = None
+    mla: MLAShape | None = None  # in place of attention over cached K and V
+    indexer: IndexerShape | None = None
+    mamba: MambaShape | None = None
 
     @property
-    def page(self) -> Page:
-        return Page(self.block_size, self.num_kv_heads, self.head_size, self.dtype)
+    def hidden(self) -> RowShape:
+        return RowShape(self.attention.dtype, self.hidden_size)
 
-    def shared_page(self, size: int) -> Page:
-        """For a row that all heads read."""
-        return Page(self.block_size, 1, size, self.dtype)
+    @property
+    def paged(self) -> AttentionShape | None:
+        """Its attention over cached K and V, with no window."""
+        return None if self.mla else self.attention._replace(window=None)

@@ -1,4 +1,4 @@
-"""Allocating, copying and zeroing caches that are several tensors a layer."""
+"""Allocates, copies and zeroes caches that are several tensors a layer."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
@@ -10,26 +10,33 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import BlockKernel
 from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
 from ascend_overlay.devices.shapes import Page
-from ascend_overlay.kv_cache.layout import Layout, SharedTensorGroup
+from ascend_overlay.kv_cache.block_layout import BlockRows
+from ascend_overlay.kv_cache.layout import Layout
 
 
 class LayerCache(tuple[Tensor, ...]):
-    """Such as K and V. Each tensor has the blocks along its first dimension."""
+    """Holds one layer's cache tensors, such as K and V, each with blocks along dimension 0."""
+
+    block_kernel: BlockKernel = NATIVE_BLOCKS
+    block_rows: Sequence[BlockRows] = ()  # for each tensor, as the layer's backend describes it
 
     def __new__(cls, *tensors: Tensor) -> Self:
         return super().__new__(cls, tensors)
 
     @property
     def device(self) -> torch.device:
-        """vLLM's runner asks this of every cache."""
+        """The device of its tensors, which vLLM's runner asks of every cache."""
         return self[0].device
 
 
 class StateCache(LayerCache):
-    """A recurrent layer's, which is in the plain format on every device."""
+    """Holds a recurrent layer's states, which are in the plain format on every device."""
 
 
-def allocate_layer(device: Device, layout: Layout, num_blocks: int) -> LayerCache:
+def allocate_layer(
+    device: Device, layout: Layout, num_blocks: int, block_kernel: BlockKernel = NATIVE_BLOCKS
+) -> LayerCache:
+    """Allocate the tensors of one layer, whose blocks `block_kernel` is to move."""
     tensors = [
         device.allocate_blocks(num_blocks, part)
         if isinstance(part, Page)
@@ -37,42 +44,28 @@ def allocate_layer(device: Device, layout: Layout, num_blocks: int) -> LayerCach
         else torch.empty((num_blocks, *part.shape), dtype=part.dtype, device=device.torch_device)
         for part in layout
     ]
-    return LayerCache(*tensors) if isinstance(layout[0], Page) else StateCache(*tensors)
+    cache = LayerCache(*tensors) if isinstance(layout[0], Page) else StateCache(*tensors)
+    cache.block_kernel = block_kernel
+    return cache
 
 
-def allocate_shared_tensors(
-    device: Device, tensor_groups: Iterable[SharedTensorGroup], num_blocks: int
-) -> dict[str, LayerCache]:
-    caches: dict[str, LayerCache] = {}
-    for layout, layers in tensor_groups:
-        caches |= dict.fromkeys(layers, allocate_layer(device, layout, num_blocks))
-    return caches
-
-
-def copy_blocks(
-    device: Device, caches: Iterable[Sequence[Tensor]], copies: Sequence[tuple[int, int]]
-) -> None:
-    """`copies` holds (source, destination) blocks. All are read before any is written."""
+def copy_blocks(caches: Iterable[LayerCache], copies: Sequence[tuple[int, int]]) -> None:
+    """Copy each (source, destination) block. All are read before any is written."""
     if copies:
         sources, destinations = zip(*copies, strict=True)
-        for kernel, blocks in _each_once(device, caches):
+        for kernel, blocks in _each_tensor_once(caches):
             kernel.copy(blocks, sources, destinations)
 
 
-def zero_blocks(device: Device, caches: Iterable[Sequence[Tensor]], ids: Sequence[int]) -> None:
+def zero_blocks(caches: Iterable[LayerCache], ids: Sequence[int]) -> None:
+    """Zero these blocks in every tensor of the caches."""
     if ids:
-        for kernel, blocks in _each_once(device, caches):
+        for kernel, blocks in _each_tensor_once(caches):
             kernel.zero(blocks, sorted(set(ids)))
 
 
-def block_kernel(device: Device, cache: Sequence[Tensor]) -> BlockKernel:
-    return NATIVE_BLOCKS if isinstance(cache, StateCache) else device.blocks
-
-
-def _each_once(
-    device: Device, caches: Iterable[Sequence[Tensor]]
-) -> Iterator[tuple[BlockKernel, Tensor]]:
+def _each_tensor_once(caches: Iterable[LayerCache]) -> Iterator[tuple[BlockKernel, Tensor]]:
     # Layers share tensors, and a second copy would read what the first wrote.
     for cache in {id(cache): cache for cache in caches}.values():
         for blocks in cache:
-            yield block_kernel(device, cache), blocks
+            yield cache.block_kernel, blocks

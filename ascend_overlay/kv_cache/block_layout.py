@@ -1,12 +1,20 @@
-"""Which of the model's heads the bytes of a block hold, so that other workers can use them."""
+"""Says which of the model's heads a block's bytes hold, so that other workers can use them."""
 
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 
+class BlockRows(NamedTuple):
+    """Says how the values of one block of one cache tensor divide into rows and heads."""
+
+    order: str  # of the values within a head
+    rows: int
+    segments: list[tuple[int, int]]  # of a row: (the whole model's heads, the values of one)
+
+
 class HeadShard(NamedTuple):
-    """A worker's part of some heads. They lie side by side in each row of a block."""
+    """Describes a worker's part of some heads. They lie side by side in each row of a block."""
 
     total: int  # in the whole model
     first: int
@@ -15,12 +23,12 @@ class HeadShard(NamedTuple):
 
     @classmethod
     def of(cls, total: int, nbytes: int, rank: int, ranks: int) -> "HeadShard":
-        """With fewer heads than ranks, neighbours hold the same one."""
+        """Return a rank's part. With fewer heads than ranks, neighbours hold the same one."""
         return cls(total, rank * total // ranks, max(total // ranks, 1), nbytes)
 
 
 class BlockBytes(NamedTuple):
-    """One block of one cache tensor."""
+    """Describes one block of one cache tensor. Pool keys hash these fields by position."""
 
     layer: str
     part: int  # K is 0 and V is 1

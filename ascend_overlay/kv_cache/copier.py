@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.kv_cache.allocation import LayerCache, block_kernel
+from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 
 
 class Span(NamedTuple):
-    """The same bytes of each row of some blocks, and their place in a buffer."""
+    """Names the same bytes of each row of some blocks, and their place in a buffer."""
 
     tensor: BlockBytes
     ids: Sequence[int]
@@ -25,8 +25,11 @@ class Span(NamedTuple):
 
 
 class BlockCopier:
+    """Copies parts of one worker's blocks to and from a connector's buffers."""
+
     def __init__(self, device: Device, caches: Mapping[str, LayerCache]) -> None:
-        self._device, self._caches = device, caches
+        self._device = device
+        self._caches = caches
         self._rewriting = threading.Lock()
         # numpy copies on the calling thread, where torch would start a team of threads for each.
         self._arrays = {
@@ -37,20 +40,20 @@ class BlockCopier:
         }
 
     def gather(self, spans: Iterable[Span]) -> None:
-        """Returns when the buffers hold what the work queued so far has written."""
+        """Fill the buffers with what the work queued so far has written, and wait for that."""
         with self._on_device():
             for span in spans:
                 (self._gather_on_host if self._arrays else self._gather_on_device)(span)
 
     def scatter(self, spans: Iterable[Span]) -> None:
-        """Returns when the buffers may be used again."""
+        """Write the buffers to their blocks, and wait until they may be used again."""
         with self._on_device():
             for span in spans:
                 (self._scatter_on_host if self._arrays else self._scatter_on_device)(span)
 
     def zero(self, tensor: BlockBytes, ids: Sequence[int]) -> None:
         cache = self._caches[tensor.layer]
-        block_kernel(self._device, cache).zero(cache[tensor.part], ids)
+        cache.block_kernel.zero(cache[tensor.part], ids)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -80,13 +83,14 @@ class BlockCopier:
 
     def _gather_on_device(self, span: Span) -> None:
         cache = self._caches[span.tensor.layer]
-        data = block_kernel(self._device, cache).read(cache[span.tensor.part], span.ids)
+        data = cache.block_kernel.read(cache[span.tensor.part], span.ids)
         wanted = _columns(data, span)
         span.buffer.view(data.dtype).unflatten(1, wanted.shape[1:]).copy_(wanted, non_blocking=True)
 
     def _scatter_on_device(self, span: Span) -> None:
         cache = self._caches[span.tensor.layer]
-        kernel, blocks = block_kernel(self._device, cache), cache[span.tensor.part]
+        kernel = cache.block_kernel
+        blocks = cache[span.tensor.part]
         new = span.buffer.view(blocks.dtype).contiguous().to(blocks.device)
         if span.width == span.tensor.width:
             kernel.write(blocks, span.ids, new.unflatten(1, blocks.shape[1:]))

@@ -1,4 +1,4 @@
-"""What a layer keeps for each block, and which layers keep it in the same tensors."""
+"""Says what a layer keeps for each block, and which layers keep it in the same tensors."""
 
 import math
 from collections import Counter
@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 
 from ascend_overlay.devices.shapes import Page
+from ascend_overlay.math_utils import cdiv
 
 
 class State(NamedTuple):
-    """One block of a tensor that holds a recurrent layer's state, whatever the tokens."""
+    """Describes one block of a tensor that holds a recurrent layer's state, whatever the tokens."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -21,7 +22,7 @@ Layout = tuple[Page, ...] | tuple[State, ...]  # one entry for each of a layer's
 
 
 class SharedTensorGroup(NamedTuple):
-    """Tensors that several layers use, each of another group.
+    """Names the layers that use the same tensors, each of another KV cache group.
 
     vLLM gives a block id to one group at a time, so those layers never meet in a block.
     """
@@ -39,7 +40,7 @@ def _bytes(part: Page | State) -> int:
 
 
 def group_shared_tensors(groups: Sequence[Mapping[str, Layout]]) -> list[SharedTensorGroup]:
-    """Only equal layouts share: an NZ tensor cannot be viewed as anything else."""
+    """Let layers of equal layout share tensors. An NZ tensor cannot be viewed as anything else."""
     tensor_groups: dict[tuple[Layout, int], SharedTensorGroup] = {}
     for group in groups:
         seen: Counter[Layout] = Counter()
@@ -52,7 +53,7 @@ def group_shared_tensors(groups: Sequence[Mapping[str, Layout]]) -> list[SharedT
 
 
 def count_state_groups(layers: int, state_bytes: int, page_bytes: int, blocks: int) -> int:
-    """Into how many groups to divide the recurrent layers, so that least memory lies idle.
+    """Return the number of groups of recurrent layers that leaves the least memory unused.
 
     Every block id has room for attention's pages and for one group's states, and uses one of the
     two. A request with `blocks` blocks of tokens idles that many groups' worth of states, and one
@@ -60,6 +61,6 @@ def count_state_groups(layers: int, state_bytes: int, page_bytes: int, blocks: i
     """
 
     def idle(groups: int) -> int:
-        return blocks * -(-layers // groups) * state_bytes // layers + groups * page_bytes
+        return blocks * cdiv(layers, groups) * state_bytes // layers + groups * page_bytes
 
     return min(range(1, layers + 1), key=idle)

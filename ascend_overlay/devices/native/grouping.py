@@ -15,14 +15,16 @@ from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, PackedBatch, keep_if_small
 from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.kernels import BlockKernel
+from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
 
 _MAX_GATHERED = 2**22  # elements of K in a group, unless one request alone has more
 _MAX_QUERY_LEN = 256  # shorter pieces skip more of the masked triangle
 _SHORT_CONTEXT = 64  # padding up to here costs less than another call
 
 
-class Group(NamedTuple):
-    """B requests, padded to Q query tokens and a context of L."""
+class RequestGroup(NamedTuple):
+    """Holds B requests, padded to Q query tokens and a context of L."""
 
     query_rows: Tensor  # [B * Q], each request's last token first
     read: Callable[[Tensor], Tensor]  # a cache tensor's B * L rows
@@ -31,27 +33,30 @@ class Group(NamedTuple):
     out_rows: Tensor
 
     def queries(self, tokens: Tensor) -> Tensor:
-        """[B, Q, ...] of something with a row for each query token."""
+        """Gather [B, Q, ...] from a tensor with a row for each query token."""
         return tokens.index_select(0, self.query_rows).unflatten(0, (len(self.mask), -1))
 
     def context(self, blocks: Tensor) -> Tensor:
-        """[B, L, all heads] of a cache tensor."""
+        """Gather [B, L, all heads] from a cache tensor."""
         return self.read(blocks).view(len(self.mask), self.mask.shape[3], -1)
 
     def store(self, out: Tensor, result: Tensor) -> None:
-        """Undoes `queries`."""
+        """Write a result [B, Q, ...] to its tokens' rows of `out`."""
         rows = result.flatten(0, 1)
         out.index_copy_(0, self.out_rows, rows if self.real is None else rows[self.real])
 
 
 @dataclass(frozen=True)
 class Grouping:
+    """Divides a batch into groups, and builds the indices and the mask of each."""
+
     device: Device
     dtype: torch.dtype
     row_size: int  # elements of K for each token
     max_scores: int  # B * Q * L of a group
+    blocks: BlockKernel = NATIVE_BLOCKS
 
-    def __call__(self, batch: Batch) -> Callable[[], Iterable[Group]]:
+    def __call__(self, batch: Batch) -> Callable[[], Iterable[RequestGroup]]:
         batch = batch.within_window()
         max_lens = np.clip(self.max_scores // batch.context_lens, 1, _MAX_QUERY_LEN)
         pieces = batch.split_queries(max_lens).within_window()
@@ -63,7 +68,7 @@ class Grouping:
         return keep_if_small(builders, size=24 * int(pieces.context_lens.sum()))
 
     def _rows(self, pieces: Batch) -> Iterator[np.ndarray]:
-        """The rows of each group. Lengths in one group lie within a factor of two."""
+        """Yield the rows of each group. Lengths in one group lie within a factor of two."""
         query_class = np.ceil(np.log2(pieces.query_lens))
         context_class = np.ceil(np.log2(np.maximum(pieces.context_lens, _SHORT_CONTEXT)))
         classes = query_class * 64 + context_class
@@ -74,7 +79,7 @@ class Grouping:
             count = max(1, slots // int(pieces.context_lens[rows].max()))
             yield from np.split(rows, range(count, len(rows), count))
 
-    def _build(self, batch: Batch, query_ends: np.ndarray) -> Group:
+    def _build(self, batch: Batch, query_ends: np.ndarray) -> RequestGroup:
         query_lens, context_lens = batch.query_lens[:, None], batch.context_lens[:, None]
         width, length = int(query_lens.max()), int(context_lens.max())
         back = np.arange(width)
@@ -85,20 +90,21 @@ class Grouping:
         if isinstance(batch, PackedBatch):
             read = partial(_select_rows, index(slots))
         else:
-            read = self.device.slot_reader(slots, batch.block_size)
+            read = self.device.slot_reader(self.blocks, slots, batch.block_size)
         real = np.flatnonzero(back < query_lens)
         padded = len(real) < len(query_rows)
-        return Group(
-            index(query_rows),
-            read,
-            self._mask(batch, width, length),
-            index(real) if padded else None,
-            index(query_rows[real]),
+        return RequestGroup(
+            query_rows=index(query_rows),
+            read=read,
+            mask=self._mask(batch, width, length),
+            real=index(real) if padded else None,
+            out_rows=index(query_rows[real]),
         )
 
     def _mask(self, batch: Batch, width: int, length: int) -> Tensor:
-        """With the queries reversed, whether row i sees column j depends on i + j alone. So the
-        mask is a view that slides along one line, and takes no square of memory.
+        """Return the mask as a strided view of one line, which takes no square of memory.
+
+        With the queries reversed, whether row i sees column j depends on i + j alone.
         """
         behind = batch.context_lens[:, None] - 1 - np.arange(width + length)
         seen = (behind >= 0) & (behind < (batch.window or length))

@@ -1,4 +1,4 @@
-"""The short convolution and the state scan of Mamba 2 and gated delta layers, in plain torch.
+"""Computes the convolution and the scan of Mamba 2 and gated delta layers, in plain torch.
 
 All arithmetic is in float32. G is the key heads, and R the value heads that share each one.
 """
@@ -15,13 +15,15 @@ from torch.nn import functional
 from ascend_overlay.devices.batch import StateBatch, ordinals
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Convolve, Scan, ScanInputs
+from ascend_overlay.math_utils import cdiv
 
 CHUNK = 64  # tokens that a prefill takes at once; a power of two
 _MAX_CHUNKS = 32  # held at once, unless one request alone has more. Also bounds the states held.
 
 
 def convolve(device: Device, width: int, batch: StateBatch) -> Convolve:
-    kept, lens = width - 1, batch.query_lens
+    kept = width - 1
+    lens = batch.query_lens
     # Each request's kept inputs lie before all new ones, in the table that `rows` indexes.
     first_kept, first_new = np.arange(len(lens)) * kept, len(lens) * kept + lens.cumsum() - lens
 
@@ -70,7 +72,7 @@ def _step(inputs: ScanInputs, blocks: Tensor) -> Tensor:
 
 
 class _Chunks(NamedTuple):
-    """Some requests, longest first, cut into chunks: all first ones, then all second ones, ..."""
+    """Holds some requests, longest first, cut into chunks: all first ones, then all second ones."""
 
     tokens: slice
     blocks: Tensor
@@ -86,7 +88,7 @@ def scan_prefill(device: Device, batch: StateBatch) -> Scan:
 
 def _bounded_runs(batch: StateBatch) -> Iterator[slice]:
     start = total = 0
-    for row, chunks in enumerate((-(-batch.query_lens // CHUNK)).tolist()):
+    for row, chunks in enumerate(cdiv(batch.query_lens, CHUNK).tolist()):
         if total and total + chunks > _MAX_CHUNKS:
             yield slice(start, row)
             start, total = row, 0
@@ -95,8 +97,10 @@ def _bounded_runs(batch: StateBatch) -> Iterator[slice]:
 
 
 def _cut(device: Device, batch: StateBatch, requests: slice) -> _Chunks:
-    lens, first = batch.query_lens[requests], int(batch.query_lens[: requests.start].sum())
-    order, total = np.argsort(-lens, kind="stable"), int(lens.sum())
+    lens = batch.query_lens[requests]
+    first = int(batch.query_lens[: requests.start].sum())
+    total = int(lens.sum())
+    order = np.argsort(-lens, kind="stable")
     offsets = np.arange(0, lens.max(), CHUNK)
     number, rank = np.nonzero(offsets[:, None] < lens[order])
     positions, request = offsets[number, None] + np.arange(CHUNK), order[rank, None]
@@ -104,20 +108,20 @@ def _cut(device: Device, batch: StateBatch, requests: slice) -> _Chunks:
     ends = np.bincount(number).cumsum().tolist()
     index = partial(device.upload, dtype=torch.int64)
     return _Chunks(
-        slice(first, first + total),
-        index(batch.blocks[requests][order]),
-        list(map(slice, [0, *ends], ends)),
-        index(rows),
-        index(np.argsort(rows, axis=None, kind="stable")[:total]),
+        tokens=slice(first, first + total),
+        blocks=index(batch.blocks[requests][order]),
+        rounds=list(map(slice, [0, *ends], ends)),
+        rows=index(rows),
+        places=index(np.argsort(rows, axis=None, kind="stable")[:total]),
     )
 
 
 def _scan(inputs: ScanInputs, chunks: _Chunks) -> Tensor:
-    """Within a chunk, tokens reach each other by matrix products; only the state goes in turn."""
+    """Scan chunks. Within one, tokens meet in matrix products; only the state goes in turn."""
     groups = inputs.key.shape[1], -1
 
     def chunked(x: Tensor) -> Tensor:
-        """[chunks, G, R or 1, CHUNK, size]. The zeros of padding leave a state as it is."""
+        """Return [chunks, G, R or 1, CHUNK, size]. The zeros of padding change no state."""
         padded = torch.cat((x, x.new_zeros(1, *x.shape[1:])))[chunks.rows]
         return padded.float().unflatten(2, groups).permute(0, 2, 3, 1, 4)
 
@@ -147,7 +151,7 @@ def _scan(inputs: ScanInputs, chunks: _Chunks) -> Tensor:
 
 
 def _invert_unit_lower(matrix: Tensor, steps: Tensor) -> Tensor:
-    """The inverse of 1 + what is below the diagonal, by merging ever larger diagonal blocks.
+    """Invert 1 + what is below the diagonal, by merging ever larger diagonal blocks.
 
     An NPU may lack a triangular solver, and the power series cancels too badly.
     """

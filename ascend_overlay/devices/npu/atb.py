@@ -1,10 +1,9 @@
-"""Calls into ATB, the operator library of the NNAL package, that every chip shares.
+"""Calls the operators of ATB, the library of the NNAL package, that every chip shares.
 
 Argument order differs between its operators, so all go by keyword.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ def write_cache(key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tens
 
 
 def host_lengths(lengths: np.ndarray) -> Tensor:
-    """ATB reads these as raw int32."""
+    """Return lengths as int32 on the host, as ATB reads them raw."""
     return torch.tensor(lengths, dtype=torch.int32, device="cpu")
 
 
@@ -39,19 +38,19 @@ def attend_fresh(
 
 
 def attend_unmasked(width: int, lengths: Tensor, inputs: AttentionInputs) -> None:
-    """Heads are padded with zeros to `width`, which changes no score."""
+    """Attend both ways, with heads padded with zeros to `width`, which changes no score."""
     size = inputs.query.shape[2]
     query, key, value = (
-        functional.pad(x, (0, width - size)) if width > size else x for x in inputs[:3]
+        functional.pad(x, (0, width - size)) if width > size else x for x in inputs.qkv
     )
     out = inputs.out if width == size else torch.empty_like(query)
-    wide = AttentionInputs(query, key, value, out, (), inputs.scale)
+    wide = inputs._replace(query=query, key=key, value=value, out=out)
     torch_npu._npu_flash_attention_unpad(key=key, value=value, seq_len=lengths, **_common(wide))
     if width > size:
         inputs.out.copy_(out[..., :size])
 
 
-def _common(inputs: AttentionInputs) -> dict[str, Any]:
+def _common(inputs: AttentionInputs) -> dict[str, object]:
     return {
         "query": inputs.query,
         "num_heads": inputs.query.shape[1],

@@ -1,4 +1,4 @@
-"""What all Ascend chips share: opening a card, and its memory."""
+"""Implements what all Ascend chips share: opening a card, its memory and its profiler."""
 
 import os
 from abc import abstractmethod
@@ -9,7 +9,7 @@ import torch_npu
 
 from ascend_overlay.devices.interface import Device, Memory, Profile, ProfileSettings
 from ascend_overlay.devices.npu.detection import chip_of
-from ascend_overlay.devices.shapes import ModelShape
+from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.errors import OverlayError
 
 NZ = 29  # torch_npu's number for the tiled format FRACTAL_NZ
@@ -26,6 +26,8 @@ def nz_matrix(weight: torch.Tensor) -> torch.Tensor:
 
 
 class Npu(Device):
+    """Runs work on an Ascend card, through torch_npu."""
+
     torch_type = "npu"
     dispatch_key = "PrivateUse1"
     # CANN's operators take workspace that depends on their shapes, and the allocator fragments.
@@ -39,11 +41,10 @@ class Npu(Device):
     chip: str  # a key of detection.CHIPS
 
     @abstractmethod
-    def block_sizes(self, head_size: int) -> Sequence[int]: ...
+    def block_sizes(self, head_size: int) -> Sequence[int]:
+        """Return the block sizes that the chip's attention takes."""
 
-    def check_shape(self, shape: ModelShape) -> None:
-        if not shape.paged and not shape.latent:
-            return
+    def check_attention(self, shape: AttentionShape) -> None:
         if shape.head_size % TILE or shape.head_size > _MAX_HEAD_SIZE:
             raise OverlayError(
                 f"The model's head size is {shape.head_size}, and the {self.name} takes multiples "

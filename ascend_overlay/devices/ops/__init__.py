@@ -1,17 +1,13 @@
-"""Small runs of each kernel, beside the answer worked out on the host in float32.
+"""Holds the record of each operator: its role, plain torch, trial, tolerance and sample shapes."""
 
-The answers are written out here, apart from every candidate, plain torch included.
-"""
+import pkgutil
+from importlib import import_module
 
-from ascend_overlay.devices.ops.attention import AttentionTrials
-from ascend_overlay.devices.ops.layers import LayerTrials
-from ascend_overlay.devices.ops.mamba import RecurrentTrials
-from ascend_overlay.devices.ops.mla import LatentTrials
-from ascend_overlay.devices.ops.quantized import QuantizedTrials
-from ascend_overlay.devices.ops.samples import Outcome
-
-__all__ = ["Outcome", "Trials"]
+from ascend_overlay.devices.op import Op
 
 
-class Trials(LayerTrials, AttentionTrials, LatentTrials, QuantizedTrials, RecurrentTrials):
-    """One method for each field of Kernels."""
+def all_ops() -> list[Op]:
+    """Return the records of this package's modules, always in the same order."""
+    modules = (import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
+    found = (value for module in modules for value in vars(module).values())
+    return list(dict.fromkeys(value for value in found if isinstance(value, Op)))

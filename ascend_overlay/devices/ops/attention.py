@@ -1,144 +1,212 @@
-"""Trials of the cache of K and V, and of attention with and without it."""
+"""Defines attention over full K and V, with an operator for each kind of batch."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from ascend_overlay.devices.batch import PackedBatch
-from ascend_overlay.devices.kernels import (
-    MAX_PREFILL_LEN,
-    AttentionInputs,
-    AttentionKernel,
-    BlockKernel,
-)
-from ascend_overlay.devices.ops.samples import Outcome, Samples, attend, visible
+from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, AttentionKernel
+from ascend_overlay.devices.native.attention import NativeAttention
+from ascend_overlay.devices.op import Op, Outcome, Resolver
+from ascend_overlay.devices.ops.cache import BLOCKS
+from ascend_overlay.devices.ops.samples import Samples, attend, visible
+from ascend_overlay.devices.shapes import AttentionShape, SampleModel
 
-_FRESH = [5, 133, 16]
+AttentionOp = Op[AttentionShape, AttentionKernel]
+
+_PROMPT_LENS = [5, 133, 16]
 _LONG_QUERY = 150  # the 310P's splitfuse has another code path for more than 128 tokens
 _COMPARED_ROWS = 40  # of a long prompt, whose every score would take the host gigabytes
 
 
-class AttentionTrials(Samples):
-    def blocks(self, kernel: BlockKernel) -> Outcome:
-        """Reads back every slot by indexing, so that a stray write shows."""
-        size = self._shape.block_size
-        rows, slots = self._projections(5 * size)[1], torch.arange(5 * size)
-        blocks = self._cached(5, slots, rows)
-        kernel.copy(blocks, [4, 1], [1, 2])
-        kernel.zero(blocks, [3])
-        expected = rows.view(5, size, -1)[[0, 4, 1, 3, 4]].index_fill(0, torch.tensor(3), 0)
-        return [(self._device.read_slots(blocks, self._move(slots)), expected.flatten(0, 1))]
+def compare_paged(
+    samples: Samples,
+    shape: AttentionShape,
+    kernel: AttentionKernel,
+    query_lens: list[int],
+    context_lens: list[int],
+    *,
+    window: int | None = None,
+    int8: bool = False,
+    last_rows: int = 0,
+) -> Outcome:
+    """Run one batch over a cache. Return a pair for each request, of all or of its `last_rows`."""
+    batch, num_blocks, slots, new = samples.scatter(query_lens, context_lens, shape.block_size)
+    query = samples.random(len(new), shape.num_heads, shape.head_size)
+    key, value = samples.random(2, len(slots), shape.num_kv_heads, shape.head_size)
+    where = num_blocks, shape.block_size, slots
+    if int8:
+        stored = [samples.cached_in_int8(*where, rows) for rows in (key, value)]
+        cache, kv_scales = zip(*stored, strict=True)
+    else:
+        cache, kv_scales = tuple(samples.cached(*where, rows) for rows in (key, value)), ()
+    scale = 1.5 * shape.head_size**-0.5
+    inputs = AttentionInputs(
+        query=samples.put(query),
+        key=samples.put(key[new]),
+        value=samples.put(value[new]),
+        out=samples.put(torch.zeros_like(query)),
+        cache=cache,
+        scale=scale,
+        kv_scales=kv_scales,
+    )
+    kernel(replace(batch, window=window))(inputs)
+    found = (rows[-last_rows:] for rows in inputs.out.split(query_lens))
+    queries = (rows[-last_rows:] for rows in query.split(query_lens))
+    requests = zip(queries, key.split(context_lens), value.split(context_lens), strict=True)
+    expected = (attend(q * scale, k, v, visible(len(q), len(k), window)) for q, k, v in requests)
+    return list(zip(found, expected, strict=True))
 
-    def write_cache(self, kernel: Callable[..., None]) -> Outcome:
-        """Reads back every slot, so that a write to the wrong one shows twice."""
-        everything = torch.arange(3 * self._shape.block_size)
-        before = self._projections(len(everything))[1:]
-        cache = [self._cached(3, everything, rows) for rows in before]
-        slots = torch.randperm(len(everything), generator=self._generator)[::2]
-        _, key, value = self._projections(len(slots))
-        kernel(self._put(key), self._put(value), cache, self._move(slots.int()))
-        found = (self._device.read_slots(blocks, self._move(everything)) for blocks in cache)
-        return [
-            (rows, old.index_copy(0, slots, new).flatten(1))
-            for rows, old, new in zip(found, before, (key, value), strict=True)
-        ]
 
-    def decode(self, kernel: AttentionKernel) -> Outcome:
-        block = self._shape.block_size
-        return self.attention(kernel, [1, 1, 1, 1], [1, block, block + 1, 2 * block + 5])
+def compare_packed(
+    samples: Samples,
+    shape: AttentionShape,
+    kernel: AttentionKernel,
+    lengths: list[int],
+    *,
+    causal: bool,
+) -> Outcome:
+    """Run sequences that lie end to end, with no cache. Return a pair for each."""
+    tensors = samples.random(3, sum(lengths), shape.num_heads, shape.head_size)
+    query, key, value = map(samples.put, tensors)
+    out = torch.zeros_like(query)
+    scale = 1.5 * shape.head_size**-0.5
+    batch = PackedBatch.of(np.array(lengths), causal)
+    kernel(batch)(AttentionInputs(query, key, value, out, cache=(), scale=scale))
+    expected = (
+        attend(q * scale, k, v, visible(len(q), len(q)) | (not causal))
+        for q, k, v in tensors.split(lengths, dim=1)
+    )
+    return list(zip(out.split(lengths), expected, strict=True))
 
-    def prefill(self, kernel: AttentionKernel) -> Outcome:
-        return self.attention(kernel, _FRESH, _FRESH)
 
-    def long_prefill(self, kernel: AttentionKernel) -> Outcome:
-        """Runs one KV head's group alone, to keep the host's answer cheap."""
-        shape, lengths = self._shape, [MAX_PREFILL_LEN + 30]
-        group = replace(shape, num_heads=shape.num_heads // shape.num_kv_heads, num_kv_heads=1)
-        trials = AttentionTrials(self._device, group)
-        return trials.attention(kernel, lengths, lengths, last_rows=_COMPARED_ROWS)
+def _trial_decode(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    block = shape.block_size
+    return compare_paged(samples, shape, kernel, [1] * 4, [1, block, block + 1, 2 * block + 5])
 
-    def chunked_prefill(self, kernel: AttentionKernel) -> Outcome:
-        # The last context outgrows the fixed masks, which are meant to serve any length.
-        contexts = [3, self._shape.block_size + 9, MAX_PREFILL_LEN + 30]
-        return [
-            *self.attention(kernel, [3, 9, 40], contexts),
-            *self.attention(kernel, [1, _LONG_QUERY], [7, _LONG_QUERY + 21]),
-            *self.attention(kernel, [_LONG_QUERY + 21], [MAX_PREFILL_LEN + _LONG_QUERY]),
-        ]
 
-    def windowed(self, kernel: AttentionKernel) -> Outcome:
-        """Only a tiny window shows one token too many. Decodes may take a path of their own."""
-        far, wide = (
-            2 * self._shape.block_size + 2,
-            min(self._shape.window or 0, 2 * MAX_PREFILL_LEN),
-        )
-        long = max(far, _LONG_QUERY)
-        return [
-            *self.attention(kernel, [1, 1, 1], [2, 9, far], window=3),
-            *self.attention(kernel, [1, 20, 9], [far, 20, far], window=3),
-            # Its last rows see nothing of whole blocks, which a running softmax can turn to NaN.
-            *self.attention(kernel, [long], [long + 5], window=3),
-            *self.attention(kernel, [1, 9], [5, wide + wide // 2 + 9], window=wide),
-        ]
+def _trial_prefill(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    return compare_paged(samples, shape, kernel, _PROMPT_LENS, _PROMPT_LENS)
 
-    def int8_attention(self, kernel: AttentionKernel) -> Outcome:
-        return self.attention(kernel, [1, 9], [5, self._shape.block_size + 30], int8=True)
 
-    def bidirectional(self, kernel: AttentionKernel) -> Outcome:
-        assert self._shape.encoder
-        return self.packed(kernel, [1, *_FRESH], *self._shape.encoder, causal=False)
+def _trial_long(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    """Run one KV head's group alone, to keep the reference cheap."""
+    group = shape._replace(num_heads=shape.num_heads // shape.num_kv_heads, num_kv_heads=1)
+    lengths = [MAX_PREFILL_LEN + 30]
+    return compare_paged(samples, group, kernel, lengths, lengths, last_rows=_COMPARED_ROWS)
 
-    def expanded_prefill(self, kernel: AttentionKernel) -> Outcome:
-        return self.packed(
-            kernel, _FRESH, self._shape.num_heads, self._shape.head_size, causal=True
-        )
 
-    def attention(
-        self,
-        kernel: AttentionKernel,
-        query_lens: list[int],
-        context_lens: list[int],
-        window: int | None = None,
-        int8: bool = False,
-        last_rows: int = 0,
-    ) -> Outcome:
-        """One pair for each request, of all its rows or of its `last_rows`."""
-        batch, num_blocks, slots, new = self._scatter(query_lens, context_lens)
-        query, key, value = self._projections(len(slots))
-        if int8:
-            stored = [self._cached_in_int8(num_blocks, slots, rows) for rows in (key, value)]
-            cache, ranges = [blocks for blocks, _ in stored], [steps for _, steps in stored]
-        else:
-            cache, ranges = [self._cached(num_blocks, slots, rows) for rows in (key, value)], []
-        new_query, new_key, new_value = (self._put(x[new]) for x in (query, key, value))
-        out, scale = torch.zeros_like(new_query), 1.5 * self._shape.head_size**-0.5
-        inputs = AttentionInputs(new_query, new_key, new_value, out, cache, scale, ranges)
-        kernel(replace(batch, window=window))(inputs)
-        requests = zip(
-            (rows[-last_rows:] for rows in query[new].split(query_lens)),
-            key.split(context_lens),
-            value.split(context_lens),
-            strict=True,
-        )
-        expected = (
-            attend(q * scale, k, v, visible(len(q), len(k), window)) for q, k, v in requests
-        )
-        return list(
-            zip((rows[-last_rows:] for rows in out.split(query_lens)), expected, strict=True)
-        )
+def _trial_chunked(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    """Run short and long queries, within and beyond the fixed masks that should serve any."""
+    batches = [
+        ([3, 9, 40], [3, shape.block_size + 9, MAX_PREFILL_LEN + 30]),
+        ([1, _LONG_QUERY], [7, _LONG_QUERY + 21]),
+        ([_LONG_QUERY + 21], [MAX_PREFILL_LEN + _LONG_QUERY]),
+    ]
+    return [pair for lens in batches for pair in compare_paged(samples, shape, kernel, *lens)]
 
-    def packed(
-        self, kernel: AttentionKernel, lengths: list[int], heads: int, size: int, causal: bool
-    ) -> Outcome:
-        tensors = self._random(3, sum(lengths), heads, size)
-        query, key, value = map(self._put, tensors)
-        out, scale = torch.zeros_like(query), 1.5 * size**-0.5
-        batch = PackedBatch.of(np.array(lengths), causal)
-        kernel(batch)(AttentionInputs(query, key, value, out, (), scale))
-        expected = (
-            attend(q * scale, k, v, visible(len(q), len(q)) | (not causal))
-            for q, k, v in tensors.split(lengths, dim=1)
-        )
-        return list(zip(out.split(lengths), expected, strict=True))
+
+def _trial_windowed(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    """Run a tiny window, as only that shows one token too many, and then the layer's own."""
+    far = 2 * shape.block_size + 2
+    long = max(far, _LONG_QUERY)
+    wide = min(shape.window or 0, 2 * MAX_PREFILL_LEN)
+    batches = [
+        ([1, 1, 1], [2, 9, far], 3),  # decodes may take a path of their own
+        ([1, 20, 9], [far, 20, far], 3),
+        # Its last rows see nothing of whole blocks, which a running softmax can turn to NaN.
+        ([long], [long + 5], 3),
+        ([1, 9], [5, wide + wide // 2 + 9], wide),
+    ]
+    return [
+        pair
+        for query_lens, context_lens, window in batches
+        for pair in compare_paged(samples, shape, kernel, query_lens, context_lens, window=window)
+    ]
+
+
+def _trial_int8(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    return compare_paged(samples, shape, kernel, [1, 9], [5, shape.block_size + 30], int8=True)
+
+
+def _trial_encoder(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    return compare_packed(samples, shape, kernel, [1, *_PROMPT_LENS], causal=False)
+
+
+def _trial_expanded(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    return compare_packed(samples, shape, kernel, _PROMPT_LENS, causal=True)
+
+
+def _native_paged(resolver: Resolver, shape: AttentionShape) -> AttentionKernel:
+    return NativeAttention(resolver.device, shape, resolver.resolve(BLOCKS, shape.page))
+
+
+def _native_packed(resolver: Resolver, shape: AttentionShape) -> AttentionKernel:
+    return NativeAttention(resolver.device, shape)
+
+
+def _paged(model: SampleModel) -> AttentionShape | None:
+    return model.paged
+
+
+# One query token a row of the batch.
+DECODE = AttentionOp(
+    role="decode", native=_native_paged, trial=_trial_decode, selftest_shape=_paged
+)
+# Nothing cached before, and at most MAX_PREFILL_LEN tokens a request.
+PREFILL = AttentionOp(
+    role="prefill",
+    native=_native_paged,
+    trial=_trial_prefill,
+    selftest_shape=_paged,
+    native_allows_graphs=True,
+)
+# The same at any length. A device that goes without takes such prompts as chunks.
+LONG_PREFILL = AttentionOp(
+    role="long_prefill",
+    native=_native_paged,
+    trial=_trial_long,
+    selftest_shape=_paged,
+    native_allows_graphs=True,
+    optional=True,
+)
+# Any batch.
+CHUNKED_PREFILL = AttentionOp(
+    role="chunked_prefill",
+    native=_native_paged,
+    trial=_trial_chunked,
+    selftest_shape=_paged,
+    native_allows_graphs=True,
+)
+# Any batch that has a window.
+WINDOWED = AttentionOp(
+    role="windowed",
+    native=_native_paged,
+    trial=_trial_windowed,
+    selftest_shape=lambda model: model.attention if model.attention.window else None,
+    native_allows_graphs=True,
+)
+# Any batch, over an int8 cache.
+INT8_ATTENTION = AttentionOp(
+    role="int8_attention",
+    native=_native_paged,
+    trial=_trial_int8,
+    selftest_shape=lambda model: model.paged if model.int8_cache else None,
+)
+# A packed batch, in which each token sees all of its sequence.
+BIDIRECTIONAL = AttentionOp(
+    role="bidirectional",
+    native=_native_packed,
+    trial=_trial_encoder,
+    selftest_shape=lambda model: model.encoder,
+    native_allows_graphs=True,
+)
+# As PREFILL on a packed batch, for MLA's K and V once they are expanded.
+EXPANDED_PREFILL = AttentionOp(
+    role="expanded_prefill",
+    native=_native_packed,
+    trial=_trial_expanded,
+    selftest_shape=lambda model: model.mla.expanded if model.mla and not model.indexer else None,
+    native_allows_graphs=True,
+)

@@ -1,4 +1,6 @@
-"""Trials of a recurrent layer's convolution and scan, against the recurrence token by token."""
+"""Defines the convolution and the scan of Mamba 2 and gated delta layers."""
+
+from functools import partial
 
 import numpy as np
 import torch
@@ -6,67 +8,96 @@ from torch.nn import functional
 
 from ascend_overlay.devices.batch import StateBatch
 from ascend_overlay.devices.kernels import ConvolutionKernel, ScanInputs, ScanKernel
-from ascend_overlay.devices.ops.samples import Outcome, Samples
+from ascend_overlay.devices.native import mamba as native
+from ascend_overlay.devices.op import TOLERANCE, Op, Outcome
+from ascend_overlay.devices.ops.samples import Samples
+from ascend_overlay.devices.shapes import MambaShape
+
+_CHANNELS = 80  # in the convolution's trial
 
 
-class RecurrentTrials(Samples):
-    def convolve(self, kernel: ConvolutionKernel) -> Outcome:
-        return self.convolution(kernel, [1, 2, 19])
+def compare_convolution(
+    samples: Samples, shape: MambaShape, kernel: ConvolutionKernel, lengths: list[int]
+) -> Outcome:
+    """Run one batch. Return a pair for its results, and one for the inputs that it cached."""
+    batch = _scattered_batch(samples, lengths)
+    x = samples.random(sum(lengths), _CHANNELS)
+    weight = samples.random(_CHANNELS, shape.conv_width)
+    bias = samples.random(_CHANNELS)
+    states = samples.random(len(lengths) + 1, shape.conv_width - 1, _CHANNELS)
+    cache = samples.put(states)
+    found = kernel(batch)(samples.put(x), samples.put(weight), samples.put(bias), cache)
+    expected = []
+    for block, new in zip(batch.blocks, x.split(lengths), strict=True):
+        whole = torch.cat((states[block], new))
+        total = (whole.unfold(0, shape.conv_width, 1) * weight).sum(-1) + bias
+        expected.append(total * total.sigmoid())
+        states[block] = whole[len(new) :]
+    return [(found, torch.cat(expected)), (cache, states)]
 
-    def scan_decode(self, kernel: ScanKernel) -> Outcome:
-        return self.scan(kernel, [1, 1, 1])
 
-    def scan_prefill(self, kernel: ScanKernel) -> Outcome:
-        return self.scan(kernel, [2, 70])
+def compare_scan(
+    samples: Samples, shape: MambaShape, kernel: ScanKernel, lengths: list[int]
+) -> Outcome:
+    """Run one batch, beside the recurrence token by token. Return its results and its states."""
+    batch = _scattered_batch(samples, lengths)
+    num_tokens, heads = sum(lengths), shape.value_heads
+    directions = samples.random(2, num_tokens, shape.key_heads, shape.key_size)
+    query, key = samples.rounded(functional.normalize(directions, dim=-1))
+    value = samples.random(num_tokens, heads, shape.value_size)
+    log_decay = samples.random(num_tokens, heads).abs() * -0.1
+    beta = samples.rounded(samples.random(num_tokens, heads).sigmoid())
+    states = samples.random(len(lengths) + 1, heads, shape.value_size, shape.key_size, scale=0.2)
+    inputs = ScanInputs(
+        query=samples.put(query),
+        key=samples.put(key),
+        value=samples.put(value),
+        log_decay=samples.move(log_decay),
+        beta=samples.put(beta) if shape.delta_rule else None,
+        states=samples.move(states.to(shape.state_dtype, copy=True)),
+    )
+    found = kernel(batch)(inputs)
+    query, key = (x.repeat_interleave(heads // shape.key_heads, 1) for x in (query, key))
+    expected = torch.empty_like(value)
+    for t, block in enumerate(batch.blocks.repeat(lengths)):
+        state = states[block] * log_decay[t, :, None, None].exp()
+        update = value[t]
+        if shape.delta_rule:
+            update = beta[t, :, None] * (update - torch.einsum("hvk,hk->hv", state, key[t]))
+        states[block] = state + torch.einsum("hv,hk->hvk", update, key[t])
+        expected[t] = torch.einsum("hvk,hk->hv", states[block], query[t])
+    return [(found, expected), (inputs.states, states)]
 
-    def convolution(self, kernel: ConvolutionKernel, lengths: list[int]) -> Outcome:
-        assert self._shape.recurrent
-        width, channels = self._shape.recurrent.conv_width, 80
-        batch = self._spread(lengths)
-        x, weight = self._random(sum(lengths), channels), self._random(channels, width)
-        bias, states = self._random(channels), self._random(len(lengths) + 1, width - 1, channels)
-        cache = self._put(states)
-        found = kernel(batch)(self._put(x), self._put(weight), self._put(bias), cache)
-        expected = []
-        for block, new in zip(batch.blocks, x.split(lengths), strict=True):
-            whole = torch.cat((states[block], new))
-            total = (whole.unfold(0, width, 1) * weight).sum(-1) + bias
-            expected.append(total * total.sigmoid())
-            states[block] = whole[len(new) :]
-        return [(found, torch.cat(expected)), (cache, states)]
 
-    def scan(self, kernel: ScanKernel, lengths: list[int]) -> Outcome:
-        layer = self._shape.recurrent
-        assert layer
-        batch, tokens, heads = self._spread(lengths), sum(lengths), layer.value_heads
-        directions = self._random(2, tokens, layer.key_heads, layer.key_size)
-        query, key = self._rounded(functional.normalize(directions, dim=-1))
-        value = self._random(tokens, heads, layer.value_size)
-        log_decay = self._random(tokens, heads).abs() * -0.1
-        beta = self._rounded(self._random(tokens, heads).sigmoid())
-        states = self._random(len(lengths) + 1, heads, layer.value_size, layer.key_size, scale=0.2)
-        cache = self._move(states.to(layer.state_dtype, copy=True))
-        found = kernel(batch)(
-            ScanInputs(
-                self._put(query),
-                self._put(key),
-                self._put(value),
-                self._move(log_decay),
-                self._put(beta) if layer.delta_rule else None,
-                cache,
-            )
-        )
-        query, key = (x.repeat_interleave(heads // layer.key_heads, 1) for x in (query, key))
-        expected = torch.empty_like(value)
-        for t, block in enumerate(batch.blocks.repeat(lengths)):
-            state, update = states[block] * log_decay[t, :, None, None].exp(), value[t]
-            if layer.delta_rule:
-                update = beta[t, :, None] * (update - torch.einsum("hvk,hk->hv", state, key[t]))
-            states[block] = state + torch.einsum("hv,hk->hvk", update, key[t])
-            expected[t] = torch.einsum("hvk,hk->hv", states[block], query[t])
-        return [(found, expected), (cache, states)]
+def _scattered_batch(samples: Samples, lengths: list[int]) -> StateBatch:
+    """Give each request a random block. One is left over, which must stay as it is."""
+    return StateBatch(np.array(lengths), samples.permutation(len(lengths) + 1)[1:].numpy())
 
-    def _spread(self, lengths: list[int]) -> StateBatch:
-        """One block is left over, which must stay as it is."""
-        blocks = torch.randperm(len(lengths) + 1, generator=self._generator)[1:]
-        return StateBatch(np.array(lengths), blocks.numpy())
+
+def _tolerance_of_state(shape: MambaShape) -> float:
+    """Allow for a state that is coarser than the model's dtype."""
+    return max(TOLERANCE[shape.dtype], TOLERANCE[shape.state_dtype])
+
+
+CONVOLVE = Op[MambaShape, ConvolutionKernel](
+    role="convolve",
+    native=lambda resolver, shape: partial(native.convolve, resolver.device, shape.conv_width),
+    trial=partial(compare_convolution, lengths=[1, 2, 19]),
+    selftest_shape=lambda model: model.mamba,
+)
+# One token a request.
+SCAN_DECODE = Op[MambaShape, ScanKernel](
+    role="scan_decode",
+    native=lambda resolver, shape: partial(native.scan_decode, resolver.device),
+    trial=partial(compare_scan, lengths=[1, 1, 1]),
+    selftest_shape=lambda model: model.mamba,
+    tolerance=_tolerance_of_state,
+)
+# Any batch.
+SCAN_PREFILL = Op[MambaShape, ScanKernel](
+    role="scan_prefill",
+    native=lambda resolver, shape: partial(native.scan_prefill, resolver.device),
+    trial=partial(compare_scan, lengths=[2, 70]),
+    selftest_shape=lambda model: model.mamba,
+    tolerance=_tolerance_of_state,
+)

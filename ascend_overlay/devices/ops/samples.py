@@ -1,4 +1,4 @@
-"""Random inputs for the trials, and caches that hold them."""
+"""Makes random inputs for the trials, and caches that hold them."""
 
 from typing import NamedTuple
 
@@ -8,88 +8,96 @@ from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Pair, QuantParams
-from ascend_overlay.devices.shapes import ModelShape, Page
+from ascend_overlay.devices.kernels import QuantParams
+from ascend_overlay.devices.shapes import Page
+from ascend_overlay.math_utils import cdiv
 
-Outcome = list[Pair]  # (found, expected)
+NUM_TOKENS = 19  # of most trials; no multiple of any tile
 
 
-class Scattered(NamedTuple):
-    """A batch whose blocks lie scattered over a cache."""
+class ScatteredBatch(NamedTuple):
+    """Describes a batch whose blocks lie scattered over a cache."""
 
     batch: Batch
     num_blocks: int
     slots: Tensor  # of every token of every context
-    new: np.ndarray  # which of those tokens are queries
+    query_rows: np.ndarray  # which of those tokens are queries
 
 
 class Samples:
-    def __init__(self, device: Device, shape: ModelShape) -> None:
-        self._device = device
-        self._shape = shape
-        self._generator = torch.Generator().manual_seed(0)
+    """Draws the inputs of one trial. They are the same each time, whatever ran before."""
 
-    def _random(self, *size: int, scale: float = 1.0) -> Tensor:
-        """Float32 values that the model's dtype holds exactly."""
-        return self._rounded(
-            torch.randn(size, generator=self._generator, dtype=torch.float32) * scale
-        )
+    def __init__(self, device: Device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.generator = torch.Generator().manual_seed(0)
 
-    def _rounded(self, values: Tensor) -> Tensor:
-        return values.to(self._shape.dtype).float()
+    def random(self, *size: int, scale: float = 1.0) -> Tensor:
+        """Return float32 values on the host, which the trial's dtype holds exactly."""
+        values = torch.randn(size, generator=self.generator, dtype=torch.float32)
+        return self.rounded(values * scale)
 
-    def _projections(self, tokens: int) -> list[Tensor]:
-        shape = self._shape
-        heads = (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads)
-        return [self._random(tokens, count, shape.head_size) for count in heads]
+    def rounded(self, values: Tensor) -> Tensor:
+        return values.to(self.dtype).float()
 
-    def _put(self, tensor: Tensor) -> Tensor:
-        return self._move(tensor.to(self._shape.dtype, copy=True))
+    def permutation(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self.generator)
 
-    def _move(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device.torch_device)
+    def put(self, tensor: Tensor) -> Tensor:
+        """Return a copy on the device, in the trial's dtype."""
+        return self.move(tensor.to(self.dtype, copy=True))
 
-    def _scatter(self, query_lens: list[int], context_lens: list[int]) -> Scattered:
-        contexts, size = np.array(context_lens), self._shape.block_size
-        needed = -(-contexts // size)
+    def move(self, tensor: Tensor) -> Tensor:
+        """Return the tensor on the device, in its own dtype."""
+        return tensor.to(self.device.torch_device)
+
+    def scatter(
+        self, query_lens: list[int], context_lens: list[int], block_size: int
+    ) -> ScatteredBatch:
+        """Give each request its blocks, in a random order."""
+        contexts = np.array(context_lens)
+        needed = cdiv(contexts, block_size)
         table = np.zeros((len(needed), needed.max()), dtype=np.int32)
-        order = torch.randperm(needed.sum(), generator=self._generator).numpy()
+        order = self.permutation(needed.sum()).numpy()
         table[np.arange(needed.max()) < needed[:, None]] = order + 1  # vLLM pads with block 0
-        batch = Batch(np.array(query_lens), contexts, table, size)
+        batch = Batch(np.array(query_lens), contexts, table, block_size)
         positions = np.arange(contexts.max())
         slots = batch.slots(np.tile(positions, (len(batch), 1)))[positions < contexts[:, None]]
-        new = batch.positions() + (contexts.cumsum() - contexts).repeat(query_lens)
-        return Scattered(batch, len(order) + 1, torch.from_numpy(slots), new)
+        query_rows = batch.positions() + (contexts.cumsum() - contexts).repeat(query_lens)
+        return ScatteredBatch(batch, len(order) + 1, torch.from_numpy(slots), query_rows)
 
-    def _cached(self, num_blocks: int, slots: Tensor, rows: Tensor) -> Tensor:
-        """A cache tensor that holds `rows`, which are [tokens, heads, size]."""
-        page = Page(self._shape.block_size, rows.shape[1], rows.shape[2], self._shape.dtype)
-        blocks = self._device.allocate_blocks(num_blocks, page)
-        self._device.write_slots(blocks, self._move(slots), self._put(rows.flatten(1)))
-        return blocks
+    def cached(self, num_blocks: int, block_size: int, slots: Tensor, rows: Tensor) -> Tensor:
+        """Return a cache tensor that holds `rows`, which are [tokens, heads, size]."""
+        return self._fill(num_blocks, block_size, slots, rows.to(self.dtype))
 
-    def _cached_in_int8(
-        self, num_blocks: int, slots: Tensor, rows: Tensor
+    def cached_in_int8(
+        self, num_blocks: int, block_size: int, slots: Tensor, rows: Tensor
     ) -> tuple[Tensor, QuantParams]:
-        """Also rounds `rows`, in place, to what the cache then holds."""
+        """Return an int8 cache tensor and its scales, and round `rows` to what it holds."""
         flat = rows.flatten(1)
-        scale, offset = self._random(2, flat.shape[1])
-        scale, offset = scale.abs() / 100 + 0.02, (offset * 9).round()
+        scale = self.random(flat.shape[1]).abs() / 100 + 0.02
+        offset = (self.random(flat.shape[1]) * 9).round()
         whole = (flat / scale + offset).round().clamp(-128, 127)
         rows.copy_(((whole - offset) * scale).view_as(rows))
-        page = Page(self._shape.block_size, rows.shape[1], rows.shape[2], torch.int8)
-        blocks = self._device.allocate_blocks(num_blocks, page)
-        self._device.write_slots(blocks, self._move(slots), self._move(whole.to(torch.int8)))
-        return blocks, QuantParams(self._move(scale), self._move(offset))
+        blocks = self._fill(num_blocks, block_size, slots, whole.view_as(rows).to(torch.int8))
+        return blocks, QuantParams(self.move(scale), self.move(offset))
+
+    def _fill(self, num_blocks: int, block_size: int, slots: Tensor, rows: Tensor) -> Tensor:
+        _, num_heads, head_size = rows.shape
+        page = Page(block_size, num_heads, head_size, rows.dtype)
+        blocks = self.device.allocate_blocks(num_blocks, page)
+        self.device.write_slots(blocks, self.move(slots), self.move(rows.flatten(1)))
+        return blocks
 
 
 def visible(queries: int, context: int, window: int | None = None) -> Tensor:
-    """Which tokens of a context each of its last ones may see."""
+    """Return which tokens of a context each of its last ones may see."""
     behind = torch.arange(context - queries, context)[:, None] - torch.arange(context)
     return (behind >= 0) & (behind < (window or context))
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor) -> Tensor:
+    """Compute one request's attention with every score written out. `query` is already scaled."""
     grouped = query.unflatten(1, (key.shape[1], -1))
     scores = torch.einsum("qghd,kgd->ghqk", grouped, key).masked_fill(~seen, -torch.inf)
     return torch.einsum("ghqk,kgd->qghd", scores.softmax(-1), value).flatten(1, 2)

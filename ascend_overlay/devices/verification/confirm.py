@@ -1,58 +1,78 @@
-"""Chooses each kernel by trying it on the device: none is trusted before it has agreed."""
+"""Chooses each kernel by trying it on the device. None is trusted before it has agreed."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import cast
 
 import torch
 
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Candidate, Kernels
-from ascend_overlay.devices.ops import Outcome, Trials
-from ascend_overlay.devices.shapes import ModelShape, Scheme
+from ascend_overlay.devices.op import NATIVE, Candidate, K, Op, Outcome, S, Shape
+from ascend_overlay.devices.ops.samples import Samples
 from ascend_overlay.errors import OverlayError
 
-# Of the largest expected value. About ten roundings in a 16-bit type; float32 leaves more room,
-# as long sums come out differently in another order.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+class KernelResolver:
+    """Gives layers their kernels. Each operator is confirmed once at each distinct shape."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.warnings: list[str] = []
+        self._chosen: dict[tuple[Op, Shape], Candidate] = {}
+
+    def resolve(self, op: Op[S, K], shape: S) -> K:
+        """Return the first candidate that agrees with the reference, or raise OverlayError."""
+        if (op, shape) not in self._chosen:
+            self._chosen[op, shape] = self._choose(op, shape)
+        return cast(K, self._chosen[op, shape].kernel)
+
+    def names(self) -> dict[str, str]:
+        """Return the chosen kernel of each role. Where shapes got several, "|" joins them."""
+        by_role: dict[str, dict[str, None]] = {}
+        for (op, _), candidate in self._chosen.items():
+            by_role.setdefault(op.role, {})[candidate.name] = None
+        return {role: "|".join(names) for role, names in by_role.items()}
+
+    def roles_that_bar_graphs(self) -> list[str]:
+        """Return the roles that plain torch serves with numbers that a graph would freeze."""
+        native = (op for (op, _), candidate in self._chosen.items() if candidate.name == NATIVE)
+        return list(dict.fromkeys(op.role for op in native if not op.native_allows_graphs))
+
+    def _choose(self, op: Op[S, K], shape: S) -> Candidate[K]:
+        faults: list[str] = []
+        for candidate in op.candidates(self, shape):
+            if fault := _find_fault(self.device, op, shape, candidate.kernel):
+                faults.append(f"{candidate.name} {fault}")
+                continue
+            warning = f"Using {candidate.name} for {op.role}, because {'; '.join(faults)}."
+            if faults and warning not in self.warnings:
+                self.warnings.append(warning)
+            return candidate
+        raise OverlayError(
+            f"No {op.role} kernel works on this {self.device.name}: {'; '.join(faults)}. Check "
+            "that the driver, CANN, NNAL and torch-npu belong together."
+        )
 
 
-class Confirmed(NamedTuple):
-    kernels: Kernels
-    names: dict[str, str]  # by field of Kernels
-    warnings: list[str]
+class FirstCandidates:
+    """Resolves each operator to its first candidate, with no trial. It must serve no request."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def resolve(self, op: Op[S, K], shape: S) -> K:
+        return op.candidates(self, shape)[0].kernel
 
 
 @torch.inference_mode()
-def confirm_kernels(device: Device, shape: ModelShape) -> Confirmed:
-    trials = Trials(device, shape)
-    chosen, warnings = {}, []
-    for role, candidates in device.candidates(shape).items():
-        candidate, faults = _first_sound(candidates, getattr(trials, role), tolerance(shape, role))
-        if candidate is None:
-            raise OverlayError(
-                f"No {role} kernel works on this {device.name}: {'; '.join(faults)}. Check that "
-                "the driver, CANN, NNAL and torch-npu belong together."
-            )
-        chosen[role] = candidate
-        if role == "blocks":  # at once, as later candidates read through it
-            device.blocks = candidate.kernel
-        if faults:
-            warnings.append(f"Using {candidate.name} for {role}, because {'; '.join(faults)}.")
-    kernels = Kernels(**{role: candidate.kernel for role, candidate in chosen.items()})
-    return Confirmed(kernels, {role: chosen[role].name for role in chosen}, warnings)
-
-
-def tolerance(shape: ModelShape, role: str) -> float:
-    """A recurrent state may be coarser than the model's type, and a tie may round either way."""
-    if role in (Scheme.STATIC, Scheme.DYNAMIC, Scheme.INT4, Scheme.DYNAMIC_EXPERTS):
-        return max(TOLERANCE[shape.dtype], TOLERANCE[torch.float16])
-    if shape.recurrent and role.startswith("scan_"):
-        return max(TOLERANCE[shape.dtype], TOLERANCE[shape.recurrent.state_dtype])
-    return TOLERANCE[shape.dtype]
+def run_trial(device: Device, op: Op[S, K], shape: S, kernel: K) -> Outcome:
+    """Run an operator's trial on one of its kernels."""
+    return op.trial(Samples(device, shape.dtype), shape, kernel)
 
 
 def largest_error(outcome: Outcome) -> float:
-    """Relative to each pair's largest expected value. NaN and a wrong shape count as infinite."""
+    """Return the largest error, relative to its pair's largest expected value.
+
+    NaN and a wrong shape count as infinite.
+    """
     errors = [
         (found.cpu().float() - expected).abs().max() / expected.abs().max()
         if found.shape == expected.shape
@@ -63,21 +83,15 @@ def largest_error(outcome: Outcome) -> float:
 
 
 def summary(error: Exception) -> str:
+    """Return an error's type and first line."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 
 
-def _first_sound(
-    candidates: Sequence[Candidate], trial: Callable[..., Outcome], allowed: float
-) -> tuple[Candidate | None, list[str]]:
-    faults: list[str] = []
-    for candidate in candidates:
-        try:
-            error = largest_error(trial(candidate.kernel))
-        except Exception as raised:  # without NNAL an OSError, from CANN a RuntimeError, and so on
-            faults.append(f"{candidate.name} raised {summary(raised)}")
-            continue
-        if error <= allowed:
-            return candidate, faults
-        faults.append(f"{candidate.name} is off by {error:.2g} (allowed: {allowed:g})")
-    return None, faults
+def _find_fault(device: Device, op: Op[S, K], shape: S, kernel: K) -> str | None:
+    try:
+        error = largest_error(run_trial(device, op, shape, kernel))
+    except Exception as raised:  # without NNAL an OSError, from CANN a RuntimeError, and so on
+        return f"raised {summary(raised)}"
+    allowed = op.tolerance(shape)
+    return None if error <= allowed else f"is off by {error:.2g} (allowed: {allowed:g})"

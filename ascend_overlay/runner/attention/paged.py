@@ -1,50 +1,114 @@
-"""The attention backend that vLLM's layers call."""
+"""Defines the backend of vLLM's `Attention` layers, which keep full K and V or no cache at all."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from ascend_overlay.devices.kernels import AttentionInputs, QuantParams
+from ascend_overlay.devices.op import KernelUser, Resolver
+from ascend_overlay.devices.ops.attention import BIDIRECTIONAL
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.devices.shapes import EncoderShape
+from ascend_overlay.devices.shapes import AttentionShape, Page
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.kv_cache.allocation import LayerCache
-from ascend_overlay.runner.attention.base import MetadataBuilder, OverlayBackend
-from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata, EncoderMetadata
+from ascend_overlay.kv_cache.block_layout import BlockRows
+from ascend_overlay.kv_cache.layout import Layout, block_bytes
+from ascend_overlay.runner.attention.base import GraphSupport, MetadataBuilder, OverlayBackend
+from ascend_overlay.runner.attention.paged_graph import PagedGraphSupport
+from ascend_overlay.runner.attention.paged_metadata import (
+    AttentionMetadata,
+    EncoderMetadata,
+    PagedKernels,
+)
 
 _TYPES = (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
 
 
-class OverlayAttentionBackend(OverlayBackend):
+class PagedBackend(OverlayBackend):
+    spec_type = AttentionSpec
+
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
         return attn_type in _TYPES
 
     @staticmethod
-    def get_impl_cls() -> type["OverlayAttention"]:
-        return OverlayAttention
+    def get_impl_cls() -> type["PagedAttentionImpl"]:
+        return PagedAttentionImpl
 
     @staticmethod
     def get_builder_cls() -> type["PagedMetadataBuilder"]:
         return PagedMetadataBuilder
 
+    @staticmethod
+    def kernels_of(layer: Attention) -> PagedKernels | None:
+        return layer.impl.kernels
+
+    @staticmethod
+    def cache_layout(config: VllmConfig, name: str, spec: AttentionSpec) -> Layout:
+        return pages_of(name, spec, [spec.head_size, spec.head_size_v])
+
+    @staticmethod
+    def block_rows(config: VllmConfig, layer: Attention, layout: Layout) -> list[BlockRows]:
+        ranks = config.parallel_config.tensor_parallel_size
+        num_kv_heads = layer.num_kv_heads * ranks
+        if layer.num_kv_heads == 1:  # several ranks may hold the same head
+            num_kv_heads = min(ranks, config.model_config.get_total_num_kv_heads())
+        return rows_of_pages(layout, num_kv_heads)
+
+
+def pages_of(name: str, spec: AttentionSpec, head_sizes: list[int]) -> tuple[Page, ...]:
+    """Return a page for each head size, or refuse a layer whose spec needs other bytes."""
+    pages = tuple(Page(spec.block_size, spec.num_kv_heads, size, spec.dtype) for size in head_sizes)
+    if block_bytes(pages) != spec.unpadded_page_size_bytes:
+        raise OverlayError(
+            f"Layer {name} keeps a packed or compressed KV cache, which is not supported yet. "
+            "Serve another model."
+        )
+    return pages
+
+
+def rows_of_pages(layout: Layout, total_heads: int) -> list[BlockRows]:
+    """Describe pages that hold a part of the model's `total_heads`, in the device's format."""
+    pages = [page for page in layout if isinstance(page, Page)]
+    if current_device().tiles_blocks:
+        return [BlockRows("NZ tiles", 1, [(total_heads, x.block_size * x.head_size)]) for x in pages]
+    return [BlockRows("rows", x.block_size, [(total_heads, x.head_size)]) for x in pages]
+
 
 class PagedMetadataBuilder(MetadataBuilder):
+    layer_kind = "attention layers"
+
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> AttentionMetadata | EncoderMetadata:
-        host = common_attn_metadata
-        if not host.causal:
-            return EncoderMetadata(current_device(), self.batch(host).query_lens)
-        return AttentionMetadata(current_device(), self.batch(host), self.slots(host))
+        batch = self.batch(common_attn_metadata)
+        if not common_attn_metadata.causal:
+            return EncoderMetadata(batch.query_lens)
+        slots = self.slots(common_attn_metadata)
+        return AttentionMetadata(current_device(), batch, slots, self.decode_query_len)
+
+    def graph_support(self) -> GraphSupport | str:
+        layers = self.vllm_config.compilation_config.static_forward_context
+        caches = [layers[name].kv_cache for name in self.layer_names]
+        kernels = [layers[name].impl.kernels for name in self.layer_names]
+        if not all(kernels):
+            return "an encoder's layers"
+        if any(each.int8_cache for each in kernels):
+            return "an int8 cache"
+        return PagedGraphSupport(kernels, caches[0], self.decode_query_len)
 
 
-class OverlayAttention(AttentionImpl):
+class PagedAttentionImpl(AttentionImpl, KernelUser):
+    """Runs one of vLLM's `Attention` layers on the device's kernels."""
+
     def __init__(
         self,
         num_heads: int,
@@ -57,9 +121,9 @@ class OverlayAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
-        **others: Any,
+        **others: object,
     ) -> None:
-        self._is_causal, self._window = attn_type == AttentionType.DECODER, sliding_window
+        self._is_causal = attn_type == AttentionType.DECODER
         features = others | {
             "ALiBi": alibi_slopes,
             "a window in both directions": None if self._is_causal else sliding_window,
@@ -72,37 +136,54 @@ class OverlayAttention(AttentionImpl):
                 f"The model's attention uses {', '.join(used)}, which is not supported yet. "
                 "Serve another model."
             )
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
-        self._ranges: Sequence[QuantParams] = ()
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.kv_cache_dtype = kv_cache_dtype
+        config = get_current_vllm_config()
+        self.shape = AttentionShape(
+            dtype=config.model_config.dtype,
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_size=head_size,
+            block_size=config.cache_config.block_size if self._is_causal else 0,
+            window=sliding_window,
+        )
+        self.kv_scales: Sequence[QuantParams] = ()  # of K and V, set by a loader for an int8 cache
+        self.kernels: PagedKernels | None = None  # stays None for an encoder
 
-    def keep_in_int8(self, layer: Any, ranges: Sequence[QuantParams]) -> None:
-        layer.kv_cache_torch_dtype, self._ranges = torch.int8, ranges
-
-    def kernel_shapes(self) -> dict[str, Any]:
-        if not self._is_causal:
-            return {"encoder": EncoderShape(self.num_heads, self.head_size)}
-        sizes = {name: getattr(self, name) for name in ("num_heads", "num_kv_heads", "head_size")}
-        kinds = {"paged": True, "window": self._window, "int8_cache": bool(self._ranges)}
-        return sizes | {kind: value for kind, value in kinds.items() if value}
+    def bind_kernels(self, layer: nn.Module, resolver: Resolver) -> None:
+        if self._is_causal:
+            resolver.device.check_attention(self.shape)  # the config tells of one size only
+            self.kernels = PagedKernels(resolver, self.shape, int8_cache=bool(self.kv_scales))
+        else:
+            self._bidirectional = resolver.resolve(BIDIRECTIONAL, self.shape)
 
     def forward(
         self,
-        layer: torch.nn.Module,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
         kv_cache: LayerCache,
-        attn_metadata: Any,
-        output: torch.Tensor,
-        output_scale: torch.Tensor | None = None,
-        output_block_scale: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        attn_metadata: AttentionMetadata | EncoderMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
         if attn_metadata is None:  # vLLM's profile run, before there is a cache
             return output.zero_()
-        inputs = AttentionInputs(query, key, value, output, kv_cache, self.scale, self._ranges)
-        if self._is_causal:
-            attn_metadata.run(inputs, self._window)
+        inputs = AttentionInputs(query, key, value, output, kv_cache, self.scale, self.kv_scales)
+        if isinstance(attn_metadata, EncoderMetadata):
+            attn_metadata.run(self._bidirectional, inputs)
         else:
-            attn_metadata.run(inputs)
+            assert self.kernels is not None
+            attn_metadata.run(self.kernels, inputs)
         return output
+
+
+def use_int8_cache(layer: Attention, kv_scales: Sequence[QuantParams]) -> None:
+    """Make a layer keep K and V in int8, with these scales."""
+    layer.kv_cache_torch_dtype = torch.int8
+    layer.impl.kv_scales = kv_scales

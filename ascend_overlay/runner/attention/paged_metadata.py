@@ -1,114 +1,125 @@
-"""One step's attention: which kernel serves which tokens."""
+"""Binds the kernels of attention over full K and V, and runs a step's tokens through them."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from enum import Enum, auto
 from functools import cached_property, partial
-from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, PackedBatch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, MAX_REQUESTS, Attend, AttentionInputs
+from ascend_overlay.devices.kernels import Attend, AttentionInputs, AttentionKernel, QuantParams
 from ascend_overlay.devices.native.quantized import to_int8
-
-T = TypeVar("T")
-
-
-class Phase(Enum):
-    DECODE = auto()  # one token a request
-    PREFILL_NO_CACHE = auto()  # nothing cached, and no request above MAX_PREFILL_LEN
-    LONG_PREFILL_NO_CACHE = auto()  # nothing cached, and one request above that
-    CHUNKED = auto()
+from ascend_overlay.devices.op import Resolver
+from ascend_overlay.devices.ops import attention as ops
+from ascend_overlay.devices.ops.cache import BLOCKS, WRITE_CACHE
+from ascend_overlay.devices.shapes import AttentionShape
+from ascend_overlay.kv_cache.allocation import allocate_layer
+from ascend_overlay.runner.attention.phases import Phase, prepare_parts
 
 
-def count_decodes(query_lens: np.ndarray) -> int:
-    """vLLM puts the requests with one token first."""
-    longer = np.flatnonzero(query_lens > 1)
-    return int(longer[0]) if len(longer) else len(query_lens)
+class PagedKernels:
+    """Holds the kernels of one causal attention layer."""
 
+    def __init__(self, resolver: Resolver, shape: AttentionShape, int8_cache: bool = False) -> None:
+        self.device = resolver.device
+        self.shape = shape
+        self.int8_cache = int8_cache
+        self.key = shape, int8_cache
+        self.blocks = resolver.resolve(BLOCKS, shape.page)
+        full = shape._replace(window=None)
+        if int8_cache:
+            self._int8 = resolver.resolve(ops.INT8_ATTENTION, full)
+            return
+        self.write_cache = resolver.resolve(WRITE_CACHE, shape.page)
+        self.by_phase = {
+            Phase.DECODE: resolver.resolve(ops.DECODE, full),
+            Phase.PREFILL_NO_CACHE: resolver.resolve(ops.PREFILL, full),
+            Phase.CHUNKED: resolver.resolve(ops.CHUNKED_PREFILL, full),
+        }
+        long = ops.LONG_PREFILL if self.device.uses(ops.LONG_PREFILL, full) else ops.CHUNKED_PREFILL
+        self.by_phase[Phase.LONG_PREFILL_NO_CACHE] = resolver.resolve(long, full)
+        if shape.window:
+            self._windowed = resolver.resolve(ops.WINDOWED, shape)
 
-def in_parts(batch: Batch, prepare: Callable[[Phase, Batch], T]) -> list[tuple[slice, T]]:
-    """Each part's tokens, and what `prepare` makes of it."""
-    parts, start = [], 0
-    for phase, part in _divide(batch):
-        parts.append((slice(start, start + part.num_tokens), prepare(phase, part)))
-        start += part.num_tokens
-    return parts
+    def prepare(self, phase: Phase, part: Batch) -> Attend:
+        """Choose the kernel for one part of a step, and let it prepare."""
+        window = self.shape.window
+        if self.int8_cache:  # also for a new prompt, so that a prefix hit changes nothing
+            return self._int8(replace(part, window=window))
+        if window and part.context_lens.max() > window:
+            return self._windowed(replace(part, window=window))
+        return self.by_phase[phase](part)
 
+    def write(self, inputs: AttentionInputs, slots: Tensor) -> None:
+        """Write each token's key and value to its slot."""
+        if not self.int8_cache:
+            self.write_cache(inputs.key, inputs.value, inputs.cache, slots)
+            return
+        pairs = zip((inputs.key, inputs.value), inputs.kv_scales, strict=True)
+        key, value = (to_int8(rows.flatten(1), *scales) for rows, scales in pairs)
+        self.device.write_cache_natively(self.blocks, key, value, inputs.cache, slots)
 
-def _divide(batch: Batch) -> Iterator[tuple[Phase, Batch]]:
-    decodes = count_decodes(batch.query_lens)
-    is_fresh = batch.query_lens == batch.context_lens
-    long = np.flatnonzero(is_fresh & (batch.query_lens > MAX_PREFILL_LEN)).tolist()
-    bounds = sorted({0, decodes, len(batch), *long, *(row + 1 for row in long)})
-    for start, stop in pairwise(bounds):
-        for first in range(start, stop, MAX_REQUESTS):
-            part = batch.take(slice(first, min(first + MAX_REQUESTS, stop)))
-            if first < decodes:
-                yield Phase.DECODE, part
-            elif first in long:
-                yield Phase.LONG_PREFILL_NO_CACHE, part
-            elif np.array_equal(part.query_lens, part.context_lens):
-                yield Phase.PREFILL_NO_CACHE, part
-            else:
-                yield Phase.CHUNKED, part
+    def profile(self, batch: Batch) -> None:
+        shape = self.shape
+        zeros = partial(torch.zeros, device=self.device.torch_device)
+        query = zeros(batch.num_tokens, shape.num_heads, shape.head_size, dtype=shape.dtype)
+        key = zeros(batch.num_tokens, shape.num_kv_heads, shape.head_size, dtype=shape.dtype)
+        page = shape.page._replace(dtype=torch.int8) if self.int8_cache else shape.page
+        inputs = AttentionInputs(
+            query=query,
+            key=key,
+            value=key,
+            out=torch.empty_like(query),
+            cache=allocate_layer(self.device, (page, page), num_blocks=1),
+            scale=1.0,
+            kv_scales=[QuantParams(zeros(1) + 1, zeros(1))] * 2 if self.int8_cache else (),
+        )
+        slots = np.arange(batch.num_tokens) % batch.block_size
+        AttentionMetadata(self.device, batch, slots).run(self, inputs)
 
 
 class AttentionMetadata:
-    """Built once a step from the host's numbers, then run by every layer of a cache group."""
+    """Holds one step's numbers, and what each distinct layer's kernels have prepared from them."""
 
-    def __init__(self, device: Device, batch: Batch, slots: np.ndarray) -> None:
-        self._device, self._kernels = device, device.kernels
-        self.batch, self.slots = batch, slots
-        # One group may have layers with and without a window, or an int8 cache.
-        self._parts: dict[tuple[int | None, bool], list[tuple[slice, Attend]]] = {}
+    def __init__(
+        self, device: Device, batch: Batch, slots: np.ndarray, decode_query_len: int = 1
+    ) -> None:
+        self.batch = batch
+        self.slots = slots
+        self._device = device
+        self._decode_query_len = decode_query_len
+        self._parts: dict[object, list[tuple[slice, Attend]]] = {}
 
-    def run(self, inputs: AttentionInputs, window: int | None = None) -> None:
-        if (kind := (window, bool(inputs.ranges))) not in self._parts:
-            prepare = partial(self._prepare, kind[1])
-            self._parts[kind] = in_parts(replace(self.batch, window=window), prepare)
-        if inputs.ranges:
-            pairs = zip((inputs.key, inputs.value), inputs.ranges, strict=True)
-            key, value = (to_int8(rows.flatten(1), *steps) for rows, steps in pairs)
-            self._device.write_cache_natively(key, value, inputs.cache, self._slots)
-        else:
-            self._kernels.write_cache(inputs.key, inputs.value, inputs.cache, self._slots)
-        _attend(self._parts[kind], inputs)
+    def run(self, kernels: PagedKernels, inputs: AttentionInputs) -> None:
+        """Write one layer's new tokens to its cache, and attend."""
+        if kernels.key not in self._parts:
+            self._parts[kernels.key] = prepare_parts(
+                self.batch, kernels.prepare, self._decode_query_len
+            )
+        kernels.write(inputs, self._device_slots)
+        _attend(self._parts[kernels.key], inputs)
 
     @cached_property
-    def _slots(self) -> torch.Tensor:
+    def _device_slots(self) -> Tensor:
         return self._device.upload(self.slots, torch.int32)
-
-    def _prepare(self, is_int8: bool, phase: Phase, part: Batch) -> Attend:
-        if is_int8:  # also for a fresh prompt, so that a prefix hit changes nothing
-            return self._kernels.int8_attention(part)
-        if part.window and part.context_lens.max() > part.window:
-            return self._kernels.windowed(part)
-        kernel = {
-            Phase.DECODE: self._kernels.decode,
-            Phase.PREFILL_NO_CACHE: self._kernels.prefill,
-            Phase.LONG_PREFILL_NO_CACHE: self._kernels.long_prefill
-            or self._kernels.chunked_prefill,
-            Phase.CHUNKED: self._kernels.chunked_prefill,
-        }[phase]
-        return kernel(replace(part, window=None))
 
 
 class EncoderMetadata:
-    """Attention in both directions, within each of some sequences that lie end to end."""
+    """Describes sequences that lie end to end, within each of which attention goes both ways."""
 
-    def __init__(self, device: Device, lengths: np.ndarray) -> None:
-        def prepare(phase: Phase, part: Batch) -> Attend:
-            return device.kernels.bidirectional(PackedBatch.of(part.query_lens, causal=False))
+    def __init__(self, lengths: np.ndarray) -> None:
+        self._batch = PackedBatch.of(lengths, causal=False)
+        self._parts: dict[AttentionKernel, list[tuple[slice, Attend]]] = {}
 
-        self._parts = in_parts(PackedBatch.of(lengths, causal=False), prepare)
-
-    def run(self, inputs: AttentionInputs) -> None:
-        _attend(self._parts, inputs)
+    def run(self, kernel: AttentionKernel, inputs: AttentionInputs) -> None:
+        """Attend for one layer, with its bidirectional kernel."""
+        if kernel not in self._parts:
+            self._parts[kernel] = prepare_parts(
+                self._batch, lambda _, part: kernel(PackedBatch.of(part.query_lens, causal=False))
+            )
+        _attend(self._parts[kernel], inputs)
 
 
 def _attend(parts: list[tuple[slice, Attend]], inputs: AttentionInputs) -> None:

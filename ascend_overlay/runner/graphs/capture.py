@@ -1,25 +1,23 @@
-"""Graphs for a few batch sizes. None is trusted before it has agreed with its function."""
+"""Captures graphs for a few batch sizes. None is trusted before it has agreed with its function."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from vllm.distributed import get_tp_group
+from vllm.config import VllmConfig
 
 from ascend_overlay.devices.interface import Device, Graph
-from ascend_overlay.devices.verification.confirm import summary
 from ascend_overlay.logger import logger
+from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
 
 _SIZES = (1, 2, 4, 8, 16, 32, 64)
 
-
-class TrialError(Exception):
-    """The same on every worker of a group."""
+Key = TypeVar("Key", bound=Hashable)
 
 
-def capture_sizes(config: Any, device: Device, most: int | None = None) -> list[int]:
-    """Empty if nothing is to be replayed. `most` limits how many there are."""
+def capture_sizes(config: VllmConfig, device: Device, most: int | None = None) -> list[int]:
+    """Return the numbers of requests to capture graphs for: at `most` so many, or none at all."""
     compilation, scheduler = config.compilation_config, config.scheduler_config
     if config.model_config.enforce_eager or not device.replays_graphs:
         return []
@@ -36,52 +34,40 @@ def capture_sizes(config: Any, device: Device, most: int | None = None) -> list[
     return kept
 
 
-def size_for(rows: int, sizes: Sequence[int]) -> int | None:
-    return next((size for size in sizes if size >= rows), None)
+def padded_size(num_reqs: int, sizes: Sequence[int]) -> int | None:
+    """Return the least of the ascending `sizes` that holds so many requests, if one does."""
+    return next((size for size in sizes if size >= num_reqs), None)
 
 
-class Graphs(dict[Hashable, Graph]):
-    """They share their working memory, so a result must be used before another is replayed."""
+class Graphs(dict[Key, Graph]):
+    """Holds graphs that share their working memory, so a result lasts until the next replay."""
 
     def __init__(self, device: Device, tolerance: float) -> None:
         super().__init__()
-        self._record, self._tolerance = run_on_all_ranks(device.recorder), tolerance
+        self._capture = run_on_all_ranks(device.graph_capturer)
+        self._tolerance = tolerance
 
-    def add(self, key: Hashable, function: Callable[[], Tensor], vary: Callable[[], None]) -> None:
-        """`vary` sets inputs that differ from the present ones, the same at each call."""
-        run_on_all_ranks(
-            function
-        )  # operators set themselves up in a first call, which no graph can hold
-        graph = run_on_all_ranks(lambda: self._record(function))
-        run_on_all_ranks(vary)
+    def add(self, key: Key, function: Callable[[], Tensor], set_inputs: Callable[[], None]) -> None:
+        """Capture `function`, and compare a replay with it, or raise TrialError.
+
+        `set_inputs` sets inputs that differ from the present ones, the same at each call.
+        """
+        run_on_all_ranks(function)  # operators set themselves up in a call that no graph can hold
+        graph = run_on_all_ranks(lambda: self._capture(function))
+        run_on_all_ranks(set_inputs)
         run_on_all_ranks(graph.replay)
         found = graph.result.cpu()
-        run_on_all_ranks(vary)
+        run_on_all_ranks(set_inputs)
         run_on_all_ranks(lambda: require_agreement(found, function(), self._tolerance))
         self[key] = graph
 
 
 def require_agreement(found: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Raise TrialError unless the two agree within `tolerance` of the largest expected value."""
     found, expected = found.cpu().float(), expected.cpu().float()
     allowed = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
-    close = found.shape == expected.shape and torch.allclose(found, expected, 0, allowed, True)
-    if not close:
+    is_close = found.shape == expected.shape and torch.allclose(
+        found, expected, rtol=0, atol=allowed, equal_nan=True
+    )
+    if not is_close:
         raise TrialError("a replay differs from the eager step")
-
-
-def run_on_all_ranks(attempt: Callable[[], Any]) -> Any:
-    """Fails on all workers if on one, which would else be missing from the next collective."""
-    result, fault = None, ""
-    try:
-        result = attempt()
-    except TrialError as error:
-        fault = str(error)
-    except Exception as error:  # CANN before 9.0 cannot capture, and raises what it likes
-        fault = summary(error)
-    group = get_tp_group()
-    faults = [fault] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(faults, fault, group=group.cpu_group)
-    if any(faults):
-        raise TrialError(next(filter(None, faults)))
-    return result

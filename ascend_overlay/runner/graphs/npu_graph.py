@@ -1,103 +1,119 @@
-"""A card's decode steps: from a graph where there is one, and else eagerly from one copy."""
+"""Runs a card's decode steps: from a graph where there is one, and else eagerly from one copy.
+
+A step's numbers cross to the card as one int32 matrix with a column for each token. Its rows are
+the token's id, its position, and then whatever the attention backend needs.
+"""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
+from vllm.forward_context import BatchDescriptor, get_forward_context
 
-from ascend_overlay.devices.batch import Batch
-from ascend_overlay.devices.native.fallback import NAME as PLAIN_TORCH
-from ascend_overlay.devices.shapes import Scheme
-from ascend_overlay.devices.verification.confirm import TOLERANCE
+from ascend_overlay.devices.interface import Graph
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.attention.connector_hooks import kv_connector_layer_hooks
-from ascend_overlay.runner.attention.paged_graph import (
-    BLOCKS,
-    POSITION,
-    TOKEN,
-    DecodeMetadata,
-    as_columns,
-)
-from ascend_overlay.runner.graphs.capture import (
-    Graphs,
-    TrialError,
-    capture_sizes,
-    run_on_all_ranks,
-    size_for,
-)
+from ascend_overlay.runner.attention.base import kv_connector_layer_hooks
+from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
+from ascend_overlay.runner.graphs.capture import Graphs, capture_sizes, padded_size
 from ascend_overlay.runner.graphs.runner import GraphRunner
 
-# In plain torch these go by numbers on the host, which a graph would freeze.
-_NEEDED_ON_THE_CARD = ("write_cache", "decode", "experts", Scheme.DYNAMIC_EXPERTS)
+_INPUT_ID, _POSITION, _FIRST_BACKEND_ROW = range(3)
 
 
 class NpuGraphRunner(GraphRunner):
-    _sizes: Sequence[int] = ()
-    _graphs: Mapping[Any, Any]
-    _inputs: dict[int, Tensor]  # each graph's columns
+    sizes: Sequence[int] = ()  # the numbers of requests that have a graph
+    graphs: Mapping[BatchDescriptor, Graph] = {}
+    _inputs: dict[BatchDescriptor, Tensor]  # the matrix that each graph reads
 
-    def _decode(self, tokens: np.ndarray, slots: np.ndarray, batch: Batch) -> Tensor:
-        size = size_for(len(batch), self._sizes)
-        columns = as_columns(tokens, slots, batch, size or len(batch))
-        if size is None:
-            uploaded = self._device.upload(columns, torch.int32)
-            step = DecodeMetadata(self._device, batch, uploaded)
-            get_forward_context().attn_metadata.update(dict.fromkeys(self._layers, step))
-            return self._call_model(uploaded[TOKEN], uploaded[POSITION])
-        self._feed(columns)
-        with kv_connector_layer_hooks(self._layers):
-            self._graphs[size].replay()
-        return self._graphs[size].result[: len(batch)]
+    def _run(
+        self,
+        descriptor: BatchDescriptor,
+        input_ids: np.ndarray,
+        positions: np.ndarray,
+        metadata: object,
+    ) -> Tensor:
+        size = padded_size(descriptor.num_reqs, self.sizes) or descriptor.num_reqs
+        padded = replace(descriptor, num_reqs=size, num_tokens=size * self._query_len)
+        if graph := self.graphs.get(padded):
+            self._set_inputs(padded, input_ids, positions, metadata)
+            with kv_connector_layer_hooks(self._layer_names):
+                graph.replay()
+            return graph.result[: descriptor.num_tokens]
+        columns = self._columns(descriptor, input_ids, positions, metadata)
+        inputs = self._device.upload(columns, torch.int32)
+        on_device = self._support.build_from_device(metadata, inputs[_FIRST_BACKEND_ROW:])
+        get_forward_context().attn_metadata.update(dict.fromkeys(self._layer_names, on_device))
+        return self._call_model(inputs[_INPUT_ID], inputs[_POSITION])
 
-    def _record(self, kernels: Mapping[str, str]) -> None:
-        device, alone = self._device, self._config.parallel_config.tensor_parallel_size == 1
-        sizes = capture_sizes(self._config, device, None if alone else device.max_collective_graphs)
+    def _capture(self) -> None:
+        has_collectives = self._config.parallel_config.tensor_parallel_size > 1
+        most = self._device.max_collective_graphs if has_collectives else None
+        sizes = capture_sizes(self._config, self._device, most)
         if not sizes:
             return
-        run_on_all_ranks(partial(_require_card_kernels, kernels))
-        graphs, self._inputs = Graphs(device, TOLERANCE[self._shape.dtype]), {}
+        run_on_all_ranks(self._require_card_kernels)
+        graphs: Graphs[BatchDescriptor] = Graphs(self._device, self._tolerance)
+        self._inputs = {}
         for size in reversed(sizes):  # so that the smaller fit in the memory of the first
-            self._capture(graphs, size)
+            self._capture_one(graphs, self._descriptor(size))
         run_on_all_ranks(self._require_room)
-        self._graphs, self._sizes = graphs, sizes
+        self.graphs = graphs
+        self.sizes = sizes
         logger.info("Decode steps are replayed from graphs, at batch sizes %s.", sizes)
 
-    def _capture(self, graphs: Graphs, size: int) -> None:
-        block_size = self._shape.block_size
-        height = BLOCKS + -(-self._runner.max_model_len // block_size)
-        inputs = self._inputs[size] = self._device.upload(np.zeros((height, size)), torch.int32)
-        # Captured on padding alone, and compared on requests with some padding.
-        ones = np.ones(size, np.int32)
-        idle = Batch(ones, ones, np.zeros((size, 1), np.int32), block_size)
-        self._feed(as_columns(ones, ones - 1, idle, size))
-        tokens, slots, trial = self._trial(max(size - 1, 1))
+    def _capture_one(self, graphs: Graphs[BatchDescriptor], descriptor: BatchDescriptor) -> None:
+        """Capture a step of padding alone, and compare it on an example with some padding."""
+        num_rows = _FIRST_BACKEND_ROW + self._support.max_rows(self._runner.max_model_len)
+        inputs = self._device.upload(np.zeros((num_rows, descriptor.num_tokens)), torch.int32)
+        self._inputs[descriptor] = inputs
+        padding = self._support.build_for_capture(descriptor)
+        no_tokens = np.zeros(0, np.int32)
+        self._set_inputs(descriptor, no_tokens, no_tokens, padding)
+        input_ids, example = self._example(max(descriptor.num_tokens - 1, 1))
 
         def forward() -> Tensor:
-            step = DecodeMetadata(self._device, idle, inputs)
-            return self._forward(step, inputs[TOKEN], inputs[POSITION])
+            metadata = self._support.build_from_device(padding, inputs[_FIRST_BACKEND_ROW:])
+            return self._call_outside_a_step(metadata, inputs[_INPUT_ID], inputs[_POSITION])
 
-        def vary() -> None:
-            self._erase(trial)
-            self._feed(as_columns(tokens, slots, trial, size))
+        def set_example() -> None:
+            self._zero_blocks(example)
+            self._set_inputs(descriptor, input_ids, example.positions, example.metadata)
 
         try:
-            graphs.add(size, forward, vary)
+            graphs.add(descriptor, forward, set_example)
         finally:
-            self._erase(trial)
+            self._zero_blocks(example)
+
+    def _columns(
+        self,
+        descriptor: BatchDescriptor,
+        input_ids: np.ndarray,
+        positions: np.ndarray,
+        metadata: object,
+    ) -> np.ndarray:
+        ours = np.zeros((_FIRST_BACKEND_ROW, descriptor.num_tokens), np.int32)
+        ours[_INPUT_ID, : len(input_ids)] = input_ids
+        ours[_POSITION, : len(positions)] = positions
+        backends = self._support.prepare_for_replay(metadata, descriptor.num_tokens)
+        return np.concatenate((ours, backends))
+
+    def _set_inputs(
+        self,
+        descriptor: BatchDescriptor,
+        input_ids: np.ndarray,
+        positions: np.ndarray,
+        metadata: object,
+    ) -> None:
+        columns = self._columns(descriptor, input_ids, positions, metadata)
+        self._inputs[descriptor][: len(columns)].copy_(torch.from_numpy(columns))
+
+    def _require_card_kernels(self) -> None:
+        if roles := self._runner.resolver.roles_that_bar_graphs():
+            raise TrialError(f"plain torch serves {' and '.join(roles)}")
 
     def _require_room(self) -> None:
-        """The graphs' memory is theirs alone, and was not known when the cache was sized."""
+        """Check the graphs' memory, which is theirs alone and was unknown when sizing the cache."""
         if self._device.memory().free < self._runner.largest_step_bytes:
             raise TrialError("they leave no room for the largest step; make the cache smaller")
-
-    def _feed(self, columns: np.ndarray) -> None:
-        self._inputs[columns.shape[1]][: len(columns)].copy_(torch.from_numpy(columns))
-
-
-def _require_card_kernels(kernels: Mapping[str, str]) -> None:
-    if plain := [role for role in _NEEDED_ON_THE_CARD if kernels.get(role) == PLAIN_TORCH]:
-        raise TrialError(f"plain torch serves {' and '.join(plain)}")

@@ -1,89 +1,113 @@
-"""Decode steps have a way of their own, on which as little Python runs as the device allows."""
+"""Defines the runner of decode steps, on which as little Python runs as the device allows.
+
+Nothing is replayed by default. A model is only if the backend of its layers offers a
+`GraphSupport`, and a step only if the model gets nothing in it but tokens and positions.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.forward_context import BatchDescriptor, get_forward_context, set_forward_context
 
-from ascend_overlay.devices.batch import Batch
-from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import MAX_REQUESTS
-from ascend_overlay.devices.shapes import ModelShape
+from ascend_overlay.devices.op import TOLERANCE
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata
-from ascend_overlay.runner.graphs.capture import TrialError
+from ascend_overlay.runner.attention.base import ExampleStep, GraphSupport, decode_query_len
+from ascend_overlay.runner.distributed.consensus import TrialError
+
+if TYPE_CHECKING:
+    from ascend_overlay.runner.model_runner import OverlayModelRunner
 
 
-def unsupported_reasons(runner: Any, shape: ModelShape) -> Iterator[str]:
-    """What keeps a model from a Decoder. Its decode steps then go the way of any other step."""
-    kinds = {
-        "recurrent layers": shape.recurrent,
-        "a compressed or int8 cache": shape.latent or shape.int8_cache,
-        "several kinds of cache": sum(map(len, runner.attn_groups)) != 1,
-        "inputs other than tokens": runner.uses_inputs_embeds or runner.model_config.uses_mrope,
-        "pipeline stages": runner.use_pp,
-    }
-    return (kind for kind, present in kinds.items() if present)
+def find_graph_support(runner: "OverlayModelRunner") -> GraphSupport | list[str]:
+    """Return the means to replay a model's decode steps, or what it has that no graph takes."""
+    groups = [group for groups in runner.attn_groups for group in groups]
+    offers = [group.get_metadata_builder(0).graph_support() for group in groups]
+    reasons = [offer for offer in offers if isinstance(offer, str)]
+    if len(groups) != 1:
+        reasons.append("several kinds of cache")
+    if runner.uses_inputs_embeds or runner.model_config.uses_mrope:
+        reasons.append("inputs other than tokens")
+    if runner.use_pp:
+        reasons.append("pipeline stages")
+    return list(dict.fromkeys(reasons)) or offers[0]
 
 
 class GraphRunner(ABC):
-    def __init__(self, runner: Any, device: Device, shape: ModelShape) -> None:
-        self._runner, self._device, self._shape = runner, device, shape
-        self._model, self._config = runner.get_model(), runner.vllm_config
-        (group,) = runner.kv_cache_config.kv_cache_groups
-        self._layers = list(group.layer_names)
+    """Runs the steps in which every request has a decode's number of tokens."""
 
-    def run(self, inputs: dict[str, Any]) -> Tensor | None:
-        """The hidden states, unless the present step is to go the usual way."""
-        steps = get_forward_context().attn_metadata
-        step = steps[self._layers[0]] if steps else None
-        if not isinstance(step, AttentionMetadata):
-            return None
-        batch, window = step.batch, self._shape.window
-        if not batch.num_tokens == len(batch) <= MAX_REQUESTS:
-            return None
-        if window and batch.context_lens.max() > window:
-            return None
-        return self._decode(inputs["input_ids"].numpy(), step.slots, batch)
+    def __init__(self, runner: "OverlayModelRunner", support: GraphSupport) -> None:
+        self._runner = runner
+        self._support = support
+        self._device = runner.compute_device
+        self._config = runner.vllm_config
+        self._tolerance = TOLERANCE[runner.dtype]
+        self._query_len = decode_query_len(runner.vllm_config)
+        (group,) = runner.kv_cache_config.kv_cache_groups
+        self._layer_names = list(group.layer_names)
 
     @torch.inference_mode()
-    def record(self, kernels: Mapping[str, str]) -> None:
-        """While the cache is empty. `kernels` names the confirmed one of each role."""
+    def capture(self) -> None:
+        """Capture what is to be replayed, while the cache is empty. A failure only warns."""
         try:
-            self._record(kernels)
+            self._capture()
         except TrialError as error:
             logger.warning("Decode steps run eagerly, and not from graphs: %s.", error)
 
-    @abstractmethod
-    def _decode(self, tokens: np.ndarray, slots: np.ndarray, batch: Batch) -> Tensor | None: ...
+    def run(self, inputs: Mapping[str, Tensor | None]) -> Tensor | None:
+        """Return a step's hidden states, or None if it is no decode step that this serves."""
+        context = get_forward_context()
+        given = {name for name, value in inputs.items() if value is not None}
+        if not context.attn_metadata or given != {"input_ids", "positions"}:
+            return None
+        metadata = context.attn_metadata[self._layer_names[0]]
+        if (num_reqs := self._support.num_decodes(metadata)) is None:
+            return None
+        descriptor = self._descriptor(num_reqs, context.batch_descriptor.num_active_loras)
+        input_ids, positions = inputs["input_ids"], inputs["positions"]
+        assert input_ids is not None
+        assert positions is not None
+        return self._run(descriptor, input_ids.numpy(), positions.numpy(), metadata)
 
     @abstractmethod
-    def _record(self, kernels: Mapping[str, str]) -> None: ...
+    def _capture(self) -> None: ...
 
-    def _forward(self, step: Any, tokens: Tensor, positions: Tensor) -> Tensor:
-        """For a recording, outside any of vLLM's steps."""
-        steps = dict.fromkeys(self._layers, step)
-        with set_forward_context(steps, self._config, num_tokens=len(tokens), slot_mapping={}):
-            return self._call_model(tokens, positions)
+    @abstractmethod
+    def _run(
+        self,
+        descriptor: BatchDescriptor,
+        input_ids: np.ndarray,
+        positions: np.ndarray,
+        metadata: object,
+    ) -> Tensor | None: ...
 
-    def _call_model(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        unused = {"inputs_embeds": None, "intermediate_tensors": None}
-        return self._runner.model.run_inner(input_ids=tokens, positions=positions, **unused)
+    def _descriptor(self, num_reqs: int, num_active_loras: int = 0) -> BatchDescriptor:
+        return BatchDescriptor(
+            num_tokens=num_reqs * self._query_len,
+            num_reqs=num_reqs,
+            uniform=True,
+            num_active_loras=num_active_loras,
+        )
 
-    def _trial(self, rows: int) -> tuple[np.ndarray, np.ndarray, Batch]:
-        """Successive tokens of one text, so that each reads what others wrote, across blocks."""
-        runner, size = self._runner, self._shape.block_size
-        room = (runner.kv_cache_config.num_blocks - 1) * size, runner.max_model_len
-        end = min(max(size + rows // 2 + 1, rows), *room, self._shape.window or room[0])
-        lengths = np.arange(max(end - rows, 0), end, dtype=np.int32) + 1
-        blocks = np.arange(-(-end // size), 0, -1, dtype=np.int32)
-        batch = Batch(np.ones_like(lengths), lengths, np.tile(blocks, (len(lengths), 1)), size)
-        slots = batch.slots(lengths[:, None] - 1).ravel()
-        return slots % runner.vocab_size, slots, batch
+    def _call_model(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        return self._runner.model.run(
+            input_ids=input_ids, positions=positions, inputs_embeds=None, intermediate_tensors=None
+        )
 
-    def _erase(self, trial: Batch) -> None:
-        self._runner.kv_block_zeroer.zero_block_ids(trial.block_table[0].tolist())
+    def _call_outside_a_step(self, metadata: object, input_ids: Tensor, positions: Tensor) -> Tensor:
+        by_layer = dict.fromkeys(self._layer_names, metadata)
+        with set_forward_context(by_layer, self._config, num_tokens=len(input_ids), slot_mapping={}):
+            return self._call_model(input_ids, positions)
+
+    def _example(self, num_tokens: int) -> tuple[np.ndarray, ExampleStep]:
+        """Return the token ids and the rest of a made-up step."""
+        runner = self._runner
+        num_blocks = runner.kv_cache_config.num_blocks
+        example = self._support.build_example(num_tokens, num_blocks, runner.max_model_len)
+        return (example.positions + 1) % runner.vocab_size, example
+
+    def _zero_blocks(self, example: ExampleStep) -> None:
+        self._runner.kv_block_zeroer.zero_block_ids(example.block_ids)

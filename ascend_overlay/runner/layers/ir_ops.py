@@ -1,25 +1,32 @@
-"""The device's kernels, in the forms that vLLM's and transformers' layers call.
+"""Wraps the running model's kernels in the forms that vLLM's and transformers' layers call.
 
-vLLM compares each operator's parameter names and annotations with its own, so they must stay.
+vLLM compares each operator's parameter names and annotations with its own, so they must stay. It
+calls an implementation only if the `takes_` function beside it agrees.
 """
 
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.selection import current_device
+from ascend_overlay.devices.ops.norm import ADD_RMS_NORM, RMS_NORM
+from ascend_overlay.devices.ops.rotary import ROTARY
+from ascend_overlay.runner.layers.model_kernels import find_kernel, once_per_forward_pass
 
 
 def rms_norm(
     x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> Tensor:
     assert weight is not None
-    return current_device().kernels.rms_norm(x, weight, epsilon)
+    kernel = find_kernel(RMS_NORM, x.dtype, len(weight))
+    assert kernel is not None
+    return kernel(x, weight, epsilon)
 
 
 def takes_rms_norm(
     x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> bool:
-    return weight is not None and weight.dtype == x.dtype and variance_size is None
+    if weight is None or weight.dtype != x.dtype or variance_size is not None:
+        return False
+    return find_kernel(RMS_NORM, x.dtype, len(weight)) is not None
 
 
 def add_rms_norm(
@@ -30,7 +37,9 @@ def add_rms_norm(
     variance_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     assert weight is not None
-    return current_device().kernels.add_rms_norm(x, x_residual, weight, epsilon)
+    kernel = find_kernel(ADD_RMS_NORM, x.dtype, len(weight))
+    assert kernel is not None
+    return kernel(x, x_residual, weight, epsilon)
 
 
 def takes_add_rms_norm(
@@ -40,7 +49,7 @@ def takes_add_rms_norm(
     epsilon: float,
     variance_size: int | None = None,
 ) -> bool:
-    return takes_rms_norm(x, weight, epsilon, variance_size)
+    return takes_rms_norm(x, weight, epsilon, variance_size)  # a norm resolves both
 
 
 def rotary(
@@ -51,26 +60,19 @@ def rotary(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> tuple[Tensor, Tensor]:
-    """May overwrite `query` and `key`."""
-    cos, sin = _angles(positions, cos_sin_cache)
+    """Rotate `query` and `key`, which it may overwrite."""
+    kernel = find_kernel(ROTARY, query.dtype, head_size)
+    assert kernel is not None
+
+    def look_up() -> list[Tensor]:
+        halves = cos_sin_cache.index_select(0, positions.flatten()).chunk(2, dim=-1)
+        # With its inputs, so that no other tensor gets their ids.
+        return [*(torch.cat((x, x), dim=-1) for x in halves), positions, cos_sin_cache]
+
+    cos, sin, *_ = once_per_forward_pass(("angles", id(positions), id(cos_sin_cache)), look_up)
     by_head = (cos.shape[0], -1, head_size)  # not `len`, which a trace would freeze
-    new_query, new_key = current_device().kernels.rotary(
-        query.view(by_head), key.view(by_head), cos, sin
-    )
+    new_query, new_key = kernel(query.view(by_head), key.view(by_head), cos, sin)
     return new_query.view(query.shape), new_key.view(key.shape)
-
-
-def _angles(positions: Tensor, table: Tensor) -> list[Tensor]:
-    """Looked up by the first layer of a step, and kept for the others."""
-    from vllm.forward_context import get_forward_context, is_forward_context_available
-
-    kept = get_forward_context().additional_kwargs if is_forward_context_available() else {}
-    known = kept.get(key := f"angles in {id(table)}")
-    if known is None or known[0] is not positions:
-        halves = table.index_select(0, positions.flatten()).chunk(2, dim=-1)
-        # With the table, so that its id stays its own.
-        known = kept[key] = positions, table, [torch.cat((x, x), dim=-1) for x in halves]
-    return known[2]
 
 
 def takes_rotary(
@@ -81,24 +83,24 @@ def takes_rotary(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> bool:
-    whole_head = cos_sin_cache.shape[-1] == head_size
-    return is_neox and whole_head and key is not None and cos_sin_cache.dtype == query.dtype
+    rotates_whole_heads = cos_sin_cache.shape[-1] == head_size
+    if not is_neox or not rotates_whole_heads or key is None or cos_sin_cache.dtype != query.dtype:
+        return False
+    return find_kernel(ROTARY, query.dtype, head_size) is not None
 
 
 def transformers_rotary(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """On [1, H, T, D], with cos and sin [1, T, D]. May overwrite `query` and `key`."""
-    new_query, new_key = current_device().kernels.rotary(
-        query[0].transpose(0, 1), key[0].transpose(0, 1), cos[0], sin[0]
-    )
+    """Rotate `query` and `key` [1, H, T, D], which it may overwrite, by cos and sin [1, T, D]."""
+    kernel = find_kernel(ROTARY, query.dtype, int(query.shape[-1]))
+    assert kernel is not None
+    new_query, new_key = kernel(query[0].transpose(0, 1), key[0].transpose(0, 1), cos[0], sin[0])
     return new_query.transpose(0, 1)[None], new_key.transpose(0, 1)[None]
 
 
 def takes_transformers_rotary(query: Tensor, cos: Tensor) -> bool:
-    from vllm.forward_context import is_forward_context_available
-
-    # Transformers may also be in use on its own in this process, and vLLM traces it with proxies.
-    if not is_forward_context_available() or not isinstance(query, Tensor):
+    # vLLM traces transformers' code with proxies. Transformers on its own finds no kernel.
+    if not isinstance(query, Tensor) or not find_kernel(ROTARY, query.dtype, int(query.shape[-1])):
         return False
     return len(query) == 1 and cos.shape == (1, *query.shape[2:]) and cos.dtype == query.dtype

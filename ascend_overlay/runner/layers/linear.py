@@ -1,54 +1,41 @@
-"""Lays the loaded weights out for the device's matmul: NZ on the 310P, oneDNN's on the host."""
-
-from typing import Any
+"""Runs unquantized linear layers on the device's matmul: NZ on the 310P, oneDNN's on the host."""
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.pooler import DispatchPooler
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import LinearKernel
+from ascend_overlay.devices.op import KernelUser, Resolver
+from ascend_overlay.devices.ops.linear import LINEAR
+from ascend_overlay.devices.shapes import RowShape
 
-_POOLING_HEADS = ("pooler", "classifier", "score")  # vLLM's names for them
 
+class DeviceLinearMethod(UnquantizedLinearMethod, KernelUser):
+    """Serves one layer. A head that is tied to the embedding becomes a second copy."""
 
-class PreparedLinearMethod(UnquantizedLinearMethod):
-    def __init__(self, kernel: LinearKernel) -> None:
-        super().__init__()
-        self._kernel = kernel
+    def bind_kernels(self, layer: LinearBase, resolver: Resolver) -> None:
+        weight = layer.weight.data
+        self._kernel = resolver.resolve(LINEAR, RowShape(weight.dtype, weight.shape[1]))
+        layer.weight = nn.Parameter(self._kernel.prepack(weight), requires_grad=False)
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._kernel.apply(x, layer.weight, bias)
 
 
-def prepack_weights(model: Any, device: Device, dtype: torch.dtype, with_head: bool) -> None:
-    """One layer at a time, so that no more than one weight is ever held twice.
-
-    A head tied to the embedding becomes a second copy, as a lookup needs the plain layout.
-    """
-    kernels, usual = device.kernels, (2, dtype, device.torch_type)
-    prepared = PreparedLinearMethod(kernels.linear)
-    for layer in list(model.modules()):
-        method: Any = getattr(layer, "quant_method", None)
-        if hasattr(method, "prepack"):
-            method.prepack(layer, kernels)
-            continue
-        is_linear = type(method) is UnquantizedLinearMethod
-        wanted = with_head if isinstance(layer, ParallelLMHead) else is_linear
-        # Convolutions pose as linear layers, a router may be in float32 and a pooler on the host.
-        if wanted and (layer.weight.dim(), layer.weight.dtype, layer.weight.device.type) == usual:
-            layer.weight = nn.Parameter(kernels.linear.prepare(layer.weight.data), False)
-            layer.quant_method = prepared
+def use_device_linear_methods(model: nn.Module, config: ModelConfig, device: torch.device) -> None:
+    """Replace the method of each unquantized linear layer, and of the LM head."""
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead):
+            # A head in another dtype is cast at each call, which needs the plain layout.
+            is_wanted = config.head_dtype == config.dtype
+        else:
+            is_wanted = type(getattr(layer, "quant_method", None)) is UnquantizedLinearMethod
+        if is_wanted and _is_matrix_in(layer, config.dtype, device):
+            layer.quant_method = DeviceLinearMethod()
 
 
-def move_poolers_to_host(model: nn.Module) -> None:
-    """Moves the pooling heads to the host, where they compute in float32 on the host's lengths."""
-    for name, part in model.named_modules():
-        if name.rpartition(".")[2] in _POOLING_HEADS:
-            part.to("cpu")
-        # A plain dict hides these from `to`. They hold sentence-transformers' Dense layers.
-        if isinstance(part, DispatchPooler):
-            for pooler in part.poolers_by_task.values():
-                pooler.to("cpu")
+def _is_matrix_in(layer: LinearBase, dtype: torch.dtype, device: torch.device) -> bool:
+    # Convolutions pose as linear layers, a router may be in float32 and a pooler on the host.
+    weight = layer.weight
+    return weight.dim() == 2 and weight.dtype == dtype and weight.device.type == device.type

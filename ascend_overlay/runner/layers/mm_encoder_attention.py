@@ -1,29 +1,29 @@
-"""A vision encoder's attention on the device's kernels."""
-
-from functools import lru_cache
-from typing import Any
+"""Runs a vision encoder's attention on the device's kernels."""
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 
 from ascend_overlay.devices.kernels import AttentionInputs
-from ascend_overlay.devices.selection import current_device
-from ascend_overlay.devices.shapes import EncoderShape
+from ascend_overlay.devices.op import KernelUser, Resolver
+from ascend_overlay.devices.ops.attention import BIDIRECTIONAL
+from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.runner.attention.paged_metadata import EncoderMetadata
+from ascend_overlay.runner.layers.model_kernels import once_per_forward_pass
 
 
-class DeviceEncoderAttention(MMEncoderAttention):
+class DeviceEncoderAttention(MMEncoderAttention, KernelUser):
     @classmethod
     def maybe_recompute_cu_seqlens(
-        cls, attn_backend: Any, cu_seqlens: np.ndarray, *args: Any, **kwargs: Any
+        cls, attn_backend: object, cu_seqlens: np.ndarray, *args: object, **kwargs: object
     ) -> Tensor:
-        """They stay on the host, where every kernel wants them."""
+        """Keep the lengths on the host, where every kernel wants them."""
         return torch.from_numpy(cu_seqlens)
 
-    def kernel_shapes(self) -> dict[str, Any]:
-        return {"encoder": EncoderShape(self.num_heads, self.head_size)}
+    def bind_kernels(self, layer: nn.Module, resolver: Resolver) -> None:
+        shape = AttentionShape(self.dtype, self.num_heads, self.num_heads, self.head_size)
+        self._kernel = resolver.resolve(BIDIRECTIONAL, shape)
 
     def forward_oot(
         self,
@@ -34,16 +34,14 @@ class DeviceEncoderAttention(MMEncoderAttention):
         max_seqlen: Tensor | None = None,
         sequence_lengths: Tensor | None = None,
     ) -> Tensor:
-        images, length = query.shape[:2]
-        lengths = [length] * images if cu_seqlens is None else cu_seqlens.diff().tolist()
-        by_head = (x.reshape(images * length, -1, self.head_size) for x in (query, key, value))
+        num_images, length = query.shape[:2]
+        lengths = [length] * num_images if cu_seqlens is None else cu_seqlens.diff().tolist()
+        lengths = tuple(filter(None, lengths))
+        # An encoder's layers attend within windows, or within whole images.
+        metadata = once_per_forward_pass(lengths, lambda: EncoderMetadata(np.array(lengths)))
+        by_head = (x.reshape(num_images * length, -1, self.head_size) for x in (query, key, value))
         queries, keys, values = by_head
         out = queries.new_empty(queries.shape)
-        step = _step(tuple(filter(None, lengths)))
-        step.run(AttentionInputs(queries, keys, values, out, (), self.scale))
+        inputs = AttentionInputs(queries, keys, values, out, cache=(), scale=self.scale)
+        metadata.run(self._kernel, inputs)
         return out.view(query.shape)
-
-
-@lru_cache(maxsize=2)  # an encoder's layers attend within windows, or within whole images
-def _step(lengths: tuple[int, ...]) -> EncoderMetadata:
-    return EncoderMetadata(current_device(), np.array(lengths))

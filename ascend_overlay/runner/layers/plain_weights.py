@@ -1,11 +1,10 @@
-"""The model's weights as vLLM's loaders know them, whatever layout the device holds them in."""
+"""Gives a model's weights as vLLM's loaders know them, whatever layout the device holds."""
 
 from collections.abc import Iterator
 from functools import cache
 
 from torch import Tensor, nn
 
-from ascend_overlay.devices.interface import Device
 from ascend_overlay.runner.layers.fused_moe import DeviceExperts
 from ascend_overlay.weights.names import STACKED
 
@@ -18,8 +17,8 @@ class PlainWeights:
     It must be made before the weights are laid out, which unties a head from the embedding.
     """
 
-    def __init__(self, model: nn.Module, device: Device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
         first_names: dict[int, str] = {}
         self._first_name_of = {
             name: first_names.setdefault(id(tensor), name)
@@ -41,6 +40,7 @@ class PlainWeights:
         layer = self._model.get_submodule(path)
         held = getattr(layer, leaf).detach()
         plain = held.to_dense() if held.is_mkldnn else held.cpu()  # a copy from a card undoes NZ
-        if leaf in STACKED and isinstance(getattr(layer, "quant_method", None), DeviceExperts):
-            plain = self._device.kernels.experts.restore(plain)
+        method = getattr(layer, "quant_method", None)
+        if leaf in STACKED and isinstance(method, DeviceExperts):
+            plain = method.kernel.restore(plain)
         return plain.contiguous()

@@ -16,6 +16,8 @@ _LAYERS = {f"{name}DecoderLayer" for name in ("Llama", "Ministral", "Mistral", "
 
 
 class _NormAhead:
+    """Takes the place of a norm's `forward`, and hands out a result that is already computed."""
+
     def __init__(self, norm: nn.Module) -> None:
         self._norm = norm.forward
         self._ready: tuple[Tensor, Tensor] | None = None
@@ -31,8 +33,11 @@ class _NormAhead:
 
 
 class _Addend:
+    """Takes the place of a block's result, and runs the fused sum and norm when it is added."""
+
     def __init__(self, value: Tensor, norm: _NormAhead) -> None:
-        self._value, self._norm = value, norm
+        self._value = value
+        self._norm = norm
 
     def __radd__(self, residual: Tensor) -> Tensor:
         return self._norm.add(self._value, residual)

@@ -1,24 +1,18 @@
-"""The Ascend 310P (Atlas 300I Duo and the other Atlas inference cards)."""
+"""Describes the Ascend 310P (Atlas 300I Duo and the other Atlas inference cards)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
-from torch.nn import functional
 
-from ascend_overlay.devices.interface import Graph, Recorder
-from ascend_overlay.devices.kernels import BlockKernel, Candidate, LinearKernel, QuantWeight
-from ascend_overlay.devices.native.attention import matmul_softmax
-from ascend_overlay.devices.native.fallback import with_native_fallback
-from ascend_overlay.devices.npu import quantized
-from ascend_overlay.devices.npu.ascend_310p import nz_blocks
-from ascend_overlay.devices.npu.ascend_310p.attention import attention_candidates
-from ascend_overlay.devices.npu.base import NZ, TILE, Npu, nz_matrix, to_nz
-from ascend_overlay.devices.npu.layers import layer_candidates
-from ascend_overlay.devices.npu.moe import expert_candidates
-from ascend_overlay.devices.shapes import ExpertShape, ModelShape, Page
+from ascend_overlay.devices.interface import Graph, GraphCapturer
+from ascend_overlay.devices.kernels import BlockKernel, QuantWeight
+from ascend_overlay.devices.npu import layers, quantized
+from ascend_overlay.devices.npu.ascend_310p import attention, matmul, nz_blocks
+from ascend_overlay.devices.npu.base import NZ, TILE, Npu
+from ascend_overlay.devices.shapes import AttentionShape, Page
 from ascend_overlay.errors import OverlayError
 
 # The limits of ATB's attention operators.
@@ -27,14 +21,6 @@ _MAX_BLOCK_SIZE = 128
 _MAX_ELEMENTS = 16384  # of block size times head size, and of heads times head size
 _MAX_BLOCK_TABLE_COLUMNS = 5119  # no host code checks it: a longer row overruns a buffer
 _MAX_CACHE_TENSOR_BYTES = 8 * 2**30  # splitfuse's offsets into K and V have 32 bits
-_MAX_EXPERTS = 1024  # of the grouped matmul
-
-_NZ_BLOCKS = BlockKernel(nz_blocks.read, nz_blocks.write, nz_blocks.zero)
-
-
-def _takes_experts(layer: ExpertShape, hidden_size: int) -> bool:
-    aligned = hidden_size % TILE == layer.width % TILE == 0
-    return aligned and layer.experts <= _MAX_EXPERTS and not layer.use_ep
 
 
 class Ascend310P(Npu):
@@ -47,7 +33,14 @@ class Ascend310P(Npu):
     replays_graphs = True
     max_collective_graphs = 2  # as vllm-ascend found on cards
     max_cache_tensor_bytes = _MAX_CACHE_TENSOR_BYTES
-    blocks = _NZ_BLOCKS
+    max_attention_scores = 2**19
+    candidate_tables = (
+        layers.CANDIDATES,
+        quantized.CANDIDATES,
+        matmul.CANDIDATES,
+        nz_blocks.CANDIDATES,
+        attention.CANDIDATES,
+    )
 
     def default_block_size(self, head_size: int) -> int:
         # The two sizes that vllm-ascend runs on cards.
@@ -56,18 +49,16 @@ class Ascend310P(Npu):
     def block_sizes(self, head_size: int) -> Sequence[int]:
         return range(TILE, min(_MAX_BLOCK_SIZE, _MAX_ELEMENTS // head_size) + 1, TILE)
 
-    def check_shape(self, shape: ModelShape) -> None:
-        super().check_shape(shape)
+    def check_attention(self, shape: AttentionShape) -> None:
+        super().check_attention(shape)
         most = min(_MAX_HEADS, _MAX_ELEMENTS // shape.head_size)
-        if shape.paged and shape.num_heads > most:
+        if shape.num_heads > most:
             raise OverlayError(
                 f"The model has {shape.num_heads} attention heads of size {shape.head_size}, and "
                 f"one {self.name} takes {most}. Raise --tensor-parallel-size."
             )
 
-    def max_context_len(self, shape: ModelShape) -> int | None:
-        if not shape.paged:
-            return None
+    def max_context_len(self, shape: AttentionShape) -> int | None:
         # vLLM gives block 0 to no request.
         in_cache = _MAX_CACHE_TENSOR_BYTES // shape.page.nbytes - 1
         return min(_MAX_BLOCK_TABLE_COLUMNS, in_cache) * shape.block_size
@@ -75,16 +66,6 @@ class Ascend310P(Npu):
     def open(self, index: int) -> None:
         super().open(index)
         torch_npu.npu.config.allow_internal_format = True
-
-    def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
-        preferred = layer_candidates(shape) | attention_candidates(self, shape)
-        preferred["linear"] = [Candidate("nz_matmul", LinearKernel(nz_matrix, functional.linear))]
-        preferred |= quantized.candidates_310p()
-        preferred["blocks"] = [Candidate("copy_memory_", _NZ_BLOCKS)]
-        if shape.experts and _takes_experts(shape.experts, shape.hidden_size):
-            preferred["experts"] = expert_candidates(shape.experts, to_nz, cumulative=True)
-        # Torch's fused attention has no kernel on this chip.
-        return with_native_fallback(preferred, self, shape, matmul_softmax, 2**19)
 
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         # Born NZ, since a cast would hold the cache twice. Zeroed, since a kernel may load a whole
@@ -94,14 +75,15 @@ class Ascend310P(Npu):
             size=size, dtype=page.dtype, device=self.torch_device, acl_format=NZ
         ).zero_()
 
-    def compressed_linear(self, matrix: QuantWeight, index: Tensor) -> Callable[[Tensor], Tensor]:
-        return quantized.compressed_linear(matrix, index, self.torch_device)
+    def compressed_linear(self, weight: QuantWeight, index: Tensor) -> Callable[[Tensor], Tensor]:
+        return matmul.compressed_linear(weight, index, self.torch_device)
 
-    def recorder(self) -> Recorder:
+    def graph_capturer(self) -> GraphCapturer:
         pool = torch_npu.npu.graph_pool_handle()
 
-        def record(function: Callable[[], Tensor]) -> Graph:
-            graph, stream = torch_npu.npu.NPUGraph(), torch_npu.npu.current_stream()
+        def capture(function: Callable[[], Tensor]) -> Graph:
+            graph = torch_npu.npu.NPUGraph()
+            stream = torch_npu.npu.current_stream()
             try:
                 with torch_npu.npu.graph(graph, pool=pool):
                     result = function()
@@ -111,23 +93,30 @@ class Ascend310P(Npu):
                 torch_npu.npu.set_stream(stream)
             return Graph(graph.replay, result)
 
-        return record
+        return capture
 
-    def slot_reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
+    def slot_reader(
+        self, kernel: BlockKernel, slots: np.ndarray, block_size: int
+    ) -> Callable[[Tensor], Tensor]:
         ids, index = self._among_own_blocks(slots, block_size)
-        return lambda blocks: self.read_slots(self.blocks.read(blocks, ids), index)
+        return lambda blocks: self.read_slots(kernel.read(blocks, ids), index)
 
     def write_cache_natively(
-        self, key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor
+        self,
+        kernel: BlockKernel,
+        key: Tensor,
+        value: Tensor,
+        cache: Sequence[Tensor],
+        slots: Tensor,
     ) -> None:
         ids, index = self._among_own_blocks(slots.cpu().numpy(), cache[0].shape[2])
         for blocks, rows in zip(cache, (key, value), strict=True):
-            touched = self.blocks.read(blocks, ids)
+            touched = kernel.read(blocks, ids)
             self.write_slots(touched, index, rows.flatten(1))
-            self.blocks.write(blocks, ids, touched)
+            kernel.write(blocks, ids, touched)
 
     def _among_own_blocks(self, slots: np.ndarray, block_size: int) -> tuple[list[int], Tensor]:
-        """The blocks that hold `slots`, and where those slots are in a copy of just them."""
+        """Return the blocks that hold `slots`, and where those slots are in a copy of just them."""
         ids, places = np.unique(slots // block_size, return_inverse=True)
         return ids.tolist(), self.upload(places * block_size + slots % block_size, torch.int64)
 

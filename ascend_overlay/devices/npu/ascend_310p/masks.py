@@ -1,6 +1,4 @@
-"""The float16 masks that the 310P's attention kernels read. All are built on the card."""
-
-from functools import cached_property
+"""Builds, on the card, the float16 masks that the 310P's attention kernels read."""
 
 import numpy as np
 import torch
@@ -8,42 +6,45 @@ from torch import Tensor
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.npu.base import TILE, to_nz
+from ascend_overlay.math_utils import round_up
 
 FIXED_SIDE = 2048  # the only size that the fixed-mask operators take
 
 
 def padded(length: int) -> int:
-    return -(-length // TILE) * TILE
+    """Round a length up to whole tiles."""
+    return round_up(length, TILE)
 
 
-class Masks:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+def per_token_mask(device: Device, positions: np.ndarray, window: int | None = None) -> Tensor:
+    """Return a row for each position, hiding all it does not see: NZ [1, columns/16, rows, 16]."""
+    last_seen = np.pad(positions, (0, padded(len(positions)) - len(positions)))
+    columns = _arange(device, padded(int(positions.max()) + 1)).view(1, -1, 1, TILE)
+    last = device.upload(last_seen, torch.int32).view(-1, 1)
+    hidden = columns > last
+    if window:
+        hidden |= columns <= last - window
+    return to_nz(_fill(hidden, -torch.inf))
 
-    def rows(self, positions: np.ndarray, window: int | None = None) -> Tensor:
-        """A row for each position, hiding all it does not see: NZ [1, columns / 16, rows, 16]."""
-        last_seen = np.pad(positions, (0, padded(len(positions)) - len(positions)))
-        columns = self._arange(padded(int(positions.max()) + 1)).view(1, -1, 1, TILE)
-        last = self._device.upload(last_seen, torch.int32).view(-1, 1)
-        hidden = columns > last
-        if window:
-            hidden |= columns <= last - window
-        return to_nz(self._fill(hidden, -torch.inf))
 
-    @cached_property
-    def square(self) -> Tensor:
-        """For both flash attention kernels."""
-        return self.rows(np.arange(FIXED_SIDE))
+def flash_mask(device: Device) -> Tensor:
+    """Return the causal mask of both flash attention kernels."""
+    return device.constant("flash mask", lambda: per_token_mask(device, np.arange(FIXED_SIDE)))
 
-    @cached_property
-    def splitfuse_v2(self) -> Tensor:
-        """That kernel alone wants a plain matrix, and -10000 in place of -inf."""
-        positions = self._arange(FIXED_SIDE)
-        return self._fill(positions > positions.view(-1, 1), -10000.0)
 
-    def _arange(self, length: int) -> Tensor:
-        return torch.arange(length, dtype=torch.int32, device=self._device.torch_device)
+def splitfuse_v2_mask(device: Device) -> Tensor:
+    """Return the causal mask of splitfuse v2: a plain matrix, with -10000 in place of -inf."""
 
-    @staticmethod
-    def _fill(hidden: Tensor, value: float) -> Tensor:
-        return torch.zeros_like(hidden, dtype=torch.float16).masked_fill_(hidden, value)
+    def build() -> Tensor:
+        positions = _arange(device, FIXED_SIDE)
+        return _fill(positions > positions.view(-1, 1), -10000.0)
+
+    return device.constant("splitfuse v2 mask", build)
+
+
+def _arange(device: Device, length: int) -> Tensor:
+    return torch.arange(length, dtype=torch.int32, device=device.torch_device)
+
+
+def _fill(hidden: Tensor, value: float) -> Tensor:
+    return torch.zeros_like(hidden, dtype=torch.float16).masked_fill_(hidden, value)

@@ -10,15 +10,28 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.kernels import BlockKernel
+from ascend_overlay.devices.op import Candidate, CandidateTable
+from ascend_overlay.devices.ops.cache import BLOCKS
+from ascend_overlay.devices.shapes import Page
 
-def read(blocks: Tensor, ids: Sequence[int]) -> Tensor:
+CANDIDATES = CandidateTable()
+
+
+@CANDIDATES.offer(BLOCKS)
+def _blocks(device: Device, page: Page) -> list[Candidate[BlockKernel]]:
+    return [Candidate("copy_memory_", BlockKernel(_read, _write, _zero))]
+
+
+def _read(blocks: Tensor, ids: Sequence[int]) -> Tensor:
     data = _plain(blocks, len(ids))
     for row, window in enumerate(_windows(blocks, ids)):
         torch_npu.copy_memory_(data[row], window, non_blocking=True)
     return data
 
 
-def write(blocks: Tensor, ids: Sequence[int], data: Tensor) -> None:
+def _write(blocks: Tensor, ids: Sequence[int], data: Tensor) -> None:
     # The copy checks neither sizes nor strides.
     if data.shape != (size := (len(ids), *blocks.shape[1:])) or data.dtype != blocks.dtype:
         raise ValueError(f"expected {blocks.dtype} {size}, not {data.dtype} {tuple(data.shape)}")
@@ -27,14 +40,14 @@ def write(blocks: Tensor, ids: Sequence[int], data: Tensor) -> None:
         torch_npu.copy_memory_(window, data[row], non_blocking=True)
 
 
-def zero(blocks: Tensor, ids: Sequence[int]) -> None:
+def _zero(blocks: Tensor, ids: Sequence[int]) -> None:
     zeros = _plain(blocks, 1).zero_()
     for window in _windows(blocks, ids):
         torch_npu.copy_memory_(window, zeros, non_blocking=True)
 
 
 def _windows(blocks: Tensor, ids: Sequence[int]) -> Iterator[Tensor]:
-    """One tensor, pointed at each block in turn. A queued copy keeps the address it was given."""
+    """Yield one tensor, pointed at each block in turn. A queued copy keeps its address."""
     # torch_npu's own check lets through offsets up to twice the cache's size.
     if outside := [block for block in ids if not 0 <= block < len(blocks)]:
         raise IndexError(f"block {outside[0]} is out of range for a cache of {len(blocks)}")

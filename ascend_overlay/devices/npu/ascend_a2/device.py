@@ -1,21 +1,14 @@
-"""The Ascend A2 (910B) and A3, which take the same calls."""
+"""Describes the Ascend A2 (910B) and A3, which take the same calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.kernels import Candidate
-from ascend_overlay.devices.native.attention import matmul_softmax
-from ascend_overlay.devices.native.fallback import with_native_fallback
-from ascend_overlay.devices.npu import quantized
-from ascend_overlay.devices.npu.ascend_a2.attention import attention_candidates
-from ascend_overlay.devices.npu.ascend_a2.gdn import recurrent_candidates
-from ascend_overlay.devices.npu.ascend_a2.mla import latent_candidates
+from ascend_overlay.devices.npu import layers, quantized
+from ascend_overlay.devices.npu.ascend_a2 import attention, gdn, matmul, mla
 from ascend_overlay.devices.npu.base import Npu
-from ascend_overlay.devices.npu.layers import layer_candidates
-from ascend_overlay.devices.npu.moe import expert_candidates
-from ascend_overlay.devices.shapes import ModelShape, Page
+from ascend_overlay.devices.shapes import Page
 
 _BLOCK_SIZE = 128  # the one size on which Huawei's documents and vllm-ascend agree
 
@@ -24,20 +17,21 @@ class AscendA2(Npu):
     name = "Ascend A2/A3"
     chip = "a2"
     dtypes = auto_dtypes = (torch.bfloat16, torch.float16)
+    max_attention_scores = 2**21
+    candidate_tables = (
+        layers.CANDIDATES,
+        quantized.CANDIDATES,
+        matmul.CANDIDATES,
+        attention.CANDIDATES,
+        mla.CANDIDATES,
+        gdn.CANDIDATES,
+    )
 
     def default_block_size(self, head_size: int) -> int:
         return _BLOCK_SIZE
 
     def block_sizes(self, head_size: int) -> Sequence[int]:
         return (_BLOCK_SIZE,)
-
-    def candidates(self, shape: ModelShape) -> Mapping[str, Sequence[Candidate]]:
-        preferred = layer_candidates(shape) | attention_candidates(self, shape)
-        preferred |= latent_candidates(self, shape) | recurrent_candidates(self, shape)
-        preferred |= quantized.candidates_a2(shape.dtype)
-        if shape.experts:
-            preferred["experts"] = expert_candidates(shape.experts, Tensor.detach, cumulative=False)
-        return with_native_fallback(preferred, self, shape, matmul_softmax, 2**21)
 
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         size = (num_blocks, page.block_size, page.num_kv_heads, page.head_size)

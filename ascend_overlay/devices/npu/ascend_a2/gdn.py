@@ -1,4 +1,4 @@
-"""The A2's and A3's decode step for gated delta layers."""
+"""Offers the A2's and A3's decode step for gated delta layers."""
 
 from functools import partial
 
@@ -8,19 +8,22 @@ from torch import Tensor
 
 from ascend_overlay.devices.batch import StateBatch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import Candidate, Scan, ScanInputs
-from ascend_overlay.devices.shapes import ModelShape
+from ascend_overlay.devices.kernels import Scan, ScanInputs, ScanKernel
+from ascend_overlay.devices.op import Candidate, CandidateTable
+from ascend_overlay.devices.ops.mamba import SCAN_DECODE
+from ascend_overlay.devices.shapes import MambaShape
 
+CANDIDATES = CandidateTable()
 _MAX_SIZE = 256  # of a head, and of the number of heads
 
 
-def recurrent_candidates(device: Device, shape: ModelShape) -> dict[str, list[Candidate]]:
-    layer = shape.recurrent
-    if not layer or not layer.delta_rule or {shape.dtype, layer.state_dtype} != {torch.bfloat16}:
-        return {}
-    if max(layer.value_heads, layer.key_size, layer.value_size) > _MAX_SIZE:
-        return {}
-    return {"scan_decode": [Candidate("npu_recurrent_gated_delta_rule", partial(_decode, device))]}
+@CANDIDATES.offer(SCAN_DECODE)
+def _offer_decode(device: Device, shape: MambaShape) -> list[Candidate[ScanKernel]]:
+    if not shape.delta_rule or {shape.dtype, shape.state_dtype} != {torch.bfloat16}:
+        return []
+    if max(shape.value_heads, shape.key_size, shape.value_size) > _MAX_SIZE:
+        return []
+    return [Candidate("npu_recurrent_gated_delta_rule", partial(_decode, device))]
 
 
 def _decode(device: Device, batch: StateBatch) -> Scan:
@@ -28,7 +31,8 @@ def _decode(device: Device, batch: StateBatch) -> Scan:
 
     def scan(inputs: ScanInputs) -> Tensor:
         assert inputs.beta is not None
-        query, key, value, beta = (x.bfloat16().contiguous() for x in (*inputs[:3], inputs.beta))
+        tensors = inputs.query, inputs.key, inputs.value, inputs.beta
+        query, key, value, beta = (x.bfloat16().contiguous() for x in tensors)
         return torch_npu.npu_recurrent_gated_delta_rule(
             query,
             key,

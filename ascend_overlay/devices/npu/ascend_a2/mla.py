@@ -1,4 +1,4 @@
-"""MLA on the A2 and A3, whose operators are made for DeepSeek's sizes."""
+"""Offers MLA on the A2 and A3, whose operators are made for DeepSeek's sizes."""
 
 from functools import partial
 
@@ -9,10 +9,13 @@ from torch.nn import functional
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import AttendMLA, Candidate, MLAInputs, Select
-from ascend_overlay.devices.shapes import MLAShape, ModelShape
+from ascend_overlay.devices.kernels import AttendMLA, MLAInputs, MLAKernel, Select, SelectKernel
+from ascend_overlay.devices.op import Candidate, CandidateTable
+from ascend_overlay.devices.ops.mla import MLA_DECODE, SELECT_TOKENS, SPARSE_MLA
+from ascend_overlay.devices.shapes import IndexerShape, MLAShape
 
-_SIZES = MLAShape(rank=512, rope_size=64)
+CANDIDATES = CandidateTable()
+_RANK, _ROPE_SIZE = 512, 64
 _HEAD_COUNTS = (32, 64, 128)
 _INDEXER_HEAD_SIZE = 128
 _MAX_SELECTED = 2048
@@ -20,27 +23,40 @@ _CAUSAL_FROM_THE_END = 3  # a sparse_mode
 _ABSORBED = 2  # an attention_mode: key and value are one latent
 
 
-def latent_candidates(device: Device, shape: ModelShape) -> dict[str, list[Candidate]]:
-    found = {}
-    if shape.latent == _SIZES and shape.num_heads <= _HEAD_COUNTS[-1]:
-        decode, sparse = partial(_decode, device), partial(_sparse, device)
-        found["latent_decode"] = [Candidate("npu_fused_infer_attention_score", decode)]
-        found["sparse_attention"] = [Candidate("npu_sparse_flash_attention", sparse)]
-    indexer = shape.indexer
-    if indexer and indexer.head_size == _INDEXER_HEAD_SIZE and indexer.top_k <= _MAX_SELECTED:
-        select = partial(_select, device, indexer.top_k)
-        found["select_tokens"] = [Candidate("npu_lightning_indexer", select)]
-    return found
+def _takes(shape: MLAShape) -> bool:
+    has_sizes = shape.rank == _RANK and shape.rope_size == _ROPE_SIZE
+    return has_sizes and shape.num_heads <= _HEAD_COUNTS[-1]
+
+
+@CANDIDATES.offer(MLA_DECODE)
+def _offer_decode(device: Device, shape: MLAShape) -> list[Candidate[MLAKernel]]:
+    kernel = partial(_decode, device)
+    return [Candidate("npu_fused_infer_attention_score", kernel)] if _takes(shape) else []
+
+
+@CANDIDATES.offer(SPARSE_MLA)
+def _offer_sparse(device: Device, shape: MLAShape) -> list[Candidate[MLAKernel]]:
+    kernel = partial(_sparse, device)
+    return [Candidate("npu_sparse_flash_attention", kernel)] if _takes(shape) else []
+
+
+@CANDIDATES.offer(SELECT_TOKENS)
+def _offer_select(device: Device, shape: IndexerShape) -> list[Candidate[SelectKernel]]:
+    if shape.head_size != _INDEXER_HEAD_SIZE or shape.top_k > _MAX_SELECTED:
+        return []
+    return [Candidate("npu_lightning_indexer", partial(_select, device, shape.top_k))]
 
 
 def _decode(device: Device, batch: Batch) -> AttendMLA:
-    table, lengths = device.upload(batch.block_table, torch.int32), batch.context_lens.tolist()
+    table = device.block_table_of(batch)
+    lengths = batch.context_lens.tolist()
 
     def attend(inputs: MLAInputs) -> Tensor:
         heads = inputs.query.shape[1]
         taken = next(count for count in _HEAD_COUNTS if count >= heads)
         query, query_rope = (
-            functional.pad(x, (0, 0, 0, taken - heads)).contiguous()[:, None] for x in inputs[:2]
+            functional.pad(x, (0, 0, 0, taken - heads)).contiguous()[:, None]
+            for x in (inputs.query, inputs.query_rope)
         )
         latents, rotated = (blocks.flatten(2) for blocks in inputs.cache)
         result, _ = torch_npu.npu_fused_infer_attention_score(

@@ -1,0 +1,65 @@
+"""Defines the unquantized experts of a mixture, from routed tokens to their weighted sums."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_overlay.devices.native.moe import apply_experts, matmul_per_expert
+from ascend_overlay.devices.op import Op, Outcome
+from ascend_overlay.devices.ops.activation import native_swiglu
+from ascend_overlay.devices.ops.samples import NUM_TOKENS, Samples
+from ascend_overlay.devices.shapes import MoEShape
+
+_MAX_EXPERTS = 24  # in the trial; more than get a token
+
+
+class ExpertKernel(NamedTuple):
+    prepack: Callable[[Tensor], Tensor]  # lays out a weight [experts, outputs, inputs], once
+    # (x, gate and up, down, float32 topk_weights [T, top_k], int32 topk_ids). An id one past the
+    # last is another worker's expert, and adds nothing.
+    apply: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    restore: Callable[[Tensor], Tensor]  # undoes `prepack`, on a copy that is on the host
+
+
+_NATIVE = ExpertKernel(
+    prepack=Tensor.detach,
+    apply=partial(apply_experts, matmul_per_expert, native_swiglu),
+    restore=Tensor.detach,
+)
+
+
+def _trial(samples: Samples, shape: MoEShape, kernel: ExpertKernel) -> Outcome:
+    count = min(shape.num_experts, _MAX_EXPERTS)
+    hidden, width = _narrowed(shape.hidden_size), _narrowed(shape.intermediate_size)
+    gate_up = samples.random(count, 2 * width, hidden, scale=hidden**-0.5)
+    down = samples.random(count, hidden, width, scale=width**-0.5)
+    prepacked = kernel.prepack(samples.put(gate_up)), kernel.prepack(samples.put(down))
+    outcome = []
+    for num_tokens in NUM_TOKENS, 1:
+        x = samples.random(num_tokens, hidden)
+        scores = samples.random(num_tokens, 2 * count if shape.use_ep else count)
+        scores[-1, 0] = 4  # so that some expert here is chosen
+        topk_weights, topk_ids = scores.sigmoid().topk(min(shape.top_k, scores.shape[1]))
+        gate, up = torch.einsum("th,eoh->teo", x, gate_up).chunk(2, -1)
+        by_expert = torch.einsum("tew,ehw->teh", gate * gate.sigmoid() * up, down)
+        weights = torch.zeros_like(scores).scatter(1, topk_ids, topk_weights)[:, :count]
+        local_ids = samples.move(topk_ids.clamp(max=count).int())
+        found = kernel.apply(samples.put(x), *prepacked, samples.move(topk_weights), local_ids)
+        outcome.append((found, (by_expert * weights[..., None]).sum(1)))
+    return outcome
+
+
+def _narrowed(size: int) -> int:
+    """Return a small size that is as well or as badly aligned as `size`."""
+    return min(size, 256 + size % 64)
+
+
+EXPERTS = Op[MoEShape, ExpertKernel](
+    role="experts",
+    native=lambda resolver, shape: _NATIVE,
+    trial=_trial,
+    selftest_shape=lambda model: model.moe,
+)

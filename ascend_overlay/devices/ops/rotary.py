@@ -1,0 +1,46 @@
+"""Defines the rotary embedding of whole heads, which pairs their two halves."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ascend_overlay.devices.kernels import Pair
+from ascend_overlay.devices.op import Op, Outcome
+from ascend_overlay.devices.ops.samples import NUM_TOKENS, Samples
+from ascend_overlay.devices.shapes import RowShape
+
+# (query [T, H, D], key, cos [T, D], sin). It may overwrite query and key.
+RotaryKernel = Callable[[Tensor, Tensor, Tensor, Tensor], Pair]
+
+_NUM_HEADS, _NUM_KV_HEADS = 9, 3  # in the trial
+
+
+def _native(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return torch.addcmul(x * cos, torch.cat((-second, first), dim=-1), sin)
+
+    return rotate(query), rotate(key)
+
+
+def _trial(samples: Samples, shape: RowShape, kernel: RotaryKernel) -> Outcome:
+    query = samples.random(NUM_TOKENS, _NUM_HEADS, shape.width)
+    key = samples.random(NUM_TOKENS, _NUM_KV_HEADS, shape.width)
+    angles = samples.random(NUM_TOKENS, shape.width // 2)
+    turn = torch.polar(torch.ones_like(angles), angles)
+    cos, sin = turn.real.repeat(1, 2), turn.imag.repeat(1, 2)
+    found = kernel(*map(samples.put, (query, key, cos, sin)))
+    turned = (torch.complex(*x.chunk(2, -1)) * turn[:, None] for x in (query, key))
+    return list(zip(found, (torch.cat((z.real, z.imag), -1) for z in turned), strict=True))
+
+
+ROTARY = Op[RowShape, RotaryKernel](
+    role="rotary",
+    native=lambda resolver, shape: _native,
+    trial=_trial,
+    selftest_shape=lambda model: model.hidden._replace(width=model.attention.head_size),
+    native_allows_graphs=True,
+)

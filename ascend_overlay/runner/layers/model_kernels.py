@@ -1,0 +1,86 @@
+"""Holds a model's kernels for norms, SwiGLU and the rotary embedding.
+
+vLLM and transformers call these as functions that are not given the layer, or on a layer that
+several models share. So they are bound to the model, and found by their shape while it runs.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from ascend_overlay.devices.op import Op, Resolver
+from ascend_overlay.devices.ops.activation import SWIGLU
+from ascend_overlay.devices.ops.norm import ADD_RMS_NORM, RMS_NORM
+from ascend_overlay.devices.ops.rotary import ROTARY
+from ascend_overlay.devices.shapes import RowShape
+
+K = TypeVar("K")
+
+
+class ModelKernels:
+    """Resolves those operators at each width that one model's layers have."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, resolver: Resolver) -> None:
+        self._kernels: dict[tuple[Op, torch.dtype, int], object] = {
+            (op, dtype, width): resolver.resolve(op, RowShape(dtype, width))
+            for layer in model.modules()
+            for op, width in _needs(layer)
+        }
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make these the kernels that `find_kernel` gives, for one forward pass."""
+        token = _CURRENT.set(_ForwardPass(self._kernels, shared={}))
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+
+class _ForwardPass(NamedTuple):
+    kernels: dict[tuple[Op, torch.dtype, int], object]
+    shared: dict[Hashable, object]
+
+
+_CURRENT: ContextVar[_ForwardPass | None] = ContextVar("forward_pass", default=None)
+
+
+def find_kernel(op: Op[RowShape, K], dtype: torch.dtype, width: int) -> K | None:
+    """Return the running model's kernel. With none for this shape, vLLM's own code must serve."""
+    current = _CURRENT.get()
+    return current.kernels.get((op, dtype, width)) if current else None  # type: ignore[return-value]
+
+
+def once_per_forward_pass(key: Hashable, build: Callable[[], K]) -> K:
+    """Return what `build` gives. The first layer that asks builds it, and the others share it."""
+    current = _CURRENT.get()
+    shared = current.shared if current else {}
+    if key not in shared:
+        shared[key] = build()
+    return shared[key]  # type: ignore[return-value]
+
+
+def _needs(layer: nn.Module) -> Iterator[tuple[Op, int]]:
+    """Yield each operator that a layer calls, with the width of its input."""
+    # Not at the top: this module is imported while vLLM's layers are.
+    from vllm.model_executor.layers.activation import SiluAndMul
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
+
+    weight = getattr(layer, "weight", None)
+    if "RMSNorm" in type(layer).__name__ and weight is not None:  # they have no common base
+        yield RMS_NORM, len(weight)
+        yield ADD_RMS_NORM, len(weight)
+    # A model on the Transformers backend rotates in its own code, before vLLM's attention layer.
+    if isinstance(layer, RotaryEmbeddingBase | Attention):
+        yield ROTARY, layer.head_size
+    children = list(layer.children())
+    if any(isinstance(child, SiluAndMul) for child in children):
+        for child in children:
+            if isinstance(child, MergedColumnParallelLinear):
+                yield SWIGLU, child.output_size_per_partition
