@@ -12,11 +12,11 @@ def without_cast_warnings() -> Iterator[None]:
     """vLLM has warned of a checkpoint's conversion once, and would again for every tensor."""
     loader = logging.getLogger("vllm.model_executor.models.utils")
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_other_message(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Attempted to load weight %s with dtype")
 
-    loader.addFilter(is_news)
+    loader.addFilter(is_other_message)
     try:
         yield
     finally:
-        loader.removeFilter(is_news)
+        loader.removeFilter(is_other_message)

@@ -35,7 +35,7 @@ class _Buffer:
 
 
 @dataclass
-class _Place:
+class _TensorRef:
     buffer: _Buffer
     dtype: torch.dtype
     geometry: tuple[Any, ...]  # offset, shape and strides
@@ -47,7 +47,7 @@ class _Place:
 class _Launch(NamedTuple):
     function: Callable[..., Any]
     arguments: Any
-    results: list[_Place]
+    results: list[_TensorRef]
 
 
 class Pool:
@@ -72,13 +72,13 @@ class _Recording:
     buffers: dict[int, _Buffer] = field(default_factory=dict)  # by serial
     within_launch: bool = False
 
-    def place(self, tensor: torch.Tensor) -> _Place:
+    def place(self, tensor: torch.Tensor) -> _TensorRef:
         found = memory.allocation_of(tensor)
         new = _Buffer(weakref.ref(found), found.host.nbytes(), found.serial >= self.first_serial)
         buffer = self.buffers.setdefault(found.serial, new)
         buffer.last_use = len(self.launches)
         geometry = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _Place(buffer, tensor.dtype, geometry)
+        return _TensorRef(buffer, tensor.dtype, geometry)
 
     def freeze(self, tensor: torch.Tensor) -> Any:
         return tensor.clone() if tensor.is_cpu else self.place(tensor)
@@ -179,16 +179,16 @@ def _run(launches: list[_Launch]) -> None:
 
     for number, launch in enumerate(launches):
         args, kwargs = tree_map_only(
-            _Place, lambda place: place.within(find(place.buffer)), launch.arguments
+            _TensorRef, lambda place: place.within(find(place.buffer)), launch.arguments
         )
         results = _device_tensors(launch.function(*args, **kwargs))
         for place, tensor in zip(launch.results, results, strict=True):
             made = memory.allocation_of(tensor)
-            home = temporaries.get(place.buffer) or place.buffer.allocation()
-            if home is None:
+            captured = temporaries.get(place.buffer) or place.buffer.allocation()
+            if captured is None:
                 temporaries[place.buffer] = made
-            elif home is not made:
-                memory.host_alias(place.within(home)).copy_(memory.host_alias(tensor))
+            elif captured is not made:
+                memory.host_alias(place.within(captured)).copy_(memory.host_alias(tensor))
         for buffer in [buffer for buffer in temporaries if buffer.last_use <= number]:
             del temporaries[buffer]
 

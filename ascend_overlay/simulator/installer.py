@@ -26,23 +26,23 @@ def install(chip: str, environ: Mapping[str, str]) -> None:
         )
     CARD.configure(CHIPS[chip], read_settings(environ))
     # Before torch is imported, which would load a real torch-npu through its entry point.
-    sys.modules["torch_npu"] = stand_in = _empty_stand_in()
+    sys.modules["torch_npu"] = torch_npu = _empty_module()
     try:
-        _register_device(stand_in)
+        _register_device(torch_npu)
     except BaseException:
         del sys.modules["torch_npu"]
         raise
     _installed = chip
 
 
-def _empty_stand_in() -> ModuleType:
+def _empty_module() -> ModuleType:
     spec = importlib.machinery.ModuleSpec("torch_npu", None, origin="simulator", is_package=True)
     module = importlib.util.module_from_spec(spec)
     vars(module)["_autoload"] = lambda: None
     return module
 
 
-def _register_device(stand_in: ModuleType) -> None:
+def _register_device(torch_npu: ModuleType) -> None:
     import torch
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -56,6 +56,6 @@ def _register_device(stand_in: ModuleType) -> None:
     torch_gaps.fill()
     hccl.register()
     version = torch.__version__.partition("+")[0]
-    vars(stand_in).update(operators.exported(), npu=npu, __version__=f"{version}+simulated")
+    vars(torch_npu).update(operators.exported(), npu=npu, __version__=f"{version}+simulated")
     sys.modules["torch_npu.npu"] = npu
-    sys.modules["torch_npu.profiler"] = vars(stand_in)["profiler"] = profiler
+    sys.modules["torch_npu.profiler"] = vars(torch_npu)["profiler"] = profiler

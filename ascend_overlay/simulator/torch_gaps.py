@@ -11,12 +11,12 @@ from ascend_overlay.simulator import memory, npu
 
 
 def fill() -> None:
-    _serve_accelerator()
-    _serve_storages()
-    _serve_generators()
+    _provide_accelerator()
+    _provide_storages()
+    _provide_generators()
 
 
-def _serve_accelerator() -> None:
+def _provide_accelerator() -> None:
     """Replace what `torch.accelerator` calls, so that names already imported from it work too."""
     bindings = {
         "emptyCache": npu.empty_cache,
@@ -33,7 +33,7 @@ def _serve_accelerator() -> None:
         setattr(torch._C, f"_accelerator_{name}", function)
 
 
-def _serve_storages() -> None:
+def _provide_storages() -> None:
     """There is no storage allocator, and `deepcopy` and unpickling would call it."""
     storage_class: Any = torch.UntypedStorage
     stock_new, stock_clone = storage_class.__new__, storage_class.clone
@@ -53,7 +53,7 @@ def _serve_storages() -> None:
     storage_class.clone = clone
 
 
-def _serve_generators() -> None:
+def _provide_generators() -> None:
     """`torch.Generator("npu")` gives a host generator, which the device's operators accept."""
     stock = torch.Generator
 

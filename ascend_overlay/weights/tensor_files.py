@@ -12,7 +12,7 @@ from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.names import normalize
 
 _STEMS = ("quant_model_weight", "model")  # older exports have no "s" after the first
-_BYTES_AN_OPENING = 32 * 2**20
+_REOPEN_AFTER_BYTES = 32 * 2**20
 AGAIN = "Export or download the model again."
 
 
@@ -55,7 +55,7 @@ class TensorFiles:
             self.refuse_missing([name])
         file, written = self._entries[name]
         # Each opening parses the whole header, and the pages that were read stay until it ends.
-        if self._bytes_read > _BYTES_AN_OPENING:
+        if self._bytes_read > _REOPEN_AFTER_BYTES:
             self._opened, self._bytes_read = {}, 0
         if file not in self._opened:
             self._opened[file] = safe_open(file, framework="pt")

@@ -46,8 +46,8 @@ def detect_card() -> Card:
             if isinstance(answer, str):
                 raise _unusable(answer)
             return Card(*answer)
-    last_words = child.stderr.strip().rpartition("\n")[2]
-    raise _unusable(f"loading torch_npu ended its process with {child.returncode}: {last_words}")
+    last_line = child.stderr.strip().rpartition("\n")[2]
+    raise _unusable(f"loading torch_npu ended its process with {child.returncode}: {last_line}")
 
 
 def _unusable(cause: str) -> OverlayError:

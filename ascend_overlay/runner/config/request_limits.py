@@ -66,14 +66,14 @@ def _bad_tokens(params: SamplingParams) -> list[int]:
 
 
 def _check_sizes(params: SamplingParams) -> None:
-    held_back = params.all_stop_token_ids if params.min_tokens else None
+    stop_tokens = params.all_stop_token_ids if params.min_tokens else None
     for name, tokens, most in (
         ("allowed_token_ids", params.allowed_token_ids, limits.MAX_NUM_ALLOWED_TOKEN_IDS),
         ("logit_bias", params.logit_bias, limits.MAX_NUM_LOGIT_BIAS_TOKENS),
-        ("stop_token_ids", held_back, limits.MAX_NUM_STOP_TOKEN_IDS),
+        ("stop_token_ids", stop_tokens, limits.MAX_NUM_STOP_TOKEN_IDS),
         ("bad_words", _bad_tokens(params), envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS),
     ):
-        count, own = len(tokens or ()), ", with the model's own" if tokens is held_back else ""
+        count, own = len(tokens or ()), ", with the model's own" if tokens is stop_tokens else ""
         _require(count <= most, name, f"holds {count} tokens{own}. The limit is {most}")
 
 

@@ -54,9 +54,9 @@ def gumbel_sample_cpu(
 def _argmax(scores: np.ndarray) -> np.ndarray:
     best = scores.argmax(axis=1)
     # numpy ranks NaN first, so the winners alone show which rows hold one.
-    spoiled = np.isnan(scores[np.arange(len(scores)), best])
-    if spoiled.any():
-        best[spoiled] = np.fmax(scores[spoiled], -np.inf).argmax(axis=1)
+    has_nan = np.isnan(scores[np.arange(len(scores)), best])
+    if has_nan.any():
+        best[has_nan] = np.fmax(scores[has_nan], -np.inf).argmax(axis=1)
     return best
 
 
@@ -67,16 +67,16 @@ def _scrambled_vocabulary(size: int) -> np.ndarray:
 
 def _draw(scores: np.ndarray, keys: np.ndarray, use_fp64: bool) -> np.ndarray:
     vocabulary = _scrambled_vocabulary(scores.shape[1])
-    contenders = _contenders(scores, noise.SPREAD_64 if use_fp64 else noise.SPREAD_32)
-    if contenders is not None:
-        scores, vocabulary = scores[:, contenders], vocabulary[contenders]
+    candidates = _candidates(scores, noise.SPREAD_64 if use_fp64 else noise.SPREAD_32)
+    if candidates is not None:
+        scores, vocabulary = scores[:, candidates], vocabulary[candidates]
     noisy = noise.gumbel_noise(keys, vocabulary, use_fp64)
     noisy += scores
     best = _argmax(noisy)
-    return best if contenders is None else contenders[best]
+    return best if candidates is None else candidates[best]
 
 
-def _contenders(scores: np.ndarray, spread: float) -> np.ndarray | None:
+def _candidates(scores: np.ndarray, spread: float) -> np.ndarray | None:
     """The tokens that some noise could make win, or None if picking them out would not pay.
 
     After top-k, top-p or a grammar these are few. Leaving out the rest changes no result.

@@ -13,9 +13,9 @@ def blocks_of(scheduler: Any, request_id: str) -> set[int]:
 
 
 def invalidate_blocks(scheduler: Any, ids: Iterable[int]) -> None:
-    if spoiled := set(ids):  # an encoder has no blocks
-        scheduler.kv_cache_manager.evict_blocks(spoiled)
-        _UNZEROED.setdefault(scheduler, set()).update(spoiled)
+    if invalid := set(ids):  # an encoder has no blocks
+        scheduler.kv_cache_manager.evict_blocks(invalid)
+        _UNZEROED.setdefault(scheduler, set()).update(invalid)
 
 
 def zero_released_blocks(scheduler: Any) -> None:

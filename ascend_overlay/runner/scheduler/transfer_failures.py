@@ -18,10 +18,10 @@ def fail_requests(scheduler: Any) -> None:
 def start_over(scheduler: Any, invalid: set[int]) -> set[str]:
     """Preempts the requests that ran on those blocks, which suits any number of cache groups."""
     invalidate_blocks(scheduler, invalid)
-    struck = [r for r in scheduler.running if invalid & blocks_of(scheduler, r.request_id)]
-    for request in reversed(struck):
+    affected = [r for r in scheduler.running if invalid & blocks_of(scheduler, r.request_id)]
+    for request in reversed(affected):
         scheduler.running.remove(request)
         if request.prefill_stats:  # or the client is told of a hit that it did not get
             request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
         scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
-    return {request.request_id for request in struck}
+    return {request.request_id for request in affected}

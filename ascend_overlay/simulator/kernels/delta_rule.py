@@ -29,7 +29,7 @@ def npu_recurrent_gated_delta_rule(
     tokens, heads, size = value.shape
     require(max(heads, size, *query.shape[1:]) <= _MAX_SIZE, f"no size may pass {_MAX_SIZE}")
     states = arguments.output("state", state, ["blocks", heads, size, query.shape[2]], half)
-    strengths = arguments.read("beta", beta, [tokens, heads], half).float()
+    betas = arguments.read("beta", beta, [tokens, heads], half).float()
     decays = arguments.read("g", g, [tokens, heads], torch.float32).exp()
     lengths = arguments.read("actual_seq_lengths", actual_seq_lengths, [tokens], torch.int32)
     require((lengths == 1).all(), "only one token a request is simulated")
@@ -39,6 +39,6 @@ def npu_recurrent_gated_delta_rule(
     key_head = torch.arange(heads) // (heads // query.shape[1])
     queries, keys = queries[:, key_head, :, None], keys[:, key_head, :, None]
     current = states[blocks].float() * decays[..., None, None]
-    current += (strengths[..., None, None] * (values[..., None] - current @ keys)) @ keys.mT
+    current += (betas[..., None, None] * (values[..., None] - current @ keys)) @ keys.mT
     states[blocks] = current.to(half)
     return memory.adopt((scale * current @ queries)[..., 0].to(half).contiguous())

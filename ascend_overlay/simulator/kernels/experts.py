@@ -42,11 +42,11 @@ def npu_moe_init_routing_v2(
     order, counts = torch.cat(by_expert), torch.tensor(list(map(len, by_expert)))
     rows = memory.poison(torch.empty(len(experts), x.shape[1], dtype=x.dtype))
     rows[: len(order)] = values[order // expert_idx.shape[1]]
-    places = torch.full_like(experts, -1)
-    places[order] = torch.arange(len(order), dtype=torch.int32)
+    row_indices = torch.full_like(experts, -1)
+    row_indices[order] = torch.arange(len(order), dtype=torch.int32)
     counts = counts.cumsum(0).int() if limited else counts
     unused = torch.empty_like(counts) if limited else torch.empty(len(experts), dtype=torch.float32)
-    return tuple(map(memory.adopt, (rows, places, counts, memory.poison(unused))))
+    return tuple(map(memory.adopt, (rows, row_indices, counts, memory.poison(unused))))
 
 
 def npu_grouped_matmul(
@@ -101,9 +101,9 @@ def npu_moe_token_unpermute(
     permuted_tokens: torch.Tensor, sorted_indices: torch.Tensor, probs: torch.Tensor
 ) -> torch.Tensor:
     rows = arguments.read_half("permuted_tokens", permuted_tokens, ["rows", "hidden size"])
-    places = arguments.read("sorted_indices", sorted_indices, [len(rows)], torch.int32)
-    shares = arguments.read("probs", probs, ["tokens", "top k"], rows.dtype)
-    require(shares.numel() == len(rows), "`probs` must have an entry for each row")
-    require(places.min() >= 0 and places.max() < len(rows), "an index is out of range")
-    weighted = rows[places].float() * shares.reshape(-1, 1)
-    return memory.adopt(round_to(weighted.unflatten(0, shares.shape).sum(1), rows.dtype))
+    row_indices = arguments.read("sorted_indices", sorted_indices, [len(rows)], torch.int32)
+    topk_weights = arguments.read("probs", probs, ["tokens", "top k"], rows.dtype)
+    require(topk_weights.numel() == len(rows), "`probs` must have an entry for each row")
+    require(row_indices.min() >= 0 and row_indices.max() < len(rows), "an index is out of range")
+    weighted = rows[row_indices].float() * topk_weights.reshape(-1, 1)
+    return memory.adopt(round_to(weighted.unflatten(0, topk_weights.shape).sum(1), rows.dtype))

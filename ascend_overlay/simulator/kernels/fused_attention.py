@@ -42,15 +42,15 @@ def npu_fused_infer_attention_score(
     sparse_mode: int = _NO_MASK,
     block_size: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    no_sums = memory.adopt(torch.empty(0, dtype=torch.float32))
-    totals = _listed("actual_seq_lengths_kv", actual_seq_lengths_kv)
+    softmax_lse = memory.adopt(torch.empty(0, dtype=torch.float32))
+    totals = _read_lengths("actual_seq_lengths_kv", actual_seq_lengths_kv)
     if query_rope is not None or key_rope is not None:
         given = input_layout, num_key_value_heads, sparse_mode, atten_mask is None
         require(given == ("BSND", 1, _NO_MASK, True), "MLA takes 'BSND', one KV head and no mask")
         if query_rope is None or key_rope is None or block_table is None:
             raise Refusal("`query_rope`, `key_rope` and `block_table` go together")
         tensors = (query, query_rope), (key, key_rope, value), block_table
-        return latent_attention.decode(*tensors, block_size, totals, num_heads, scale), no_sums
+        return latent_attention.decode(*tensors, block_size, totals, num_heads, scale), softmax_lse
 
     require(input_layout == "TND", f"only `input_layout` 'TND' is simulated, not {input_layout!r}")
     kv_heads = num_key_value_heads or num_heads
@@ -58,36 +58,36 @@ def npu_fused_infer_attention_score(
     queries = arguments.read_half("query", query, ["tokens", num_heads, "head size"])
     size = query.shape[2]
     require(size in _HEAD_SIZES, f"the head size must be one of {_HEAD_SIZES}, not {size}")
-    lengths = _from_ends("actual_seq_lengths", actual_seq_lengths, len(query))
-    behind, ahead = _reach(sparse_mode, atten_mask, pre_tokens, next_tokens)
+    lengths = _lengths_from_cumulative("actual_seq_lengths", actual_seq_lengths, len(query))
+    behind, ahead = _window(sparse_mode, atten_mask, pre_tokens, next_tokens)
 
     require(len(totals) == len(lengths), "the two lists of lengths must be equally long")
     if block_table is None:
-        contexts = _packed(query, key, value, kv_heads, totals)
+        contexts = _packed_contexts(query, key, value, kv_heads, totals)
     else:
-        contexts = _paged(query, key, value, kv_heads, totals, block_table, block_size)
+        contexts = _paged_contexts(query, key, value, kv_heads, totals, block_table, block_size)
 
     out = torch.empty(query.shape, dtype=query.dtype, device=memory.CPU)
     parts = zip(queries.split(lengths), contexts, out.split(lengths), strict=True)
     for part, (keys, values), target in parts:
         cached = keys.shape[1] - len(part)
         require(cached >= 0 or sparse_mode == _NO_MASK, "a query is longer than its context")
-        rows = functools.partial(_band, cached, keys.shape[1], behind, ahead)
+        rows = functools.partial(_window_mask, cached, keys.shape[1], behind, ahead)
         attend_masked(part, keys, values, scale, rows, target)
-    return memory.adopt(out), no_sums
+    return memory.adopt(out), softmax_lse
 
 
-def _packed(
+def _packed_contexts(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, kv_heads: int, ends: list[int]
 ) -> Iterator[Context]:
     keys = arguments.read("key", key, ["tokens", kv_heads, query.shape[2]], query.dtype)
     values = arguments.read("value", value, key.shape, query.dtype)
-    lengths = _from_ends("actual_seq_lengths_kv", ends, len(key))
+    lengths = _lengths_from_cumulative("actual_seq_lengths_kv", ends, len(key))
     by_head = (x.float().transpose(0, 1).split(lengths, dim=1) for x in (keys, values))
     return zip(*by_head, strict=True)
 
 
-def _paged(
+def _paged_contexts(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -108,7 +108,7 @@ def _paged(
     return (cache.context(row, length) for row, length in zip(table, lengths, strict=True))
 
 
-def _reach(mode: int, mask: torch.Tensor | None, behind: int, ahead: int) -> tuple[int, int]:
+def _window(mode: int, mask: torch.Tensor | None, behind: int, ahead: int) -> tuple[int, int]:
     """How far back and forward a token sees."""
     require(mode in (_NO_MASK, _CAUSAL, _BAND), f"`sparse_mode` {mode} is not simulated")
     if mode == _NO_MASK:
@@ -118,7 +118,7 @@ def _reach(mode: int, mask: torch.Tensor | None, behind: int, ahead: int) -> tup
     return (behind, ahead) if mode == _BAND else (_UNBOUNDED, 0)
 
 
-def _band(
+def _window_mask(
     cached: int, context: int, behind: int, ahead: int, first: int, count: int
 ) -> torch.Tensor:
     start = cached + first
@@ -128,7 +128,7 @@ def _band(
     return torch.zeros(hidden.shape, dtype=torch.float32).masked_fill_(hidden, -math.inf)
 
 
-def _listed(name: str, lengths: Sequence[int] | None) -> list[int]:
+def _read_lengths(name: str, lengths: Sequence[int] | None) -> list[int]:
     is_list = isinstance(lengths, list | tuple) and all(type(n) is int for n in lengths)
     require(is_list and lengths, f"`{name}` must be a list of Python integers")
     listed = list(lengths or ())
@@ -136,8 +136,8 @@ def _listed(name: str, lengths: Sequence[int] | None) -> list[int]:
     return listed
 
 
-def _from_ends(name: str, ends: Sequence[int] | None, tokens: int) -> list[int]:
-    lengths = [end - start for start, end in pairwise([0, *_listed(name, ends)])]
+def _lengths_from_cumulative(name: str, ends: Sequence[int] | None, tokens: int) -> list[int]:
+    lengths = [end - start for start, end in pairwise([0, *_read_lengths(name, ends)])]
     require(
         min(lengths) > 0 and sum(lengths) == tokens,
         f"`{name}` must be cumulative, and end at the {tokens} tokens",

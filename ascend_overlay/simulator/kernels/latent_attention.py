@@ -33,7 +33,7 @@ def decode(
     tensors = _latent_caches(*caches, [block_size], queries[0].dtype)
     table = arguments.read("block_table", block_table, [len(lengths), "blocks"], torch.int32)
     rows = [
-        _mix(token[0], [_context(cache, row, length) for cache in tensors], scale)
+        _attend_latents(token[0], [_context(cache, row, length) for cache in tensors], scale)
         for token, row, length in zip(query, table, lengths, strict=True)
     ]
     return memory.adopt(torch.stack(rows)[:, None].to(queries[0].dtype))
@@ -70,7 +70,7 @@ def npu_sparse_flash_attention(
             seen = chosen[token, 0, :count]
             require(count and seen.min() >= 0, "`sparse_indices` must have its valid entries first")
             seen = seen[seen <= position]
-            out[token] = _mix(queries[token], [x[seen] for x in context], scale_value)
+            out[token] = _attend_latents(queries[token], [x[seen] for x in context], scale_value)
     return memory.adopt(out), *(memory.adopt(torch.empty(0, dtype=torch.float32)) for _ in "ms")
 
 
@@ -91,14 +91,14 @@ def npu_lightning_indexer(
     require(0 < sparse_count <= _MAX_SELECTED, f"`sparse_count` must be 1 to {_MAX_SELECTED}")
     dtype = arguments.read_half("query", query, query.shape).dtype
     queries = arguments.output("query", query, ["tokens", "heads", _INDEXER_HEAD_SIZE], dtype)
-    shares = arguments.output("weights", weights, query.shape[:2], dtype)
+    head_weights = arguments.output("weights", weights, query.shape[:2], dtype)
     cache = arguments.output("key", key, ["blocks", "block size", 1, _INDEXER_HEAD_SIZE], dtype)
     out = torch.full((len(query), 1, sparse_count), -1, dtype=torch.int32)
     lengths = actual_seq_lengths_query, actual_seq_lengths_key
     for tokens, row, length in _requests(len(query), block_table, *lengths):
         keys = _context(cache, row, length)
         for seen, token in enumerate(tokens, length - len(tokens) + 1):
-            scores = (keys[:seen] @ queries[token].float().T).relu() @ shares[token].float()
+            scores = (keys[:seen] @ queries[token].float().T).relu() @ head_weights[token].float()
             best = scores.argsort(descending=True)[:sparse_count]
             out[token, 0, : len(best)] = best
     return memory.adopt(out), memory.adopt(torch.empty(0, dtype=dtype))
@@ -151,6 +151,8 @@ def _context(cache: torch.Tensor, table_row: torch.Tensor, length: int) -> torch
     return cache[blocks].reshape(-1, cache.shape[-1])[:length].float()
 
 
-def _mix(query: torch.Tensor, context: Sequence[torch.Tensor], scale: float) -> torch.Tensor:
+def _attend_latents(
+    query: torch.Tensor, context: Sequence[torch.Tensor], scale: float
+) -> torch.Tensor:
     latent, rotated, value = context
     return (scale * query @ torch.cat((latent, rotated), -1).T).softmax(-1) @ value

@@ -19,7 +19,7 @@ FIXED_SIDE = 2048
 
 def read_per_token(mask: torch.Tensor, tokens: int, longest: int) -> torch.Tensor:
     """The first splitfuse's mask: a row for each query token of the call."""
-    _note(mask)
+    _record_size(mask)
     if mask.dim() == 2 and not memory.allocation_of(mask).nz:
         # ATB tiles a plain mask itself.
         plain = arguments.read("mask", mask, [tokens, "columns"])
@@ -34,7 +34,7 @@ def read_per_token(mask: torch.Tensor, tokens: int, longest: int) -> torch.Tenso
 
 def read_square(mask: torch.Tensor, longest: int) -> torch.Tensor:
     """Flash attention's mask: every sequence uses its top left corner."""
-    _note(mask)
+    _record_size(mask)
     tiles = arguments.read_nz("mask", mask, [1, "side/16", "side", 16])
     side = tiles.shape[2]
     require(tiles.shape[1] * 16 == side, f"`mask` must be square, not {list(mask.shape)}")
@@ -43,13 +43,13 @@ def read_square(mask: torch.Tensor, longest: int) -> torch.Tensor:
 
 
 def check_fixed_plain(mask: torch.Tensor) -> None:
-    _note(mask)
+    _record_size(mask)
     require(not memory.allocation_of(mask).nz, "`mask` must be in format ND")
     _require_causal(arguments.read("mask", mask, [FIXED_SIDE, FIXED_SIDE]), -10000.0)
 
 
 def check_fixed_tiled(mask: torch.Tensor) -> None:
-    _note(mask)
+    _record_size(mask)
     _require_causal(
         arguments.read_nz("mask", mask, [1, FIXED_SIDE // 16, FIXED_SIDE, 16]), -math.inf
     )
@@ -59,7 +59,7 @@ def check_fixed_flags(mask: torch.Tensor | None) -> None:
     """The A2's, in which 1 hides."""
     arguments.require_on_device("atten_mask", mask)
     assert mask is not None
-    _note(mask)
+    _record_size(mask)
     flags = arguments.read("atten_mask", mask, [FIXED_SIDE, FIXED_SIDE], torch.int8)
     require(
         torch.equal(flags.contiguous().view(torch.int64), _fixed_flags().view(torch.int64)),
@@ -106,7 +106,7 @@ def splitfuse_v2_rows(
     return rows
 
 
-def _note(mask: torch.Tensor) -> None:
+def _record_size(mask: torch.Tensor) -> None:
     arguments.require_on_device("mask", mask)
     TALLY.largest_mask = max(TALLY.largest_mask, mask.nbytes)
 

@@ -25,14 +25,16 @@ def npu_quantize(
     is_known = (dtype, axis, div_mode) == (torch.qint8, -1, True)
     require(is_known, "only division into qint8 along the last axis is simulated")
     values = arguments.read("input", input, input.shape, torch.float32)
-    steps = arguments.read("scales", scales, [1], torch.float32)
+    divisors = arguments.read("scales", scales, [1], torch.float32)
     zeros = arguments.read("zero_points", zero_points, [1], torch.int32)
-    return memory.adopt(_saturated(values / steps + zeros))
+    return memory.adopt(_round_to_int8(values / divisors + zeros))
 
 
 def npu_dynamic_quant(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    rounded, steps = by_row(arguments.read_half("input", input, ["rows", "columns"]))
-    return memory.adopt(rounded), memory.adopt(steps)
+    rounded, token_scales = _quantize_per_token(
+        arguments.read_half("input", input, ["rows", "columns"])
+    )
+    return memory.adopt(rounded), memory.adopt(token_scales)
 
 
 def npu_quant_matmul(
@@ -46,7 +48,7 @@ def npu_quant_matmul(
 ) -> torch.Tensor:
     require(output_dtype in (torch.float16, torch.bfloat16), "only 16-bit results are simulated")
     left = arguments.read("x1", x1, ["m", "k"], torch.int8)
-    right = _weight("x2", x2, left.shape[1])
+    right = _read_weight("x2", x2, left.shape[1])
     outputs = right.shape[1]
     if scale.dtype is torch.int64:
         is_plain = output_dtype is torch.float16 and pertoken_scale is None
@@ -83,7 +85,7 @@ def npu_quant_grouped_matmul_dequant(
     quant_mode: str = "pertoken",
 ) -> torch.Tensor:
     require(quant_mode == "pertoken", "only `quant_mode` 'pertoken' is simulated")
-    rounded, steps = by_row(arguments.read("x", x, ["rows", "k"]))
+    rounded, token_scales = _quantize_per_token(arguments.read("x", x, ["rows", "k"]))
     arguments.require_on_device("quantized_weight", quantized_weight)
     arguments.require_tensor(
         "quantized_weight", quantized_weight, torch.int8, ["e", "n", x.shape[1]]
@@ -95,23 +97,23 @@ def npu_quant_grouped_matmul_dequant(
     require(ends == sorted(ends) and ends[-1] == len(x), "`group_list` must add up to every row")
     groups = zip(rounded.tensor_split(ends[:-1]), weights, scales, strict=True)
     sums = torch.cat([rows.double() @ weight.double().T * scale for rows, weight, scale in groups])
-    return memory.adopt(round_to(sums * steps[:, None], torch.float16))
+    return memory.adopt(round_to(sums * token_scales[:, None], torch.float16))
 
 
 def npu_matmul_compress_dequant(*args: torch.Tensor) -> NoReturn:
     raise Refusal("only a card can decode a compressed weight")
 
 
-def by_row(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    steps = values.float().abs().amax(1) / 127
-    return _saturated(values.float() / steps[:, None]), steps
+def _quantize_per_token(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    token_scales = values.float().abs().amax(1) / 127
+    return _round_to_int8(values.float() / token_scales[:, None]), token_scales
 
 
-def _saturated(values: torch.Tensor) -> torch.Tensor:
+def _round_to_int8(values: torch.Tensor) -> torch.Tensor:
     return values.nan_to_num(0).round().clamp(-128, 127).to(torch.int8).contiguous()
 
 
-def _weight(name: str, tensor: torch.Tensor, inputs: int) -> torch.Tensor:
+def _read_weight(name: str, tensor: torch.Tensor, inputs: int) -> torch.Tensor:
     """An NZ weight is cast as [n, k], and passed transposed."""
     arguments.require_on_device(name, tensor)
     arguments.require_tensor(name, tensor, torch.int8, [inputs, "n"])
