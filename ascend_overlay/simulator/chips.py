@@ -5,24 +5,11 @@ from dataclasses import dataclass
 GRAPHS = "NPUGraph"  # named like an operator, so that it can be missing or wrong like one
 # After the name of a splitfuse operator, this names only its code path for long queries.
 LONG_QUERIES = ":long"
-_EVERY_CHIP = (
-    "_npu_paged_attention",
-    "_npu_reshape_and_cache",
-    "npu_add_rms_norm",
-    "npu_apply_rotary_pos_emb",
-    "npu_grouped_matmul",
-    "npu_moe_init_routing_v2",
-    "npu_moe_token_unpermute",
-    "npu_quant_matmul",
-    "npu_quantize",
-    "npu_rms_norm",
-    "npu_swiglu",
-    "npu_weight_quant_batchmatmul",
-)
 
 
 @dataclass(frozen=True)
 class Chip:
+    name: str  # as `install` and `@kernel` take it
     device_name: str
     soc_version: int
     has_bfloat16: bool
@@ -31,7 +18,7 @@ class Chip:
     tiled_cache: bool
     context_lens_on_device: bool
     limited_experts: bool  # cumulative counts, NZ weights, and every expert present
-    operators: tuple[str, ...]
+    has_per_token_scale: bool  # in npu_quant_matmul
     saturates: bool = False  # overflow gives the largest value, and NaN gives 0
     has_float32_matmul: bool = True  # else its inputs are rounded to float16
     has_masked_index_put: bool = True
@@ -48,8 +35,9 @@ class Chip:
     swiglu_alignment: int = 2
 
 
-CHIPS = {
-    "310p": Chip(
+_CHIPS = (
+    Chip(
+        name="310p",
         device_name="Ascend310P3",
         soc_version=202,
         has_bfloat16=False,
@@ -58,16 +46,7 @@ CHIPS = {
         tiled_cache=True,
         context_lens_on_device=True,
         limited_experts=True,
-        operators=(
-            *_EVERY_CHIP,
-            "_npu_flash_attention",
-            "_npu_flash_attention_unpad",
-            "_npu_flash_attention_v3",
-            "_npu_paged_attention_splitfuse",
-            "_npu_paged_attention_splitfuse_v2",
-            "npu_matmul_compress_dequant",
-            "npu_quant_grouped_matmul_dequant",
-        ),
+        has_per_token_scale=False,
         saturates=True,
         has_float32_matmul=False,
         has_masked_index_put=False,
@@ -76,7 +55,8 @@ CHIPS = {
         min_norm_bytes=32,
         swiglu_alignment=32,
     ),
-    "a2": Chip(
+    Chip(
+        name="a2",
         device_name="Ascend910B3",
         soc_version=223,
         has_bfloat16=True,
@@ -85,14 +65,7 @@ CHIPS = {
         tiled_cache=False,
         context_lens_on_device=False,
         limited_experts=False,
-        operators=(
-            *_EVERY_CHIP,
-            "npu_dynamic_quant",
-            "npu_fused_infer_attention_score",
-            "npu_lightning_indexer",
-            "npu_recurrent_gated_delta_rule",
-            "npu_scatter_pa_kv_cache",
-            "npu_sparse_flash_attention",
-        ),
+        has_per_token_scale=True,
     ),
-}
+)
+CHIPS = {chip.name: chip for chip in _CHIPS}

@@ -5,7 +5,8 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ascend_overlay.simulator.chips import CHIPS, GRAPHS, LONG_QUERIES
+from ascend_overlay.simulator.chips import GRAPHS, LONG_QUERIES
+from ascend_overlay.simulator.kernel_registry import kernel_names
 
 MEMORY_GIB = "ASCEND_OVERLAY_SIM_MEMORY_GIB"
 MISSING_OPS = "ASCEND_OVERLAY_SIM_MISSING_OPS"
@@ -26,8 +27,8 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     """Parse the variables, or raise ValueError. An empty variable counts as unset."""
     return Settings(
         memory_bytes=_memory_bytes(environ.get(MEMORY_GIB, "").strip()),
-        missing_ops=_kernel_names(MISSING_OPS, environ),
-        wrong_ops=_kernel_names(WRONG_OPS, environ),
+        missing_ops=_listed_kernels(MISSING_OPS, environ),
+        wrong_ops=_listed_kernels(WRONG_OPS, environ),
     )
 
 
@@ -61,11 +62,13 @@ def _memory_bytes(text: str) -> int:
     return int(size)
 
 
-def _kernel_names(variable: str, environ: Mapping[str, str]) -> frozenset[str]:
-    known = {name for chip in CHIPS.values() for name in chip.operators} | {GRAPHS}
+def _listed_kernels(variable: str, environ: Mapping[str, str]) -> frozenset[str]:
+    names = [name.strip() for name in environ.get(variable, "").split(",") if name.strip()]
+    if not names:
+        return frozenset()
+    known = kernel_names() | {GRAPHS}
     if variable == WRONG_OPS:
         known |= {name + LONG_QUERIES for name in known if "splitfuse" in name}
-    names = [name.strip() for name in environ.get(variable, "").split(",") if name.strip()]
     for name in names:
         if name not in known:
             raise ValueError(

@@ -8,6 +8,7 @@ c % 16]. On the A2 they are [blocks, block_size, kv_heads, head_size].
 import torch
 
 from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments, limits
 from ascend_overlay.simulator.refusals import Refusal, require
 
@@ -69,6 +70,7 @@ def blocks_in_use(table_row: torch.Tensor, length: int, total: int, size: int) -
     return blocks
 
 
+@kernel("310p", "a2", misreads="value")
 def _npu_reshape_and_cache(
     key: torch.Tensor,
     value: torch.Tensor,
@@ -80,6 +82,7 @@ def _npu_reshape_and_cache(
     _store(key, value, key_cache, value_cache, "slot_indices", slot_indices)
 
 
+@kernel("a2", misreads="value")
 def npu_scatter_pa_kv_cache(
     key: torch.Tensor,
     value: torch.Tensor,

@@ -3,12 +3,14 @@
 import torch
 
 from ascend_overlay.simulator import memory
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
 
 _MAX_SIZE = 256
 
 
+@kernel("a2", misreads="query")
 def npu_recurrent_gated_delta_rule(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -7,6 +7,7 @@ import torch
 from ascend_overlay.simulator import formats, memory
 from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
 
@@ -14,6 +15,7 @@ _CUMULATIVE, _COUNTS = 0, 1
 _MAX_GROUPS = 1024
 
 
+@kernel("310p", "a2", misreads="x")
 def npu_moe_init_routing_v2(
     x: torch.Tensor,
     expert_idx: torch.Tensor,
@@ -49,6 +51,7 @@ def npu_moe_init_routing_v2(
     return tuple(map(memory.adopt, (rows, row_indices, counts, memory.poison(unused))))
 
 
+@kernel("310p", "a2", misreads="x")
 def npu_grouped_matmul(
     x: Sequence[torch.Tensor],
     weight: Sequence[torch.Tensor],
@@ -97,6 +100,7 @@ def npu_grouped_matmul(
     return [memory.adopt(round_to(out, output_dtype or rows.dtype))]
 
 
+@kernel("310p", "a2", misreads="permuted_tokens")
 def npu_moe_token_unpermute(
     permuted_tokens: torch.Tensor, sorted_indices: torch.Tensor, probs: torch.Tensor
 ) -> torch.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments, limits, masks
 from ascend_overlay.simulator.kernels.attend import attend, attend_masked, mask_source
 from ascend_overlay.simulator.refusals import require
@@ -42,6 +43,7 @@ class _Sequences:
             attend_masked(query, keys, values, scale, mask_rows, out)
 
 
+@kernel("310p", misreads="query")
 def _npu_flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -58,6 +60,7 @@ def _npu_flash_attention(
     sequences.attend(masks.read_square(mask, max(sequences.lengths)), scale_value)
 
 
+@kernel("310p", misreads="query")
 def _npu_flash_attention_v3(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -78,6 +81,7 @@ def _npu_flash_attention_v3(
     sequences.attend(None, scale_value)
 
 
+@kernel("310p", misreads="query")
 def _npu_flash_attention_unpad(
     query: torch.Tensor,
     key: torch.Tensor,

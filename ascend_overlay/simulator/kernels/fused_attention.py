@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 
 from ascend_overlay.simulator import memory
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments, latent_attention, limits, masks
 from ascend_overlay.simulator.kernels.attend import attend_masked
 from ascend_overlay.simulator.kernels.cache import Cache
@@ -22,6 +23,7 @@ _NO_MASK, _CAUSAL, _BAND = 0, 3, 4
 Context = tuple[torch.Tensor, torch.Tensor]
 
 
+@kernel("a2", misreads="query")
 def npu_fused_infer_attention_score(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ascend_overlay.simulator import memory
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.kernels.cache import blocks_in_use
 from ascend_overlay.simulator.refusals import require
@@ -39,6 +40,7 @@ def decode(
     return memory.adopt(torch.stack(rows)[:, None].to(queries[0].dtype))
 
 
+@kernel("a2", misreads="query")
 def npu_sparse_flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -74,6 +76,7 @@ def npu_sparse_flash_attention(
     return memory.adopt(out), *(memory.adopt(torch.empty(0, dtype=torch.float32)) for _ in "ms")
 
 
+@kernel("a2", misreads="query")
 def npu_lightning_indexer(
     query: torch.Tensor,
     key: torch.Tensor,

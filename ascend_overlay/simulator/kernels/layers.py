@@ -5,10 +5,12 @@ import torch
 from ascend_overlay.simulator import memory
 from ascend_overlay.simulator.arithmetic import round_to, saturate
 from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
 
 
+@kernel("310p", "a2", misreads="input")
 def npu_rms_norm(
     input: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -16,6 +18,7 @@ def npu_rms_norm(
     return memory.adopt(normed), memory.adopt(rstd)
 
 
+@kernel("310p", "a2", misreads="x1")
 def npu_add_rms_norm(
     x1: torch.Tensor, x2: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -26,6 +29,7 @@ def npu_add_rms_norm(
     return memory.adopt(normed), memory.adopt(rstd), memory.adopt(round_to(total, x1.dtype))
 
 
+@kernel("310p", "a2", misreads="input")
 def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     values = _read_floats("input", input)
     width, alignment = values.shape[-1], CARD.chip.swiglu_alignment
@@ -35,6 +39,7 @@ def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     return memory.adopt(round_to(torch.nn.functional.silu(gate) * up, input.dtype))
 
 
+@kernel("310p", "a2", misreads="sin")
 def npu_apply_rotary_pos_emb(
     query: torch.Tensor,
     key: torch.Tensor,

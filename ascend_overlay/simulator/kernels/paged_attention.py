@@ -6,6 +6,7 @@ import torch
 
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.chips import LONG_QUERIES
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments, limits, masks
 from ascend_overlay.simulator.kernels.attend import attend, attend_masked, mask_source
 from ascend_overlay.simulator.kernels.cache import Cache
@@ -73,6 +74,7 @@ class _Batch:
             self.out[-1, -1, -16:] = 0
 
 
+@kernel("310p", "a2", misreads="query")
 def _npu_paged_attention(
     query: torch.Tensor,
     key_cache: torch.Tensor,
@@ -92,6 +94,7 @@ def _npu_paged_attention(
     batch.decode(scale_value)
 
 
+@kernel("310p", misreads="query")
 def _npu_paged_attention_splitfuse(
     query: torch.Tensor,
     key_cache: torch.Tensor,
@@ -113,6 +116,7 @@ def _npu_paged_attention_splitfuse(
     batch.splitfuse("_npu_paged_attention_splitfuse", lengths, tiles, scale_value)
 
 
+@kernel("310p", misreads="query")
 def _npu_paged_attention_splitfuse_v2(
     query: torch.Tensor,
     key_cache: torch.Tensor,

@@ -8,12 +8,14 @@ from ascend_overlay.simulator import formats, memory
 from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import Refusal, require
 
 _MAX_SIDE = 65535
 
 
+@kernel("310p", "a2", misreads="input")
 def npu_quantize(
     input: torch.Tensor,
     scales: torch.Tensor,
@@ -30,6 +32,7 @@ def npu_quantize(
     return memory.adopt(_round_to_int8(values / divisors + zeros))
 
 
+@kernel("a2", misreads="input")
 def npu_dynamic_quant(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     rounded, token_scales = _quantize_per_token(
         arguments.read_half("input", input, ["rows", "columns"])
@@ -37,6 +40,7 @@ def npu_dynamic_quant(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return memory.adopt(rounded), memory.adopt(token_scales)
 
 
+@kernel("310p", "a2", misreads="x1")
 def npu_quant_matmul(
     x1: torch.Tensor,
     x2: torch.Tensor,
@@ -60,13 +64,14 @@ def npu_quant_matmul(
     if bias is not None:
         sums += arguments.read("bias", bias, [outputs], torch.int32)
     if pertoken_scale is not None:
-        require("npu_dynamic_quant" in CARD.chip.operators, "this chip takes no `pertoken_scale`")
+        require(CARD.chip.has_per_token_scale, "this chip takes no `pertoken_scale`")
         sums *= arguments.read("pertoken_scale", pertoken_scale, [len(left)], torch.float32)[
             :, None
         ]
     return memory.adopt(round_to(sums * factors, output_dtype))
 
 
+@kernel("310p", "a2", misreads="x")
 def npu_weight_quant_batchmatmul(
     x: torch.Tensor, weight: torch.Tensor, antiquant_scale: torch.Tensor
 ) -> torch.Tensor:
@@ -76,6 +81,7 @@ def npu_weight_quant_batchmatmul(
     return memory.adopt(round_to(left.float() @ (right * scale).float(), x.dtype))
 
 
+@kernel("310p", misreads="x")
 def npu_quant_grouped_matmul_dequant(
     x: torch.Tensor,
     quantized_weight: torch.Tensor,
@@ -100,6 +106,7 @@ def npu_quant_grouped_matmul_dequant(
     return memory.adopt(round_to(sums * token_scales[:, None], torch.float16))
 
 
+@kernel("310p", misreads=None)
 def npu_matmul_compress_dequant(*args: torch.Tensor) -> NoReturn:
     raise Refusal("only a card can decode a compressed weight")
 
