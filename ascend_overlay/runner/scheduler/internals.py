@@ -1,27 +1,63 @@
-"""Takes blocks that hold wrong values out of use, in the scheduler."""
+"""Wraps each use of the internal state of vLLM's Scheduler in a small function.
 
+A patch that reaches one of these lists the attributes in its `relies_on`, for the version gate.
+"""
+
+import time
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-_UNZEROED: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()  # for each scheduler
+if TYPE_CHECKING:
+    from vllm.outputs import RequestError
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request
+
+# For each scheduler, the invalidated blocks that have not been zeroed yet.
+_UNZEROED: "WeakKeyDictionary[Scheduler, set[int]]" = WeakKeyDictionary()
 
 
-def blocks_of(scheduler: Any, request_id: str) -> set[int]:
+def unfinished_request(scheduler: "Scheduler", request_id: str) -> "Request | None":
+    """Return the request with this id, or None if it has finished."""
+    request = scheduler.requests.get(request_id)
+    return None if request is None or request.is_finished() else request
+
+
+def running_requests(scheduler: "Scheduler") -> list["Request"]:
+    """Return the running requests, in the scheduler's order."""
+    return list(scheduler.running)
+
+
+def fail_request(scheduler: "Scheduler", request_id: str, error: "RequestError") -> None:
+    """Have the scheduler end a request with an error, when it processes the step's output."""
+    # Despite its name, this is the scheduler's one way to end a request with a message.
+    scheduler.grammar_compile_error_reqs[request_id] = error
+
+
+def preempt_request(scheduler: "Scheduler", request: "Request") -> None:
+    """Move a running request back to the waiting queue, and drop its output of this step."""
+    scheduler.running.remove(request)
+    scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+
+
+def blocks_of(scheduler: "Scheduler", request_id: str) -> set[int]:
+    """Return the ids of a request's blocks in every cache group, without the null block."""
     tables = scheduler.kv_cache_manager.get_block_ids(request_id)
     return {block for table in tables for block in table} - {0}
 
 
-def invalidate_blocks(scheduler: Any, ids: Iterable[int]) -> None:
+def invalidate_blocks(scheduler: "Scheduler", ids: Iterable[int]) -> None:
+    """Evict blocks that hold wrong values from the prefix cache, and mark them for zeroing."""
     if invalid := set(ids):  # an encoder has no blocks
         scheduler.kv_cache_manager.evict_blocks(invalid)
         _UNZEROED.setdefault(scheduler, set()).update(invalid)
 
 
-def zero_released_blocks(scheduler: Any) -> None:
-    """A kernel that loads whole blocks would pass a NaN on to their next owner, masked or not.
+def zero_released_blocks(scheduler: "Scheduler") -> None:
+    """Have the workers zero the invalidated blocks that nothing holds any longer.
 
-    Only once nobody holds them: a transfer would take the zeros for good values.
+    A kernel that loads whole blocks would pass a NaN on to their next owner, masked or not.
+    Blocks that are still held must wait, as a transfer would take the zeros for good values.
     """
     if not (unzeroed := _UNZEROED.get(scheduler)):
         return
@@ -30,4 +66,4 @@ def zero_released_blocks(scheduler: Any) -> None:
         unzeroed -= released
         manager.evict_blocks(released)  # another request may have had them meanwhile
         manager.coordinator.single_type_managers[0].new_block_ids += released
-        scheduler.needs_kv_cache_zeroing = True  # it only lets the list through
+        scheduler.needs_kv_cache_zeroing = True  # else `new_block_ids` never reaches the workers

@@ -3,14 +3,23 @@
 A positive `num_nans_in_logits` means that its outputs are not finite. A negative one is a Failure.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.outputs import RequestError
 
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.sample.request_failures import Failure
-from ascend_overlay.runner.scheduler.internals import blocks_of, invalidate_blocks
+from ascend_overlay.runner.scheduler.internals import (
+    blocks_of,
+    fail_request,
+    invalidate_blocks,
+    unfinished_request,
+)
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import ModelRunnerOutput
 
 
 def describe_non_finite(dtype: torch.dtype) -> str:
@@ -25,11 +34,11 @@ def describe_non_finite(dtype: torch.dtype) -> str:
     )
 
 
-def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
+def fail_non_finite_requests(scheduler: "Scheduler", output: "ModelRunnerOutput") -> None:
     unloaded = getattr(output.kv_connector_output, "invalid_block_ids", None) or set()
     for request_id, count in (output.num_nans_in_logits or {}).items():
-        request = scheduler.requests.get(request_id)
-        if not count or request is None or request.is_finished():
+        request = unfinished_request(scheduler, request_id)
+        if not count or request is None:
             continue
         if unloaded & (blocks := blocks_of(scheduler, request_id)):
             continue  # it ran on blocks that did not arrive, and will start over
@@ -48,5 +57,4 @@ def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
             message = describe_non_finite(scheduler.vllm_config.model_config.dtype)
             error = RequestError("non_finite_logits", message)
         logger.error("Request %s failed. %s", request_id, error.message)
-        # Despite its name, this is the scheduler's one way to end a request with a message.
-        scheduler.grammar_compile_error_reqs[request_id] = error
+        fail_request(scheduler, request_id, error)

@@ -1,27 +1,38 @@
 """What the scheduler does about a KV transfer that failed."""
 
-import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.outputs import RequestError
 
 from ascend_overlay.connectors.base import scheduler_sides
-from ascend_overlay.runner.scheduler.internals import blocks_of, invalidate_blocks
+from ascend_overlay.runner.scheduler.internals import (
+    blocks_of,
+    fail_request,
+    invalidate_blocks,
+    preempt_request,
+    running_requests,
+)
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
 
 
-def fail_requests(scheduler: Any) -> None:
+def fail_requests(scheduler: "Scheduler") -> None:
     for side in scheduler_sides(scheduler.connector):
         for request_id, message in side.failures.items():
-            scheduler.grammar_compile_error_reqs[request_id] = RequestError("kv_transfer", message)
+            fail_request(scheduler, request_id, RequestError("kv_transfer", message))
 
 
-def start_over(scheduler: Any, invalid: set[int]) -> set[str]:
+def start_over(scheduler: "Scheduler", invalid: set[int]) -> set[str]:
     """Preempts the requests that ran on those blocks, which suits any number of cache groups."""
     invalidate_blocks(scheduler, invalid)
-    affected = [r for r in scheduler.running if invalid & blocks_of(scheduler, r.request_id)]
+    affected = [
+        request
+        for request in running_requests(scheduler)
+        if invalid & blocks_of(scheduler, request.request_id)
+    ]
     for request in reversed(affected):
-        scheduler.running.remove(request)
         if request.prefill_stats:  # or the client is told of a hit that it did not get
             request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
-        scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        preempt_request(scheduler, request)
     return {request.request_id for request in affected}
