@@ -10,7 +10,9 @@ from vllm.profiler.wrapper import WorkerProfiler
 from ascend_overlay.devices.interface import Device, ProfileSettings
 from ascend_overlay.errors import OverlayError
 
-_HOST, _DEVICE = "CPU", "PrivateUse1"  # as torch_profiler_activities names them
+# As torch_profiler_activities names them.
+_HOST = "CPU"
+_DEVICE = "PrivateUse1"
 
 
 def check_profiler_config(config: ProfilerConfig, device: Device) -> None:
@@ -36,7 +38,8 @@ class DeviceProfiler(WorkerProfiler):
 
     def __init__(self, config: ProfilerConfig, device: Device) -> None:
         super().__init__(config)
-        self._config, self._device = config, device
+        self._config = config
+        self._device = device
         self._activities = config.torch_profiler_activities or [_HOST, _DEVICE]
         self._name = "worker"
         self._overrides: dict[str, Any] = {}
@@ -53,7 +56,8 @@ class DeviceProfiler(WorkerProfiler):
     def _start(self) -> None:
         config = self._config
         schedule = config.wait_iterations, config.warmup_iterations, config.active_iterations
-        self._steps, self._first_recorded_step = 0, sum(schedule[:2])
+        self._steps = 0
+        self._first_recorded_step = config.wait_iterations + config.warmup_iterations
         options = {
             "record_shapes": config.torch_profiler_record_shapes,
             "profile_memory": config.torch_profiler_with_memory,
@@ -61,8 +65,8 @@ class DeviceProfiler(WorkerProfiler):
             "with_flops": config.torch_profiler_with_flops,
         }
         settings = ProfileSettings(
-            config.torch_profiler_dir,
-            self._name,
+            folder=config.torch_profiler_dir,
+            name=self._name,
             records_host=_HOST in self._activities,
             records_device=_DEVICE in self._activities,
             schedule=schedule if self._first_recorded_step else None,

@@ -53,12 +53,15 @@ class Card:
             )
         if self.is_started and index in (None, self.index):
             return
-        index, visible = index or 0, visible_cards(os.environ)
+        index = index or 0
+        visible = visible_cards(os.environ)
         if not 0 <= index < len(visible):
             raise RuntimeError(f"{len(visible)} cards are visible, and no npu:{index}")
         if self.is_started:
             raise RuntimeError(f"this process uses npu:{self.index}, and no npu:{index}")
-        self.index, self.number, self._started_by = index, visible[index], os.getpid()
+        self.index = index
+        self.number = visible[index]
+        self._started_by = os.getpid()
 
 
 CARD = Card()

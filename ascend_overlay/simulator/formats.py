@@ -63,7 +63,8 @@ def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int
         source.nz is None or (source.nz.shape[-1] == 16 and source.nz.shape[-2] % 16 == 0),
         "an NZ `src` must be one tile wide, with no padding",
     )
-    start, end = index * dst.itemsize, index * dst.itemsize + dst.nbytes
+    start = index * dst.itemsize
+    end = start + dst.nbytes
     require(start >= 0 and end <= source.host.nbytes(), f"index {index} is out of range")
     part = source.host[start:end]
     storage = memory._storage_at(part.data_ptr(), dst.device, dst.nbytes)

@@ -30,7 +30,7 @@ class _Buffer:
 
     allocation: weakref.ref[memory.Allocation]
     nbytes: int
-    in_pool: bool  # allocated during the capture, so the graph's to use for good
+    in_pool: bool  # allocated during the capture, so reserved for the graph's replays
     last_use: int = 0
 
 
@@ -38,7 +38,9 @@ class _Buffer:
 class _TensorRef:
     buffer: _Buffer
     dtype: torch.dtype
-    geometry: tuple[Any, ...]  # offset, shape and strides
+    geometry: tuple[
+        int | torch.SymInt, tuple[int, ...], tuple[int, ...]
+    ]  # offset, shape and strides
 
     def within(self, allocation: memory.Allocation) -> torch.Tensor:
         return memory.view_of(allocation, self.dtype, *self.geometry)
@@ -46,7 +48,7 @@ class _TensorRef:
 
 class _Launch(NamedTuple):
     function: Callable[..., Any]
-    arguments: Any
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with a _TensorRef for each device tensor
     results: list[_TensorRef]
 
 
@@ -74,13 +76,17 @@ class _Recording:
 
     def place(self, tensor: torch.Tensor) -> _TensorRef:
         found = memory.allocation_of(tensor)
-        new = _Buffer(weakref.ref(found), found.host.nbytes(), found.serial >= self.first_serial)
+        new = _Buffer(
+            allocation=weakref.ref(found),
+            nbytes=found.host.nbytes(),
+            in_pool=found.serial >= self.first_serial,
+        )
         buffer = self.buffers.setdefault(found.serial, new)
         buffer.last_use = len(self.launches)
         geometry = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return _TensorRef(buffer, tensor.dtype, geometry)
 
-    def freeze(self, tensor: torch.Tensor) -> Any:
+    def freeze(self, tensor: torch.Tensor) -> torch.Tensor | _TensorRef:
         return tensor.clone() if tensor.is_cpu else self.place(tensor)
 
 
@@ -122,7 +128,7 @@ class NPUGraph:
         if GRAPHS in CARD.settings.wrong_ops:
             launches = launches[:-1]
         held = self._pool.nbytes
-        self._pool.hold(0)  # the temporaries pay for themselves while they live
+        self._pool.hold(0)  # during the replay, each temporary is charged as it is allocated
         try:
             with _counting_into(TALLY.replayed), torch.inference_mode():
                 _run(launches)
@@ -136,11 +142,13 @@ def graph(
     npu_graph: NPUGraph, pool: Pool | None = None, capture_error_mode: str = "global"
 ) -> Iterator[None]:
     global _recording
-    stream, CARD.stream = CARD.stream, "capture"  # as in torch_npu, it stays if this is refused
+    stream = CARD.stream
+    CARD.stream = "capture"  # as in torch_npu, it stays current if the next check fails
     named(GRAPHS, _require_graphs)()
     in_flight.deliver()
     TALLY.waited()
-    peak, CARD.peak = CARD.peak, CARD.allocated
+    peak = CARD.peak
+    CARD.peak = CARD.allocated
     _recording = recording = _Recording(next(memory.SERIALS))
     CARD.capturing_thread = threading.get_ident()
     try:
@@ -149,11 +157,13 @@ def graph(
     finally:
         _recording = CARD.capturing_thread = None
         CARD.stream = stream
-        temporaries, CARD.peak = CARD.peak - CARD.allocated, max(peak, CARD.peak)
+        temporaries = CARD.peak - CARD.allocated
+        CARD.peak = max(peak, CARD.peak)
     for buffer in recording.buffers.values():
         if buffer.in_pool and (kept := buffer.allocation()):
             kept.host.fill_(0xFF)  # NaN in any float, and -1 in any integer
-    npu_graph._launches, npu_graph._pool = recording.launches, pool or npu_graph._pool
+    npu_graph._launches = recording.launches
+    npu_graph._pool = pool or npu_graph._pool
     npu_graph._pool.hold(max(npu_graph._pool.nbytes, temporaries))
 
 
@@ -199,7 +209,8 @@ def _device_tensors(result: Any) -> list[torch.Tensor]:
 
 @contextmanager
 def _counting_into(counter: Counter[str]) -> Iterator[None]:
-    launches, TALLY.launches = TALLY.launches, counter
+    launches = TALLY.launches
+    TALLY.launches = counter
     try:
         yield
     finally:

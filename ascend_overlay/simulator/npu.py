@@ -25,7 +25,9 @@ class _Config:
 
 
 config = _Config()
-NPUGraph, graph, graph_pool_handle = graphs.NPUGraph, graphs.graph, graphs.graph_pool_handle
+NPUGraph = graphs.NPUGraph
+graph = graphs.graph
+graph_pool_handle = graphs.graph_pool_handle
 
 
 def get_soc_version() -> int:

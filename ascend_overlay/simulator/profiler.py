@@ -91,7 +91,8 @@ class profile:
         self._begin_if_due()
 
     def stop(self) -> None:
-        before, self._counts_before = self._counts_before, None
+        before = self._counts_before
+        self._counts_before = None
         if before is None:
             return
         if self._records_card:

@@ -6,6 +6,7 @@ Left alone, each of these raises or crashes the process, though it works with th
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from ascend_overlay.simulator import memory, npu
 
@@ -36,7 +37,8 @@ def _provide_accelerator() -> None:
 def _provide_storages() -> None:
     """There is no storage allocator, and `deepcopy` and unpickling would call it."""
     storage_class: Any = torch.UntypedStorage
-    stock_new, stock_clone = storage_class.__new__, storage_class.clone
+    stock_new = storage_class.__new__
+    stock_clone = storage_class.clone
 
     def new(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
         if _is_npu(kwargs.get("device")):
@@ -63,13 +65,14 @@ def _provide_generators() -> None:
 
     class Generator(stock, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
         # Where pickle will look for the class.
-        __module__, __qualname__ = "torch", "Generator"
+        __module__ = "torch"
+        __qualname__ = "Generator"
 
-        def __new__(cls, device: Any = "cpu") -> Any:
+        def __new__(cls, device: Device = "cpu") -> Any:
             return stock(memory.CPU if _is_npu(device) else device)
 
     vars(torch)["Generator"] = Generator
 
 
-def _is_npu(device: Any) -> bool:
+def _is_npu(device: Device) -> bool:
     return device is not None and torch.device(device).type == "npu"

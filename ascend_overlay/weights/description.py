@@ -19,7 +19,8 @@ _SUFFIXES = (
     *("w4a16", "nf4", "w8a8_timestep", "w4a4_flatquant_dynamic", "w16a16s", "w16a16sc"),
 )
 FILE_NAMES = (*_PREFERRED, *(f"quant_model_description_{suffix}.json" for suffix in _SUFFIXES))
-FLOAT, COMPRESSED = "FLOAT", "W8A8SC"
+FLOAT = "FLOAT"
+COMPRESSED = "W8A8SC"
 SCHEMES = {
     FLOAT: Scheme.FLOAT,
     "W8A8": Scheme.STATIC,

@@ -50,8 +50,9 @@ def add_linear_biases(model: nn.Module, files: TensorFiles, description: Descrip
             _give_bias(layer)
 
 
-def _give_bias(layer: Any) -> None:
-    rows, device = sum(layer.output_partition_sizes), current_device().torch_device
+def _give_bias(layer: LinearBase) -> None:
+    rows = sum(layer.output_partition_sizes)
+    device = current_device().torch_device
     layer.bias = nn.Parameter(torch.full((rows,), torch.nan, device=device), requires_grad=False)
     set_weight_attrs(layer.bias, {"output_dim": 0, "weight_loader": layer.weight_loader})
 
@@ -72,13 +73,16 @@ def load_norm_biases(model: nn.Module, files: TensorFiles) -> None:
 def _discard_copies(files: TensorFiles, norm: str) -> None:
     """Discards the second copy of a smoothed norm's tensors, which older tools write."""
     for leaf in "weight", "bias":
-        copy, original = f"{norm}.module.{leaf}", f"{norm}.{leaf}"
+        copy = f"{norm}.module.{leaf}"
+        original = f"{norm}.{leaf}"
         if copy in files.left and not torch.equal(files.take(copy), files.read(original)):
             advice = "Only one of them fits the layers that follow. Export the model again."
             files.refuse(copy, f"differs from {original}", advice)
 
 
-def _add_bias(bias: Tensor, norm: nn.Module, inputs: Any, out: Any) -> Any:
+def _add_bias(
+    bias: Tensor, norm: nn.Module, inputs: tuple[Tensor, ...], out: Tensor | tuple[Tensor, Tensor]
+) -> Tensor | tuple[Tensor, Tensor]:
     return (out[0] + bias, out[1]) if isinstance(out, tuple) else out + bias
 
 
@@ -133,7 +137,11 @@ def _refuse_extra(files: TensorFiles, name: str, known: set[str]) -> NoReturn:
 
 
 def _refuse_oversized(
-    files: TensorFiles, name: str, tensor: Tensor, layers: dict[str, Any], parameter: Tensor | None
+    files: TensorFiles,
+    name: str,
+    tensor: Tensor,
+    layers: dict[str, nn.Module],
+    parameter: Tensor | None,
 ) -> None:
     """vLLM cuts its part out of a larger tensor without a word."""
     path = name.rpartition(".")[0]
@@ -162,5 +170,8 @@ def _read(files: TensorFiles, description: Description, name: str) -> Tensor:
     # vLLM needs this one in floats, as it does an embedding or MLA's up-projection.
     rows, columns = files.take(name).shape
     rows *= 2 if label.startswith("W4") else 1
-    whole = [Source(layer, [Shard(rows, 0, rows)])], Shard(columns, 0, columns)
-    return as_floats(*read_weight(files, label, *whole)).to(torch.get_default_dtype())
+    source = Source(layer, [Shard(total=rows, start=0, size=rows)])
+    all_columns = Shard(total=columns, start=0, size=columns)
+    return as_floats(*read_weight(files, label, [source], all_columns)).to(
+        torch.get_default_dtype()
+    )

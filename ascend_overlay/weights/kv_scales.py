@@ -1,6 +1,6 @@
 """What a checkpoint says of its attention layers' caches."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from ascend_overlay.devices.kernels import QuantParams
 from ascend_overlay.weights.names import CACHE_RANGES, INDEXER_ROTATIONS, UNUSED_RANGES
 from ascend_overlay.weights.quant_weight import FLOATS, Shard
 from ascend_overlay.weights.tensor_files import TensorFiles
+
+if TYPE_CHECKING:
+    from vllm.model_executor.models.deepseek_v2 import Indexer
 
 
 def read_ranges(
@@ -22,17 +25,15 @@ def read_ranges(
     shapes = [channels.total], [channels.total, 1]
     ranges = []
     for scale_name, offset_name in names:
-        scale, offset = (
-            files.take(scale_name, *shapes, dtypes=FLOATS),
-            files.take(offset_name, *shapes),
-        )
+        scale = files.take(scale_name, *shapes, dtypes=FLOATS)
+        offset = files.take(offset_name, *shapes)
         if not ((scale > 0) & scale.isfinite()).all():
             files.refuse(scale_name, "holds values that are not above 0")
-        ours = (
+        scale, offset = (
             channels.cut(x.flatten()).to(device.torch_device, torch.float32, copy=True)
             for x in (scale, offset)
         )
-        ranges.append(QuantParams(*ours))
+        ranges.append(QuantParams(scale=scale, offset=offset))
     return ranges
 
 
@@ -45,9 +46,10 @@ def discard_ranges(files: TensorFiles, attention: str) -> bool:
 
 
 def read_rotations(
-    files: TensorFiles, attention: str, indexer: Any, device: Device
+    files: TensorFiles, attention: str, indexer: "Indexer", device: Device
 ) -> list[Tensor]:
-    names, size = [f"{attention}.{suffix}" for suffix in INDEXER_ROTATIONS], indexer.head_dim
+    names = [f"{attention}.{suffix}" for suffix in INDEXER_ROTATIONS]
+    size = indexer.head_dim
     if not any(name in files for name in names):
         return []
     found = (files.take(name, [size, size], dtypes=FLOATS) for name in names)

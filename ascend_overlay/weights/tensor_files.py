@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -30,12 +30,12 @@ class TensorFiles:
         for file in files:
             for name in _names_in(file):
                 first = self._entries.setdefault(normalize(name), _Entry(file, name))
-                if first != (file, name):
+                if first != _Entry(file, name):
                     raise OverlayError(
                         f"{name} is in both {first.file} and {file}. Remove the file that is left "
                         "from another export."
                     )
-        self._opened: dict[Path, Any] = {}
+        self._opened: dict[Path, safe_open] = {}
         self._bytes_read = 0
         self.left = dict.fromkeys(self._entries)
 
@@ -53,13 +53,14 @@ class TensorFiles:
         """Returns a tensor, and leaves it to be taken."""
         if name not in self._entries:
             self.refuse_missing([name])
-        file, written = self._entries[name]
+        entry = self._entries[name]
         # Each opening parses the whole header, and the pages that were read stay until it ends.
         if self._bytes_read > _REOPEN_AFTER_BYTES:
-            self._opened, self._bytes_read = {}, 0
-        if file not in self._opened:
-            self._opened[file] = safe_open(file, framework="pt")
-        tensor = self._opened[file].get_tensor(written)
+            self._opened = {}
+            self._bytes_read = 0
+        if entry.file not in self._opened:
+            self._opened[entry.file] = safe_open(entry.file, framework="pt")
+        tensor = self._opened[entry.file].get_tensor(entry.name)
         self._bytes_read += tensor.nbytes
         return tensor
 
@@ -78,8 +79,8 @@ class TensorFiles:
         return tensor
 
     def refuse(self, name: str, fault: str, advice: str = AGAIN) -> NoReturn:
-        file, written = self._entries[name]
-        raise OverlayError(f"{file}: {written} {fault}. {advice}")
+        entry = self._entries[name]
+        raise OverlayError(f"{entry.file}: {entry.name} {fault}. {advice}")
 
     def refuse_missing(self, names: Sequence[str]) -> NoReturn:
         where = self._files[0] if len(self._files) == 1 else self._files[0].parent

@@ -21,16 +21,20 @@ _MALLOC_OPTIONS = {-1: 2**28, -3: 2**25}
 
 
 def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> Memory:
-    system, process = _numbers(Path("/proc/meminfo")), _numbers(Path("/proc/self/status"))
-    total, free = system["MemTotal"] * 1024, system["MemAvailable"] * 1024
+    system = _numbers(Path("/proc/meminfo"))
+    process = _numbers(Path("/proc/self/status"))
+    total = system["MemTotal"] * 1024
+    free = system["MemAvailable"] * 1024
     for limit_file, usage_file, statistics, reclaimable in _CGROUP_FILES:
         with suppress(OSError, ValueError):  # the other version's files, or a limit of "max"
             limit = int((cgroup / limit_file).read_text())
             used = int((cgroup / usage_file).read_text())
             used -= _numbers(cgroup / statistics).get(reclaimable, 0)
-            total, free = min(total, limit), min(free, max(limit - used, 0))
+            total = min(total, limit)
+            free = min(free, max(limit - used, 0))
     held = process["VmRSS"] * 1024
-    return Memory(total, free, held, transient=max(process.get("VmHWM", 0) * 1024 - held, 0))
+    peak = process.get("VmHWM", 0) * 1024
+    return Memory(total=total, free=free, held=held, transient=max(peak - held, 0))
 
 
 def reset_host_peak() -> None:

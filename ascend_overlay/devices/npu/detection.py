@@ -72,7 +72,11 @@ def _ask() -> Card | str:
 
         if not (count := torch_npu.npu.device_count()):
             return "torch_npu sees no card"
-        return Card(torch_npu.npu.get_soc_version(), torch_npu.npu.get_device_name(0), count)
+        return Card(
+            soc_version=torch_npu.npu.get_soc_version(),
+            name=torch_npu.npu.get_device_name(0),
+            count=count,
+        )
     except Exception as error:
         summary = " ".join(str(error).split())
         return f"torch_npu does not load ({type(error).__name__}: {summary})"

@@ -1,17 +1,21 @@
 """Chooses our loader for a ModelSlim export, or refuses one that cannot be served here."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.config.architectures import ARCHITECTURES, Family
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 LOAD_FORMAT = "modelslim"
 _ACCEPTED_FORMATS = ("auto", "safetensors", "sharded_state", LOAD_FORMAT)
 
 
-def use_modelslim_loader(config: Any, device: Device) -> None:
-    model, load = config.model_config, config.load_config
+def use_modelslim_loader(config: "VllmConfig", device: Device) -> None:
+    model = config.model_config
+    load = config.load_config
     if model.runner_type != "generate" or model.architectures[0] in ARCHITECTURES[Family.MAMBA]:
         raise OverlayError(
             f"{model.model} is a ModelSlim export, which is not supported yet for pooling or for "
@@ -26,7 +30,7 @@ def use_modelslim_loader(config: Any, device: Device) -> None:
         _check_compressed(config, device)
 
 
-def _check_compressed(config: Any, device: Device) -> None:
+def _check_compressed(config: "VllmConfig", device: Device) -> None:
     name = config.model_config.model
     if not device.decodes_compressed_weights:
         raise OverlayError(

@@ -73,7 +73,8 @@ def _check_sizes(params: SamplingParams) -> None:
         ("stop_token_ids", stop_tokens, limits.MAX_NUM_STOP_TOKEN_IDS),
         ("bad_words", _bad_tokens(params), envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS),
     ):
-        count, own = len(tokens or ()), ", with the model's own" if tokens is stop_tokens else ""
+        count = len(tokens or ())
+        own = ", with the model's own" if tokens is stop_tokens else ""
         _require(count <= most, name, f"holds {count} tokens{own}. The limit is {most}")
 
 

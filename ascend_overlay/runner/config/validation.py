@@ -1,7 +1,7 @@
 """Refuses, by name, the models and flags that the overlay cannot serve correctly yet."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,7 +15,9 @@ from ascend_overlay.weights.description import METHOD
 from ascend_overlay.weights.hub import is_export
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from transformers import PretrainedConfig
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 # Fields of vLLM's EngineArgs that must be unset, at most 1, or one of the given values.
 _SWITCHES = (
@@ -56,7 +58,9 @@ _CHOICES = {
 }
 
 
-def check_model(name: str, revision: str | None, hf_config: Any, device: Device) -> None:
+def check_model(
+    name: str, revision: str | None, hf_config: "PretrainedConfig", device: Device
+) -> None:
     from vllm.config.model import _is_valid_dtype
 
     architectures = hf_config.architectures or [hf_config.model_type]
@@ -143,7 +147,7 @@ def _check_experts(config: "VllmConfig", device: Device) -> None:
         )
 
 
-def _check_indexer(model: Any, device: Device) -> None:
+def _check_indexer(model: "ModelConfig", device: Device) -> None:
     text = model.hf_text_config
     if not hasattr(text, "index_topk"):
         return
@@ -164,7 +168,7 @@ def _check_indexer(model: Any, device: Device) -> None:
         )
 
 
-def check_flags(arguments: Any) -> None:
+def check_flags(arguments: "EngineArgs") -> None:
     """On vLLM's EngineArgs."""
     used = {name: getattr(arguments, name) for name in _SWITCHES}
     used |= {name: getattr(arguments, name) > 1 for name in _SIZES}
@@ -177,7 +181,7 @@ def check_flags(arguments: Any) -> None:
         logger.warning("%s", warning)
 
 
-def _ignored_settings(arguments: Any) -> Iterator[str]:
+def _ignored_settings(arguments: "EngineArgs") -> Iterator[str]:
     if arguments.async_scheduling:
         arguments.async_scheduling = False
         yield "--async-scheduling is ignored: each step waits for its own tokens."
@@ -190,7 +194,7 @@ def _ignored_settings(arguments: Any) -> Iterator[str]:
         yield from admit_connectors(arguments, current_device())
 
 
-def _refuse_used(flags: dict[str, Any]) -> None:
+def _refuse_used(flags: dict[str, object]) -> None:
     if used := [flag for flag, value in flags.items() if value]:
         pronoun = "it" if len(used) == 1 else "them"
         raise OverlayError(f"Not supported yet: {', '.join(used)}. Start without {pronoun}.")

@@ -1,16 +1,19 @@
 """Puts each worker on its card, with the overlay switched on."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.settings import SWITCH
 
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig
+
 _RAY_COPY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 
-def prepare_ray(parallel: Any) -> None:
+def prepare_ray(parallel: "ParallelConfig") -> None:
     """vLLM hands Ray's workers the driver's variables only after they have imported it."""
     ours = {name: value for name, value in os.environ.items() if name.startswith(SWITCH)}
     environment = dict(parallel.ray_runtime_env or {})
@@ -21,7 +24,7 @@ def prepare_ray(parallel: Any) -> None:
     os.environ[_RAY_COPY_LIST] = ",".join(sorted({*listed, *ours}))
 
 
-def claim_card(parallel: Any, local_rank: int, device: Device) -> int:
+def claim_card(parallel: "ParallelConfig", local_rank: int, device: Device) -> int:
     """The index of the worker's card, among those visible."""
     from vllm.platforms import current_platform
     from vllm.platforms.interface import set_assigned_physical_gpu_ids

@@ -18,7 +18,8 @@ def prepare_prefill_inputs_cpu(
     """For requests still in prefill, write this chunk's tokens and the ones that follow it."""
     states = idx_mapping.numpy()
     starts, lengths = spans(query_start_loc, len(states))
-    computed, ends = num_computed_tokens.numpy(), prefill_len.numpy()
+    computed = num_computed_tokens.numpy()
+    ends = prefill_len.numpy()
     prefilling = computed[states] < ends[states]
     states, starts, lengths = states[prefilling], starts[prefilling], lengths[prefilling]
     computed, ends = computed[states], ends[states]
@@ -152,7 +153,8 @@ def post_update_cpu(
     tokens = sampled_tokens.numpy()[live[requests], offsets]
     owners = states[requests]
 
-    history, totals = all_token_ids.numpy(), total_len.numpy()
+    history = all_token_ids.numpy()
+    totals = total_len.numpy()
     columns = totals[owners] + offsets
     # A token past the model's length ends its request, so nothing will read it back.
     fits = columns < history.shape[1]

@@ -7,6 +7,7 @@ c % 16]. On the A2 they are [blocks, block_size, kv_heads, head_size].
 
 import torch
 
+from ascend_overlay.math_utils import cdiv
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments, limits
@@ -40,7 +41,8 @@ class Cache:
         limits.check_block(self.block_size, head_size)
 
     def write(self, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-        last, capacity = max(slots.tolist(), default=-1), self.blocks * self.block_size
+        last = max(slots.tolist(), default=-1)
+        capacity = self.blocks * self.block_size
         require(last < capacity, f"slot {last} is out of range for a cache of {capacity} slots")
         kept = slots >= 0
         slots = slots[kept].long()
@@ -63,7 +65,7 @@ def blocks_in_use(table_row: torch.Tensor, length: int, total: int, size: int) -
     room = len(table_row) * size
     if not 0 < length <= room:
         raise Refusal(f"`context_lens` holds {length}; `block_table` has room for 1 to {room}")
-    blocks = table_row[: -(-length // size)]
+    blocks = table_row[: cdiv(length, size)]
     for block in blocks.tolist():
         if not 0 <= block < total:
             raise Refusal(f"block {block} is out of range for a cache of {total} blocks")

@@ -41,7 +41,8 @@ def npu_moe_init_routing_v2(
     require(not limited or x.shape[1] % 16 == 0, "16 must divide the hidden size")
 
     by_expert = [(experts == expert).nonzero().flatten() for expert in range(first, stop)]
-    order, counts = torch.cat(by_expert), torch.tensor(list(map(len, by_expert)))
+    order = torch.cat(by_expert)
+    counts = torch.tensor(list(map(len, by_expert)))
     rows = memory.poison(torch.empty(len(experts), x.shape[1], dtype=x.dtype))
     rows[: len(order)] = values[order // expert_idx.shape[1]]
     row_indices = torch.full_like(experts, -1)
@@ -86,7 +87,8 @@ def npu_grouped_matmul(
         require(len(weights) <= _MAX_GROUPS, f"it takes at most {_MAX_GROUPS} groups")
         require(sizes.sum() == len(rows), "the groups must cover every row")
 
-    out, start = memory.poison(torch.empty(len(rows), weights.shape[2], dtype=torch.float32)), 0
+    out = memory.poison(torch.empty(len(rows), weights.shape[2], dtype=torch.float32))
+    start = 0
     for matrix, size in zip(weights, sizes.tolist(), strict=True):
         if size:
             out[start : start + size] = rows[start : start + size].float() @ matrix.float()
@@ -94,9 +96,10 @@ def npu_grouped_matmul(
     if scale:
         factors = arguments.read("scale", scale[0], weights.shape[::2], torch.float32)
         out[:start] *= factors.repeat_interleave(sizes, 0)
-        out *= arguments.read("per_token_scale", per_token_scale[0], [len(rows)], torch.float32)[
-            :, None
-        ]
+        token_scales = arguments.read(
+            "per_token_scale", per_token_scale[0], [len(rows)], torch.float32
+        )
+        out *= token_scales[:, None]
     return [memory.adopt(round_to(out, output_dtype or rows.dtype))]
 
 

@@ -51,8 +51,16 @@ def npu_fused_infer_attention_score(
         require(given == ("BSND", 1, _NO_MASK, True), "MLA takes 'BSND', one KV head and no mask")
         if query_rope is None or key_rope is None or block_table is None:
             raise Refusal("`query_rope`, `key_rope` and `block_table` go together")
-        tensors = (query, query_rope), (key, key_rope, value), block_table
-        return latent_attention.decode(*tensors, block_size, totals, num_heads, scale), softmax_lse
+        latents = latent_attention.decode(
+            queries=(query, query_rope),
+            caches=(key, key_rope, value),
+            block_table=block_table,
+            block_size=block_size,
+            lengths=totals,
+            heads=num_heads,
+            scale=scale,
+        )
+        return latents, softmax_lse
 
     require(input_layout == "TND", f"only `input_layout` 'TND' is simulated, not {input_layout!r}")
     kv_heads = num_key_value_heads or num_heads

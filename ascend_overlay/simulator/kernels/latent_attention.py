@@ -10,7 +10,8 @@ from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.kernels.cache import blocks_in_use
 from ascend_overlay.simulator.refusals import require
 
-RANK, ROPE = 512, 64
+RANK = 512
+ROPE = 64
 _HEAD_COUNTS = (32, 64, 128)
 _BLOCK_SIZES = (16, 128)
 _INDEXER_HEAD_SIZE = 128
@@ -73,7 +74,9 @@ def npu_sparse_flash_attention(
             require(count and seen.min() >= 0, "`sparse_indices` must have its valid entries first")
             seen = seen[seen <= position]
             out[token] = _attend_latents(queries[token], [x[seen] for x in context], scale_value)
-    return memory.adopt(out), *(memory.adopt(torch.empty(0, dtype=torch.float32)) for _ in "ms")
+    softmax_max = memory.adopt(torch.empty(0, dtype=torch.float32))
+    softmax_sum = memory.adopt(torch.empty(0, dtype=torch.float32))
+    return memory.adopt(out), softmax_max, softmax_sum
 
 
 @kernel("a2", misreads="query")

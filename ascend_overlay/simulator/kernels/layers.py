@@ -32,7 +32,8 @@ def npu_add_rms_norm(
 @kernel("310p", "a2", misreads="input")
 def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     values = _read_floats("input", input)
-    width, alignment = values.shape[-1], CARD.chip.swiglu_alignment
+    width = values.shape[-1]
+    alignment = CARD.chip.swiglu_alignment
     require(width % alignment == 0, f"{alignment} must divide the last dimension, which is {width}")
     require(values.shape[dim] % 2 == 0, f"dimension {dim} must have two equal halves")
     gate, up = values.float().chunk(2, dim)
@@ -77,7 +78,8 @@ def _read_floats(name: str, tensor: torch.Tensor) -> torch.Tensor:
 def _rms_norm(
     values: torch.Tensor, gamma: torch.Tensor, dtype: torch.dtype, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    width, least = values.shape[-1], CARD.chip.min_norm_bytes
+    width = values.shape[-1]
+    least = CARD.chip.min_norm_bytes
     require(width * dtype.itemsize >= least, f"the last dimension must be at least {least} bytes")
     weights = arguments.read("gamma", gamma, [width], dtype)
     rstd = (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()

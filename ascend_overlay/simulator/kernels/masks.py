@@ -9,6 +9,7 @@ import math
 
 import torch
 
+from ascend_overlay.math_utils import cdiv, round_up
 from ascend_overlay.simulator import memory
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.kernels import arguments
@@ -24,9 +25,10 @@ def read_per_token(mask: torch.Tensor, tokens: int, longest: int) -> torch.Tenso
         # ATB tiles a plain mask itself.
         plain = arguments.read("mask", mask, [tokens, "columns"])
         TALLY.format_conversions += 1
-        tiles, columns = _tile(plain), plain.shape[1]
+        tiles = _tile(plain)
+        columns = plain.shape[1]
     else:
-        tiles = arguments.read_nz("mask", mask, [1, "columns/16", memory.round_up(tokens, 16), 16])
+        tiles = arguments.read_nz("mask", mask, [1, "columns/16", round_up(tokens, 16), 16])
         columns = tiles.shape[1] * 16
     require(columns >= longest, f"`mask` has {columns} columns, but a context has {longest} tokens")
     return tiles
@@ -69,7 +71,7 @@ def check_fixed_flags(mask: torch.Tensor | None) -> None:
 
 def rows_of(tiles: torch.Tensor, first: int, count: int, columns: int) -> torch.Tensor:
     """Part of a tiled mask, as float32 [count, columns]."""
-    part = tiles[0, : -(-columns // 16), first : first + count].transpose(0, 1)
+    part = tiles[0, : cdiv(columns, 16), first : first + count].transpose(0, 1)
     plain = part.to(torch.float32, memory_format=torch.contiguous_format)
     return plain.flatten(1)[:, :columns]
 
@@ -99,7 +101,8 @@ def splitfuse_v2_rows(
     keys = torch.arange(cached + first, columns)
     key = keys % block_size
     offset = torch.arange(cached + first, cached + first + count)[:, None] - row - (keys - key)
-    piece_row, piece_key = offset + row - row % 8, key - key % 16
+    piece_row = offset + row - row % 8
+    piece_key = key - key % 16
     by_mask = (piece_key + 15 > piece_row) & (key > offset.clamp(min=0) + row)
     rows = torch.zeros(count, columns, dtype=torch.float32)
     rows[:, cached + first :].masked_fill_((piece_key > piece_row + 7) | by_mask, -math.inf)

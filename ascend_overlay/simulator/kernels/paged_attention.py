@@ -37,7 +37,8 @@ class _Batch:
         self.contexts = arguments.host_lengths("context_lens", context_lens, len(self.table))
 
     def decode(self, scale: float) -> None:
-        tokens, requests = len(self.query), len(self.contexts)
+        tokens = len(self.query)
+        requests = len(self.contexts)
         require(tokens == requests, f"`query` has {tokens} tokens for {requests} requests")
         for request, context in enumerate(self.contexts):
             row = slice(request, request + 1)
@@ -46,7 +47,8 @@ class _Batch:
 
     def splitfuse_lengths(self, seq_len: torch.Tensor) -> list[int]:
         tokens, heads, head_size = self.query.shape
-        lengths, requests = arguments.query_lengths(seq_len, tokens), len(self.contexts)
+        lengths = arguments.query_lengths(seq_len, tokens)
+        requests = len(self.contexts)
         require(len(lengths) == requests, f"`seq_len` must have {requests} entries, one a request")
         cache = self.cache
         limits.check_splitfuse(requests, heads, head_size, cache.block_size, cache.keys.nbytes)
@@ -59,7 +61,8 @@ class _Batch:
         self, name: str, lengths: list[int], tiles: torch.Tensor | None, scale: float
     ) -> None:
         """Attend under the caller's mask or, with none, as splitfuse v2 does."""
-        first, tile_rows = 0, limits.splitfuse_tile_rows(self.cache.head_size)
+        first = 0
+        tile_rows = limits.splitfuse_tile_rows(self.cache.head_size)
         for table_row, length, context in zip(self.table, lengths, self.contexts, strict=True):
             rows = slice(first, first + length)
             keys, values = self.cache.context(table_row, context)

@@ -65,9 +65,8 @@ def npu_quant_matmul(
         sums += arguments.read("bias", bias, [outputs], torch.int32)
     if pertoken_scale is not None:
         require(CARD.chip.has_per_token_scale, "this chip takes no `pertoken_scale`")
-        sums *= arguments.read("pertoken_scale", pertoken_scale, [len(left)], torch.float32)[
-            :, None
-        ]
+        token_scales = arguments.read("pertoken_scale", pertoken_scale, [len(left)], torch.float32)
+        sums *= token_scales[:, None]
     return memory.adopt(round_to(sums * factors, output_dtype))
 
 
