@@ -1,4 +1,4 @@
-"""The runner's logger. Under vLLM's, so that it follows vLLM's format and level."""
+"""Provides the overlay's logger, a child of vLLM's so that it follows vLLM's format and level."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ logger = logging.getLogger("vllm.ascend_overlay")
 
 @contextmanager
 def without_cast_warnings() -> Iterator[None]:
-    """vLLM has warned of a checkpoint's conversion once, and would again for every tensor."""
+    """Silence vLLM's warning about the dtype of each loaded tensor.
+
+    vLLM has already warned once that the checkpoint is converted.
+    """
     loader = logging.getLogger("vllm.model_executor.models.utils")
 
     def is_other_message(record: logging.LogRecord) -> bool:

@@ -13,5 +13,6 @@ _SOFT_PAUSE = 1
 
 
 def stop_openmp_before_forks() -> None:
+    """Register a hook that stops OpenMP's threads before each fork."""
     if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
         os.register_at_fork(before=lambda: pause(_SOFT_PAUSE))

@@ -16,6 +16,7 @@ _DEVICE = "PrivateUse1"
 
 
 def check_profiler_config(config: ProfilerConfig, device: Device) -> None:
+    """Raise a start-up error for profiler settings that the device cannot honour."""
     if config.profiler not in (None, "torch"):
         raise OverlayError(
             f"--profiler-config: the profiler {config.profiler!r} is for NVIDIA cards. Use 'torch'."

@@ -1,4 +1,4 @@
-"""A strict, numeric stand-in for an Ascend NPU and torch_npu, over host memory.
+"""Simulates an Ascend NPU and torch_npu in host memory, with real numbers and strict checks.
 
 It shares no code with the callers that it checks. Importing this package does not import torch.
 """

@@ -1,4 +1,4 @@
-"""The state of the one simulated card that this process uses."""
+"""Holds the state of the one simulated card that this process uses."""
 
 import os
 import threading
@@ -8,6 +8,8 @@ from ascend_overlay.simulator.settings import Settings, visible_cards
 
 
 class Card:
+    """Tracks the card's chip, settings, memory use and runtime state."""
+
     chip: Chip
     settings: Settings
     allow_internal_format: bool
@@ -19,21 +21,24 @@ class Card:
         self.index = 0  # among the visible cards
         self.number = 0  # on the host
         self.is_busy = False  # something was launched since the host last waited
-        self.stream = "default"  # a name, and no more
+        self.stream = "default"  # streams are only names, and order nothing
         self.capturing_thread: int | None = None
         self._started_by: int | None = None
 
     def configure(self, chip: Chip, settings: Settings) -> None:
+        """Choose the chip and the settings, before the card is first used."""
         self.chip = chip
         self.settings = settings
         self.allow_internal_format = chip.internal_format_by_default
 
     @property
     def free(self) -> int:
+        """Return the number of bytes that are not allocated."""
         return self.settings.memory_bytes - self.allocated
 
     @property
     def is_capturing(self) -> bool:
+        """Return whether the calling thread is capturing a graph."""
         return self.capturing_thread == threading.get_ident()
 
     @property
@@ -42,10 +47,11 @@ class Card:
 
     @property
     def is_in_bad_fork(self) -> bool:
+        """Return whether this process was forked from one that had started the runtime."""
         return self._started_by not in (None, os.getpid())
 
     def start(self, index: int | None = None) -> None:
-        """Whatever needs the runtime starts it, on card 0 unless one has been chosen."""
+        """Start the runtime on the visible card `index`, by default 0, unless it has started."""
         if self.is_in_bad_fork:
             raise RuntimeError(
                 "Cannot re-initialize NPU in forked subprocess. Use the 'spawn' start method "

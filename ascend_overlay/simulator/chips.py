@@ -1,4 +1,4 @@
-"""What sets one simulated chip apart from another."""
+"""Describes how the simulated chips differ. Each kernel declares which chips have it."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ LONG_QUERIES = ":long"
 
 @dataclass(frozen=True)
 class Chip:
+    """Holds one chip's features and size limits."""
+
     name: str  # as `install` and `@kernel` take it
     device_name: str
     soc_version: int

@@ -1,4 +1,4 @@
-"""torch_npu's storage formats: plain (ND) and tiled (FRACTAL_NZ)."""
+"""Simulates torch_npu's storage formats: plain (ND) and tiled (FRACTAL_NZ)."""
 
 import math
 import warnings
@@ -23,6 +23,7 @@ def get_npu_format(self: torch.Tensor) -> int:
 
 
 def npu_format_cast(self: torch.Tensor, acl_format: int) -> torch.Tensor:
+    """Return a copy of the tensor in this format, or the tensor itself if it has the format."""
     if get_npu_format(self) == acl_format:
         return self
     require(not CARD.is_capturing, "it is an operator of the older kind, which no graph can hold")
@@ -74,7 +75,11 @@ def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int
 
 
 def copy_memory_(self: torch.Tensor, src: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    """A copy of bytes. A card's checks neither sizes nor strides, and takes all of an NZ tensor."""
+    """Copy the bytes of `src` into `self`.
+
+    This is stricter than a card, which checks neither sizes nor strides, and copies all of an NZ
+    tensor.
+    """
     _require_plain_bytes(self)
     _require_plain_bytes(src)
     require(self.dtype == src.dtype, f"the dtypes must match, got {self.dtype} and {src.dtype}")
@@ -92,7 +97,7 @@ def _require_plain_bytes(tensor: torch.Tensor) -> None:
 
 
 def keeps_tiles(tensor: torch.Tensor) -> bool:
-    """Whether the last two dimensions are whole matrices of an NZ storage, as they were cast."""
+    """Return whether the last two dimensions are whole NZ matrices, in the shape of their cast."""
     layout = memory.allocation_of(tensor).nz
     if layout is None:
         return False
@@ -105,12 +110,16 @@ def keeps_tiles(tensor: torch.Tensor) -> bool:
 
 
 def count_conversion(tensor: torch.Tensor) -> None:
-    """An operator that wants plain data converts an NZ tensor first, all of it."""
+    """Count a format conversion if the tensor is NZ.
+
+    An operator that needs ND data converts such a tensor first, all of it.
+    """
     if memory.allocation_of(tensor).nz:
         TALLY.format_conversions += 1
 
 
 def _layout(shape: Sequence[int], dtype: torch.dtype, acl_format: int) -> NzLayout | None:
+    """Check that a tensor can have this format, and return its NZ layout, or None for ND."""
     require(acl_format in (ND, NZ), f"the format must be {ND} (ND) or {NZ} (NZ), not {acl_format}")
     if acl_format == ND:
         return None

@@ -1,7 +1,7 @@
-"""Plays `torch.npu.NPUGraph`: launches are recorded once, and repeated on the same addresses.
+"""Simulates `torch.npu.NPUGraph`: records launches once, and repeats them on the same addresses.
 
 A card runs nothing while it captures. Here each launch must run, to size its results, so those
-are overwritten with poison when the capture ends.
+are overwritten with NaN (or -1) when the capture ends.
 """
 
 import functools
@@ -26,7 +26,7 @@ from ascend_overlay.simulator.settings import MISSING_OPS
 
 @dataclass(eq=False)
 class _Buffer:
-    """A stretch of device memory. The graph knows its address, and does not keep it alive."""
+    """Refers to a device allocation that a graph uses, without keeping it alive."""
 
     allocation: weakref.ref[memory.Allocation]
     nbytes: int
@@ -36,6 +36,8 @@ class _Buffer:
 
 @dataclass
 class _TensorRef:
+    """Records where a tensor lies in a buffer, so that a replay can rebuild it."""
+
     buffer: _Buffer
     dtype: torch.dtype
     geometry: tuple[
@@ -53,11 +55,12 @@ class _Launch(NamedTuple):
 
 
 class Pool:
-    """Holds what the largest of its graphs needed for temporaries."""
+    """Reserves the memory that the largest of its graphs needs for temporaries."""
 
     nbytes = 0
 
     def hold(self, nbytes: int) -> None:
+        """Change the reservation to `nbytes`."""
         CARD.allocated -= self.nbytes
         self.nbytes = 0
         memory.charge(nbytes)
@@ -75,6 +78,7 @@ class _Recording:
     within_launch: bool = False
 
     def place(self, tensor: torch.Tensor) -> _TensorRef:
+        """Return a reference to a device tensor, and note that the current launch uses it."""
         found = memory.allocation_of(tensor)
         new = _Buffer(
             allocation=weakref.ref(found),
@@ -87,6 +91,7 @@ class _Recording:
         return _TensorRef(buffer, tensor.dtype, geometry)
 
     def freeze(self, tensor: torch.Tensor) -> torch.Tensor | _TensorRef:
+        """Return what a graph keeps of an argument: a host tensor's copy, or a reference."""
         return tensor.clone() if tensor.is_cpu else self.place(tensor)
 
 
@@ -94,7 +99,7 @@ _recording: _Recording | None = None
 
 
 def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For whatever queues work on the card."""
+    """Wrap a function that queues work on the card, so that a capture records its calls."""
 
     @functools.wraps(function)
     def launch(*args: Any, **kwargs: Any) -> Any:
@@ -115,6 +120,8 @@ def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class NPUGraph:
+    """Holds the launches of one capture, and replays them."""
+
     def __init__(self) -> None:
         self._launches: list[_Launch] | None = None
         self._pool = Pool()
@@ -141,6 +148,7 @@ class NPUGraph:
 def graph(
     npu_graph: NPUGraph, pool: Pool | None = None, capture_error_mode: str = "global"
 ) -> Iterator[None]:
+    """Capture the launches of the `with` block into `npu_graph`."""
     global _recording
     stream = CARD.stream
     CARD.stream = "capture"  # as in torch_npu, it stays current if the next check fails
@@ -168,6 +176,7 @@ def graph(
 
 
 def graph_pool_handle() -> Pool:
+    """Return a new memory pool, which several graphs may share."""
     return Pool()
 
 
@@ -178,6 +187,7 @@ def _require_graphs() -> None:
 
 
 def _run(launches: list[_Launch]) -> None:
+    """Repeat the launches, and free each temporary after its last use."""
     temporaries: dict[_Buffer, memory.Allocation] = {}
 
     def find(buffer: _Buffer) -> memory.Allocation:

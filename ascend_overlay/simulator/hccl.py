@@ -1,4 +1,4 @@
-"""Plays the process group backend `hccl`, by running gloo on the host memory behind each tensor."""
+"""Simulates the process group backend `hccl`, by running gloo on each tensor's host memory."""
 
 from datetime import timedelta
 from typing import Any
@@ -16,6 +16,7 @@ NAME = "hccl"
 
 
 def register() -> None:
+    """Register the backend with `torch.distributed`."""
     dist.Backend.register_backend(NAME, _Group, devices=["npu"])
 
 
@@ -65,12 +66,13 @@ class _Group(dist.ProcessGroup):
 
 
 def _finished(work: Any) -> Any:
-    """In a replay nobody waits for it, yet the next launch reads its result."""
+    """Wait for a collective now: in a replay nobody would, yet the next launch reads its result."""
     work.wait()
     return work
 
 
 def _buffers(collective: str, tensors: list[Tensor]) -> list[Tensor]:
+    """Check and count a collective, and return host aliases of its tensors."""
     for tensor in tensors:
         if not memory.on_device(tensor) or not tensor.is_contiguous():
             raise RuntimeError(

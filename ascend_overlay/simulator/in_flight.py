@@ -1,4 +1,4 @@
-"""Non-blocking copies to the host. They arrive only when something waits for the card."""
+"""Holds back non-blocking copies to the host until something waits for the card."""
 
 import threading
 
@@ -10,6 +10,7 @@ _queued = 0
 
 
 def queue(target: torch.Tensor, values: torch.Tensor) -> None:
+    """Queue a copy of `values`, as they are now, into the host tensor `target`."""
     global _queued
     with _lock:
         _queued += 1
@@ -17,11 +18,12 @@ def queue(target: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def mark() -> int:
+    """Return the current position in the queue, for `deliver`."""
     return _queued
 
 
 def deliver(until: int | None = None) -> None:
-    """Those that were queued before a mark, or all."""
+    """Complete the copies that were queued before the mark `until`, or all of them."""
     with _lock:
         while _copies and (until is None or _copies[0][0] <= until):
             _, target, values = _copies.pop(0)

@@ -1,4 +1,4 @@
-"""Put the simulator in the place of torch_npu. This cannot be undone."""
+"""Installs the simulator as the module `torch_npu`. This cannot be undone."""
 
 import importlib.machinery
 import importlib.util
@@ -14,6 +14,7 @@ _installed: str | None = None
 
 
 def install(chip: str, environ: Mapping[str, str]) -> None:
+    """Install the simulator, or raise ValueError for a bad chip or setting and change nothing."""
     global _installed
     if chip not in CHIPS:
         raise ValueError(f"There is no simulated chip {chip!r}. {describe_choices(chip, CHIPS)}")
@@ -43,6 +44,7 @@ def _empty_module() -> ModuleType:
 
 
 def _register_device(torch_npu: ModuleType) -> None:
+    """Register the device `npu` with torch, and fill the module `torch_npu`."""
     import torch
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 

@@ -1,4 +1,4 @@
-"""Device memory: real `npu` tensors whose storage points into host memory.
+"""Simulates device memory with real `npu` tensors whose storage points into host memory.
 
 There is no tensor subclass, so views, parameters and inference mode behave as on any device. Each
 device storage carries its Allocation as an attribute, which torch keeps for as long as the storage
@@ -19,7 +19,7 @@ from ascend_overlay.simulator.refusals import Refusal
 
 CPU = torch.device("cpu")
 NPU = torch.device("npu", 0)
-# Kernels that only change a tensor's metadata work on any device, so we borrow the CPU's.
+# Kernels that only change a tensor's metadata work on any device, so the CPU's are used.
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 SERIALS = itertools.count()  # tell allocations apart, and which came first
@@ -30,20 +30,23 @@ _storage_at: Callable[..., Any] = torch._C._construct_storage_from_data_pointer
 
 @dataclass(frozen=True)
 class NzLayout:
-    """What a storage was when it became FRACTAL_NZ. Its values stay in their logical order."""
+    """Records the shape and dtype with which a storage became FRACTAL_NZ.
+
+    The simulator keeps the values in their logical order.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @property
     def nbytes(self) -> int:
-        """The last two dimensions are padded to tiles of 16 rows by 32 bytes."""
+        """Return the size, with the last two dimensions padded to tiles of 16 rows by 32 bytes."""
         *batch, rows, columns = self.shape
         return math.prod(batch) * round_up(rows, 16) * round_up(columns * self.dtype.itemsize, 32)
 
 
 class Allocation:
-    """The host memory behind one device storage, and its charge against the card."""
+    """Owns the host memory behind one device storage, and counts it as used on the card."""
 
     __slots__ = ("__weakref__", "host", "nbytes", "nz", "serial")
 
@@ -73,6 +76,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def charge(nbytes: int) -> None:
+    """Count `nbytes` as allocated, or raise OutOfMemoryError."""
     require_room(nbytes)
     CARD.allocated += nbytes
     CARD.peak = max(CARD.peak, CARD.allocated)
@@ -95,7 +99,10 @@ def require_dtype(dtype: torch.dtype) -> None:
 
 
 def require_this_card(device: torch.device | None) -> None:
-    """Every tensor reports index 0, whichever card it is on, so that index always passes."""
+    """Reject a device index other than this process's card.
+
+    Every tensor reports index 0, whichever card it is on, so that index always passes.
+    """
     if device is not None and device.index not in (None, 0, CARD.index):
         raise Refusal(f"this process uses npu:{CARD.index}, and no {device}")
 
@@ -109,15 +116,16 @@ def allocation_of(tensor: torch.Tensor) -> Allocation:
 
 
 def allocation_behind(storage: torch.UntypedStorage) -> Allocation:
+    """Return the Allocation of a device storage."""
     try:
         return storage.allocation  # type: ignore[attr-defined]
     except AttributeError:
-        # Made from a device address, as torch does to pickle a tensor: another storage pays for it.
+        # Made from a device address, as torch does to pickle a tensor: another storage counts it.
         return Allocation(storage, None, charged=False)
 
 
 def host_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """A host tensor over the same memory as a device tensor. Nothing is counted."""
+    """Return a host tensor over the same memory as a device tensor. Nothing is counted."""
     alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
     if tensor.is_conj() or tensor.is_neg():
         torch._C._set_conj(alias, tensor.is_conj())
@@ -127,6 +135,7 @@ def host_alias(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def device_storage(owner: torch.UntypedStorage, nz: NzLayout | None = None) -> torch.UntypedStorage:
+    """Return a device storage over the host storage `owner`, and count it as allocated."""
     storage = _storage_at(owner.data_ptr(), NPU, owner.nbytes())
     vars(storage)["allocation"] = Allocation(owner, nz)
     return storage
@@ -147,7 +156,7 @@ def adopt(host: torch.Tensor, nz: NzLayout | None = None) -> torch.Tensor:
 
 
 def view_of(allocation: Allocation, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
-    """A device tensor at an offset, a shape and strides."""
+    """Return a device tensor over an allocation. `geometry` is its offset, shape and strides."""
     storage = _storage_at(allocation.host.data_ptr(), NPU, allocation.host.nbytes())
     vars(storage)["allocation"] = allocation
     tensor = torch._C._acc.create_empty_tensor((0,), dtype)

@@ -1,4 +1,4 @@
-"""Plays `torch.npu`, which is also `torch_npu.npu`."""
+"""Simulates `torch.npu`, which is also `torch_npu.npu`. Names and signatures are torch_npu's."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +16,7 @@ _Device = torch.device | str | int | None
 
 
 class _Config:
-    """Like torch_npu's, it can be written and not read."""
+    """Simulates `torch.npu.config`, which can be written but not read."""
 
     def __setattr__(self, name: str, value: object) -> None:
         if name != "allow_internal_format":
@@ -75,7 +75,7 @@ def device(device: _Device) -> AbstractContextManager[None]:
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
-    """Nothing is compiled in either mode."""
+    """Do nothing, as the simulator compiles in neither mode."""
 
 
 def synchronize(device: _Device = None) -> None:
@@ -93,6 +93,8 @@ def set_stream(stream: str) -> None:
 
 
 class Event:
+    """Marks a position among the queued copies to the host, for the host to wait for."""
+
     def __init__(self) -> None:
         self._mark = 0
 
@@ -106,7 +108,7 @@ class Event:
 
 
 def empty_cache() -> None:
-    """Nothing is cached: memory goes back to the card as soon as it is released."""
+    """Do nothing, as memory goes back to the card as soon as it is released."""
 
 
 def mem_get_info(device: _Device = None) -> tuple[int, int]:
@@ -164,7 +166,7 @@ def set_rng_state(new_state: torch.Tensor, device: _Device = "npu") -> None:
 
 
 def _is_in_bad_fork() -> bool:
-    """`torch.manual_seed` asks before it seeds the device."""
+    """Return whether a parent started the runtime. `torch.manual_seed` asks before it seeds."""
     return CARD.is_in_bad_fork
 
 

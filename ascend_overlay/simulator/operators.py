@@ -1,4 +1,4 @@
-"""The functions that the stand-in `torch_npu` offers."""
+"""Builds the functions of the simulated `torch_npu` module."""
 
 import functools
 import inspect
@@ -20,11 +20,12 @@ Input = TypeVar("Input", torch.Tensor, list[torch.Tensor])
 
 
 def npu_fusion_attention(*args: Any, **kwargs: Any) -> NoReturn:
-    """transformers imports this name as soon as it finds a torch_npu."""
+    """Raise an error. The name exists as transformers imports it from any torch_npu."""
     raise Refusal("this operator is not simulated")
 
 
 def exported() -> dict[str, Function]:
+    """Return the functions of `torch_npu`, by name."""
     functions: list[Function] = [
         recorded(formats.copy_memory_),
         formats.empty_with_format,
@@ -38,6 +39,7 @@ def exported() -> dict[str, Function]:
 
 
 def _launcher(spec: KernelSpec) -> Function:
+    """Wrap a kernel to check that it is available, inject faults, and count its launches."""
     kernel = spec.function
     name = kernel.__name__
 

@@ -1,4 +1,4 @@
-"""Plays `torch_npu.profiler`, with its signatures. A trace holds launch counts, and no timings."""
+"""Simulates `torch_npu.profiler`. A trace holds launch counts, and no timings."""
 
 import json
 import os
@@ -45,6 +45,8 @@ def tensorboard_trace_handler(
     analyse_flag: bool = True,
     async_mode: bool = False,
 ) -> Callable[["profile"], None]:
+    """Return a callback that writes a session's launch counts to a new trace folder."""
+
     def write(session: "profile") -> None:
         time = datetime.now().strftime("%Y%m%d%H%M%S%f")
         name = f"{worker_name or socket.gethostname()}_{os.getpid()}_{time}_ascend_pt"
@@ -55,6 +57,8 @@ def tensorboard_trace_handler(
 
 
 class profile:
+    """Counts the launches of the steps that its schedule records."""
+
     def __init__(
         self,
         *,

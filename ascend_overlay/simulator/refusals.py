@@ -1,4 +1,4 @@
-"""How a broken rule becomes an error that names the operator."""
+"""Turns a call that breaks one of the chip's rules into an error that names the operator."""
 
 import functools
 from collections.abc import Callable
@@ -6,16 +6,17 @@ from typing import Any
 
 
 class Refusal(RuntimeError):
-    """A broken rule, raised by code that does not know which operator it is serving."""
+    """Reports a broken rule, from code that does not know which operator it is serving."""
 
 
 def require(condition: object, rule: str) -> None:
+    """Raise Refusal with the text `rule`, unless the condition holds."""
     if not condition:
         raise Refusal(rule)
 
 
 def named(operator: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Put the operator's name on whatever `function` refuses."""
+    """Wrap `function` so that a Refusal becomes a RuntimeError with the operator's name."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

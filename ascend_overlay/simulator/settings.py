@@ -1,4 +1,4 @@
-"""The simulator's environment variables. Free of torch, so that they can be checked early."""
+"""Parses the simulator's environment variables, without importing torch."""
 
 import difflib
 import math
@@ -18,6 +18,8 @@ CARDS_ON_THE_HOST = 8
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds the card's size, and the kernels that are to be missing or wrong."""
+
     memory_bytes: int
     missing_ops: frozenset[str]
     wrong_ops: frozenset[str]
@@ -33,7 +35,10 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
 
 
 def visible_cards(environ: Mapping[str, str]) -> list[int]:
-    """The list ends before the first entry that names no card, or names one again."""
+    """Return the numbers of the visible cards.
+
+    The list ends before the first entry that names no card, or names one again.
+    """
     if VISIBLE_CARDS not in environ:
         return list(range(CARDS_ON_THE_HOST))
     cards: list[int] = []
@@ -45,6 +50,7 @@ def visible_cards(environ: Mapping[str, str]) -> list[int]:
 
 
 def describe_choices(found: str, allowed: Collection[str]) -> str:
+    """Return the part of an error message that lists the allowed values and the nearest one."""
     nearest = difflib.get_close_matches(found.lower(), allowed, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return f"Allowed: {', '.join(sorted(allowed))}.{hint}"
@@ -63,6 +69,7 @@ def _memory_bytes(text: str) -> int:
 
 
 def _listed_kernels(variable: str, environ: Mapping[str, str]) -> frozenset[str]:
+    """Return the kernels that a variable lists, or raise ValueError for an unknown one."""
     names = [name.strip() for name in environ.get(variable, "").split(",") if name.strip()]
     if not names:
         return frozenset()

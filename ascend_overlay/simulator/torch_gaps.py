@@ -1,4 +1,4 @@
-"""What torch expects a device to provide in C++, and a device written in Python cannot.
+"""Supplies what torch expects a device to provide in C++, which one written in Python cannot.
 
 Left alone, each of these raises or crashes the process, though it works with the real torch_npu.
 """
@@ -12,6 +12,7 @@ from ascend_overlay.simulator import memory, npu
 
 
 def fill() -> None:
+    """Patch `torch.accelerator`, storages and generators to work with the simulated device."""
     _provide_accelerator()
     _provide_storages()
     _provide_generators()
@@ -35,7 +36,7 @@ def _provide_accelerator() -> None:
 
 
 def _provide_storages() -> None:
-    """There is no storage allocator, and `deepcopy` and unpickling would call it."""
+    """Let `deepcopy` and unpickling create device storages, though there is no allocator."""
     storage_class: Any = torch.UntypedStorage
     stock_new = storage_class.__new__
     stock_clone = storage_class.clone
@@ -56,7 +57,7 @@ def _provide_storages() -> None:
 
 
 def _provide_generators() -> None:
-    """`torch.Generator("npu")` gives a host generator, which the device's operators accept."""
+    """Make `torch.Generator("npu")` give a host generator, which the device's operators accept."""
     stock = torch.Generator
 
     class AnyGenerator(type(stock)):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""ModelSlim's description file: how each tensor was quantized."""
+"""Reads ModelSlim's description file, which says how each tensor was quantized."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,8 @@ from ascend_overlay.weights.names import normalize, parts_of
 METHOD = "ascend"  # as --quantization names it
 # Either of these is read in preference to any other description beside it.
 _PREFERRED = ("quant_model_description.json", "quant_model_description_w8a8sc.json")
-# Older tools put the model's scheme in the name. Those that we lack are here to be refused by name.
+# Older tools put the model's scheme in the file name. Unsupported schemes are listed too, so that
+# the start-up error can name them.
 _SUFFIXES = (
     *("w8a8", "w8a8s", "w8a8_dynamic", "w8a8_mix", "w8a16", "w4a8_dynamic"),
     *("w4a16", "nf4", "w8a8_timestep", "w4a4_flatquant_dynamic", "w16a16s", "w16a16sc"),
@@ -26,7 +27,7 @@ SCHEMES = {
     "W8A8": Scheme.STATIC,
     "W8A8S": Scheme.STATIC,
     "W8A8_DYNAMIC": Scheme.DYNAMIC,
-    "W8A8_MIX": Scheme.DYNAMIC,  # the more exact of its two
+    "W8A8_MIX": Scheme.DYNAMIC,  # the more exact of its static and dynamic modes
     "W8A16": Scheme.WEIGHT_ONLY,
     "W4A8_DYNAMIC": Scheme.INT4,
 }
@@ -36,6 +37,8 @@ _MAX_BYTES = 256 * 2**20  # a model with a trillion parameters has about 20 MiB
 
 @dataclass(frozen=True)
 class Description:
+    """Holds the quantization label of each tensor of a checkpoint, such as W8A8 or FLOAT."""
+
     file: str
     labels: dict[str, str]  # by normalized tensor name
 
@@ -44,18 +47,23 @@ class Description:
         return COMPRESSED in self.labels.values()
 
     def label_of(self, layer: str) -> str:
+        """Return the label of a checkpoint layer's weight, or FLOAT if it is not listed."""
         return self.labels.get(f"{layer}.weight", FLOAT)
 
     def sources(self, layer: str) -> dict[str, int | None]:
-        """The checkpoint's layers behind one of vLLM's, with the segments of each; None for all."""
+        """Return the checkpoint layers that make up one of vLLM's layers.
+
+        Each maps to the number of output segments that it fills, or to None if it fills all.
+        """
         layer = normalize(layer)
         if f"{layer}.weight" in self.labels or not (parts := parts_of(layer)):
             return {layer: None}
         return dict(parts)
 
     def shared_label(self, layers: list[str]) -> str:
+        """Return the label of layers that vLLM fuses, or raise if their labels differ."""
         labels = {layer: self.label_of(layer) for layer in layers}
-        # One that is not listed at all is missing, which loading reports.
+        # A layer that is not listed is missing from the checkpoint, which loading reports.
         listed = {label for layer, label in labels.items() if f"{layer}.weight" in self.labels}
         if len(listed) > 1:
             found = ", ".join(f"{layer}.weight is {label}" for layer, label in labels.items())
@@ -90,6 +98,7 @@ def read_description(folder: Path, settings: Mapping[str, Any] | None = None) ->
 
 
 def _parse(path: Path, entries: Mapping[str, Any]) -> Description:
+    """Validate a description's entries, and keep the tensors' labels."""
     if entries.get("group_size") not in (None, 0, -1):
         raise OverlayError(
             f"{path} has group_size {entries['group_size']!r}, and weights quantized by group are "
@@ -101,7 +110,7 @@ def _parse(path: Path, entries: Mapping[str, Any]) -> Description:
                 f"{path} has {name} {recipe!r}, and only an int8 cache is supported. Export the "
                 "model with INT8 attention, or with none."
             )
-    # Settings share the level of the tensors, whose names have a dot.
+    # Settings and tensors are keys of the same object. Only tensors' names have a dot.
     labels = {n: v for n, v in entries.items() if "." in n and not n.endswith(".quant_type")}
     for name, label in labels.items():
         if label not in _LABELS:

@@ -1,4 +1,4 @@
-"""Hands a checkpoint's unquantized tensors to vLLM's own loading, and accounts for every one."""
+"""Loads a checkpoint's unquantized tensors through vLLM, and reports missing or extra ones."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -32,7 +32,7 @@ _SMOOTHED = (".qkv_proj", ".o_proj", ".gate_up_proj", ".down_proj")
 
 
 def discard_other_stages(model: nn.Module, files: TensorFiles) -> None:
-    """Those of another pipeline stage, or of a tower that is switched off."""
+    """Discard the tensors of other pipeline stages, and of towers that are switched off."""
     absent = tuple(
         f"{normalize(name)}."
         for name, module in model.named_modules(remove_duplicate=False)
@@ -42,7 +42,10 @@ def discard_other_stages(model: nn.Module, files: TensorFiles) -> None:
 
 
 def add_linear_biases(model: nn.Module, files: TensorFiles, description: Description) -> None:
-    """ModelSlim's smoothing of outliers cancels a norm's new bias by one in the next layer."""
+    """Add a bias parameter to each linear layer that has one only in the checkpoint.
+
+    ModelSlim's smoothing of outliers cancels a norm's new bias by one in the next layer.
+    """
     for name, layer in model.named_modules():
         is_smoothed = isinstance(layer, LinearBase) and name.endswith(_SMOOTHED)
         stored = (f"{source}.bias" in files for source in description.sources(name))
@@ -51,6 +54,7 @@ def add_linear_biases(model: nn.Module, files: TensorFiles, description: Descrip
 
 
 def _give_bias(layer: LinearBase) -> None:
+    """Give a layer a bias, which holds NaN until it is loaded."""
     rows = sum(layer.output_partition_sizes)
     device = current_device().torch_device
     layer.bias = nn.Parameter(torch.full((rows,), torch.nan, device=device), requires_grad=False)
@@ -58,7 +62,10 @@ def _give_bias(layer: LinearBase) -> None:
 
 
 def load_norm_biases(model: nn.Module, files: TensorFiles) -> None:
-    """ModelSlim's smoothing of outliers gives RMS norms a bias, which vLLM's lack."""
+    """Load the biases that ModelSlim's smoothing gives RMS norms.
+
+    vLLM's norms have no bias, so a forward hook adds it.
+    """
     for name, norm in model.named_modules():
         if not isinstance(norm, RMSNorm):
             continue
@@ -83,11 +90,15 @@ def _discard_copies(files: TensorFiles, norm: str) -> None:
 def _add_bias(
     bias: Tensor, norm: nn.Module, inputs: tuple[Tensor, ...], out: Tensor | tuple[Tensor, Tensor]
 ) -> Tensor | tuple[Tensor, Tensor]:
+    """Add the bias to a norm's output, and not to the residual. This is a forward hook."""
     return (out[0] + bias, out[1]) if isinstance(out, tuple) else out + bias
 
 
 def load_floats(model: Any, files: TensorFiles, description: Description, is_tied: bool) -> None:
-    """Every parameter must hold NaN until it is loaded; see `refuse_unloaded`."""
+    """Pass the remaining tensors to the model's `load_weights`, checking names and shapes.
+
+    Every parameter must hold NaN until it is loaded; see `refuse_unloaded`.
+    """
     known = {normalize(name): x for name, x in model.state_dict(keep_vars=True).items()}
     if is_tied:
         known |= {TIED_HEAD: None}
@@ -95,7 +106,7 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
     current: list[tuple[str, list[int]]] = []
 
     def stream() -> Iterator[tuple[str, Tensor]]:
-        # Weights first, as one that was quantized takes its scales with it.
+        # Weights come first, as reading a quantized one also marks its scales as loaded.
         for name in sorted(files.left, key=lambda name: not name.endswith(".weight")):
             if name not in files.left:
                 continue
@@ -117,6 +128,7 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
 
 
 def refuse_unloaded(model: nn.Module, files: TensorFiles) -> None:
+    """Raise a start-up error if any parameter still holds NaN after loading."""
     for name, parameter in model.named_parameters():
         # On the host, as the 310P's arithmetic turns NaN into 0.
         if parameter.is_floating_point() and parameter.numel() and parameter.cpu().amax().isnan():
@@ -130,6 +142,7 @@ def refuse_unloaded(model: nn.Module, files: TensorFiles) -> None:
 
 
 def _refuse_extra(files: TensorFiles, name: str, known: set[str]) -> NoReturn:
+    """Raise a start-up error for a tensor that the model has no parameter for."""
     layer, _, leaf = name.rpartition(".")
     if leaf in SUFFIXES and fuse(weight := f"{layer}.weight") in known and weight not in files:
         files.refuse_missing([weight])  # without which the layer was taken for a float one
@@ -143,12 +156,15 @@ def _refuse_oversized(
     layers: dict[str, nn.Module],
     parameter: Tensor | None,
 ) -> None:
-    """vLLM cuts its part out of a larger tensor without a word."""
+    """Raise a start-up error for a tensor of the wrong size.
+
+    vLLM would silently cut its shard out of one that is too large.
+    """
     path = name.rpartition(".")[0]
     fused = fuse(name).rpartition(".")[0]
     layer = layers.get(path) or layers.get(fused)
     if not isinstance(layer, LinearBase) or tensor.dim() != 1 + name.endswith(".weight"):
-        # Such a parameter is whole or an even share. An embedding is padded, and checks itself.
+        # Such a parameter is replicated or sharded evenly. vLLM checks an embedding, which it pads.
         if parameter is not None and not isinstance(layer, VocabParallelEmbedding):
             ranks = get_tensor_model_parallel_world_size()
             if tensor.numel() not in (parameter.numel(), parameter.numel() * ranks):
@@ -164,10 +180,11 @@ def _refuse_oversized(
 
 
 def _read(files: TensorFiles, description: Description, name: str) -> Tensor:
+    """Take a tensor in floats, dequantizing it if the checkpoint has quantized it."""
     layer, _, leaf = name.rpartition(".")
     if leaf != "weight" or (label := description.label_of(layer)) == FLOAT:
         return files.take(name, dtypes=FLOATS)
-    # vLLM needs this one in floats, as it does an embedding or MLA's up-projection.
+    # vLLM needs some weights in floats, such as an embedding or MLA's up-projection.
     rows, columns = files.take(name).shape
     rows *= 2 if label.startswith("W4") else 1
     source = Source(layer, [Shard(total=rows, start=0, size=rows)])

@@ -1,4 +1,4 @@
-"""Finds an export, in a folder or in a hub repository."""
+"""Finds a ModelSlim checkpoint, in a folder or in a hub repository."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ def is_export(model: str, revision: str | None, settings: Mapping[str, Any] | No
 def folder_of(
     model: str, revision: str | None, patterns: list[str], cache: str | None = None
 ) -> Path:
-    """With the files that match `patterns` downloaded."""
+    """Return the model's local folder, after downloading the files that match `patterns`."""
     from huggingface_hub import constants
     from vllm.model_executor.model_loader.weight_utils import (
         get_lock,

@@ -1,4 +1,4 @@
-"""What a checkpoint says of its attention layers' caches."""
+"""Reads a checkpoint's KV cache scales and offsets, and its indexer rotations."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 def read_ranges(
     files: TensorFiles, attention: str, kinds: list[str], channels: Shard, device: Device
 ) -> list[QuantParams] | None:
-    """One for each of `kinds`, or None if the checkpoint does not quantize them."""
+    """Return this rank's scale and offset for each of `kinds`, such as "key" and "value".
+
+    Returns None if the checkpoint does not quantize them.
+    """
     names = [[f"{attention}.{suffix}" for suffix in CACHE_RANGES[kind]] for kind in kinds]
     if not any(name in files for pair in names for name in pair):
         return None
@@ -38,7 +41,7 @@ def read_ranges(
 
 
 def discard_ranges(files: TensorFiles, attention: str) -> bool:
-    """Whether the checkpoint has any that a cache could have used."""
+    """Discard a layer's remaining cache scales, and return whether an int8 cache could use any."""
     usable = [f"{attention}.{suffix}" for pair in CACHE_RANGES.values() for suffix in pair]
     were_left = any(name in files.left for name in usable)
     files.discard(usable + [f"{attention}.{suffix}" for suffix in UNUSED_RANGES])
@@ -48,6 +51,7 @@ def discard_ranges(files: TensorFiles, attention: str) -> bool:
 def read_rotations(
     files: TensorFiles, attention: str, indexer: "Indexer", device: Device
 ) -> list[Tensor]:
+    """Return the indexer's query and key rotations on the device, or [] if there are none."""
     names = [f"{attention}.{suffix}" for suffix in INDEXER_ROTATIONS]
     size = indexer.head_dim
     if not any(name in files for name in names):

@@ -1,4 +1,4 @@
-"""One table between a checkpoint's names and vLLM's. Rules match whole path segments."""
+"""Maps a checkpoint's tensor names to vLLM's. Rules match whole path segments."""
 
 import re
 
@@ -22,7 +22,7 @@ FUSED = {
 }
 STACKED = {"w13_weight": ("gate_proj", "up_proj"), "w2_weight": ("down_proj",)}  # over all experts
 
-# Of an attention layer. vLLM has no parameters for these.
+# The KV cache scales and offsets under an attention layer. vLLM has no parameters for these.
 CACHE_RANGES = {
     "key": ("k_proj.kv_cache_scale", "k_proj.kv_cache_offset"),
     "value": ("v_proj.kv_cache_scale", "v_proj.kv_cache_offset"),
@@ -39,7 +39,7 @@ _EXPERT = re.compile(r"(?<![^.])experts\.(?:\d+\.(\w+)\.weight|(\w+))$")
 
 
 def normalize(name: str) -> str:
-    """The spelling on which a checkpoint and every vLLM model agree."""
+    """Return the spelling of a name on which a checkpoint and every vLLM model agree."""
     segments = tuple(segment for segment in name.split(".") if segment not in _WRAPPERS)
     while segments[:2] in _PREFIXES:
         segments = _PREFIXES[segments[:2]] + segments[2:]
@@ -47,7 +47,7 @@ def normalize(name: str) -> str:
 
 
 def fuse(name: str) -> str:
-    """The parameter that holds a checkpoint's tensor, where vLLM fuses it with others."""
+    """Return the name of the vLLM parameter that holds a checkpoint's tensor, fused or not."""
     name = normalize(name)
     if expert := _EXPERT.search(name):
         stacked = _STACKED_INTO.get(expert[1]) or _FUSED_ON_DISK.get(expert[2])
@@ -59,11 +59,12 @@ def fuse(name: str) -> str:
 
 
 def parts_of(layer: str) -> dict[str, int]:
-    """The checkpoint layers behind a fused one, with the segments that each fills."""
+    """Return the checkpoint layers of a fused layer, with the number of segments of each."""
     parent, dot, leaf = normalize(layer).rpartition(".")
     return {parent + dot + part: count for part, count in FUSED.get(leaf, {}).items()}
 
 
 def layer_number(name: str) -> int | None:
+    """Return the index of the decoder layer that holds a tensor, or None if none does."""
     found = re.match(r"model\.layers\.(\d+)\.", normalize(name))
     return int(found[1]) if found else None

@@ -1,4 +1,4 @@
-"""The safetensors files of an export, read one tensor at a time."""
+"""Reads the safetensors files of a quantized checkpoint, one tensor at a time."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.names import normalize
 
-_STEMS = ("quant_model_weight", "model")  # older exports have no "s" after the first
+_STEMS = ("quant_model_weight", "model")  # older checkpoints have "weight", newer "weights"
 _REOPEN_AFTER_BYTES = 32 * 2**20
 AGAIN = "Export or download the model again."
 
@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
 
 
 class TensorFiles:
-    """Goes by normalized names, and knows which tensors nobody has taken yet."""
+    """Looks tensors up by normalized name, and tracks in `left` those not yet loaded."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._files = files
@@ -43,18 +43,20 @@ class TensorFiles:
         return name in self._entries
 
     def as_written(self, name: str) -> str:
+        """Return a tensor's name as its file spells it."""
         return self._entries[name].name
 
     def discard(self, names: Iterable[str]) -> None:
+        """Mark tensors as not needed. Unknown names are ignored."""
         for name in list(names):
             self.left.pop(name, None)
 
     def read(self, name: str) -> torch.Tensor:
-        """Returns a tensor, and leaves it to be taken."""
+        """Return a tensor, without marking it as loaded."""
         if name not in self._entries:
             self.refuse_missing([name])
         entry = self._entries[name]
-        # Each opening parses the whole header, and the pages that were read stay until it ends.
+        # Opening a file parses its whole header, but the pages read stay resident until it closes.
         if self._bytes_read > _REOPEN_AFTER_BYTES:
             self._opened = {}
             self._bytes_read = 0
@@ -67,7 +69,10 @@ class TensorFiles:
     def take(
         self, name: str, *shapes: Sequence[int], dtypes: Sequence[torch.dtype] = ()
     ) -> torch.Tensor:
-        """It must have one of `shapes` and of `dtypes`, where any are given."""
+        """Return a tensor, and mark it as loaded.
+
+        It must have one of `shapes` and one of `dtypes`, where any are given.
+        """
         tensor = self.read(name)
         self.left.pop(name, None)
         if shapes and list(tensor.shape) not in map(list, shapes):
@@ -79,17 +84,22 @@ class TensorFiles:
         return tensor
 
     def refuse(self, name: str, fault: str, advice: str = AGAIN) -> NoReturn:
+        """Raise a start-up error that names a tensor, its file and its fault."""
         entry = self._entries[name]
         raise OverlayError(f"{entry.file}: {entry.name} {fault}. {advice}")
 
     def refuse_missing(self, names: Sequence[str]) -> NoReturn:
+        """Raise a start-up error for missing tensors, with the nearest name that exists."""
         where = self._files[0] if len(self._files) == 1 else self._files[0].parent
         hint = nearest(names[0], self._entries).replace("Did you mean", "It has").replace("?", ".")
         raise OverlayError(f"{where} lacks {' and '.join(names)}.{hint} {AGAIN}")
 
 
 def find_files(folder: Path) -> list[Path]:
-    """An index decides, if there is one: the folder may also hold the float model."""
+    """Return the safetensors files of the quantized checkpoint in a folder.
+
+    An index decides, if there is one, as the folder may also hold the float model.
+    """
     for stem in _STEMS:
         if index := next(folder.glob(f"{stem}*.safetensors.index.json"), None):
             return _listed_in(index)

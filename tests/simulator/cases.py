@@ -1,4 +1,4 @@
-"""Valid attention calls, each with its answer worked out plainly in float32."""
+"""Builds valid attention calls, each with its expected result computed plainly in float32."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Where the 310P departs from IEEE arithmetic, and from what its operators' documents say."""
+"""Checks where the 310P departs from IEEE arithmetic, and from its operators' documents."""
 
 import dataclasses
 

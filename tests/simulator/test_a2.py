@@ -1,4 +1,4 @@
-"""The A2's cache and attention operators, against attention written out in full."""
+"""Checks the A2's cache and attention operators against attention written out in full."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ def _expected(query, key, value, behind=10**6, ahead=0):
 
 @pytest.fixture
 def case(torch_npu):
-    """The requests' tensors, and a paged call that serves them."""
+    """Return the requests' tensors, and a paged call that serves them."""
     query = torch.randn(sum(QUERIES), HEADS, SIZE).bfloat16()
     key, value = torch.randn(2, sum(CONTEXTS), KV_HEADS, SIZE).bfloat16()
     cache = [torch.empty(3, BLOCK, KV_HEADS, SIZE, dtype=key.dtype, device="npu") for _ in "kv"]

@@ -32,7 +32,7 @@ def strided_nz(tensor):
     return nz(torch.stack([tensor, tensor], dim=1))[:, 0]
 
 
-# The operator, the argument to spoil, how, and the rule that it then breaks.
+# The operator, the argument to corrupt, how, and the rule that it then breaks.
 SPOILED = [
     (WRITE, "slot_indices", to_host, "`slot_indices` must be a tensor on the device"),
     (WRITE, "slot_indices", torch.Tensor.long, "must be torch.int32"),

@@ -10,7 +10,7 @@ from tests.simulator.cases import halves, nz
 
 @pytest.fixture
 def in_use(torch_npu):
-    """What earlier tests still hold. The collector is off, so only reference counts release."""
+    """Give the bytes that earlier tests hold, and turn the garbage collector off."""
     gc.collect()
     gc.disable()
     counters.reset()

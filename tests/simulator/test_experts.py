@@ -1,4 +1,4 @@
-"""The routing operators' numbers, and what each chip refuses of them."""
+"""Checks the MoE operators' results, and the calls that each chip rejects."""
 
 import pytest
 import torch

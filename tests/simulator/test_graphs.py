@@ -1,4 +1,4 @@
-"""Capture and replay, by a card's rules."""
+"""Checks that graph capture and replay follow a card's rules."""
 
 import gc
 

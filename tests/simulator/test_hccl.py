@@ -1,4 +1,4 @@
-"""Collectives between two processes, each with a card of its own."""
+"""Checks collectives between two processes, each with a card of its own."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -56,7 +56,7 @@ def run(code, **variables):
 
 @pytest.fixture
 def path_with_real_torch_npu(tmp_path):
-    """A torch-npu that torch loads by itself and that fails, as the real one does without CANN."""
+    """Return a path with a torch-npu that torch autoloads and that fails, as without CANN."""
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so')")
     info = tmp_path / "torch_npu-2.14.0.dist-info"
     info.mkdir()

@@ -1,4 +1,4 @@
-"""The host's memory as Linux reports it, within a container's limit."""
+"""Measures the host's memory as Linux reports it, and tunes glibc's allocator."""
 
 import ctypes
 from contextlib import suppress
@@ -21,6 +21,7 @@ _MALLOC_OPTIONS = {-1: 2**28, -3: 2**25}
 
 
 def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> Memory:
+    """Return the host's memory, within a container's limit, and this process's use of it."""
     system = _numbers(Path("/proc/meminfo"))
     process = _numbers(Path("/proc/self/status"))
     total = system["MemTotal"] * 1024
@@ -38,17 +39,22 @@ def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> Memory:
 
 
 def reset_host_peak() -> None:
+    """Reset Linux's record of this process's peak resident memory."""
     with suppress(OSError):  # where a sandbox forbids it, the older peak only errs on the safe side
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def keep_freed_memory() -> None:
-    """Else each layer's large temporaries go back to the system, and fault in page by page."""
+    """Tell glibc to keep freed memory for reuse.
+
+    Otherwise each layer's large temporaries go back to the system, and fault in page by page.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for option, size in _MALLOC_OPTIONS.items():
             mallopt(option, size)
 
 
 def _numbers(path: Path) -> dict[str, int]:
+    """Parse a file whose lines each hold a name and a number, such as /proc/meminfo."""
     lines = (line.split() for line in path.read_text().splitlines())
     return {w[0].rstrip(":"): int(w[1]) for w in lines if len(w) > 1 and w[1].isdigit()}

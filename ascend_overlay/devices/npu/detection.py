@@ -1,5 +1,6 @@
-"""Which chip this host has. Asking initialises the runtime, which a forked child could not use
-again, so a process of its own asks. This module does not import torch_npu.
+"""Detects which Ascend chip this host has, without importing torch_npu in this process.
+
+Asking initialises the runtime, which a forked child could not use again, so a subprocess asks.
 """
 
 import json
@@ -16,12 +17,15 @@ CHIPS = {"310p": [*range(200, 206)], "a2": [*range(220, 226), *range(250, 257)]}
 
 
 class Card(NamedTuple):
+    """Holds the first card's SoC version and name, and the number of cards."""
+
     soc_version: int
     name: str
     count: int  # type: ignore[assignment]
 
 
 def chip_of(soc_version: int, name: str) -> str:
+    """Return the key in CHIPS for a SoC version, or raise a start-up error."""
     for chip, versions in CHIPS.items():
         if soc_version in versions:
             return chip
@@ -32,6 +36,7 @@ def chip_of(soc_version: int, name: str) -> str:
 
 
 def detect_card() -> Card:
+    """Ask torch_npu for the card in a subprocess, or raise a start-up error."""
     command = [sys.executable, "-P", "-c", f"from {__name__} import _report; _report()"]
     try:
         child = subprocess.run(
@@ -59,10 +64,12 @@ def _unusable(cause: str) -> OverlayError:
 
 
 def _report() -> None:
+    """Print the answer as JSON, on a line that the parent recognises. Runs in the subprocess."""
     print(f"\n{__name__}{json.dumps(_ask())}", flush=True)
 
 
 def _ask() -> Card | str:
+    """Return the card, or the reason why there is none to use."""
     from ascend_overlay.patching.early import prepare
 
     prepare()

@@ -1,9 +1,11 @@
-"""The architectures that the overlay serves. docs/models.md has the same table, by device."""
+"""Lists the architectures that the overlay serves. docs/models.md has the same table, by device."""
 
 from enum import StrEnum
 
 
 class Family(StrEnum):
+    """Groups architectures by the kinds of layer that they need."""
+
     DENSE = "Dense"
     WINDOWED = "Sliding window"
     EXPERTS = "Mixture of experts"

@@ -1,4 +1,4 @@
-"""Chooses our loader for a ModelSlim export, or refuses one that cannot be served here."""
+"""Selects the overlay's loader for a ModelSlim checkpoint, and checks that it can be served."""
 
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ _ACCEPTED_FORMATS = ("auto", "safetensors", "sharded_state", LOAD_FORMAT)
 
 
 def use_modelslim_loader(config: "VllmConfig", device: Device) -> None:
+    """Set the load format to the ModelSlim loader's, or raise a start-up error."""
     model = config.model_config
     load = config.load_config
     if model.runner_type != "generate" or model.architectures[0] in ARCHITECTURES[Family.MAMBA]:
@@ -31,6 +32,7 @@ def use_modelslim_loader(config: "VllmConfig", device: Device) -> None:
 
 
 def _check_compressed(config: "VllmConfig", device: Device) -> None:
+    """Check that the device, the model and the parallel sizes allow W8A8SC weights."""
     name = config.model_config.model
     if not device.decodes_compressed_weights:
         raise OverlayError(

@@ -1,4 +1,4 @@
-"""Refuses, in the front end, a request that would stop the engine or be sampled wrongly."""
+"""Rejects, in the front end, a request that would stop the engine or be sampled wrongly."""
 
 from collections.abc import Iterable
 
@@ -66,6 +66,7 @@ def _bad_tokens(params: SamplingParams) -> list[int]:
 
 
 def _check_sizes(params: SamplingParams) -> None:
+    """Check that the request's token lists fit the sampler's fixed tables."""
     stop_tokens = params.all_stop_token_ids if params.min_tokens else None
     for name, tokens, most in (
         ("allowed_token_ids", params.allowed_token_ids, limits.MAX_NUM_ALLOWED_TOKEN_IDS),
@@ -79,6 +80,7 @@ def _check_sizes(params: SamplingParams) -> None:
 
 
 def _check_values(params: SamplingParams, vocab_size: int) -> None:
+    """Check that the sampling parameters fit the sampler's number types and the vocabulary."""
     if params.seed is not None:
         fits = params.seed in _INT64 and params.seed + params.n - 1 in _INT64
         _require(fits, "seed", "must be from -2**63 to 2**63 - n, as output i takes seed + i")
@@ -115,6 +117,7 @@ def _check_step_pooling(params: PoolingParams, model: ModelConfig) -> None:
 
 
 def _check_scoring(params: PoolingParams) -> None:
+    """Check the pooling parameters that scoring and reranking use."""
     if scoring := params.late_interaction_params:
         _require(bool(scoring.query_key), "late_interaction_params", "needs a query_key")
     span = (params.extra_kwargs or {}).get("compressed_token_type_ids")

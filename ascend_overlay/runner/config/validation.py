@@ -1,4 +1,4 @@
-"""Refuses, by name, the models and flags that the overlay cannot serve correctly yet."""
+"""Raises a start-up error that names any model or flag that the overlay cannot serve yet."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -61,6 +61,7 @@ _CHOICES = {
 def check_model(
     name: str, revision: str | None, hf_config: "PretrainedConfig", device: Device
 ) -> None:
+    """Check that the device can serve a model's architecture and quantization."""
     from vllm.config.model import _is_valid_dtype
 
     architectures = hf_config.architectures or [hf_config.model_type]
@@ -80,12 +81,13 @@ def check_model(
             "supported yet. Serve another model."
         )
     if quantization := getattr(hf_config, "quantization_config", None):
-        # Older exports by ModelSlim have settings there that name no method.
+        # Older ModelSlim checkpoints have settings there that name no method.
         unnamed = METHOD if is_export(name, revision, quantization) else "of an unnamed method"
         check_quantization(quantization.get("quant_method") or unnamed)
 
 
 def check_dtype(dtype: torch.dtype, device: Device) -> None:
+    """Check that the device can compute in this dtype."""
     if dtype not in device.dtypes:
         usable = " or ".join(_short(each) for each in device.dtypes)
         raise OverlayError(
@@ -95,6 +97,7 @@ def check_dtype(dtype: torch.dtype, device: Device) -> None:
 
 
 def check_quantization(method: str) -> None:
+    """Check that a quantization method is ModelSlim's, the only one supported."""
     if method != METHOD:
         raise OverlayError(
             f"Quantization ({method}) is not supported. Serve an unquantized checkpoint, or one "
@@ -103,6 +106,7 @@ def check_quantization(method: str) -> None:
 
 
 def check_configuration(config: "VllmConfig", device: Device) -> None:
+    """Check the resolved config, for what the flags alone do not show."""
     from vllm import envs
 
     from ascend_overlay.runner.profiler import check_profiler_config
@@ -148,6 +152,7 @@ def _check_experts(config: "VllmConfig", device: Device) -> None:
 
 
 def _check_indexer(model: "ModelConfig", device: Device) -> None:
+    """Check that a sparse MLA model has the latent cache, and an indexer in every layer."""
     text = model.hf_text_config
     if not hasattr(text, "index_topk"):
         return
@@ -169,7 +174,7 @@ def _check_indexer(model: "ModelConfig", device: Device) -> None:
 
 
 def check_flags(arguments: "EngineArgs") -> None:
-    """On vLLM's EngineArgs."""
+    """Check the engine's arguments before vLLM resolves them, and warn of ignored ones."""
     used = {name: getattr(arguments, name) for name in _SWITCHES}
     used |= {name: getattr(arguments, name) > 1 for name in _SIZES}
     for name, supported in _CHOICES.items():
@@ -182,6 +187,7 @@ def check_flags(arguments: "EngineArgs") -> None:
 
 
 def _ignored_settings(arguments: "EngineArgs") -> Iterator[str]:
+    """Yield a warning for each setting that is ignored, and adjust the arguments to match."""
     if arguments.async_scheduling:
         arguments.async_scheduling = False
         yield "--async-scheduling is ignored: each step waits for its own tokens."
@@ -195,6 +201,7 @@ def _ignored_settings(arguments: "EngineArgs") -> Iterator[str]:
 
 
 def _refuse_used(flags: dict[str, object]) -> None:
+    """Raise a start-up error that lists the flags whose value is true, if there are any."""
     if used := [flag for flag, value in flags.items() if value]:
         pronoun = "it" if len(used) == 1 else "them"
         raise OverlayError(f"Not supported yet: {', '.join(used)}. Start without {pronoun}.")

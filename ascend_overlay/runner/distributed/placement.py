@@ -1,4 +1,4 @@
-"""Puts each worker on its card, with the overlay switched on."""
+"""Assigns each worker its card, and passes the overlay's variables to Ray's workers."""
 
 import os
 from typing import TYPE_CHECKING
@@ -14,7 +14,10 @@ _RAY_COPY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 
 def prepare_ray(parallel: "ParallelConfig") -> None:
-    """vLLM hands Ray's workers the driver's variables only after they have imported it."""
+    """Put the overlay's variables in the environment with which Ray starts its workers.
+
+    vLLM itself hands them the driver's variables only after they have imported it.
+    """
     ours = {name: value for name, value in os.environ.items() if name.startswith(SWITCH)}
     environment = dict(parallel.ray_runtime_env or {})
     environment["env_vars"] = environment.get("env_vars", {}) | ours
@@ -25,13 +28,13 @@ def prepare_ray(parallel: "ParallelConfig") -> None:
 
 
 def claim_card(parallel: "ParallelConfig", local_rank: int, device: Device) -> int:
-    """The index of the worker's card, among those visible."""
+    """Return the index of the worker's card, among those visible."""
     from vllm.platforms import current_platform
     from vllm.platforms.interface import set_assigned_physical_gpu_ids
 
     if parallel.assigned_physical_gpu_ids is None:
         local_rank = parallel.get_local_gpu_index(local_rank)
-    else:  # already this data-parallel engine's share
+    else:  # the list holds only this data-parallel engine's cards
         set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
     try:
         return current_platform.logical_device_id_to_visible_device_id(local_rank)

@@ -1,4 +1,4 @@
-"""The functions of `vllm._cpu_ops` that the standalone CPU runner calls, without their C++.
+"""Implements in numpy the functions of `vllm._cpu_ops` that the standalone CPU runner calls.
 
 Only a CPU build of vLLM compiles them. Names and parameters are vLLM's, and every tensor is on
 the host. `idx_mapping` gives, for each request of the batch, its row in the tables that persist

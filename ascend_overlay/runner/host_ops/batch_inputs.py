@@ -1,4 +1,4 @@
-"""A step's token ids and positions, and the bookkeeping after it."""
+"""Prepares a step's token ids and positions, and updates the requests' state after it."""
 
 import numpy as np
 import torch
@@ -121,7 +121,7 @@ def get_prompt_logprobs_token_ids_cpu(
     num_computed_tokens: torch.Tensor,
     all_token_ids: torch.Tensor,
 ) -> torch.Tensor:
-    """For each token of the batch, the one after it in its request."""
+    """Return, for each token of the batch, the one after it in its request."""
     starts, lengths = spans(query_start_loc, len(idx_mapping))
     requests, offsets = flatten(lengths)
     states = idx_mapping.numpy()[requests]

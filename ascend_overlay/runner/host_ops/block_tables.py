@@ -1,4 +1,4 @@
-"""From the requests' block tables to the batch's, and to each token's slot in the cache."""
+"""Builds the batch's block table and slot mapping from the requests' block tables."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""Sampling by the Gumbel-max trick: the largest of logit plus noise follows the softmax."""
+"""Samples by the Gumbel-max trick: the argmax of logit plus noise follows the softmax."""
 
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ from ascend_overlay.runner.sample import noise
 
 # Drafts take their noise from far-off positions, so that verification is independent of them.
 _DRAFT_POSITION_OFFSET = 1 << 30
-# Noise takes some twenty passes, so it is drawn in tiles that stay in the processor's cache.
+# Noise takes about twenty passes, so it is computed in tiles that stay in the processor's cache.
 _TILE_LOGITS = 1 << 17
 
 
@@ -23,7 +23,7 @@ def gumbel_sample_cpu(
     is_drafting: bool,
     use_fp64: bool,
 ) -> torch.Tensor:
-    """One token for each row of logits, which are left as they are.
+    """Sample one token for each row of logits, without changing them.
 
     A row is greedy if its temperature is zero or it is mapped below zero. NaN counts as -inf,
     a tie goes to the lowest id, and so a row with nothing to choose gives token 0.
@@ -52,6 +52,7 @@ def gumbel_sample_cpu(
 
 
 def _argmax(scores: np.ndarray) -> np.ndarray:
+    """Return each row's argmax, with NaN counted as -inf."""
     best = scores.argmax(axis=1)
     # numpy ranks NaN first, so the winners alone show which rows hold one.
     has_nan = np.isnan(scores[np.arange(len(scores)), best])
@@ -66,6 +67,7 @@ def _scrambled_vocabulary(size: int) -> np.ndarray:
 
 
 def _draw(scores: np.ndarray, keys: np.ndarray, use_fp64: bool) -> np.ndarray:
+    """Return each row's argmax of score plus Gumbel noise."""
     vocabulary = _scrambled_vocabulary(scores.shape[1])
     candidates = _candidates(scores, noise.SPREAD_64 if use_fp64 else noise.SPREAD_32)
     if candidates is not None:
@@ -77,12 +79,12 @@ def _draw(scores: np.ndarray, keys: np.ndarray, use_fp64: bool) -> np.ndarray:
 
 
 def _candidates(scores: np.ndarray, spread: float) -> np.ndarray | None:
-    """The tokens that some noise could make win, or None if picking them out would not pay.
+    """Return the tokens that some noise could make win, or None if that would save no time.
 
     After top-k, top-p or a grammar these are few. Leaving out the rest changes no result.
     """
     peaks = np.fmax.reduce(scores, axis=1, keepdims=True)
-    # A sum rounds to the spacing of floats at the peak, which can bring a distant token level.
+    # A sum rounds to the spacing of floats at the peak, so a distant token could tie with it.
     if not (np.abs(peaks) < 2.0**16).all():
         return None
     in_reach = (scores >= peaks - spread).any(axis=0)

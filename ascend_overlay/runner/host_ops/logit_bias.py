@@ -1,4 +1,4 @@
-"""The sampling options `allowed_token_ids`, `logit_bias` and `min_tokens`."""
+"""Applies the sampling parameters `allowed_token_ids`, `logit_bias` and `min_tokens`."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ascend_overlay.runner.host_ops.ragged import flatten
 
 
 class _Entries(NamedTuple):
-    """Token ids from per-request lists: the row of logits, the place in the list, and the id."""
+    """Holds token ids from per-request lists, each with its row of logits and its list index."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -31,7 +31,7 @@ def apply_logit_bias_cpu(
     stop_token_ids: torch.Tensor,
     check_all_masked_rows: bool,
 ) -> None:
-    """In place on float32 logits: keep the allowed tokens, add biases, forbid stopping early."""
+    """Keep the allowed tokens, add biases and mask early stops, in place on float32 logits."""
     scores = logits.numpy()
     states = expanded_idx_mapping.numpy()
     live = states >= 0
@@ -58,6 +58,7 @@ def apply_logit_bias_cpu(
 
 
 def _forbid_stops(scores: np.ndarray, stops: _Entries, may_restore: np.ndarray) -> None:
+    """Mask the stop tokens, except in rows that `may_restore` and would have no token left."""
     before = scores[stops.rows, stops.tokens]
     scores[stops.rows, stops.tokens] = -np.inf
     # A finished grammar permits nothing but a stop token, and then it outranks `min_tokens`.

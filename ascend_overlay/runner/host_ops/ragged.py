@@ -1,4 +1,4 @@
-"""Index arithmetic for batches whose requests differ in length.
+"""Does the index arithmetic of batches whose requests differ in length.
 
 The work is done on numpy views of the tensors: on a few dozen integers, a numpy call costs a
 fraction of a torch call.
@@ -9,7 +9,7 @@ import torch
 
 
 def flatten(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs laid end to end, each element's run and its offset in that run.
+    """Return each element's run and its offset in that run, for runs laid end to end.
 
     Lengths [2, 0, 1] give runs [0, 0, 2] and offsets [0, 1, 0].
     """
@@ -21,6 +21,9 @@ def flatten(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def spans(boundaries: torch.Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Starts and lengths of the first `count` spans; later boundaries are padding."""
+    """Return the starts and lengths of the first `count` spans. Later boundaries are padding.
+
+    Boundaries [0, 2, 5, 5] and a count of 2 give starts [0, 2] and lengths [2, 3].
+    """
     edges = boundaries.numpy()[: count + 1]
     return edges[:-1], edges[1:] - edges[:-1]

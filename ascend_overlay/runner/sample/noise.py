@@ -1,4 +1,4 @@
-"""Gumbel noise as a pure function of seed, position and token id.
+"""Computes Gumbel noise as a pure function of seed, position and token id.
 
 The bits are the 32-bit MurmurHash3 of four words: the seed's low and high halves, the position
 and the token id. That is the stream of vLLM's own samplers, so a seeded request draws the same
@@ -27,12 +27,13 @@ def _rotate(words: np.ndarray, bits: int) -> np.ndarray:
 
 
 def scramble(values: np.ndarray) -> np.ndarray:
-    """The half of a hash round that depends on the input word alone, here the low 32 bits."""
+    """Return the part of a hash round that depends only on the input: each value's low 32 bits."""
     words = values.astype(np.uint32) * np.uint32(0xCC9E2D51)
     return _rotate(_rotate(words, 15) * np.uint32(0x1B873593), 13)
 
 
 def _absorb(state: np.ndarray, scrambled: np.ndarray) -> np.ndarray:
+    """Mix one scrambled word into the hash state."""
     # Rotation distributes over xor, so it is done before the operands broadcast to a matrix.
     state = _rotate(state, 13) ^ scrambled
     state *= np.uint32(5)
@@ -41,7 +42,7 @@ def _absorb(state: np.ndarray, scrambled: np.ndarray) -> np.ndarray:
 
 
 def row_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """[rows, 2]: the state of both hashes once they have taken in all but the token id."""
+    """Return the state of both hashes after the seed and the position, as [rows, 2]."""
     state = np.array([0, _HIGH_WORD_STATE], dtype=np.uint32)
     for word in (seeds, seeds >> 32, positions):
         state = _absorb(state, scramble(word)[:, None])
@@ -49,6 +50,7 @@ def row_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def _finish(keys: np.ndarray, scrambled_tokens: np.ndarray) -> np.ndarray:
+    """Mix in the token ids, and return the final hashes as [rows, tokens]."""
     bits = _absorb(keys[:, None], scrambled_tokens)
     bits ^= np.uint32(_HASHED_BYTES)
     bits ^= bits >> 16
@@ -60,7 +62,7 @@ def _finish(keys: np.ndarray, scrambled_tokens: np.ndarray) -> np.ndarray:
 
 
 def gumbel_noise(keys: np.ndarray, scrambled_tokens: np.ndarray, use_fp64: bool) -> np.ndarray:
-    """[rows, tokens] of standard Gumbel noise, all of it finite."""
+    """Return standard Gumbel noise as [rows, tokens], all of it finite."""
     bits = _finish(keys[:, 0], scrambled_tokens)
     if not use_fp64:
         return from_32_bits(bits)
@@ -69,7 +71,7 @@ def gumbel_noise(keys: np.ndarray, scrambled_tokens: np.ndarray, use_fp64: bool)
 
 
 def from_32_bits(bits: np.ndarray) -> np.ndarray:
-    """Float32 noise that falls as the bits rise."""
+    """Turn 32 random bits into float32 Gumbel noise, which falls as the bits rise."""
     # A rare token wins only with a uniform draw next to 1, where float32 is coarse. So the bits
     # give the distance from 1.
     shortfall = bits.astype(np.float32)
@@ -86,7 +88,7 @@ def from_32_bits(bits: np.ndarray) -> np.ndarray:
 
 
 def from_53_bits(bits: np.ndarray) -> np.ndarray:
-    """Float64 noise that rises with the bits."""
+    """Turn 53 random bits into float64 Gumbel noise, which rises with the bits."""
     uniform = np.minimum((bits + 0.5) * _STEP_64, 1 - _STEP_64)
     return _negated_log(_negated_log(uniform))
 

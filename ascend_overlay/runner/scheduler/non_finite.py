@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 def describe_non_finite(dtype: torch.dtype) -> str:
+    """Return the error message for outputs that are not finite in this dtype."""
     if dtype == torch.float16:
         return (
             "The model's values are out of range, most likely from float16 overflow: one "
@@ -35,13 +36,14 @@ def describe_non_finite(dtype: torch.dtype) -> str:
 
 
 def fail_non_finite_requests(scheduler: "Scheduler", output: "ModelRunnerOutput") -> None:
+    """Fail each flagged request, and remove its results from the step's output."""
     unloaded = getattr(output.kv_connector_output, "invalid_block_ids", None) or set()
     for request_id, count in (output.num_nans_in_logits or {}).items():
         request = unfinished_request(scheduler, request_id)
         if not count or request is None:
             continue
         if unloaded & (blocks := blocks_of(scheduler, request_id)):
-            continue  # it ran on blocks that did not arrive, and will start over
+            continue  # it ran on blocks that did not arrive, and will be recomputed
         request.num_nans_in_logits = output.num_nans_in_logits[request_id] = max(count, 0)
         if output.pooler_output:
             output.pooler_output[output.req_ids.index(request_id)] = None

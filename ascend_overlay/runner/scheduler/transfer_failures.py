@@ -1,4 +1,4 @@
-"""What the scheduler does about a KV transfer that failed."""
+"""Handles failed KV transfers in the scheduler."""
 
 from typing import TYPE_CHECKING
 
@@ -18,13 +18,17 @@ if TYPE_CHECKING:
 
 
 def fail_requests(scheduler: "Scheduler") -> None:
+    """Fail each request for which a connector has reported an error, with that message."""
     for side in scheduler_sides(scheduler.connector):
         for request_id, message in side.failures.items():
             fail_request(scheduler, request_id, RequestError("kv_transfer", message))
 
 
 def start_over(scheduler: "Scheduler", invalid: set[int]) -> set[str]:
-    """Preempts the requests that ran on those blocks, which suits any number of cache groups."""
+    """Preempt the requests that ran on the `invalid` blocks, and return their ids.
+
+    They are then recomputed, which works with any number of cache groups.
+    """
     invalidate_blocks(scheduler, invalid)
     affected = [
         request

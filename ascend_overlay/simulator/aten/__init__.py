@@ -1,1 +1,1 @@
-"""torch's own operators on the simulated device."""
+"""Implements torch's own (aten) operators on the simulated device."""

@@ -1,4 +1,4 @@
-"""Operators that take device memory and launch nothing."""
+"""Implements the operators that allocate device memory and launch nothing."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def resize(tensor: torch.Tensor, size: Sequence[int], **options: Any) -> torch.T
 
 
 def _checked_dtype(size: Sequence[int], options: dict[str, Any]) -> torch.dtype:
-    """Refuse before the host is asked for what may be a great deal of memory."""
+    """Check an allocation before it takes host memory, and return its dtype."""
     dtype = options.get("dtype") or torch.get_default_dtype()
     memory.require_this_card(options.get("device"))
     memory.require_dtype(dtype)

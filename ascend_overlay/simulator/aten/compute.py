@@ -1,4 +1,4 @@
-"""Run an aten operator for the device: check its arguments, then use the CPU's kernel."""
+"""Runs an aten operator for the device: checks its arguments, then calls the CPU's kernel."""
 
 import math
 import re
@@ -28,6 +28,8 @@ _MOVES_VALUES = re.compile(
 
 
 class Operator:
+    """Runs one aten operator on host aliases of its device tensors, by the chip's rules."""
+
     def __init__(self, op: OpOverload) -> None:
         arguments = op._schema.arguments
         self.op = op
@@ -44,6 +46,7 @@ class Operator:
         self.waits = not self.indexes and not _WAIT_FOR_THE_RESULT.isdisjoint(op.tags)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Check the arguments, compute on the host, count the launch, and return device tensors."""
         # By the id of each host alias, the device tensor that it stands for.
         outputs: dict[int, torch.Tensor] = {}
         names = self.argument_names
@@ -64,13 +67,18 @@ class Operator:
         return result
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the CPU's kernel on host tensors."""
         return self.op._op(*args, **kwargs)
 
     def count_format(self, name: str, tensor: torch.Tensor) -> None:
+        """Count the format conversion, if any, that the argument `name` would need."""
         formats.count_conversion(tensor)
 
     def _wrap_numbers(self, args: list[Any]) -> None:
-        """torch turns the 2 of `x % 2` into a tensor, yet hands it to Python as a number."""
+        """Turn numbers back into tensors where the schema needs tensors.
+
+        torch turns the 2 of `x % 2` into a tensor, yet hands it to Python as a number.
+        """
         for i in self.tensor_only:
             if i < len(args) and isinstance(args[i], int | float | complex):
                 partner = next(arg for arg in args if isinstance(arg, torch.Tensor))
@@ -78,6 +86,7 @@ class Operator:
                 args[i] = torch.tensor(args[i], dtype=dtype, device=memory.CPU)
 
     def _lower(self, name: str, value: Any, outputs: dict[int, torch.Tensor]) -> Any:
+        """Check an argument, and return its equivalent on the host."""
         if isinstance(value, torch.Tensor):
             if self.indexes and name == "indices":
                 self._check_index(value)
@@ -125,7 +134,7 @@ class Operator:
 
 
 class Fill(Operator):
-    """One value everywhere looks the same in every format."""
+    """Runs `fill_` and `zero_`, which need no format conversion to fill a whole NZ tensor."""
 
     def count_format(self, name: str, tensor: torch.Tensor) -> None:
         layout = memory.allocation_of(tensor).nz
@@ -134,6 +143,7 @@ class Fill(Operator):
 
 
 def _lift(result: Any, outputs: dict[int, torch.Tensor]) -> Any:
+    """Turn a CPU kernel's results into device tensors."""
     if isinstance(result, torch.Tensor):
         output = outputs.get(id(result))
         return memory.adopt(result) if output is None else _follow_resize(output, result)
@@ -143,6 +153,7 @@ def _lift(result: Any, outputs: dict[int, torch.Tensor]) -> Any:
 
 
 def _follow_resize(output: torch.Tensor, alias: torch.Tensor) -> torch.Tensor:
+    """Give a device output the shape to which the CPU's kernel resized its host alias."""
     if output.shape != alias.shape:
         storage = output.untyped_storage()
         if not storage.nbytes():

@@ -1,4 +1,4 @@
-"""Copies to the device, from it and within it."""
+"""Implements copies to the device, from it and within it."""
 
 import warnings
 from typing import Any
@@ -16,6 +16,7 @@ aten = torch.ops.aten
 def copy_from(
     source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
 ) -> torch.Tensor:
+    """Implement `Tensor.copy_`. A non-blocking copy to the host is only queued."""
     if target.is_cpu and non_blocking:
         in_flight.queue(target, _values(source))
     else:
@@ -27,7 +28,7 @@ def copy_from(
 
 
 def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any) -> torch.Tensor:
-    """`Tensor.to`. torch's own wants pinned memory for a non-blocking copy to the host."""
+    """Implement `Tensor.to`, as torch's own needs pinned memory for a non-blocking copy."""
     device = options.get("device") or source.device
     dtype = options.get("dtype") or source.dtype
     if dtype is torch.float64 and source.device.type == device.type == "npu":
@@ -48,19 +49,23 @@ def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any)
 
 
 def item(tensor: torch.Tensor) -> Any:
+    """Implement `Tensor.item`, which waits for the card."""
     in_flight.deliver()
     TALLY.copied_to_host(tensor.itemsize, blocking=True)
     return _values(tensor).item()
 
 
 def _follow_earlier_copies(source: torch.Tensor, to_host: bool, non_blocking: bool) -> None:
-    """A blocking copy to the host waits for them. A queued one from the host runs after them."""
+    """Complete the queued copies to the host, if this copy is ordered after them.
+
+    That holds for a blocking copy to the host, and for a non-blocking one from it.
+    """
     if to_host or (source.is_cpu and non_blocking):
         in_flight.deliver()
 
 
 def _saturate_cast(source: torch.Tensor, target: torch.Tensor) -> None:
-    """A cast within the card is arithmetic. One on the way to or from the host is the host's."""
+    """Apply the chip's saturation to a cast within the card. The host does any other cast."""
     if source.dtype != target.dtype and not source.is_cpu and not target.is_cpu:
         saturate(memory.host_alias(target))
 

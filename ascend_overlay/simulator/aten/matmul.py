@@ -1,4 +1,4 @@
-"""Matrix products: native on NZ weights, and summed in float32."""
+"""Implements matrix products, which take NZ weights without conversion and sum in float32."""
 
 from typing import Any
 
@@ -24,6 +24,8 @@ _PIECE_ELEMENTS = 2**19
 
 
 class Matmul(Operator):
+    """Runs one of the operators in MATMULS, at the chip's precision."""
+
     def __init__(self, op: OpOverload) -> None:
         super().__init__(op)
         self.functional = op.overloadpacket.default

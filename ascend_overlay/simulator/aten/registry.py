@@ -1,4 +1,4 @@
-"""Which kernel serves each aten operator."""
+"""Chooses the kernel of each aten operator, and registers it with torch."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,7 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 def register() -> None:
+    """Register a kernel for every aten operator on the simulated device."""
     kernels = {op: _kernel_for(op) for op in _operators_with_cpu_kernels()}
     kernels |= {op: recorded(kernel) for op, kernel in copies.KERNELS.items()}
     kernels |= allocations.KERNELS | views.KERNELS
@@ -38,7 +39,7 @@ def _kernel_for(op: OpOverload) -> views.Kernel:
 
 
 def _operators_with_cpu_kernels() -> Iterator[OpOverload]:
-    """torch builds every other operator out of these."""
+    """Yield the operators that need a kernel. torch builds all others out of these."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         if not name.startswith("aten::") or has_kernel(name, "CompositeImplicitAutograd"):

@@ -1,4 +1,4 @@
-"""Operators that change how a tensor sees its storage and launch nothing."""
+"""Implements the operators that change how a tensor views its storage and launch nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,8 @@ aten = torch.ops.aten
 
 
 def borrowed(op: OpOverload) -> Kernel:
+    """Return a kernel that calls the CPU's, for an operator that touches only metadata."""
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         return op.redispatch(memory.CPU_KERNEL, *args, **kwargs)
 
@@ -27,6 +29,8 @@ def view_as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def set_source(op: OpOverload) -> Kernel:
+    """Return the kernel of an overload of `Tensor.set_` that takes a storage or a tensor."""
+
     def kernel(tensor: torch.Tensor, source: Any, *geometry: Any) -> torch.Tensor:
         storage = source.untyped_storage() if isinstance(source, torch.Tensor) else source
         require(tensor.device == storage.device, "the tensor and its storage must share a device")
@@ -38,6 +42,7 @@ def set_source(op: OpOverload) -> Kernel:
 
 
 def set_nothing(tensor: torch.Tensor) -> torch.Tensor:
+    """Implement `Tensor.set_()`, which gives the tensor an empty storage."""
     nothing = torch.empty(0, dtype=tensor.dtype, device=memory.CPU)
     memory.point_at(tensor, memory.device_storage(nothing.untyped_storage()), nothing)
     return tensor

@@ -1,4 +1,4 @@
-"""Softmax attention for one request, in bounded host memory."""
+"""Computes softmax attention for one request, in bounded host memory."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.kernels import masks
 
-# Query tokens go a band at a time, so that a band's float32 mask stays near 64 MiB.
+# Query tokens are taken in chunks, so that a chunk's float32 mask stays near 64 MiB.
 _BAND_ELEMENTS = 2**24
 
 
@@ -19,7 +19,10 @@ def attend(
     scale: float,
     mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`query` and the result are [tokens, heads, D]; keys and values [kv_heads, context, D]."""
+    """Return the attention of `query` over `keys` and `values`.
+
+    `query` and the result are [tokens, heads, D]; keys and values [kv_heads, context, D].
+    """
     by_head = query.float().transpose(0, 1)
     result = scaled_dot_product_attention(
         by_head[None], keys[None], values[None], attn_mask=mask, scale=scale, enable_gqa=True
@@ -35,7 +38,10 @@ def attend_masked(
     mask_rows: Callable[[int, int], torch.Tensor],
     out: torch.Tensor,
 ) -> None:
-    """`mask_rows(first, count)` covers those query tokens. Keys past its columns are hidden."""
+    """Write masked attention into `out`, a chunk of query tokens at a time.
+
+    `mask_rows(first, count)` gives the mask of those tokens. Keys past its columns are hidden.
+    """
     band = max(_BAND_ELEMENTS // keys.shape[1], 1)
     for first in range(0, len(query), band):
         rows = slice(first, first + band)
@@ -47,7 +53,10 @@ def attend_masked(
 def mask_source(
     tiles: torch.Tensor | None, first_row: int, tokens: int, context: int
 ) -> Callable[[int, int], torch.Tensor]:
-    """One request's rows of the caller's mask or, with none, causal ones aligned at the end."""
+    """Return the `mask_rows` function of one request, for `attend_masked`.
+
+    It reads the caller's tiled mask. With none, it is causal, and the query ends the context.
+    """
     if tiles is None:
         return lambda first, count: masks.causal_rows(context - tokens + first, count)
     return lambda first, count: masks.rows_of(tiles, first_row + first, count, context)

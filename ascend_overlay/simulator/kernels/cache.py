@@ -1,4 +1,4 @@
-"""The paged KV cache.
+"""Reads and writes the paged KV cache.
 
 On the 310P, K and V are each [blocks, kv_heads * head_size / 16, block_size, 16]. Channel c of a
 slot, where c = head * head_size + d, is at [slot // block_size, c // 16, slot % block_size,
@@ -15,6 +15,8 @@ from ascend_overlay.simulator.refusals import Refusal, require
 
 
 class Cache:
+    """Checks a pair of K and V caches, and accesses them in either chip's layout."""
+
     def __init__(
         self,
         key_cache: torch.Tensor,
@@ -41,6 +43,7 @@ class Cache:
         limits.check_block(self.block_size, head_size)
 
     def write(self, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        """Store each token's key and value in its slot. A negative slot is skipped."""
         last = max(slots.tolist(), default=-1)
         capacity = self.blocks * self.block_size
         require(last < capacity, f"slot {last} is out of range for a cache of {capacity} slots")
@@ -51,7 +54,7 @@ class Cache:
             cache[blocks, :, offsets] = tokens[kept].reshape(len(slots), *cache.shape[1::2])
 
     def context(self, table_row: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """One request's keys and values, each float32 [kv_heads, length, head_size]."""
+        """Return one request's keys and values, each float32 [kv_heads, length, head_size]."""
         blocks = blocks_in_use(table_row, length, self.blocks, self.block_size)
         return self._gather(self.keys, blocks, length), self._gather(self.values, blocks, length)
 
@@ -62,6 +65,10 @@ class Cache:
 
 
 def blocks_in_use(table_row: torch.Tensor, length: int, total: int, size: int) -> torch.Tensor:
+    """Check and return the block ids that hold a request's first `length` tokens.
+
+    The cache has `total` blocks of `size` tokens.
+    """
     room = len(table_row) * size
     if not 0 < length <= room:
         raise Refusal(f"`context_lens` holds {length}; `block_table` has room for 1 to {room}")
@@ -94,7 +101,7 @@ def npu_scatter_pa_kv_cache(
     *,
     cache_mode: str = "PA_NZ",
 ) -> None:
-    """The same, from CANN itself."""
+    """Store each token in its slot. This is CANN's counterpart of `_npu_reshape_and_cache`."""
     require(cache_mode == "Norm", f"`cache_mode` {cache_mode!r} does not fit a plain cache")
     _store(key, value, key_cache, value_cache, "slot_mapping", slot_mapping)
 

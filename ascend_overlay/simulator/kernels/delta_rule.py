@@ -1,4 +1,4 @@
-"""The A2's gated delta rule, for a decode step."""
+"""Implements the A2's gated delta rule, for a decode step."""
 
 import torch
 
@@ -23,7 +23,7 @@ def npu_recurrent_gated_delta_rule(
     ssm_state_indices: torch.Tensor,
     g: torch.Tensor,
 ) -> torch.Tensor:
-    """Updates `state` in place."""
+    """Advance each request's `state` in place by one token, and return the outputs."""
     half = torch.bfloat16
     queries = arguments.read("query", query, ["tokens", "key heads", "key size"], half).float()
     keys = arguments.read("key", key, query.shape, half).float()

@@ -1,4 +1,4 @@
-"""Sending tokens to their experts, the experts' products, and the way back."""
+"""Implements the MoE operators: permuting tokens by expert, the grouped matmul, and unpermuting."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,11 @@ def npu_moe_init_routing_v2(
     expert_tokens_num_flag: bool = False,
     active_expert_range: Sequence[int] = (),
 ) -> tuple[torch.Tensor, ...]:
-    """The rows in their experts' order, where each went (-1 if nowhere), and their counts."""
+    """Sort the tokens by expert, with a row for each of a token's top k.
+
+    Returns the rows, the row of each entry of `expert_idx` (-1 if its expert is not active), the
+    experts' token counts, and an unused tensor.
+    """
     values = arguments.read_half("x", x, ["tokens", "hidden size"])
     experts = arguments.read("expert_idx", expert_idx, [len(x), "top k"], torch.int32).flatten()
     require(active_num in (-1, 0, len(experts)), "only routing without drops is simulated")
@@ -65,7 +69,7 @@ def npu_grouped_matmul(
     per_token_scale: Sequence[torch.Tensor] = (),
     output_dtype: torch.dtype | None = None,
 ) -> list[torch.Tensor]:
-    """Rows past the last group are left unwritten."""
+    """Multiply each group of rows by its expert's weight. Later rows are left unwritten."""
     is_single = len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0
     require(is_single, "only one tensor, split by rows, is simulated")
     if scale:
@@ -107,6 +111,7 @@ def npu_grouped_matmul(
 def npu_moe_token_unpermute(
     permuted_tokens: torch.Tensor, sorted_indices: torch.Tensor, probs: torch.Tensor
 ) -> torch.Tensor:
+    """Return each token's sum of its experts' rows, weighted by `probs`."""
     rows = arguments.read_half("permuted_tokens", permuted_tokens, ["rows", "hidden size"])
     row_indices = arguments.read("sorted_indices", sorted_indices, [len(rows)], torch.int32)
     topk_weights = arguments.read("probs", probs, ["tokens", "top k"], rows.dtype)

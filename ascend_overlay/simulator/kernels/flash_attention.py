@@ -1,4 +1,4 @@
-"""Prefill with no cache, over sequences packed end to end."""
+"""Implements the 310P's prefill attention without a cache, over sequences packed end to end."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from ascend_overlay.simulator.refusals import require
 
 
 class _Sequences:
-    """The checked arguments that the kernels share."""
+    """Checks and holds the arguments that the kernels share."""
 
     def __init__(
         self,
@@ -33,6 +33,7 @@ class _Sequences:
         self.lengths = arguments.query_lengths(seq_len, tokens)
 
     def each(self) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Yield each sequence's query, keys, values and output."""
         parts = (t.split(self.lengths) for t in (self.query, self.key, self.value, self.out))
         for query, key, value, out in zip(*parts, strict=True):
             yield query, key.float().transpose(0, 1), value.float().transpose(0, 1), out
@@ -55,7 +56,7 @@ def _npu_flash_attention(
     num_kv_heads: int,
     out: torch.Tensor,
 ) -> None:
-    """Only the mask makes it causal."""
+    """Attend within each sequence under `mask`, which alone makes it causal."""
     sequences = _Sequences(query, key, value, seq_len, num_heads, num_kv_heads, out)
     sequences.attend(masks.read_square(mask, max(sequences.lengths)), scale_value)
 
@@ -74,7 +75,7 @@ def _npu_flash_attention_v3(
     mask_type: int = 3,
     out: torch.Tensor,
 ) -> None:
-    """The same, causal at any length from one fixed mask."""
+    """Attend causally within each sequence, at any length, with a mask of fixed size."""
     require(mask_type == 3, f"`mask_type` must be 3, not {mask_type}")
     sequences = _Sequences(query, key, value, seq_len, num_heads, num_kv_heads, out)
     masks.check_fixed_tiled(mask)
@@ -92,7 +93,7 @@ def _npu_flash_attention_unpad(
     num_kv_heads: int,
     out: torch.Tensor,
 ) -> None:
-    """No mask: each token sees all of its sequence."""
+    """Attend without a mask, so that each token sees all of its sequence."""
     sequences = _Sequences(query, key, value, seq_len, num_heads, num_kv_heads, out)
     for queries, keys, values, target in sequences.each():
         target.copy_(attend(queries, keys, values, scale_value))

@@ -1,4 +1,4 @@
-"""CANN's fused attention on the A2, for tokens packed end to end (layout TND) and for MLA."""
+"""Implements CANN's fused attention on the A2, for packed tokens (layout TND) and for MLA."""
 
 import functools
 import math
@@ -44,6 +44,10 @@ def npu_fused_infer_attention_score(
     sparse_mode: int = _NO_MASK,
     block_size: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return attention over packed or paged keys and values, and an empty log-sum-exp.
+
+    With `query_rope` it is MLA's decode step.
+    """
     softmax_lse = memory.adopt(torch.empty(0, dtype=torch.float32))
     totals = _read_lengths("actual_seq_lengths_kv", actual_seq_lengths_kv)
     if query_rope is not None or key_rope is not None:
@@ -119,7 +123,7 @@ def _paged_contexts(
 
 
 def _window(mode: int, mask: torch.Tensor | None, behind: int, ahead: int) -> tuple[int, int]:
-    """How far back and forward a token sees."""
+    """Return how many tokens back and forward a token sees, in this `sparse_mode`."""
     require(mode in (_NO_MASK, _CAUSAL, _BAND), f"`sparse_mode` {mode} is not simulated")
     if mode == _NO_MASK:
         require(mask is None, "`sparse_mode` 0 is simulated without `atten_mask` only")
@@ -131,6 +135,7 @@ def _window(mode: int, mask: torch.Tensor | None, behind: int, ahead: int) -> tu
 def _window_mask(
     cached: int, context: int, behind: int, ahead: int, first: int, count: int
 ) -> torch.Tensor:
+    """Return the additive mask of `count` query tokens, from the `first`."""
     start = cached + first
     columns = min(context, start + count + ahead)
     distance = torch.arange(columns) - torch.arange(start, start + count)[:, None]

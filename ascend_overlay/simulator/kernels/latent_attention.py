@@ -1,4 +1,4 @@
-"""The A2's operators for DeepSeek: attention over latents, dense or sparse, and the indexer."""
+"""Implements the A2's operators for DeepSeek: dense MLA, sparse MLA and the indexer."""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,7 +28,7 @@ def decode(
     heads: int,
     scale: float,
 ) -> torch.Tensor:
-    """The fused operator, given `query_rope`. `caches` holds key, key_rope and value."""
+    """Run MLA's decode step for the fused operator. `caches` holds key, key_rope and value."""
     require(heads in _HEAD_COUNTS, f"`num_heads` must be one of {_HEAD_COUNTS}, not {heads}")
     require(block_size in _BLOCK_SIZES, f"`block_size` must be one of {_BLOCK_SIZES}")
     query = _joined_query(*queries, [len(lengths), 1, heads])
@@ -59,6 +59,7 @@ def npu_sparse_flash_attention(
     sparse_mode: int = _CAUSAL,
     attention_mode: int = 0,
 ) -> tuple[torch.Tensor, ...]:
+    """Attend causally over the cached latents that `sparse_indices` selects for each token."""
     _require_paged_and_causal(layout_query, layout_kv, sparse_mode)
     require(attention_mode == 2, "only `attention_mode` 2, over latents, is simulated")
     queries = _joined_query(query, query_rope, [len(query), query.shape[1]])
@@ -93,6 +94,7 @@ def npu_lightning_indexer(
     sparse_count: int = _MAX_SELECTED,
     sparse_mode: int = _CAUSAL,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the `sparse_count` best-scoring positions for each token, padded with -1."""
     _require_paged_and_causal(layout_query, layout_key, sparse_mode)
     require(0 < sparse_count <= _MAX_SELECTED, f"`sparse_count` must be 1 to {_MAX_SELECTED}")
     dtype = arguments.read_half("query", query, query.shape).dtype
@@ -118,7 +120,10 @@ def _require_paged_and_causal(query_layout: str, key_layout: str, mode: int) -> 
 def _requests(
     tokens: int, block_table: torch.Tensor, query_ends: torch.Tensor, key_lengths: torch.Tensor
 ) -> Iterator[tuple[range, torch.Tensor, int]]:
-    """These operators take their lengths on the device."""
+    """Return each request's query tokens, block table row and context length.
+
+    These operators take their lengths on the device.
+    """
     table = arguments.read("block_table", block_table, ["requests", "blocks"], torch.int32)
     ends = arguments.read(
         "actual_seq_lengths_query", query_ends, [len(table)], torch.int32

@@ -1,4 +1,4 @@
-"""Norms, activation and rotary embedding."""
+"""Implements the RMS norms, SwiGLU and the rotary embedding."""
 
 import torch
 
@@ -14,6 +14,7 @@ from ascend_overlay.simulator.refusals import require
 def npu_rms_norm(
     input: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the normalized input, and the reciprocal of each row's RMS."""
     normed, rstd = _rms_norm(_read_floats("input", input).float(), gamma, input.dtype, epsilon)
     return memory.adopt(normed), memory.adopt(rstd)
 
@@ -22,6 +23,7 @@ def npu_rms_norm(
 def npu_add_rms_norm(
     x1: torch.Tensor, x2: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the norm of `x1 + x2`, an unusable `rstd`, and the sum."""
     total = _read_floats("x1", x1).float() + arguments.read("x2", x2, x1.shape, x1.dtype)
     normed, rstd = _rms_norm(total, gamma, x1.dtype, epsilon)
     # On the 310P this operator's rstd means nothing, so nothing may rely on it.
@@ -31,6 +33,7 @@ def npu_add_rms_norm(
 
 @kernel("310p", "a2", misreads="input")
 def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    """Return the SiLU of the first half along `dim`, times the second half."""
     values = _read_floats("input", input)
     width = values.shape[-1]
     alignment = CARD.chip.swiglu_alignment

@@ -1,4 +1,4 @@
-"""The sizes that the attention kernels accept."""
+"""Checks the sizes that the attention kernels accept."""
 
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.refusals import Refusal
@@ -21,7 +21,7 @@ def check_block(block_size: int, head_size: int) -> None:
 
 
 def check_block_table(columns: int) -> None:
-    """A card does not check this: the kernel's copy of a row overruns its buffer."""
+    """Reject a block table that is too wide. A card would overrun a buffer instead."""
     if most := CARD.chip.max_block_table_columns:
         _at_most("the number of columns of `block_table`", columns, most)
 

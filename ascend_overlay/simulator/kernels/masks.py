@@ -1,4 +1,4 @@
-"""Attention masks. The 310P's are float16, and added to the scores.
+"""Checks and reads attention masks. The 310P's are float16, and added to the scores.
 
 A tiled mask is [1, columns / 16, rows, 16] in format NZ, with the entry of row r and column c at
 [0, c // 16, r, c % 16].
@@ -19,7 +19,7 @@ FIXED_SIDE = 2048
 
 
 def read_per_token(mask: torch.Tensor, tokens: int, longest: int) -> torch.Tensor:
-    """The first splitfuse's mask: a row for each query token of the call."""
+    """Check splitfuse v1's mask, which has a row for each query token, and return it tiled."""
     _record_size(mask)
     if mask.dim() == 2 and not memory.allocation_of(mask).nz:
         # ATB tiles a plain mask itself.
@@ -35,7 +35,7 @@ def read_per_token(mask: torch.Tensor, tokens: int, longest: int) -> torch.Tenso
 
 
 def read_square(mask: torch.Tensor, longest: int) -> torch.Tensor:
-    """Flash attention's mask: every sequence uses its top left corner."""
+    """Check and return flash attention's mask, of which every sequence uses the top left."""
     _record_size(mask)
     tiles = arguments.read_nz("mask", mask, [1, "side/16", "side", 16])
     side = tiles.shape[2]
@@ -45,12 +45,14 @@ def read_square(mask: torch.Tensor, longest: int) -> torch.Tensor:
 
 
 def check_fixed_plain(mask: torch.Tensor) -> None:
+    """Check splitfuse v2's mask: causal, of fixed size, and in format ND."""
     _record_size(mask)
     require(not memory.allocation_of(mask).nz, "`mask` must be in format ND")
     _require_causal(arguments.read("mask", mask, [FIXED_SIDE, FIXED_SIDE]), -10000.0)
 
 
 def check_fixed_tiled(mask: torch.Tensor) -> None:
+    """Check flash attention v3's mask: causal, of fixed size, and in format NZ."""
     _record_size(mask)
     _require_causal(
         arguments.read_nz("mask", mask, [1, FIXED_SIDE // 16, FIXED_SIDE, 16]), -math.inf
@@ -58,7 +60,7 @@ def check_fixed_tiled(mask: torch.Tensor) -> None:
 
 
 def check_fixed_flags(mask: torch.Tensor | None) -> None:
-    """The A2's, in which 1 hides."""
+    """Check the A2's mask: causal, of fixed size, and int8, with 1 for a hidden key."""
     arguments.require_on_device("atten_mask", mask)
     assert mask is not None
     _record_size(mask)
@@ -70,14 +72,14 @@ def check_fixed_flags(mask: torch.Tensor | None) -> None:
 
 
 def rows_of(tiles: torch.Tensor, first: int, count: int, columns: int) -> torch.Tensor:
-    """Part of a tiled mask, as float32 [count, columns]."""
+    """Return part of a tiled mask, as float32 [count, columns]."""
     part = tiles[0, : cdiv(columns, 16), first : first + count].transpose(0, 1)
     plain = part.to(torch.float32, memory_format=torch.contiguous_format)
     return plain.flatten(1)[:, :columns]
 
 
 def causal_rows(first: int, count: int) -> torch.Tensor:
-    """The causal mask for `count` tokens from position `first`, up to the last one's column."""
+    """Return the causal mask of `count` tokens from position `first`, up to the last of them."""
     rows = torch.zeros(count, first + count, dtype=torch.float32)
     rows[:, first:] = torch.full((count, count), -math.inf, dtype=torch.float32).triu_(1)
     return rows
@@ -132,7 +134,7 @@ def _fixed_flags() -> torch.Tensor:
 
 def _require_causal(mask: torch.Tensor, hidden: float) -> None:
     expected = _fixed_mask(hidden, tiled=mask.dim() == 4)
-    # Comparing words is several times faster, but would turn down a mask that holds -0.0.
+    # Comparing words is several times faster, but would reject a mask that holds -0.0.
     same_bits = (
         mask.is_contiguous()
         and mask.storage_offset() == 0

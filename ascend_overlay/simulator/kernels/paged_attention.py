@@ -1,4 +1,4 @@
-"""Attention over the paged cache, which must already hold the query tokens' keys and values."""
+"""Implements attention over the paged cache, which must already hold the query tokens' K and V."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ from ascend_overlay.simulator.refusals import Refusal, require
 
 
 class _Batch:
-    """The checked arguments that the three kernels share."""
+    """Checks and holds the arguments that the three kernels share."""
 
     def __init__(
         self,
@@ -46,6 +46,7 @@ class _Batch:
             self.out[row] = attend(self.query[row], keys, values, scale)
 
     def splitfuse_lengths(self, seq_len: torch.Tensor) -> list[int]:
+        """Check splitfuse's limits, and return each request's query length."""
         tokens, heads, head_size = self.query.shape
         lengths = arguments.query_lengths(seq_len, tokens)
         requests = len(self.contexts)
@@ -91,7 +92,7 @@ def _npu_paged_attention(
     *,
     workspace: torch.Tensor | None = None,
 ) -> None:
-    """Decode: one token a request, which sees its whole context."""
+    """Run a decode step: one token a request, which sees its whole context."""
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
     batch.decode(scale_value)
@@ -111,7 +112,7 @@ def _npu_paged_attention_splitfuse(
     scale_value: float,
     out: torch.Tensor,
 ) -> None:
-    """Chunked prefill and mixed batches. Only the mask makes it causal."""
+    """Run a chunked prefill or a mixed batch under `mask`, which alone makes it causal."""
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
     lengths = batch.splitfuse_lengths(seq_len)
@@ -135,7 +136,10 @@ def _npu_paged_attention_splitfuse_v2(
     mask_type: int = 5,
     out: torch.Tensor,
 ) -> None:
-    """The same from one fixed mask, and causal only as far as `splitfuse_v2_rows` says."""
+    """Run a chunked prefill or a mixed batch with a mask of fixed size.
+
+    It is causal only as far as `masks.splitfuse_v2_rows` says.
+    """
     require(mask_type == 5, f"`mask_type` must be 5, not {mask_type}")
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)

@@ -1,4 +1,4 @@
-"""Quantizing to int8, and products with int8 weights. Sums of integers are exact."""
+"""Implements quantization to int8, and matmuls with int8 weights. Sums of integers are exact."""
 
 from typing import NoReturn
 
@@ -24,6 +24,7 @@ def npu_quantize(
     axis: int = 1,
     div_mode: bool = True,
 ) -> torch.Tensor:
+    """Quantize to int8 with one static scale and zero point."""
     is_known = (dtype, axis, div_mode) == (torch.qint8, -1, True)
     require(is_known, "only division into qint8 along the last axis is simulated")
     values = arguments.read("input", input, input.shape, torch.float32)
@@ -34,6 +35,7 @@ def npu_quantize(
 
 @kernel("a2", misreads="input")
 def npu_dynamic_quant(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize each row to int8, and return the values and the rows' scales."""
     rounded, token_scales = _quantize_per_token(
         arguments.read_half("input", input, ["rows", "columns"])
     )
@@ -50,6 +52,7 @@ def npu_quant_matmul(
     bias: torch.Tensor | None = None,
     output_dtype: torch.dtype = torch.int8,
 ) -> torch.Tensor:
+    """Multiply two int8 matrices, add the bias, and scale the result to 16-bit floats."""
     require(output_dtype in (torch.float16, torch.bfloat16), "only 16-bit results are simulated")
     left = arguments.read("x1", x1, ["m", "k"], torch.int8)
     right = _read_weight("x2", x2, left.shape[1])
@@ -74,6 +77,7 @@ def npu_quant_matmul(
 def npu_weight_quant_batchmatmul(
     x: torch.Tensor, weight: torch.Tensor, antiquant_scale: torch.Tensor
 ) -> torch.Tensor:
+    """Multiply 16-bit activations by an int8 weight, dequantized per output channel."""
     left = arguments.read_half("x", x, ["m", "k"])
     right = arguments.read("weight", weight, [left.shape[1], "n"], torch.int8)
     scale = arguments.read("antiquant_scale", antiquant_scale, [right.shape[1]], x.dtype)
@@ -89,6 +93,7 @@ def npu_quant_grouped_matmul_dequant(
     *,
     quant_mode: str = "pertoken",
 ) -> torch.Tensor:
+    """Quantize each row, multiply it by its expert's int8 weight, and return float16."""
     require(quant_mode == "pertoken", "only `quant_mode` 'pertoken' is simulated")
     rounded, token_scales = _quantize_per_token(arguments.read("x", x, ["rows", "k"]))
     arguments.require_on_device("quantized_weight", quantized_weight)
@@ -107,6 +112,7 @@ def npu_quant_grouped_matmul_dequant(
 
 @kernel("310p", misreads=None)
 def npu_matmul_compress_dequant(*args: torch.Tensor) -> NoReturn:
+    """Raise an error, as only a card can decode a W8A8SC weight."""
     raise Refusal("only a card can decode a compressed weight")
 
 
@@ -120,7 +126,10 @@ def _round_to_int8(values: torch.Tensor) -> torch.Tensor:
 
 
 def _read_weight(name: str, tensor: torch.Tensor, inputs: int) -> torch.Tensor:
-    """An NZ weight is cast as [n, k], and passed transposed."""
+    """Check an int8 weight, and return its host alias.
+
+    An NZ weight is cast as [n, k], and passed transposed.
+    """
     arguments.require_on_device(name, tensor)
     arguments.require_tensor(name, tensor, torch.int8, [inputs, "n"])
     require(inputs <= _MAX_SIDE, f"the last dimensions must be at most {_MAX_SIDE}")
