@@ -40,9 +40,8 @@ class _TensorRef:
 
     buffer: _Buffer
     dtype: torch.dtype
-    geometry: tuple[
-        int | torch.SymInt, tuple[int, ...], tuple[int, ...]
-    ]  # offset, shape and strides
+    # The offset, the shape and the strides.
+    geometry: tuple[int | torch.SymInt, tuple[int, ...], tuple[int, ...]]
 
     def within(self, allocation: memory.Allocation) -> torch.Tensor:
         return memory.view_of(allocation, self.dtype, *self.geometry)

@@ -189,6 +189,5 @@ def _read(files: TensorFiles, description: Description, name: str) -> Tensor:
     rows *= 2 if label.startswith("W4") else 1
     source = Source(layer, [Shard(total=rows, start=0, size=rows)])
     all_columns = Shard(total=columns, start=0, size=columns)
-    return as_floats(*read_weight(files, label, [source], all_columns)).to(
-        torch.get_default_dtype()
-    )
+    dequantized = as_floats(*read_weight(files, label, [source], all_columns))
+    return dequantized.to(torch.get_default_dtype())

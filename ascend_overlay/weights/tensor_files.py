@@ -12,7 +12,7 @@ from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.names import normalize
 
 _STEMS = ("quant_model_weight", "model")  # older checkpoints have "weight", newer "weights"
-_REOPEN_AFTER_BYTES = 32 * 2**20
+_BYTES_AN_OPENING = 32 * 2**20  # the files are reopened after this much has been read
 AGAIN = "Export or download the model again."
 
 
@@ -57,7 +57,7 @@ class TensorFiles:
             self.refuse_missing([name])
         entry = self._entries[name]
         # Opening a file parses its whole header, but the pages read stay resident until it closes.
-        if self._bytes_read > _REOPEN_AFTER_BYTES:
+        if self._bytes_read > _BYTES_AN_OPENING:
             self._opened = {}
             self._bytes_read = 0
         if entry.file not in self._opened:
