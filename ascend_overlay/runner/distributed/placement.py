@@ -1,17 +1,23 @@
-"""Puts each worker on its card, with the overlay switched on."""
+"""Assigns each worker its card, and passes the overlay's variables to Ray's workers."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.settings import SWITCH
 
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig
+
 _RAY_COPY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 
-def prepare_ray(parallel: Any) -> None:
-    """vLLM hands Ray's workers the driver's variables only after they have imported it."""
+def prepare_ray(parallel: "ParallelConfig") -> None:
+    """Put the overlay's variables in the environment with which Ray starts its workers.
+
+    vLLM itself hands them the driver's variables only after they have imported it.
+    """
     ours = {name: value for name, value in os.environ.items() if name.startswith(SWITCH)}
     environment = dict(parallel.ray_runtime_env or {})
     environment["env_vars"] = environment.get("env_vars", {}) | ours
@@ -21,14 +27,14 @@ def prepare_ray(parallel: Any) -> None:
     os.environ[_RAY_COPY_LIST] = ",".join(sorted({*listed, *ours}))
 
 
-def claim_card(parallel: Any, local_rank: int, device: Device) -> int:
-    """The index of the worker's card, among those visible."""
+def claim_card(parallel: "ParallelConfig", local_rank: int, device: Device) -> int:
+    """Return the index of the worker's card, among those visible."""
     from vllm.platforms import current_platform
     from vllm.platforms.interface import set_assigned_physical_gpu_ids
 
     if parallel.assigned_physical_gpu_ids is None:
         local_rank = parallel.get_local_gpu_index(local_rank)
-    else:  # already this data-parallel engine's share
+    else:  # the list holds only this data-parallel engine's cards
         set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
     try:
         return current_platform.logical_device_id_to_visible_device_id(local_rank)

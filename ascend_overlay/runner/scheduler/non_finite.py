@@ -3,17 +3,27 @@
 A positive `num_nans_in_logits` means that its outputs are not finite. A negative one is a Failure.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.outputs import RequestError
 
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.sample.request_failures import Failure
-from ascend_overlay.runner.scheduler.internals import blocks_of, invalidate_blocks
+from ascend_overlay.runner.scheduler.internals import (
+    blocks_of,
+    fail_request,
+    invalidate_blocks,
+    unfinished_request,
+)
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import ModelRunnerOutput
 
 
 def describe_non_finite(dtype: torch.dtype) -> str:
+    """Return the error message for outputs that are not finite in this dtype."""
     if dtype == torch.float16:
         return (
             "The model's values are out of range, most likely from float16 overflow: one "
@@ -25,14 +35,15 @@ def describe_non_finite(dtype: torch.dtype) -> str:
     )
 
 
-def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
+def fail_non_finite_requests(scheduler: "Scheduler", output: "ModelRunnerOutput") -> None:
+    """Fail each flagged request, and remove its results from the step's output."""
     unloaded = getattr(output.kv_connector_output, "invalid_block_ids", None) or set()
     for request_id, count in (output.num_nans_in_logits or {}).items():
-        request = scheduler.requests.get(request_id)
-        if not count or request is None or request.is_finished():
+        request = unfinished_request(scheduler, request_id)
+        if not count or request is None:
             continue
         if unloaded & (blocks := blocks_of(scheduler, request_id)):
-            continue  # it ran on blocks that did not arrive, and will start over
+            continue  # it ran on blocks that did not arrive, and will be recomputed
         request.num_nans_in_logits = output.num_nans_in_logits[request_id] = max(count, 0)
         if output.pooler_output:
             output.pooler_output[output.req_ids.index(request_id)] = None
@@ -48,5 +59,4 @@ def fail_non_finite_requests(scheduler: Any, output: Any) -> None:
             message = describe_non_finite(scheduler.vllm_config.model_config.dtype)
             error = RequestError("non_finite_logits", message)
         logger.error("Request %s failed. %s", request_id, error.message)
-        # Despite its name, this is the scheduler's one way to end a request with a message.
-        scheduler.grammar_compile_error_reqs[request_id] = error
+        fail_request(scheduler, request_id, error)

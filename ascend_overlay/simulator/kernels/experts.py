@@ -1,4 +1,4 @@
-"""Sending tokens to their experts, the experts' products, and the way back."""
+"""Implements the MoE operators: permuting tokens by expert, the grouped matmul, and unpermuting."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import torch
 from ascend_overlay.simulator import formats, memory
 from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
 
@@ -14,6 +15,7 @@ _CUMULATIVE, _COUNTS = 0, 1
 _MAX_GROUPS = 1024
 
 
+@kernel("310p", "a2", misreads="x")
 def npu_moe_init_routing_v2(
     x: torch.Tensor,
     expert_idx: torch.Tensor,
@@ -24,7 +26,11 @@ def npu_moe_init_routing_v2(
     expert_tokens_num_flag: bool = False,
     active_expert_range: Sequence[int] = (),
 ) -> tuple[torch.Tensor, ...]:
-    """The rows in their experts' order, where each went (-1 if nowhere), and their counts."""
+    """Sort the tokens by expert, with a row for each of a token's top k.
+
+    Returns the rows, the row of each entry of `expert_idx` (-1 if its expert is not active), the
+    experts' token counts, and an unused tensor.
+    """
     values = arguments.read_half("x", x, ["tokens", "hidden size"])
     experts = arguments.read("expert_idx", expert_idx, [len(x), "top k"], torch.int32).flatten()
     require(active_num in (-1, 0, len(experts)), "only routing without drops is simulated")
@@ -39,16 +45,18 @@ def npu_moe_init_routing_v2(
     require(not limited or x.shape[1] % 16 == 0, "16 must divide the hidden size")
 
     by_expert = [(experts == expert).nonzero().flatten() for expert in range(first, stop)]
-    order, counts = torch.cat(by_expert), torch.tensor(list(map(len, by_expert)))
+    order = torch.cat(by_expert)
+    counts = torch.tensor(list(map(len, by_expert)))
     rows = memory.poison(torch.empty(len(experts), x.shape[1], dtype=x.dtype))
     rows[: len(order)] = values[order // expert_idx.shape[1]]
-    places = torch.full_like(experts, -1)
-    places[order] = torch.arange(len(order), dtype=torch.int32)
+    row_indices = torch.full_like(experts, -1)
+    row_indices[order] = torch.arange(len(order), dtype=torch.int32)
     counts = counts.cumsum(0).int() if limited else counts
     unused = torch.empty_like(counts) if limited else torch.empty(len(experts), dtype=torch.float32)
-    return tuple(map(memory.adopt, (rows, places, counts, memory.poison(unused))))
+    return tuple(map(memory.adopt, (rows, row_indices, counts, memory.poison(unused))))
 
 
+@kernel("310p", "a2", misreads="x")
 def npu_grouped_matmul(
     x: Sequence[torch.Tensor],
     weight: Sequence[torch.Tensor],
@@ -61,7 +69,7 @@ def npu_grouped_matmul(
     per_token_scale: Sequence[torch.Tensor] = (),
     output_dtype: torch.dtype | None = None,
 ) -> list[torch.Tensor]:
-    """Rows past the last group are left unwritten."""
+    """Multiply each group of rows by its expert's weight. Later rows are left unwritten."""
     is_single = len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0
     require(is_single, "only one tensor, split by rows, is simulated")
     if scale:
@@ -83,7 +91,8 @@ def npu_grouped_matmul(
         require(len(weights) <= _MAX_GROUPS, f"it takes at most {_MAX_GROUPS} groups")
         require(sizes.sum() == len(rows), "the groups must cover every row")
 
-    out, start = memory.poison(torch.empty(len(rows), weights.shape[2], dtype=torch.float32)), 0
+    out = memory.poison(torch.empty(len(rows), weights.shape[2], dtype=torch.float32))
+    start = 0
     for matrix, size in zip(weights, sizes.tolist(), strict=True):
         if size:
             out[start : start + size] = rows[start : start + size].float() @ matrix.float()
@@ -91,19 +100,22 @@ def npu_grouped_matmul(
     if scale:
         factors = arguments.read("scale", scale[0], weights.shape[::2], torch.float32)
         out[:start] *= factors.repeat_interleave(sizes, 0)
-        out *= arguments.read("per_token_scale", per_token_scale[0], [len(rows)], torch.float32)[
-            :, None
-        ]
+        token_scales = arguments.read(
+            "per_token_scale", per_token_scale[0], [len(rows)], torch.float32
+        )
+        out *= token_scales[:, None]
     return [memory.adopt(round_to(out, output_dtype or rows.dtype))]
 
 
+@kernel("310p", "a2", misreads="permuted_tokens")
 def npu_moe_token_unpermute(
     permuted_tokens: torch.Tensor, sorted_indices: torch.Tensor, probs: torch.Tensor
 ) -> torch.Tensor:
+    """Return each token's sum of its experts' rows, weighted by `probs`."""
     rows = arguments.read_half("permuted_tokens", permuted_tokens, ["rows", "hidden size"])
-    places = arguments.read("sorted_indices", sorted_indices, [len(rows)], torch.int32)
-    shares = arguments.read("probs", probs, ["tokens", "top k"], rows.dtype)
-    require(shares.numel() == len(rows), "`probs` must have an entry for each row")
-    require(places.min() >= 0 and places.max() < len(rows), "an index is out of range")
-    weighted = rows[places].float() * shares.reshape(-1, 1)
-    return memory.adopt(round_to(weighted.unflatten(0, shares.shape).sum(1), rows.dtype))
+    row_indices = arguments.read("sorted_indices", sorted_indices, [len(rows)], torch.int32)
+    topk_weights = arguments.read("probs", probs, ["tokens", "top k"], rows.dtype)
+    require(topk_weights.numel() == len(rows), "`probs` must have an entry for each row")
+    require(row_indices.min() >= 0 and row_indices.max() < len(rows), "an index is out of range")
+    weighted = rows[row_indices].float() * topk_weights.reshape(-1, 1)
+    return memory.adopt(round_to(weighted.unflatten(0, topk_weights.shape).sum(1), rows.dtype))

@@ -1,4 +1,4 @@
-"""Attention masks. The 310P's are float16, and added to the scores.
+"""Checks and reads attention masks. The 310P's are float16, and added to the scores.
 
 A tiled mask is [1, columns / 16, rows, 16] in format NZ, with the entry of row r and column c at
 [0, c // 16, r, c % 16].
@@ -9,6 +9,7 @@ import math
 
 import torch
 
+from ascend_overlay.math_utils import cdiv, round_up
 from ascend_overlay.simulator import memory
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.kernels import arguments
@@ -18,23 +19,24 @@ FIXED_SIDE = 2048
 
 
 def read_per_token(mask: torch.Tensor, tokens: int, longest: int) -> torch.Tensor:
-    """The first splitfuse's mask: a row for each query token of the call."""
-    _note(mask)
+    """Check splitfuse v1's mask, which has a row for each query token, and return it tiled."""
+    _record_size(mask)
     if mask.dim() == 2 and not memory.allocation_of(mask).nz:
         # ATB tiles a plain mask itself.
         plain = arguments.read("mask", mask, [tokens, "columns"])
         TALLY.format_conversions += 1
-        tiles, columns = _tile(plain), plain.shape[1]
+        tiles = _tile(plain)
+        columns = plain.shape[1]
     else:
-        tiles = arguments.read_nz("mask", mask, [1, "columns/16", memory.round_up(tokens, 16), 16])
+        tiles = arguments.read_nz("mask", mask, [1, "columns/16", round_up(tokens, 16), 16])
         columns = tiles.shape[1] * 16
     require(columns >= longest, f"`mask` has {columns} columns, but a context has {longest} tokens")
     return tiles
 
 
 def read_square(mask: torch.Tensor, longest: int) -> torch.Tensor:
-    """Flash attention's mask: every sequence uses its top left corner."""
-    _note(mask)
+    """Check and return flash attention's mask, of which every sequence uses the top left."""
+    _record_size(mask)
     tiles = arguments.read_nz("mask", mask, [1, "side/16", "side", 16])
     side = tiles.shape[2]
     require(tiles.shape[1] * 16 == side, f"`mask` must be square, not {list(mask.shape)}")
@@ -43,23 +45,25 @@ def read_square(mask: torch.Tensor, longest: int) -> torch.Tensor:
 
 
 def check_fixed_plain(mask: torch.Tensor) -> None:
-    _note(mask)
+    """Check splitfuse v2's mask: causal, of fixed size, and in format ND."""
+    _record_size(mask)
     require(not memory.allocation_of(mask).nz, "`mask` must be in format ND")
     _require_causal(arguments.read("mask", mask, [FIXED_SIDE, FIXED_SIDE]), -10000.0)
 
 
 def check_fixed_tiled(mask: torch.Tensor) -> None:
-    _note(mask)
+    """Check flash attention v3's mask: causal, of fixed size, and in format NZ."""
+    _record_size(mask)
     _require_causal(
         arguments.read_nz("mask", mask, [1, FIXED_SIDE // 16, FIXED_SIDE, 16]), -math.inf
     )
 
 
 def check_fixed_flags(mask: torch.Tensor | None) -> None:
-    """The A2's, in which 1 hides."""
+    """Check the A2's mask: causal, of fixed size, and int8, with 1 for a hidden key."""
     arguments.require_on_device("atten_mask", mask)
     assert mask is not None
-    _note(mask)
+    _record_size(mask)
     flags = arguments.read("atten_mask", mask, [FIXED_SIDE, FIXED_SIDE], torch.int8)
     require(
         torch.equal(flags.contiguous().view(torch.int64), _fixed_flags().view(torch.int64)),
@@ -68,14 +72,14 @@ def check_fixed_flags(mask: torch.Tensor | None) -> None:
 
 
 def rows_of(tiles: torch.Tensor, first: int, count: int, columns: int) -> torch.Tensor:
-    """Part of a tiled mask, as float32 [count, columns]."""
-    part = tiles[0, : -(-columns // 16), first : first + count].transpose(0, 1)
+    """Return part of a tiled mask, as float32 [count, columns]."""
+    part = tiles[0, : cdiv(columns, 16), first : first + count].transpose(0, 1)
     plain = part.to(torch.float32, memory_format=torch.contiguous_format)
     return plain.flatten(1)[:, :columns]
 
 
 def causal_rows(first: int, count: int) -> torch.Tensor:
-    """The causal mask for `count` tokens from position `first`, up to the last one's column."""
+    """Return the causal mask of `count` tokens from position `first`, up to the last of them."""
     rows = torch.zeros(count, first + count, dtype=torch.float32)
     rows[:, first:] = torch.full((count, count), -math.inf, dtype=torch.float32).triu_(1)
     return rows
@@ -99,14 +103,15 @@ def splitfuse_v2_rows(
     keys = torch.arange(cached + first, columns)
     key = keys % block_size
     offset = torch.arange(cached + first, cached + first + count)[:, None] - row - (keys - key)
-    piece_row, piece_key = offset + row - row % 8, key - key % 16
+    piece_row = offset + row - row % 8
+    piece_key = key - key % 16
     by_mask = (piece_key + 15 > piece_row) & (key > offset.clamp(min=0) + row)
     rows = torch.zeros(count, columns, dtype=torch.float32)
     rows[:, cached + first :].masked_fill_((piece_key > piece_row + 7) | by_mask, -math.inf)
     return rows
 
 
-def _note(mask: torch.Tensor) -> None:
+def _record_size(mask: torch.Tensor) -> None:
     arguments.require_on_device("mask", mask)
     TALLY.largest_mask = max(TALLY.largest_mask, mask.nbytes)
 
@@ -129,7 +134,7 @@ def _fixed_flags() -> torch.Tensor:
 
 def _require_causal(mask: torch.Tensor, hidden: float) -> None:
     expected = _fixed_mask(hidden, tiled=mask.dim() == 4)
-    # Comparing words is several times faster, but would turn down a mask that holds -0.0.
+    # Comparing words is several times faster, but would reject a mask that holds -0.0.
     same_bits = (
         mask.is_contiguous()
         and mask.storage_offset() == 0
