@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from ascend_overlay.patches.cache_probing import recurrent_group
@@ -29,17 +30,31 @@ class _KernelReached(Exception):
     """Ends a layer's call at the first kernel of the device that it uses."""
 
 
-class _StoppingKernels:
-    """Stands in for the device's kernels, which only a worker chooses."""
+class _StoppingKernel:
+    """Stands in for one of the device's kernels, which only a worker confirms."""
 
-    def __init__(self, name: str = "kernels") -> None:
-        self._name = name
+    def __init__(self, role: str) -> None:
+        self._role = role
 
-    def __getattr__(self, name: str) -> "_StoppingKernels":
-        return _StoppingKernels(f"{self._name}.{name}")
+    def __getattr__(self, name: str) -> "_StoppingKernel":
+        return self
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise _KernelReached(f"the device's {self._name}")
+        raise _KernelReached(f"the device's {self._role} kernel")
+
+    def prepack(self, weight: object) -> object:
+        return weight
+
+
+def bind_kernels(model: Any) -> None:
+    """Give stand-in kernels to those of a model's layers that a patch has made ours."""
+    from ascend_overlay.devices.selection import current_device
+    from ascend_overlay.runner.layers.binding import bind_kernel_users
+
+    resolver = SimpleNamespace(
+        device=current_device(), resolve=lambda op, shape: _StoppingKernel(op.role)
+    )
+    bind_kernel_users(model, resolver)
 
 
 @contextmanager
@@ -48,14 +63,13 @@ def on_our_platform(hf_config: Any = None, **model_options: Any) -> Iterator[Any
 
     Stock vLLM has no platform here. The platform registers no layer, so vLLM builds its own.
     """
-    from unittest import mock
-
     import torch
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
 
     from ascend_overlay.devices.selection import current_device
     from ascend_overlay.runner.config.defaults import run_eagerly
+    from ascend_overlay.runner.layers.model_kernels import forward_pass
     from ascend_overlay.runner.platform import OverlayPlatform
 
     if hf_config is not None:
@@ -67,7 +81,7 @@ def on_our_platform(hf_config: Any = None, **model_options: Any) -> Iterator[Any
     config.cache_config.mamba_block_size = config.model_config.max_model_len
     current_device().open(0)
     with (
-        mock.patch.object(current_device(), "kernels", _StoppingKernels(), create=True),
+        forward_pass(lambda key: _StoppingKernel(key[0].role)),
         # vLLM's modules hold the platform by value, so the object itself must change.
         replaced(current_platform, "__class__", OverlayPlatform),
         _without_pinned_memory(),
@@ -118,6 +132,7 @@ def load_dummy_weights(config: Any, layer: Any) -> None:
     for parameter in layer.parameters():
         parameter.fill_(0.01)
     process_weights_after_loading(layer, config.model_config, torch.device("cpu"))
+    bind_kernels(layer)
 
 
 def forward_context(config: Any, attn_metadata: dict[str, Any] | None = None) -> Any:
@@ -146,6 +161,7 @@ def prefill(config: Any, layer: Any, *inputs: Any) -> None:
         slot_mapping=torch.arange(TOKENS),
         is_prefilling=torch.tensor([True]),
     )
+    bind_kernels(layer)
     states = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
     layer.kv_cache = tuple(torch.zeros(2, *shape, dtype=dtype) for shape, dtype in states)
     spec = specs_of(recurrent_group(layer.prefix))[layer.prefix]

@@ -51,11 +51,9 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def reaches_rotary_kernel(call: Callable[[], object]) -> Evidence:
     """Report whether `call` rotates through the device's kernel or vLLM's pluggable operator."""
-    from unittest import mock
-
     from vllm import ir
 
-    from ascend_overlay.devices.selection import current_device
+    from ascend_overlay.runner.layers.model_kernels import forward_pass
 
     calls = []
 
@@ -67,7 +65,7 @@ def reaches_rotary_kernel(call: Callable[[], object]) -> Evidence:
         return kernel(query, key)
 
     with (
-        mock.patch.object(current_device(), "kernels", SimpleNamespace(rotary=kernel), create=True),
+        forward_pass(lambda key: kernel),
         replaced(ir, "ops", SimpleNamespace(rotary_embedding=operator)),
     ):
         call()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ascend_overlay.devices.batch import Batch, StateBatch
 
@@ -32,7 +33,7 @@ class QuantWeight(NamedTuple):
 
     def to(self, device: torch.device) -> "QuantWeight":
         """Return a copy on `device`."""
-        return self._make(x if x is None else x.to(device, copy=True) for x in self)
+        return QuantWeight(*tree_map_only(Tensor, lambda x: x.to(device, copy=True), tuple(self)))
 
 
 class AttentionInputs(NamedTuple):

@@ -23,7 +23,7 @@ class OverflowCheck:
     def __init__(self, row_max_abs: Callable[[Tensor], Tensor], defer: bool) -> None:
         """`defer` allows keeping tensors, which is wrong if the model then changes one in place."""
         self._row_max_abs, self._defer = row_max_abs, defer
-        self.pending: list[Tensor] = []
+        self._pending: list[Tensor] = []
         self._pending_bytes = 0
         # By the number of rows, as a vision encoder has rows for patches and for tokens.
         self._max_abs: dict[int, Tensor] = {}
@@ -34,8 +34,8 @@ class OverflowCheck:
             return
         if not (defer and self._defer) or tensor.nbytes > _MAX_PENDING_BYTES // 4:
             self._reduce([tensor])
-        elif not any(tensor is other for other in self.pending[-2:]):
-            self.pending.append(tensor)
+        elif not any(tensor is other for other in self._pending[-2:]):
+            self._pending.append(tensor)
             self._pending_bytes += tensor.nbytes
             if self._pending_bytes > _MAX_PENDING_BYTES:
                 self._flush()
@@ -59,8 +59,8 @@ class OverflowCheck:
         )
 
     def _flush(self) -> None:
-        self._reduce(self.pending)
-        self.pending, self._pending_bytes = [], 0
+        self._reduce(self._pending)
+        self._pending, self._pending_bytes = [], 0
 
     def _reduce(self, tensors: list[Tensor]) -> None:
         by_rows: dict[int, list[Tensor]] = {}

@@ -1,4 +1,4 @@
-"""How much memory the KV cache gets."""
+"""Decides how much memory the KV cache gets."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ def gib(size: float) -> str:
 
 
 def cache_budget(device: Device, memory: Memory, flags: MemoryFlags) -> int:
-    """`memory` is measured after loading and profiling."""
+    """Return the cache's bytes, given the `memory` that was measured after profiling."""
     if flags.cache_bytes:
         # The user's own figure may eat into the reserve, but not into what a step is seen to need.
         if flags.cache_bytes > (room := memory.free - memory.transient):
@@ -43,7 +43,7 @@ def cache_budget(device: Device, memory: Memory, flags: MemoryFlags) -> int:
 
 
 def describe_small_cache(device: Device, finding: str) -> str:
-    """`finding` is vLLM's, which has the length that would fit."""
+    """Return advice around vLLM's `finding`, which has the length that would fit."""
     message = f"The KV cache is too small. Lower --max-model-len, or set it to auto. {finding}"
     if limit := device.default_cache_limit:
         message += f" Without a memory flag, the {device.name}'s cache is at most {gib(limit)}."

@@ -1,65 +1,80 @@
-"""The model, as vLLM's runner on the host sees it."""
+"""Presents a model on the device to vLLM's runner, whose tensors are all on the host."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from vllm.config import ModelConfig
 
-from ascend_overlay.runner.graphs.runner import GraphRunner
+from ascend_overlay.devices.op import Resolver
+from ascend_overlay.runner.layers.binding import bind_layers
+from ascend_overlay.runner.layers.model_kernels import ModelKernels
 from ascend_overlay.runner.overflow import OverflowDetector, is_marked
 
 
 class ModelWrapper(nn.Module):
-    """Takes host inputs and gives host logits. Hidden states stay on the device, unless pooled."""
+    """Takes host inputs and gives host logits. Hidden states stay on the device."""
 
-    def __init__(self, model: nn.Module, device: torch.device, pools: bool) -> None:
+    inner: Any  # one of vLLM's models, which have no common class
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, forward: Callable[..., Tensor]
+    ) -> None:
+        """`forward` is the runner's, which chooses between a replay and `run`."""
         super().__init__()
         self.inner = model
-        self._device, self._pools = device, pools
-        self.last_logits_finite = torch.ones(0, dtype=torch.bool)  # one entry a row
-        self.decoder: GraphRunner | None = None
+        self.forward = forward
         self.overflow_detector: OverflowDetector | None = None
+        self._device = device
+        self._non_finite_rows: list[int] | None = None
 
-    def forward(self, **inputs: Any) -> Tensor:
-        if self.decoder and (decoded := self.decoder.run(inputs)) is not None:
-            return decoded
-        on_device = {
-            name: value.to(self._device) if isinstance(value, Tensor) else value
-            for name, value in inputs.items()
-        }
-        hidden_states = self.run_inner(**on_device)
-        return (
-            hidden_states.cpu()
-            if self._pools and isinstance(hidden_states, Tensor)
-            else hidden_states
-        )
+    def bind_kernels(self, config: ModelConfig, resolver: Resolver) -> None:
+        """Confirm the kernels that the model needs, and bind them to it and to its layers."""
+        bind_layers(self.inner, resolver)
+        self._kernels = ModelKernels(self.inner, config.dtype, resolver)
+        if config.dtype == torch.float16 and not resolver.device.is_host:  # which keeps inf
+            self.overflow_detector = OverflowDetector(self.inner, config, resolver)
 
-    def run_inner(self, **inputs: Any) -> Tensor:
-        """Run the model on inputs that are on the device."""
+    def run(self, **inputs: object) -> Tensor:
+        """Run the model eagerly, on inputs that are on the device."""
         run = partial(self.inner, **inputs)
-        return self.overflow_detector.forward(run) if self.overflow_detector else run()
+        with self._kernels.in_use():
+            return self.overflow_detector.forward(run) if self.overflow_detector else run()
 
-    def embed_multimodal(self, **inputs: Any) -> Any:
+    def embed_multimodal(self, **inputs: object) -> Sequence[Tensor]:
         for name, value in inputs.items():  # the grids stay, as the host reads them
             if name.startswith("pixel_values") or name.endswith("_embeds"):
                 inputs[name] = tree_map_only(Tensor, lambda x: x.to(self._device), value)
-        run = partial(self.inner.embed_multimodal, **inputs)  # type: ignore[arg-type, misc]
-        return self.overflow_detector.encode(run) if self.overflow_detector else run()
+        run = partial(self.inner.embed_multimodal, **inputs)
+        with self._kernels.in_use():
+            return self.overflow_detector.encode(run) if self.overflow_detector else run()
 
-    def embed_input_ids(self, input_ids: Tensor, **others: Any) -> Tensor:
-        return self.inner.embed_input_ids(input_ids.to(self._device), **others)  # type: ignore[operator]
+    def embed_input_ids(self, input_ids: Tensor, **others: object) -> Tensor:
+        return self.inner.embed_input_ids(input_ids.to(self._device), **others)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        """Return float32 logits on the host, with NaN in each row that overflowed."""
-        logits = self.inner.compute_logits(hidden_states)  # type: ignore[operator]
-        if not self.overflow_detector:
+        """Return float32 logits on the host. A row that overflowed is not finite."""
+        logits = self.inner.compute_logits(hidden_states)
+        if self.overflow_detector:
+            largest = torch.finfo(logits.dtype).max
+            logits = logits.masked_fill_(is_marked(hidden_states), largest).cpu().float()
+            logits[logits.abs().amax(-1) >= largest] = torch.nan
+        else:
             logits = logits.cpu().float()
-            self.last_logits_finite = logits.sum(-1).isfinite()
-            return logits
-        largest = torch.finfo(logits.dtype).max
-        logits = logits.masked_fill_(is_marked(hidden_states), largest).cpu().float()
-        self.last_logits_finite = logits.abs().amax(-1) < largest
-        logits[~self.last_logits_finite] = torch.nan
+        if self._non_finite_rows is not None:
+            self._non_finite_rows += np.flatnonzero(~logits.sum(-1).isfinite().numpy()).tolist()
         return logits
+
+    @contextmanager
+    def noting_non_finite_rows(self) -> Iterator[list[int]]:
+        """Yield a list that gets the rows of logits that are not finite, before vLLM masks any."""
+        self._non_finite_rows = []
+        try:
+            yield self._non_finite_rows
+        finally:
+            self._non_finite_rows = None

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -16,15 +18,24 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.sequence import IntermediateTensors
 
-from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.op import Resolver
+from ascend_overlay.devices.ops.row_max_abs import ROW_MAX_ABS
 from ascend_overlay.devices.overflow import FLOAT16_MAX, OverflowCheck, checking, current_check
+from ascend_overlay.devices.shapes import RowShape
 
 Output = TypeVar("Output", Tensor, IntermediateTensors)
+_TAG = "given_to_overflow_check"
 
 
 def is_marked(hidden_states: Tensor) -> Tensor:
     """Return [tokens, 1], true for each token that is marked as overflowed."""
     return hidden_states[:, :1] >= FLOAT16_MAX
+
+
+def marked_requests(hidden_states: Tensor, query_start_loc: np.ndarray) -> np.ndarray:
+    """Return, for each request, whether one of its tokens is marked. The states are the host's."""
+    marked = is_marked(hidden_states).flatten().numpy()
+    return np.logical_or.reduceat(marked, query_start_loc[:-1])
 
 
 def mark_last_tokens(hidden_states: Tensor, last_tokens: Tensor) -> None:
@@ -38,8 +49,10 @@ def mark_last_tokens(hidden_states: Tensor, last_tokens: Tensor) -> None:
 class OverflowDetector:
     """Checks what enters a model's residual stream, and the stream itself before each norm."""
 
-    def __init__(self, model: nn.Module, config: ModelConfig, device: Device) -> None:
-        self._device = device
+    def __init__(self, model: nn.Module, config: ModelConfig, resolver: Resolver) -> None:
+        self._device = resolver.device
+        hidden = RowShape(torch.float16, config.get_hidden_size())
+        self._row_max_abs = resolver.resolve(ROW_MAX_ABS, hidden)
         multimodal = config.multimodal_config
         self._ranks_divide_items = bool(multimodal and multimodal.mm_encoder_tp_mode == "data")
         self._model_writes_in_place: bool | None = None  # the first forward pass tells
@@ -62,8 +75,11 @@ class OverflowDetector:
 
     def forward(self, run: Callable[[], Output]) -> Output:
         """Run a forward pass, and mark its output."""
-        check = OverflowCheck(self._device.kernels.row_max_abs, not self._model_writes_in_place)
-        writes = _InPlaceWrites(check) if self._model_writes_in_place is None else None
+        writes = _WritesToTagged() if self._model_writes_in_place is None else None
+        if writes:
+            check: OverflowCheck = _TaggingCheck(self._row_max_abs, defer=False)
+        else:
+            check = OverflowCheck(self._row_max_abs, defer=not self._model_writes_in_place)
         with checking(check), writes or nullcontext():
             output = run()
         if writes:
@@ -76,7 +92,7 @@ class OverflowDetector:
 
     def encode(self, run: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
         """Run a multimodal encoder, and mark all embeddings of each item that overflowed."""
-        check = OverflowCheck(self._device.kernels.row_max_abs, defer=False)
+        check = OverflowCheck(self._row_max_abs, defer=False)
         with checking(check):
             items = run()
         if not len(items):
@@ -108,17 +124,22 @@ def _check_norm(layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> No
             check.add(tensor)
 
 
-class _InPlaceWrites(TorchFunctionMode):
-    """Notices a write to a tensor that is yet to be checked. DeepSeek scales its own in place."""
+class _TaggingCheck(OverflowCheck):
+    """Tags the memory of each tensor that a later pass might keep, whatever its size now."""
 
-    def __init__(self, check: OverflowCheck) -> None:
-        super().__init__()
-        self._check = check
-        self.found = False
+    def add(self, tensor: Tensor, *, defer: bool = True) -> None:
+        super().add(tensor, defer=False)
+        if defer and tensor.dtype == torch.float16:
+            vars(tensor.untyped_storage())[_TAG] = True
+
+
+class _WritesToTagged(TorchFunctionMode):
+    """Notices a write to a tensor that was given to the check. DeepSeek scales its own in place."""
+
+    found = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name.endswith("_") and not name.endswith("__") and isinstance(args[0], Tensor):
-            address = args[0].data_ptr()
-            self.found |= any(tensor.data_ptr() == address for tensor in self._check.pending)
+            self.found |= _TAG in vars(args[0].untyped_storage())
         return func(*args, **kwargs or {})

@@ -1,5 +1,6 @@
-"""The platform that vLLM loads in every process. It must import little of vLLM, which asks for it
-half-way through its own imports.
+"""Defines the platform that vLLM loads in every process.
+
+It must import little of vLLM, which asks for it half-way through its own imports.
 """
 
 import os
@@ -9,8 +10,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.runner.config import defaults as configuration
-from ascend_overlay.runner.config import validation as support
+from ascend_overlay.runner.config import defaults, validation
 from ascend_overlay.runner.fork_safety import stop_openmp_before_forks
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class OverlayPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """What `--dtype auto` may give. `check_dtype` rules on a dtype that is asked for."""
+        """Return what `--dtype auto` may give. `check_dtype` rules on any other."""
         return list(_device.auto_dtypes)
 
     @classmethod
@@ -45,7 +45,7 @@ class OverlayPlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's compiled kernels are for CUDA."""
+        """Import none, as the wheel's compiled kernels are for CUDA."""
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -68,12 +68,12 @@ class OverlayPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         if attn_selector_config.use_mla:
-            return "ascend_overlay.runner.layers.mla.MLABackend"
-        return "ascend_overlay.runner.attention.paged.OverlayAttentionBackend"
+            return "ascend_overlay.runner.attention.mla.MLABackend"
+        return "ascend_overlay.runner.attention.paged.PagedBackend"
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.layers.mla import NoopMLAImpl
+        from ascend_overlay.runner.attention.mla import NoopMLAImpl
 
         return NoopMLAImpl
 
@@ -97,20 +97,20 @@ class OverlayPlatform(Platform):
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> Any:
-        return configuration.ir_op_priority()
+        return defaults.ir_op_priority()
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        support.check_quantization(quant)
+        validation.check_quantization(quant)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        configuration.run_eagerly(vllm_config)
+        defaults.run_eagerly(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        configuration.configure(vllm_config, _device)
+        defaults.configure(vllm_config, _device)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """Already settled by `configure`, where a refusal still comes early."""
+        """Do nothing: `configure` has settled it, where a refusal still comes early."""

@@ -1,4 +1,4 @@
-"""The worker: opens the device, loads the model, confirms its kernels, and sizes the cache."""
+"""Opens the device, loads the model, confirms its kernels, and sizes the cache."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
@@ -7,6 +7,8 @@ import torch
 from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.cpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -14,22 +16,23 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from ascend_overlay import __version__
 from ascend_overlay.activation import active_overlay
 from ascend_overlay.devices.selection import current_device, current_selection
-from ascend_overlay.devices.verification.confirm import confirm_kernels
+from ascend_overlay.devices.verification.confirm import KernelResolver
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger, without_cast_warnings
 from ascend_overlay.refusal_relay import sending
-from ascend_overlay.runner.config.defaults import check_same_as_driver, model_shape
+from ascend_overlay.runner.config.defaults import check_same_as_driver
 from ascend_overlay.runner.distributed.placement import claim_card
-from ascend_overlay.runner.layers.binding import survey
 from ascend_overlay.runner.layers.plain_weights import PlainWeights
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
-from ascend_overlay.runner.profiling import profile_memory
+from ascend_overlay.runner.profile_run import profile_memory
 from ascend_overlay.runner.scheduler.non_finite import describe_non_finite
 
 
 class OverlayWorker(Worker):
-    """vLLM's GPU worker serves the engine's calls; this replaces the parts that assume CUDA."""
+    """Replaces the parts of vLLM's GPU worker that assume CUDA."""
+
+    model_runner: OverlayModelRunner
 
     @sending()
     def init_device(self) -> None:
@@ -52,16 +55,11 @@ class OverlayWorker(Worker):
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 
-    def _confirm_kernels(self) -> None:
-        confirmed = confirm_kernels(current_device(), self._shape)
-        current_device().kernels, self._kernel_names = confirmed.kernels, confirmed.names
-        for warning in confirmed.warnings:
-            logger.warning(warning)
-        chosen = ", ".join(f"{role}={name}" for role, name in confirmed.names.items())
-        logger.info("Kernels confirmed: %s", chosen)
-
     def _make_model_runner(self) -> OverlayModelRunner:
-        return OverlayModelRunner(self.vllm_config, current_device())
+        return OverlayModelRunner(self.vllm_config, self._make_resolver())
+
+    def _make_resolver(self) -> KernelResolver:
+        return KernelResolver(current_device())
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()  # the pools belong to sleep mode
@@ -72,10 +70,9 @@ class OverlayWorker(Worker):
         try:
             with without_cast_warnings():
                 super().load_model(load_dummy_weights=load_dummy_weights)
-            self._shape = survey(self.get_model(), model_shape(self.vllm_config))
-            self._confirm_kernels()
-            self._weights = PlainWeights(self.get_model(), current_device())
-            self.model_runner.prepack_weights()
+            runner = self.model_runner
+            self._weights = PlainWeights(self.get_model())
+            runner.model.bind_kernels(self.model_config, runner.resolver)
         except torch.OutOfMemoryError as error:
             raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
         if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU
@@ -86,7 +83,8 @@ class OverlayWorker(Worker):
         device, cache = current_device(), self.cache_config
         try:
             self.model_runner.move_sampling_to_card()
-            memory = profile_memory(self.model_runner, device, self._shape)
+            _log_kernels(self.model_runner.resolver)
+            memory = profile_memory(self.model_runner)
         except torch.OutOfMemoryError as error:
             advice = "Lower --max-num-batched-tokens or --max-num-seqs."
             raise _out_of_memory("The largest step does", advice) from error
@@ -105,16 +103,16 @@ class OverlayWorker(Worker):
         return budget
 
     @sending()
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """Real prefill and decode steps: what would kill the first request kills start-up."""
+        """Run real prefill and decode steps, so that a fault shows now and not in a request."""
         current_device().begin_serving()
-        self.model_runner.prepare_decoding(self._shape, self._kernel_names)
+        self.model_runner.capture_decode_steps()
         outputs = []
 
-        def sample_tokens(grammar_output: Any) -> None:
+        def sample_tokens(grammar_output: GrammarOutput | None) -> None:
             outputs.append(self.sample_tokens(grammar_output))
 
         warmup_kernels(self.model_runner, self.execute_model, sample_tokens)
@@ -178,6 +176,13 @@ def _log_start_up() -> None:
         len(applied),
         ", ".join(applied),
     )
+
+
+def _log_kernels(resolver: KernelResolver) -> None:
+    for warning in resolver.warnings:
+        logger.warning(warning)
+    chosen = ", ".join(f"{role}={name}" for role, name in resolver.names().items())
+    logger.info("Kernels confirmed: %s", chosen)
 
 
 def _out_of_memory(subject: str, advice: str) -> OverlayError:

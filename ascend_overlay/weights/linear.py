@@ -1,38 +1,41 @@
-"""vLLM's linear layers with quantized weights. They have no `weight` for vLLM to load."""
-
-from typing import Any
+"""Runs vLLM's linear layers with quantized weights. They have no `weight` for vLLM to load."""
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, QKVParallelLinear
 
-from ascend_overlay.devices.kernels import Kernels
+from ascend_overlay.devices.op import KernelUser, Resolver
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import Scheme
-from ascend_overlay.weights.quant_weight import FLOATS, PreparedWeight, Shard, Source, read_weight
+from ascend_overlay.weights.quant_weight import (
+    FLOATS,
+    PreparedWeight,
+    ReadsOwnTensors,
+    Shard,
+    Source,
+    read_weight,
+)
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 
-class QuantizedLinear(LinearMethodBase):
+class QuantizedLinear(LinearMethodBase, ReadsOwnTensors, KernelUser):
     def __init__(self, label: str, sources: dict[str, int | None]) -> None:
         self._label, self._sources = label, sources
 
     def create_weights(
         self,
-        layer: Any,
+        layer: LinearBase,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         self._columns, self._rows = (input_size, input_size_per_partition), output_partition_sizes
 
-    def load(self, layer: Any, files: TensorFiles) -> None:
-        sources, columns = (
-            self._divide(layer),
-            Shard.of(*self._columns, layer.tp_rank, layer.tp_size),
-        )
+    def load(self, layer: LinearBase, files: TensorFiles) -> None:
+        sources = self._divide(layer)
+        columns = Shard.of(*self._columns, layer.tp_rank, layer.tp_size)
         scheme, matrix = read_weight(files, self._label, sources, columns)
         self._held = PreparedWeight(scheme, matrix, current_device().torch_device)
         if scheme is Scheme.STATIC:  # its bias is inside quant_bias
@@ -43,17 +46,14 @@ class QuantizedLinear(LinearMethodBase):
             parts = [s.cut(files.take(f"{s.layer}.bias", [s.rows], dtypes=FLOATS)) for s in sources]
             layer.bias.data.copy_(torch.cat(parts).to(layer.bias.dtype))
 
-    def kernel_shapes(self) -> dict[str, Any]:
-        return {"schemes": frozenset([self._held.scheme])}
+    def bind_kernels(self, layer: LinearBase, resolver: Resolver) -> None:
+        self._held.bind_kernel(resolver)
 
-    def prepack(self, layer: Any, kernels: Kernels) -> None:
-        self._held.prepack(kernels)
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out = self._held(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
         return out if bias is None or self._held.scheme is Scheme.STATIC else out.add_(bias)
 
-    def _divide(self, layer: Any) -> list[Source]:
+    def _divide(self, layer: LinearBase) -> list[Source]:
         shares = [
             Shard.of(total, size, layer.tp_rank, layer.tp_size)
             for total, size in zip(segment_rows(layer), self._rows, strict=True)
@@ -65,8 +65,8 @@ class QuantizedLinear(LinearMethodBase):
         return sources
 
 
-def segment_rows(layer: Any) -> list[int]:
-    """Over all ranks."""
+def segment_rows(layer: LinearBase) -> list[int]:
+    """Return the rows of each of a fused layer's parts, over all ranks."""
     if isinstance(layer, QKVParallelLinear):  # which counts a repeated KV head each time
         heads = layer.total_num_heads, layer.total_num_kv_heads, layer.total_num_kv_heads
         return [count * layer.head_size for count in heads]

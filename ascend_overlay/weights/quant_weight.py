@@ -1,14 +1,18 @@
 """Reads a worker's part of a quantized matrix, and keeps it for the device's kernel."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ascend_overlay.devices.kernels import Kernels, QuantWeight
+from ascend_overlay.devices.kernels import QuantWeight
 from ascend_overlay.devices.native.quantized import unpack
-from ascend_overlay.devices.shapes import Scheme
+from ascend_overlay.devices.op import Resolver
+from ascend_overlay.devices.ops.linear import LINEAR
+from ascend_overlay.devices.ops.quantized import LINEAR_OPS
+from ascend_overlay.devices.shapes import RowShape, Scheme
 from ascend_overlay.weights.description import SCHEMES
 from ascend_overlay.weights.tensor_files import TensorFiles
 
@@ -21,7 +25,7 @@ SUFFIXES = (
 
 
 class Shard(NamedTuple):
-    """A worker's part of some rows or columns."""
+    """Names a worker's part of some rows or columns."""
 
     total: int
     start: int
@@ -29,7 +33,7 @@ class Shard(NamedTuple):
 
     @classmethod
     def of(cls, total: int, size: int, rank: int, ranks: int) -> "Shard":
-        """With fewer parts than ranks, neighbours hold the same one."""
+        """Return a rank's part. With fewer parts than ranks, neighbours hold the same one."""
         return cls(total, rank * (total // size) // ranks * size, size)
 
     def cut(self, tensor: Tensor, dim: int = 0) -> Tensor:
@@ -37,7 +41,7 @@ class Shard(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A checkpoint's layer, whose rows are one or more segments that are each divided."""
+    """Names a checkpoint's layer, whose rows are one or more segments that are each divided."""
 
     layer: str
     segments: Sequence[Shard]
@@ -52,28 +56,41 @@ class Source(NamedTuple):
         return torch.cat([share.cut(piece) for share, piece in zip(shares, pieces, strict=True)])
 
 
+class ReadsOwnTensors(ABC):
+    """Marks a quantization method whose layer has no parameters for vLLM to load."""
+
+    @abstractmethod
+    def load(self, layer: nn.Module, files: TensorFiles) -> None:
+        """Take the layer's tensors from the checkpoint."""
+
+
 class PreparedWeight:
+    """Holds one matrix on the device, and multiplies by it once it has its kernel."""
+
     def __init__(self, scheme: Scheme, matrix: QuantWeight, device: torch.device) -> None:
         self.scheme = scheme
         self.matrix = matrix.to(device)
+        self.input_shape = RowShape(torch.get_default_dtype(), matrix.weight.shape[-1])
 
-    def prepack(self, kernels: Kernels) -> None:
-        self._kernel: Any = getattr(kernels, self.scheme)
+    def bind_kernel(self, resolver: Resolver) -> None:
+        """Resolve the scheme's operator, and lay the matrix out for it."""
         if self.scheme is Scheme.FLOAT:
-            self.matrix = self.matrix._replace(weight=self._kernel.prepare(self.matrix.weight))
+            self._linear = resolver.resolve(LINEAR, self.input_shape)
+            self.matrix = self.matrix._replace(weight=self._linear.prepack(self.matrix.weight))
         else:
-            self.matrix = self._kernel.prepare(self.matrix)
+            self._kernel = resolver.resolve(LINEAR_OPS[self.scheme], self.input_shape)
+            self.matrix = self._kernel.prepack(self.matrix)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.scheme is Scheme.FLOAT:
-            return self._kernel.apply(x, self.matrix.weight, None)
+            return self._linear.apply(x, self.matrix.weight, None)
         return self._kernel.apply(x, self.matrix)
 
 
 def read_weight(
     files: TensorFiles, label: str, sources: Sequence[Source], columns: Shard
 ) -> tuple[Scheme, QuantWeight]:
-    """On the host. The sources' rows follow one another."""
+    """Read a worker's part of a matrix to the host. The sources' rows follow one another."""
     scheme = SCHEMES[label]
     first, *others = parts = [_read_one(files, scheme, source, columns) for source in sources]
     for source, part in zip(sources[1:], others, strict=True):
@@ -81,7 +98,7 @@ def read_weight(
             if not torch.equal(getattr(part, name), getattr(first, name)):
                 advice = "vLLM fuses these layers, so calibrate them together."
                 files.refuse(f"{source.layer}.{name}", f"differs from {sources[0].layer}'s", advice)
-    rows = ["weight", "scale", *["int_bias"] * (scheme is Scheme.STATIC)]
+    rows = ["weight", "scale", "int_bias"] if scheme is Scheme.STATIC else ["weight", "scale"]
     joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in rows if others}
     return scheme, first._replace(**joined)
 
@@ -93,7 +110,7 @@ def as_floats(scheme: Scheme, matrix: QuantWeight) -> Tensor:
 
 
 def read_dequantization_scale(files: TensorFiles, layer: str, rows: int) -> Tensor:
-    """Unless the model was bfloat16, a float32's bits are stored in the low half of an int64."""
+    """Read the float32 scales. Unless the model was bfloat16, each is in an int64's low half."""
     stored = files.take(f"{layer}.deq_scale", [rows], dtypes=(torch.float32, torch.int64))
     return stored.int().view(torch.float32) if stored.dtype == torch.int64 else stored
 

@@ -1,20 +1,21 @@
-"""W8A8SC, the 310P's compressed form. Its weights cannot be cut, so each rank has its own files."""
+"""Loads W8A8SC, the 310P's compressed form. Its weights cannot be cut, so each rank has files."""
 
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 
-from ascend_overlay.devices.kernels import Kernels, QuantWeight
+from ascend_overlay.devices.kernels import QuantWeight
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError, nearest
+from ascend_overlay.math_utils import cdiv
 from ascend_overlay.weights.names import TIED_HEAD, normalize
 from ascend_overlay.weights.quant_weight import (
     FLOATS,
     SUFFIXES,
+    ReadsOwnTensors,
     read_dequantization_scale,
     read_input_range,
 )
@@ -41,25 +42,27 @@ def files_by_rank(folder: Path, ranks: int) -> list[list[Path]]:
     return [found[rank] for rank in range(ranks)]
 
 
-class CompressedLinear(LinearMethodBase):
+class CompressedLinear(LinearMethodBase, ReadsOwnTensors):
+    """Runs a compressed linear layer. The compressor has laid its weight out for the kernel."""
+
     def __init__(self, name: str) -> None:
         self._name = normalize(name)
 
     def create_weights(
         self,
-        layer: Any,
+        layer: LinearBase,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         self._columns, self._rows = input_size_per_partition, sum(output_partition_sizes)
         self._sums_ranks = input_size_per_partition < input_size
 
-    def load(self, layer: Any, files: TensorFiles) -> None:
+    def load(self, layer: LinearBase, files: TensorFiles) -> None:
         name, rows, int8 = self._name, self._rows, (torch.int8,)
-        tiles = -(-rows // _TILE_ROWS) * -(-self._columns // _TILE_COLUMNS)
+        tiles = cdiv(rows, _TILE_ROWS) * cdiv(self._columns, _TILE_COLUMNS)
         stream = files.take(f"{name}.weight", dtypes=int8)
         if stream.dim() != 1:
             files.refuse(f"{name}.weight", f"has shape {list(stream.shape)}, so is not compressed")
@@ -74,15 +77,12 @@ class CompressedLinear(LinearMethodBase):
         files.discard(f"{name}.{suffix}" for suffix in (*SUFFIXES, "bias"))
         layer.bias = None  # it is inside quant_bias
 
-    def prepack(self, layer: Any, kernels: Kernels) -> None:
-        """The compressor has."""
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._apply(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
 def load_divided_floats(model: nn.Module, files: TensorFiles) -> None:
-    """These files hold vLLM's parameters as one rank had them."""
+    """Load the model's parameters, which these files hold as one rank had them."""
     names = []
     for name, parameter in model.named_parameters():
         names.append(normalize(name))

@@ -8,10 +8,9 @@ def _copy_pairs(original: Callable[..., None]) -> Callable[..., None]:
     def copy_kv_cache_blocks_inplace(
         kv_caches: Any, num_blocks: int, kv_cache_block_copies: Any
     ) -> None:
-        from ascend_overlay.devices.selection import current_device
         from ascend_overlay.kv_cache.allocation import copy_blocks
 
-        copy_blocks(current_device(), kv_caches, kv_cache_block_copies)
+        copy_blocks(kv_caches, kv_cache_block_copies)
 
     return copy_kv_cache_blocks_inplace
 
@@ -21,7 +20,9 @@ def _probe() -> Evidence:
     from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
     from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-    pair = torch.eye(2), torch.eye(2)
+    from ascend_overlay.kv_cache.allocation import LayerCache
+
+    pair = LayerCache(torch.eye(2), torch.eye(2))
     try:
         copy_kv_cache_blocks_inplace([pair], 2, [KVCacheBlockCopy(0, 1)])
     except AttributeError as error:

@@ -21,11 +21,10 @@ def _note_tuples(original: Callable[..., None]) -> Callable[..., None]:
 
 def _zero_tuples(original: Callable[..., None]) -> Callable[..., None]:
     def zero_block_ids(self: Any, block_ids: list[int]) -> None:
-        from ascend_overlay.devices.selection import current_device
         from ascend_overlay.kv_cache.allocation import zero_blocks
 
         original(self, block_ids)
-        zero_blocks(current_device(), self.tuple_caches, block_ids)
+        zero_blocks(self.tuple_caches, block_ids)
 
     return zero_block_ids
 

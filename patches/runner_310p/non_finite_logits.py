@@ -58,7 +58,8 @@ PATCH = Patch(
     relies_on=(
         *BLOCK_INVALIDATION,
         *members(SCHEDULER, "grammar_compile_error_reqs", "requests", "vllm_config"),
-        f"{REQUEST}.num_nans_in_logits",
+        *members(SCHEDULER, "_preempt_request", "running"),
+        *members(REQUEST, "num_nans_in_logits", "prefill_stats"),
         *members(
             MODEL_RUNNER_OUTPUT,
             "kv_connector_output",

@@ -19,6 +19,7 @@ def _probe() -> Evidence:
 
     with probing.on_our_platform():
         layer, x = MMEncoderAttention(num_heads=1, head_size=64), torch.ones(1, 6, 1, 64)
+        probing.bind_kernels(layer)
         cu_seqlens = torch.tensor([0, 2, 4, 6], dtype=torch.int32)
         functional = torch.nn.functional
         name = "scaled_dot_product_attention"

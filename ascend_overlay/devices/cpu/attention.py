@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +87,8 @@ def scores_fit(shape: AttentionShape, batch: Batch, keys: Tensor) -> bool:
     return bool(fits_the_cache) and int(batch.context_lens.sum()) * shape.num_heads <= _MAX_SCORES
 
 
-class SparseDecode(NamedTuple):
+@dataclass(frozen=True)
+class SparseDecode:
     """Decodes through `Scores` where those fit, and else through another kernel."""
 
     shape: AttentionShape

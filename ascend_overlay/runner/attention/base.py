@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.forward_context import BatchDescriptor, get_forward_context
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionMetadataBuilder,
@@ -68,12 +69,19 @@ class OverlayBackend(AttentionBackend):
     @staticmethod
     @abstractmethod
     def cache_layout(config: VllmConfig, name: str, spec: KVCacheSpec) -> Layout:
-        """Return what layer `name` keeps for each block. The engine asks too, which has no model."""
+        """Return what layer `name` keeps for each block. The engine, with no model, asks too."""
 
     @staticmethod
     @abstractmethod
     def block_rows(config: VllmConfig, layer: nn.Module, layout: Layout) -> list[BlockRows]:
         """Say, for the KV connectors, which heads lie where in a block of each tensor."""
+
+
+def cache_kernels(layer: nn.Module) -> CacheKernels | None:
+    """Return the kernels that are bound to a layer, or None if it has no cache."""
+    if not isinstance(layer, AttentionLayerBase):
+        return None
+    return layer.get_attn_backend().kernels_of(layer)
 
 
 def backend_of_spec(spec: KVCacheSpec) -> type[OverlayBackend]:
@@ -87,7 +95,7 @@ def _backends_by_spec_type() -> dict[type, type[OverlayBackend]]:
     names = (each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]))
     modules = (import_module(f"{__package__}.{name}") for name in names)
     classes = (x for module in modules for x in vars(module).values() if isinstance(x, type))
-    return {x.spec_type: x for x in classes if OverlayBackend in x.__bases__}  # type: ignore[attr-defined, misc]
+    return {x.spec_type: x for x in classes if OverlayBackend in x.__bases__}  # type: ignore[attr-defined]
 
 
 class ExampleStep(NamedTuple, Generic[Metadata]):

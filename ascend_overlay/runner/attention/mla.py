@@ -50,7 +50,9 @@ class MLATokens(NamedTuple):
     selected: Tensor | None
 
     def take(self, tokens: slice) -> "MLATokens":
-        return self._make(x if x is None else x[tokens] for x in self)
+        selected = None if self.selected is None else self.selected[tokens]
+        query, query_rope, latent, key_rope = (x[tokens] for x in self[:4])
+        return MLATokens(query, query_rope, latent, key_rope, selected)
 
 
 class MLAWeights(NamedTuple):

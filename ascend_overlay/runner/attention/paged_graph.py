@@ -15,6 +15,7 @@ from vllm.forward_context import BatchDescriptor
 from ascend_overlay.devices.batch import Batch, UploadedBatch
 from ascend_overlay.devices.cpu.attention import Scores, SparseDecode, scores_fit
 from ascend_overlay.devices.kernels import MAX_REQUESTS, Attend, AttentionInputs
+from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.math_utils import cdiv
 from ascend_overlay.runner.attention.base import ExampleStep, GraphSupport
@@ -27,7 +28,9 @@ _SLOT, _CONTEXT_LEN, _FIRST_BLOCK = range(3)
 class DecodeMetadata:
     """Takes the place of AttentionMetadata in a step whose numbers are all in tensors."""
 
-    def __init__(self, slots: Tensor, attend_by_layer: dict[object, Attend]) -> None:
+    def __init__(
+        self, slots: Tensor, attend_by_layer: dict[tuple[AttentionShape, bool], Attend]
+    ) -> None:
         self._slots = slots
         self._attend = attend_by_layer
 
@@ -66,7 +69,7 @@ class PagedGraphSupport(GraphSupport[AttentionMetadata]):
     def build_example(
         self, num_tokens: int, num_blocks: int, max_model_len: int
     ) -> ExampleStep[AttentionMetadata]:
-        """Take successive tokens of one text, so that each reads what others wrote, across blocks."""
+        """Take successive tokens of one text, so each reads what others wrote, across blocks."""
         size = self._block_size
         longest = min((num_blocks - 1) * size, max_model_len, self._window or max_model_len)
         end = min(max(size + num_tokens // 2 + 1, num_tokens), longest)

@@ -1,29 +1,28 @@
 """Fits vLLM's configuration to the device. Runs in the front end, before any worker starts."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ascend_overlay.activation import active_overlay
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.shapes import MLAShape, ModelShape
+from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.config import validation as support
+from ascend_overlay.runner.config import validation
 from ascend_overlay.runner.config.modelslim import use_modelslim_loader
 from ascend_overlay.runner.distributed.placement import prepare_ray
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 # Each block id also has room for recurrent states, so small blocks would waste much memory.
 _HYBRID_BLOCK_SIZE = 128
 
 
 def run_eagerly(config: "VllmConfig") -> None:
-    """As far as vLLM goes. The runner captures its own graphs."""
+    """Turn vLLM's compilation and graphs off, as the runner captures its own."""
     from vllm.config import CompilationMode, CUDAGraphMode
 
     compilation = config.compilation_config
@@ -34,7 +33,7 @@ def run_eagerly(config: "VllmConfig") -> None:
 
 
 def ir_op_priority() -> Any:
-    """Our kernel first for each of vLLM's operators that a patch has given one."""
+    """Put our kernel first for each of vLLM's operators that a patch has given one."""
     from vllm.config.kernel import IrOpPriorityConfig
     from vllm.ir.op import IrOp
 
@@ -50,21 +49,22 @@ def configure(config: "VllmConfig", device: Device) -> None:
         config.parallel_config.worker_cls = "ascend_overlay.runner.worker.OverlayWorker"
     if config.model_config is None:  # vLLM builds such a configuration for its defaults
         return
-    support.check_configuration(config, device)
+    validation.check_configuration(config, device)
     if config.model_config.quantization:
         use_modelslim_loader(config, device)
     if config.parallel_config.use_ray:
         prepare_ray(config.parallel_config)
     _choose_block_sizes(config, device)
-    device.check_shape(model_shape(config))
-    _check_context_len(config, device)
+    if config.model_config.attn_type != "encoder_only":
+        device.check_attention(_attention_shape(config))
+        _check_context_len(config, device)
     set_nested_dtypes(config.model_config.hf_config, config.model_config.dtype)
     # This runs again in the engine's process, which must not replace the driver's word.
     config.additional_config.setdefault(PLUGIN_NAME, _identity(device))
 
 
 def _choose_block_sizes(config: "VllmConfig", device: Device) -> None:
-    cache, shape = config.cache_config, model_shape(config)
+    cache, shape = config.cache_config, _attention_shape(config)
     if not cache.user_specified_block_size:
         cache.block_size = device.default_block_size(shape.head_size)
         if config.model_config.is_hybrid and device.torch_type == "cpu":
@@ -75,7 +75,7 @@ def _choose_block_sizes(config: "VllmConfig", device: Device) -> None:
 
 def _check_context_len(config: "VllmConfig", device: Device) -> None:
     """Refuse a --max-model-len beyond the device's attention, or lower one that is `auto`."""
-    model, shape = config.model_config, model_shape(config)
+    model, shape = config.model_config, _attention_shape(config)
     limit = device.max_context_len(shape)
     if limit is None or model.max_model_len <= limit:
         return
@@ -83,7 +83,7 @@ def _check_context_len(config: "VllmConfig", device: Device) -> None:
         model.max_model_len = limit
         return
     advice = f"Set --max-model-len to {limit} or less"
-    usual = replace(shape, block_size=device.default_block_size(shape.head_size))
+    usual = shape._replace(block_size=device.default_block_size(shape.head_size))
     if model.max_model_len <= (device.max_context_len(usual) or 0):
         advice += f", or use --block-size {usual.block_size}"
     raise OverlayError(
@@ -92,31 +92,25 @@ def _check_context_len(config: "VllmConfig", device: Device) -> None:
     )
 
 
-def model_shape(config: "VllmConfig") -> ModelShape:
-    """As far as the config tells it. `survey` completes it from the loaded layers."""
+def _attention_shape(config: "VllmConfig") -> AttentionShape:
+    """Return the attention that the config tells of, so that a refusal comes before any worker."""
     model, parallel = config.model_config, config.parallel_config
-    text = model.hf_text_config
-    widths = (getattr(text, name, 0) for name in ("intermediate_size", "moe_intermediate_size"))
-    heads = model.get_num_attention_heads(parallel)
-    shape = ModelShape(
+    return AttentionShape(
         dtype=model.dtype,
-        hidden_size=model.get_hidden_size(),
-        intermediate_size=next(filter(None, widths)) // parallel.tensor_parallel_size,
-        num_heads=heads,
+        num_heads=model.get_num_attention_heads(parallel),
         num_kv_heads=model.get_num_kv_heads(parallel),
-        head_size=model.get_head_size(),
+        head_size=_head_size(model),
         block_size=config.cache_config.block_size,
-        paged=model.attn_type != "encoder_only",
     )
-    if not model.use_mla:
-        return shape
-    latent = MLAShape(text.kv_lora_rank, text.qk_rope_head_dim)
-    expanded = {"num_kv_heads": heads, "head_size": text.qk_nope_head_dim + latent.rope_size}
-    return replace(shape, paged=False, latent=latent, **expanded)
+
+
+def _head_size(model: "ModelConfig") -> int:
+    text = model.hf_text_config
+    return text.qk_nope_head_dim + text.qk_rope_head_dim if model.use_mla else model.get_head_size()
 
 
 def set_nested_dtypes(hf_config: Any, dtype: torch.dtype) -> None:
-    """Transformers builds each sub-model in its own config's dtype, whatever vLLM chose."""
+    """Set every nested config's dtype, as transformers builds each sub-model in its own."""
     hf_config.dtype = dtype
     for name, nested in vars(hf_config).items():
         if hasattr(nested, "sub_configs"):

@@ -9,18 +9,22 @@ from ascend_overlay.runner.attention.base import OverlayBackend
 
 
 def bind_layers(model: nn.Module, resolver: Resolver) -> None:
-    """Let each layer resolve its operators, and lay its weights out for them.
-
-    It goes one layer at a time, so that no more than one weight is ever held twice.
-    """
-    layers = dict(model.named_modules())
-    for name, layer in layers.items():
+    """Bind every layer's kernels, or raise OverlayError if a layer's backend is not ours."""
+    for name, layer in model.named_modules():
         if isinstance(layer, AttentionLayerBase) and not _has_our_backend(layer):
             raise OverlayError(
                 f"Layer {name} is a {type(layer).__name__}, which is not supported yet. "
                 "Serve another model."
             )
-    for layer in layers.values():
+    bind_kernel_users(model, resolver)
+
+
+def bind_kernel_users(model: nn.Module, resolver: Resolver) -> None:
+    """Let each layer resolve its operators, and lay its weights out for them.
+
+    It goes one layer at a time, so that no more than one weight is ever held twice.
+    """
+    for layer in list(model.modules()):
         # vLLM's layers leave their work to one of these two.
         for part in layer, getattr(layer, "impl", None), getattr(layer, "quant_method", None):
             if isinstance(part, KernelUser):

@@ -1,4 +1,4 @@
-"""Keeps a sparse MLA indexer's keys in the model's dtype. vLLM packs them in FP8, which NPUs lack."""
+"""Keeps an MLA indexer's keys in the model's dtype. vLLM packs them in FP8, which NPUs lack."""
 
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache, Indexer

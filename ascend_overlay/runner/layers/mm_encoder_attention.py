@@ -35,8 +35,8 @@ class DeviceEncoderAttention(MMEncoderAttention, KernelUser):
         sequence_lengths: Tensor | None = None,
     ) -> Tensor:
         num_images, length = query.shape[:2]
-        lengths = [length] * num_images if cu_seqlens is None else cu_seqlens.diff().tolist()
-        lengths = tuple(filter(None, lengths))
+        all_lengths = [length] * num_images if cu_seqlens is None else cu_seqlens.diff().tolist()
+        lengths = tuple(filter(None, all_lengths))
         # An encoder's layers attend within windows, or within whole images.
         metadata = once_per_forward_pass(lengths, lambda: EncoderMetadata(np.array(lengths)))
         by_head = (x.reshape(num_images * length, -1, self.head_size) for x in (query, key, value))

@@ -5,7 +5,7 @@ several models share. So they are bound to the model, and found by their shape w
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
@@ -19,40 +19,46 @@ from ascend_overlay.devices.ops.rotary import ROTARY
 from ascend_overlay.devices.shapes import RowShape
 
 K = TypeVar("K")
+Key = tuple[Op, torch.dtype, int]  # an operator, with the dtype and width of its input
 
 
 class ModelKernels:
     """Resolves those operators at each width that one model's layers have."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, resolver: Resolver) -> None:
-        self._kernels: dict[tuple[Op, torch.dtype, int], object] = {
+        self._kernels: dict[Key, object] = {
             (op, dtype, width): resolver.resolve(op, RowShape(dtype, width))
             for layer in model.modules()
             for op, width in _needs(layer)
         }
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """Make these the kernels that `find_kernel` gives, for one forward pass."""
-        token = _CURRENT.set(_ForwardPass(self._kernels, shared={}))
-        try:
-            yield
-        finally:
-            _CURRENT.reset(token)
+        return forward_pass(self._kernels.get)
 
 
 class _ForwardPass(NamedTuple):
-    kernels: dict[tuple[Op, torch.dtype, int], object]
+    find: Callable[[Key], object]
     shared: dict[Hashable, object]
 
 
 _CURRENT: ContextVar[_ForwardPass | None] = ContextVar("forward_pass", default=None)
 
 
+@contextmanager
+def forward_pass(find: Callable[[Key], object]) -> Iterator[None]:
+    """Let `find` answer `find_kernel` within the body."""
+    token = _CURRENT.set(_ForwardPass(find, shared={}))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
 def find_kernel(op: Op[RowShape, K], dtype: torch.dtype, width: int) -> K | None:
     """Return the running model's kernel. With none for this shape, vLLM's own code must serve."""
     current = _CURRENT.get()
-    return current.kernels.get((op, dtype, width)) if current else None  # type: ignore[return-value]
+    return current.find((op, dtype, width)) if current else None  # type: ignore[return-value]
 
 
 def once_per_forward_pass(key: Hashable, build: Callable[[], K]) -> K:

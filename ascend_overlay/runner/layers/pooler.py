@@ -1,4 +1,4 @@
-"""Keeps a pooling model's heads on the host, where they compute in float32 on the host's lengths."""
+"""Keeps a pooling model's heads on the host, where they compute in float32."""
 
 from torch import nn
 from vllm.model_executor.layers.pooler import DispatchPooler

@@ -1,38 +1,39 @@
-"""Loads a ModelSlim export. Quantized layers read their own tensors; vLLM loads the rest."""
+"""Loads a ModelSlim checkpoint. Quantized layers read their own tensors; vLLM loads the rest."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config
+from torch import nn
+from transformers import PretrainedConfig
+from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.utils import extract_layer_index
 
+from ascend_overlay.devices.kernels import QuantParams
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.logger import logger
-from ascend_overlay.weights import float_tensors
-from ascend_overlay.weights import kv_scales as cache_ranges
-from ascend_overlay.weights import w8a8sc as compressed
+from ascend_overlay.runner.attention.paged import use_int8_cache
+from ascend_overlay.runner.layers.mla import DeviceMLAWrapper
+from ascend_overlay.weights import float_tensors, kv_scales, w8a8sc
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.names import layer_number
-from ascend_overlay.weights.quant_weight import Shard
+from ascend_overlay.weights.quant_weight import ReadsOwnTensors, Shard
 from ascend_overlay.weights.tensor_files import TensorFiles, find_files
 
 
-def load_export(model: Any, model_config: Any, folder: Path) -> None:
+def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> None:
     description = get_current_vllm_config().quant_config.description
     for parameter in model.parameters():
         if parameter.is_floating_point():  # so that one which nothing fills will show
             parameter.data.fill_(torch.nan)
     if description.is_compressed:
         group = get_tp_group()
-        files = TensorFiles(compressed.files_by_rank(folder, group.world_size)[group.rank_in_group])
+        files = TensorFiles(w8a8sc.files_by_rank(folder, group.world_size)[group.rank_in_group])
         float_tensors.add_linear_biases(model, files, description)
         _load_quantized_layers(model, files)
         float_tensors.load_norm_biases(model, files)
-        compressed.load_divided_floats(model, files)
+        w8a8sc.load_divided_floats(model, files)
         return
 
     files, text = TensorFiles(find_files(folder)), model_config.hf_text_config
@@ -40,14 +41,16 @@ def load_export(model: Any, model_config: Any, folder: Path) -> None:
     float_tensors.discard_other_stages(model, files)
     float_tensors.add_linear_biases(model, files, description)
     _load_quantized_layers(model, files)
-    _load_cache_ranges(model, files, model_config.get_total_num_kv_heads())
+    _load_kv_scales(model, files, model_config.get_total_num_kv_heads())
     float_tensors.load_norm_biases(model, files)
     is_tied = any(getattr(c, "tie_word_embeddings", False) for c in (text, model_config.hf_config))
     float_tensors.load_floats(model, files, description, is_tied)
     float_tensors.refuse_unloaded(model, files)
 
 
-def _match_description(files: TensorFiles, description: Description, config: Any) -> None:
+def _match_description(
+    files: TensorFiles, description: Description, config: PretrainedConfig
+) -> None:
     first_draft = config.num_hidden_layers
     drafts = range(first_draft, first_draft + (getattr(config, "num_nextn_predict_layers", 0) or 0))
 
@@ -59,38 +62,32 @@ def _match_description(files: TensorFiles, description: Description, config: Any
         files.refuse_missing(missing[:3])
 
 
-def _load_quantized_layers(model: Any, files: TensorFiles) -> None:
+def _load_quantized_layers(model: nn.Module, files: TensorFiles) -> None:
     for layer in model.modules():
-        if load := getattr(getattr(layer, "quant_method", None), "load", None):
-            load(layer, files)
+        method = getattr(layer, "quant_method", None)
+        if isinstance(method, ReadsOwnTensors):
+            method.load(layer, files)
 
 
-def _load_cache_ranges(model: Any, files: TensorFiles, kv_heads: int) -> None:
-    device, group, unused = current_device(), get_tp_group(), False
+def _load_kv_scales(model: nn.Module, files: TensorFiles, kv_heads: int) -> None:
+    device, group = current_device(), get_tp_group()
     cached = get_current_vllm_config().compilation_config.static_forward_context
     layers = {name: layer for name, layer in cached.items() if isinstance(layer, Attention)}
-    layers |= {
-        m.prefix: m for m in model.modules() if isinstance(m, MultiHeadLatentAttentionWrapper)
-    }
+    layers |= {m.prefix: m for m in model.modules() if isinstance(m, DeviceMLAWrapper)}
+    unused = False
     for name, layer in layers.items():
         attention = f"model.layers.{extract_layer_index(name)}.self_attn"
-        if isinstance(layer, Attention):
-            sizes = kv_heads * layer.head_size, layer.num_kv_heads * layer.head_size
-            channels, kinds = (
-                Shard.of(*sizes, group.rank_in_group, group.world_size),
-                ["key", "value"],
-            )
-        else:
-            channels, kinds = Shard(1, 0, 1), ["latent"]
+        if isinstance(layer, DeviceMLAWrapper):
             if layer.indexer is not None:
-                layer.rotations = cache_ranges.read_rotations(
-                    files, attention, layer.indexer, device
-                )
-        if device.has_int8_cache and (
-            ranges := cache_ranges.read_ranges(files, attention, kinds, channels, device)
-        ):
-            getattr(layer, "impl", layer).keep_in_int8(layer, ranges)
-        unused |= cache_ranges.discard_ranges(files, attention)
+                layer.rotations = kv_scales.read_rotations(files, attention, layer.indexer, device)
+            if scales := _read_scales(files, attention, ["latent"], Shard(1, 0, 1)):
+                layer.use_int8_cache(*scales)
+        else:
+            sizes = kv_heads * layer.head_size, layer.num_kv_heads * layer.head_size
+            channels = Shard.of(*sizes, group.rank_in_group, group.world_size)
+            if scales := _read_scales(files, attention, ["key", "value"], channels):
+                use_int8_cache(layer, scales)
+        unused |= kv_scales.discard_ranges(files, attention)
     if unused:
         logger.warning(
             "The checkpoint has scales for an int8 KV cache, which this model lacks on the %s. "
@@ -98,3 +95,12 @@ def _load_cache_ranges(model: Any, files: TensorFiles, kv_heads: int) -> None:
             device.name,
             torch.get_default_dtype(),
         )
+
+
+def _read_scales(
+    files: TensorFiles, attention: str, kinds: list[str], channels: Shard
+) -> list[QuantParams] | None:
+    device = current_device()
+    if not device.has_int8_cache:
+        return None
+    return kv_scales.read_ranges(files, attention, kinds, channels, device)

@@ -1,33 +1,43 @@
-"""Sampling on the card: confirmed against the host, and replayed from graphs if it has any."""
+"""Samples on the card, once that has agreed with the host, and from graphs if the card has any."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import ModelConfig
 
 from ascend_overlay.devices import sampling
-from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.native import layers as plain
+from ascend_overlay.devices.interface import Graph
+from ascend_overlay.devices.op import TOLERANCE, Resolver
+from ascend_overlay.devices.ops.row_max_abs import ROW_MAX_ABS, native_row_max_abs
 from ascend_overlay.devices.overflow import FLOAT16_MAX
 from ascend_overlay.devices.sampling import SamplingMode
-from ascend_overlay.devices.verification.confirm import TOLERANCE
+from ascend_overlay.devices.shapes import RowShape
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.graphs.capture import Graphs, TrialError, size_for
+from ascend_overlay.runner.distributed.consensus import TrialError
+from ascend_overlay.runner.graphs.capture import Graphs, padded_size
 
-_DRAWING = (
-    SamplingMode.RANK_ALL,
-    SamplingMode.RANK_FEW,
-    SamplingMode.DRAW,
-)  # by the memory that they take
+# Those that get graphs, in descending order of the memory that they take.
+_RANDOM_MODES = (SamplingMode.RANK_ALL, SamplingMode.RANK_FEW, SamplingMode.DRAW)
 _TRIAL_ROWS = 5  # one for each kind of setting, and one that overflowed
 _TRIAL_LOGPROBS = 3
 
 
+class DeviceSamplerInputs(NamedTuple):
+    """Says how to sample one step."""
+
+    mode: SamplingMode
+    num_logprobs: int | None
+    normalize: bool  # whether to give logprobs, and not logits
+    graph: Graph | None = None  # whose input already holds the settings
+    settings: Tensor | None = None  # on the card, for a step that is not greedy and has no graph
+
+
 class DeviceSamplerOutput(NamedTuple):
-    """On the host."""
+    """Holds one step's results, on the host."""
 
     tokens: Tensor  # [rows, 1]
     finite: Tensor
@@ -35,101 +45,107 @@ class DeviceSamplerOutput(NamedTuple):
 
 
 class DeviceSampler:
-    def __init__(self, device: Device, vocabulary: int) -> None:
-        self._device, self.vocabulary = device, vocabulary
-        self._graphs: Mapping[Any, Any] = {}
+    """Applies temperature, top-k, top-p and min-p on the card."""
+
+    def __init__(self, resolver: Resolver, config: ModelConfig) -> None:
+        self._device = resolver.device
+        self.vocab_size = config.get_vocab_size()
+        shape = RowShape(config.dtype, config.get_hidden_size())
+        self._row_max_abs = resolver.resolve(ROW_MAX_ABS, shape)
+        self.graphs: Mapping[tuple[int, SamplingMode], Graph] = {}
         self._sizes: Sequence[int] = ()
-        self._inputs: tuple[Tensor, ...] = ()  # of every graph: the logits, and the settings
-        self.prepare(None)
 
-    def prepare(self, settings: np.ndarray | None) -> None:
-        """For the next `draw`. None if every request is greedy."""
-        self._mode = SamplingMode.GREEDY if settings is None else sampling.mode_for(settings)
-        self._settings, self._size = None, None
-        if settings is None or self._mode is SamplingMode.GREEDY:
-            return
-        self._size = size_for(len(settings), self._sizes)
-        if self._size:
-            self._inputs[1][: len(settings)].copy_(torch.from_numpy(settings))
-        else:
-            self._settings = self._device.upload(settings, torch.float32)
+    def prepare(
+        self, settings: np.ndarray | None, num_logprobs: int | None, normalize: bool
+    ) -> DeviceSamplerInputs:
+        """Copy a step's settings to the card. They are None if every request is greedy."""
+        mode = SamplingMode.GREEDY if settings is None else sampling.mode_for(settings)
+        inputs = DeviceSamplerInputs(mode, num_logprobs, normalize)
+        if settings is None or mode is SamplingMode.GREEDY:
+            return inputs
+        if size := padded_size(len(settings), self._sizes):
+            self._graph_settings[: len(settings)].copy_(torch.from_numpy(settings))
+            return inputs._replace(graph=self.graphs[size, mode])
+        return inputs._replace(settings=self._device.upload(settings, torch.float32))
 
-    def draw(
-        self, logits: Tensor, hidden_states: Tensor, top: int | None, normalize: bool
+    def sample(
+        self, logits: Tensor, hidden_states: Tensor, inputs: DeviceSamplerInputs
     ) -> DeviceSamplerOutput:
         """Sample a token from each row. `hidden_states` say which are marked as overflowed."""
         rows = len(logits)
         limit = min(torch.finfo(x.dtype).max for x in (logits, hidden_states))
-        logits = self._inputs[0][:rows].copy_(logits) if self._size else logits.float()
-        max_abs = self._device.kernels.row_max_abs(logits).maximum(hidden_states[:, :1])
+        logits = self._graph_logits[:rows].copy_(logits) if inputs.graph else logits.float()
+        max_abs = self._row_max_abs(logits).maximum(hidden_states[:, :1])
         sampling.mask_non_finite(logits, max_abs, limit)
-        if self._size:
-            graph = self._graphs[self._size, self._mode]
-            graph.replay()
-            chosen = graph.result[:rows]
+        if inputs.graph:
+            inputs.graph.replay()
+            chosen = inputs.graph.result[:rows]
         else:
-            chosen = sampling.choose(logits, self._settings, self._mode)
-        return _read(sampling.report(logits, max_abs, chosen, top, normalize).cpu(), top, limit)
+            chosen = sampling.choose(logits, inputs.settings, inputs.mode)
+        report = sampling.report(logits, max_abs, chosen, inputs.num_logprobs, inputs.normalize)
+        return _read(report.cpu(), inputs.num_logprobs, limit)
 
     @torch.inference_mode()
     def confirm(self) -> None:
-        """Raises unless the card samples as the host does."""
-        (logits, settings), card = self._example(_TRIAL_ROWS), self._device.torch_device
+        """Raise TrialError unless the card samples as the host does."""
+        logits, settings = self._example(_TRIAL_ROWS)
         logits[-1, 0] = FLOAT16_MAX  # what an overflow leaves on a chip that has no inf
+        card = self._device.torch_device
 
-        def sample(logits: Tensor, settings: Tensor, work: SamplingMode) -> Tensor:
-            kernel = plain.row_max_abs if logits.is_cpu else self._device.kernels.row_max_abs
-            max_abs = kernel(logits)
+        def sample(logits: Tensor, settings: Tensor, mode: SamplingMode) -> Tensor:
+            max_abs = native_row_max_abs(logits) if logits.is_cpu else self._row_max_abs(logits)
             sampling.mask_non_finite(logits, max_abs, FLOAT16_MAX)
-            chosen = sampling.choose(logits, settings, work)
+            chosen = sampling.choose(logits, settings, mode)
             found = sampling.report(logits, max_abs, chosen, _TRIAL_LOGPROBS, True).cpu()
             return torch.cat((found[:-1].flatten(), found[-1, :1]))  # the rest of it is all ties
 
-        for work in SamplingMode:
-            found = sample(logits.to(card), settings.to(card), work)
-            allowed = TOLERANCE[torch.float16]  # less than one id differs from the next
-            if not torch.allclose(
-                found, sample(logits.clone(), settings, work), rtol=0, atol=allowed
-            ):
+        allowed = TOLERANCE[torch.float16]  # less than one id differs from the next
+        for mode in SamplingMode:
+            found = sample(logits.to(card), settings.to(card), mode)
+            expected = sample(logits.clone(), settings, mode)
+            if not torch.allclose(found, expected, rtol=0, atol=allowed):
                 raise TrialError("it differs from the host's")
 
     @torch.inference_mode()
     def capture(self, sizes: Sequence[int]) -> None:
+        """Capture a graph for each size and random mode. If one fails, all steps run eagerly."""
         if not sizes:
             return
         example = self._example(sizes[-1])
         inputs = tuple(torch.zeros_like(x, device=self._device.torch_device) for x in example)
 
-        def vary() -> None:
+        def set_inputs() -> None:
             for target, values in zip(inputs, example, strict=True):
                 target.copy_(values)
 
         try:
-            graphs = Graphs(self._device, tolerance=0)
+            graphs = Graphs[tuple[int, SamplingMode]](self._device, tolerance=0)
             for size in reversed(sizes):
                 logits, settings = (tensor[:size] for tensor in inputs)
-                for work in _DRAWING:
+                for mode in _RANDOM_MODES:
                     settings.zero_()
-                    graphs.add((size, work), partial(sampling.choose, logits, settings, work), vary)
+                    choose = partial(sampling.choose, logits, settings, mode)
+                    graphs.add((size, mode), choose, set_inputs)
         except TrialError as error:
             logger.warning("Sampling runs eagerly, and not from graphs: %s.", error)
             return
-        self._graphs, self._sizes, self._inputs = graphs, sizes, inputs
+        self.graphs, self._sizes = graphs, sizes
+        self._graph_logits, self._graph_settings = inputs
 
-    def run_largest(self, logits: Tensor, top: int) -> None:
-        """For measuring memory."""
-        self.prepare(self._example_settings(len(logits), np.random.default_rng(0)))
-        self._mode = SamplingMode.RANK_ALL
-        top = self.vocabulary if top < 0 else min(top, self.vocabulary)
-        self.draw(logits, logits, top, normalize=True)
+    def profile(self, logits: Tensor, max_logprobs: int) -> None:
+        """Sample in the way that takes the most memory."""
+        settings = self._example_settings(len(logits), np.random.default_rng(0))
+        num_logprobs = self.vocab_size if max_logprobs < 0 else min(max_logprobs, self.vocab_size)
+        inputs = self.prepare(settings, num_logprobs, normalize=True)
+        self.sample(logits, logits, inputs._replace(mode=SamplingMode.RANK_ALL))
 
     def _example(self, rows: int) -> tuple[Tensor, Tensor]:
-        """A few tokens stand out, and differ enough that rounding decides nothing."""
+        """Return logits and settings. A few tokens stand out, so rounding decides nothing."""
         generator = np.random.default_rng(0)
-        logits = np.full((rows, self.vocabulary), -20, np.float32)
-        count = min(self.vocabulary, 32)
+        logits = np.full((rows, self.vocab_size), -20, np.float32)
+        count = min(self.vocab_size, 32)
         for row in logits:
-            row[generator.choice(self.vocabulary, count, replace=False)] = np.arange(count) / 8
+            row[generator.choice(self.vocab_size, count, replace=False)] = np.arange(count) / 8
         return torch.from_numpy(logits), torch.from_numpy(self._example_settings(rows, generator))
 
     def _example_settings(self, rows: int, generator: np.random.Generator) -> np.ndarray:
@@ -137,12 +153,14 @@ class DeviceSampler:
             np.resize(values, rows)
             for values in ([0.7, 0, 1.5, 1], [5, 0, 0, 0], [0.8, 1, 0.5, 1], [0, 0, 0, 0.5])
         )
-        exp_noise = 1 / generator.exponential(size=(rows, sampling.noise_size(self.vocabulary)))
+        exp_noise = 1 / generator.exponential(size=(rows, sampling.noise_size(self.vocab_size)))
         return sampling.pack_settings(temperature, top_k, top_p, min_p, exp_noise)
 
 
-def _read(report: Tensor, top: int | None, limit: float) -> DeviceSamplerOutput:
-    width = 1 + (top or 0)
+def _read(report: Tensor, num_logprobs: int | None, limit: float) -> DeviceSamplerOutput:
+    width = 1 + (num_logprobs or 0)
     ids = report[:, 1 : 1 + width].long()
-    logprobs = None if top is None else (ids, report[:, 1 + width : -1], report[:, -1].long())
+    logprobs = (
+        None if num_logprobs is None else (ids, report[:, 1 + width : -1], report[:, -1].long())
+    )
     return DeviceSamplerOutput(ids[:, :1].contiguous(), report[:, 0] < limit, logprobs)

@@ -1,7 +1,8 @@
-"""Finds, in the runner, the requests that fail through their own parameters."""
+"""Finds, in the runner, the requests that must fail, and flags them in its output."""
 
 from enum import IntEnum
 
+import torch
 from torch import Tensor
 from vllm.outputs import RequestError
 from vllm.pooling_params import PoolingParams
@@ -10,6 +11,8 @@ from vllm.v1.outputs import ModelRunnerOutput, PoolerOutput
 from vllm.v1.pool.late_interaction_runner import LateInteractionRunner
 from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.logits_processors import LogitsContext, LogitsProcessor
+
+from ascend_overlay.math_utils import cdiv
 
 # A lower logit counts as -inf, which dividing by the temperature could make it.
 _LEAST_LOGIT = -1e36
@@ -106,3 +109,41 @@ def report_failures(output: ModelRunnerOutput, failures: dict[str, Failure]) -> 
         req_id, failure = failures.popitem()
         counts = output.num_nans_in_logits = output.num_nans_in_logits or {}
         counts[req_id] = counts.get(req_id) or failure.value
+
+
+class NonFiniteReport(dict[str, int]):
+    """Is a `num_nans_in_logits` that also names the blocks which the flagged requests just wrote.
+
+    The scheduler cannot tell those once a request has been aborted, and other requests of the same
+    step may have hit them in the prefix cache.
+    """
+
+    written_blocks: frozenset[int] = frozenset()
+
+
+def report_non_finite(
+    output: ModelRunnerOutput,
+    req_ids: set[str],
+    batch: InputBatch,
+    tables: list[tuple[Tensor, int]],
+) -> None:
+    """Flag requests in the step's output. `tables` has each group's block table and block size."""
+    report = NonFiniteReport(output.num_nans_in_logits or {})
+    blocks: set[int] = set()
+    for req_id in req_ids:
+        row = batch.req_ids.index(req_id)
+        end = int(batch.seq_lens[row])
+        start = end - int(batch.num_scheduled_tokens[row])
+        for table, size in tables:
+            blocks.update(table[row, start // size : cdiv(end, size)].tolist())
+        report[req_id] = 1
+    report.written_blocks = frozenset(blocks - {0})
+    output.num_nans_in_logits = report
+
+
+def non_finite_prompt_logprobs(output: ModelRunnerOutput) -> set[str]:
+    """Return the requests whose prompt logprobs are not finite."""
+    ranked = output.prompt_logprobs_dict.items()
+    failed = {req_id for req_id, found in ranked if not found.logprobs.isfinite().all()}
+    named = output.prompt_token_id_logprobs_dict.items()  # which are padded with -inf
+    return failed | {req_id for req_id, values in named if not (values < torch.inf).all()}

@@ -4,7 +4,7 @@ A patch that reaches one of these lists the attributes in its `relies_on`, for t
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Set
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -23,21 +23,31 @@ def unfinished_request(scheduler: "Scheduler", request_id: str) -> "Request | No
     return None if request is None or request.is_finished() else request
 
 
-def running_requests(scheduler: "Scheduler") -> list["Request"]:
-    """Return the running requests, in the scheduler's order."""
-    return list(scheduler.running)
-
-
 def fail_request(scheduler: "Scheduler", request_id: str, error: "RequestError") -> None:
     """Have the scheduler end a request with an error, when it processes the step's output."""
     # Despite its name, this is the scheduler's one way to end a request with a message.
     scheduler.grammar_compile_error_reqs[request_id] = error
 
 
-def preempt_request(scheduler: "Scheduler", request: "Request") -> None:
-    """Move a running request back to the waiting queue, and drop its output of this step."""
-    scheduler.running.remove(request)
-    scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+def recompute_holders(
+    scheduler: "Scheduler", blocks: Set[int], spared: Container[str] = ()
+) -> set[str]:
+    """Invalidate blocks, and preempt the running requests that hold any. Return their ids.
+
+    Their outputs of this step are dropped, and they are computed again.
+    """
+    invalidate_blocks(scheduler, blocks)
+    holders = [
+        request
+        for request in scheduler.running
+        if request.request_id not in spared and blocks & blocks_of(scheduler, request.request_id)
+    ]
+    for request in reversed(holders):
+        if request.prefill_stats:  # or the client is told of a hit that it did not get
+            request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
+        scheduler.running.remove(request)
+        scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+    return {request.request_id for request in holders}
 
 
 def blocks_of(scheduler: "Scheduler", request_id: str) -> set[int]:

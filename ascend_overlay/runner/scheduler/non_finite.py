@@ -9,11 +9,12 @@ import torch
 from vllm.outputs import RequestError
 
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.sample.request_failures import Failure
+from ascend_overlay.runner.sample.request_failures import Failure, NonFiniteReport
 from ascend_overlay.runner.scheduler.internals import (
     blocks_of,
     fail_request,
     invalidate_blocks,
+    recompute_holders,
     unfinished_request,
 )
 
@@ -38,7 +39,13 @@ def describe_non_finite(dtype: torch.dtype) -> str:
 def fail_non_finite_requests(scheduler: "Scheduler", output: "ModelRunnerOutput") -> None:
     """Fail each flagged request, and remove its results from the step's output."""
     unloaded = getattr(output.kv_connector_output, "invalid_block_ids", None) or set()
-    for request_id, count in (output.num_nans_in_logits or {}).items():
+    counts = output.num_nans_in_logits or {}
+    if isinstance(counts, NonFiniteReport):
+        # A request that hit those blocks in the same step read what overflowed. On a chip that
+        # saturates it looks sound, and it may be, if the overflow came after its prefix.
+        flagged = {request_id for request_id, count in counts.items() if count > 0}
+        recompute_holders(scheduler, counts.written_blocks, spared=flagged)
+    for request_id, count in counts.items():
         request = unfinished_request(scheduler, request_id)
         if not count or request is None:
             continue

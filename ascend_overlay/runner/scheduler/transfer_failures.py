@@ -5,13 +5,7 @@ from typing import TYPE_CHECKING
 from vllm.outputs import RequestError
 
 from ascend_overlay.connectors.base import scheduler_sides
-from ascend_overlay.runner.scheduler.internals import (
-    blocks_of,
-    fail_request,
-    invalidate_blocks,
-    preempt_request,
-    running_requests,
-)
+from ascend_overlay.runner.scheduler.internals import fail_request, recompute_holders
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -29,14 +23,4 @@ def start_over(scheduler: "Scheduler", invalid: set[int]) -> set[str]:
 
     They are then recomputed, which works with any number of cache groups.
     """
-    invalidate_blocks(scheduler, invalid)
-    affected = [
-        request
-        for request in running_requests(scheduler)
-        if invalid & blocks_of(scheduler, request.request_id)
-    ]
-    for request in reversed(affected):
-        if request.prefill_stats:  # or the client is told of a hit that it did not get
-            request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
-        preempt_request(scheduler, request)
-    return {request.request_id for request in affected}
+    return recompute_holders(scheduler, invalid)

@@ -1,0 +1,70 @@
+"""Measures the memory that the largest step needs. vLLM's own profile run skips attention."""
+
+import numpy as np
+import torch
+from vllm.v1.worker.cpu.logprob import CHUNK_SIZE
+
+from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.interface import Memory
+from ascend_overlay.devices.kernels import MAX_PREFILL_LEN
+from ascend_overlay.runner.attention.base import cache_kernels
+from ascend_overlay.runner.model_runner import OverlayModelRunner
+from ascend_overlay.runner.sample.sampler import SplitSampler
+
+
+@torch.inference_mode()
+def profile_memory(runner: OverlayModelRunner) -> Memory:
+    """Return the device's memory, with what the model and its cached layers take in one step."""
+    device = runner.compute_device
+    device.reset_peak_memory()
+    runner.profile_run()
+    if runner.is_last_pp_rank and not runner.is_pooling_model:
+        _profile_sampling(runner)
+    model = device.memory()
+
+    device.reset_peak_memory()
+    layers = runner.compilation_config.static_forward_context.values()
+    distinct = {kernels.key: kernels for layer in layers if (kernels := cache_kernels(layer))}
+    block_size = runner.cache_config.block_size
+    for query_lens, context_lens in _largest_batches(runner):
+        # Every entry names block 0, so a cache of one block stands for any context.
+        table = np.zeros((len(query_lens), max(context_lens) // block_size + 1), np.int32)
+        for kernels in distinct.values():
+            kernels.profile(Batch(np.array(query_lens), np.array(context_lens), table, block_size))
+    attention = device.memory()
+    # Added, as the model's activations are alive while attention runs.
+    return attention._replace(transient=model.transient + attention.transient)
+
+
+def _profile_sampling(runner: OverlayModelRunner) -> None:
+    def hidden_states(most_rows: int) -> torch.Tensor:
+        size = min(most_rows, runner.max_num_tokens), runner.model_config.get_hidden_size()
+        return torch.zeros(size, dtype=runner.dtype, device=runner.compute_device.torch_device)
+
+    # Prompt logprobs ask for more rows of logits at once than any batch does.
+    runner.model.compute_logits(hidden_states(CHUNK_SIZE))
+    if isinstance(runner.sampler, SplitSampler):
+        logits = runner.model.inner.compute_logits(hidden_states(runner.max_num_reqs))
+        runner.sampler.card.profile(logits, runner.model_config.max_logprobs)
+
+
+def _largest_batches(runner: OverlayModelRunner) -> list[tuple[list[int], list[int]]]:
+    """Return, for each phase, the query and context lengths of the largest step allowed."""
+    num_reqs, num_tokens, context = runner.max_num_reqs, runner.max_num_tokens, runner.max_model_len
+
+    def fill(length: int) -> list[int]:
+        lengths = [min(length, num_tokens - start) for start in range(0, num_tokens, length)]
+        return lengths[:num_reqs]
+
+    decodes = fill(1)
+    prompts = fill(min(context, MAX_PREFILL_LEN))
+    chunks = fill(max(context - 1, 1))
+    batches = [
+        (decodes, [context, *decodes[1:]]),
+        (prompts, prompts),
+        (chunks, [context] * len(chunks)),
+    ]
+    longest = min(num_tokens, context)
+    if longest > MAX_PREFILL_LEN and not runner.compute_device.is_host:  # which runs it as a chunk
+        batches.append(([longest], [longest]))
+    return batches
