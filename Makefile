@@ -5,18 +5,24 @@ PYTHON ?= python3
 MODEL ?= $(TEST_MODEL)
 DEVICE ?= auto
 ARGS ?=
+# Compiling every module takes longer than compiling those that get imported, so CI clears this.
+COMPILE ?= --compile-bytecode
+# Without compiled bytecode, every start of vLLM takes minutes.
+unexport PYTHONDONTWRITEBYTECODE
 
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 POOLING_MODELS := sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
 UV := .venvs/uv/bin/uv
 BIN := .venvs/vllm-$(VLLM)/bin
 # Much of a test is one core importing vLLM. A file stays in one process, to share its engines.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations=25
 # Mooncake listens on every interface, so it gets a network that has only loopback.
 ISOLATED := $(BIN)/python -m tests.support.network --isolate
+SERVING := -m "serving and not full"
 
 .PHONY: serve demo-disagg demo-pool test test-core test-connectors test-serving test-full soak
-.PHONY: lint bench generate constraints env model modelslim
+.PHONY: ci lint bench generate constraints env model modelslim
 
 serve: env
 	ASCEND_OVERLAY=1 ASCEND_OVERLAY_DEVICE=$(DEVICE) VLLM_NO_USAGE_STATS=1 \
@@ -26,7 +32,7 @@ demo-disagg demo-pool: model
 	PATH="$(CURDIR)/$(BIN):$$PATH" MODEL=$(MODEL) ASCEND_OVERLAY_DEVICE=$(DEVICE) \
 		$(ISOLATED) examples/$@.sh $(ARGS)
 
-test: test-core test-connectors
+test: lint test-core test-connectors
 
 test-core: model modelslim
 	$(PYTEST) $(ARGS)
@@ -36,11 +42,38 @@ test-connectors: model modelslim
 
 # The tests that lean most on the vLLM release.
 test-serving:
-	$(MAKE) test ARGS='-m "serving and not full" $(ARGS)'
+	$(MAKE) test-core test-connectors ARGS='$(SERVING) $(ARGS)'
 
-test-full:
+test-full: lint
 	for release in $(RELEASES); do \
-		$(MAKE) test VLLM=$$release ARGS='-m "not soak" $(ARGS)' || exit; done
+		$(MAKE) test-core test-connectors VLLM=$$release ARGS='-m "not soak" $(ARGS)' || exit; done
+
+# `test`, and `test-serving` on the older releases. Two parts run at once, the longest first, each
+# in one process. So no core waits for the end of a run, and a part imports vLLM once a device.
+OLDER := $(filter-out $(VLLM),$(RELEASES))
+FOLDERS := serving overlay real_torch_npu commands
+PARTS := ci-connectors ci-folder-serving $(OLDER:%=ci-core-on-%) $(OLDER:%=ci-connectors-on-%) \
+	ci-rest $(patsubst %,ci-folder-%,$(filter-out serving,$(FOLDERS)))
+TWO_AT_ONCE := --jobs=2 --output-sync=recurse --no-print-directory
+
+ci: env
+	$(MAKE) $(TWO_AT_ONCE) lint model modelslim $(OLDER:%=.venvs/vllm-%/ready)
+	$(MAKE) $(TWO_AT_ONCE) $(PARTS) WORKERS=0
+
+ci-connectors:
+	$(ISOLATED) $(PYTEST) tests/connectors $(ARGS)
+
+ci-folder-%:
+	$(PYTEST) tests/$* $(ARGS)
+
+ci-rest:
+	$(PYTEST) $(FOLDERS:%=--ignore tests/%) $(ARGS)
+
+ci-core-on-%:
+	$(subst $(VLLM),$*,$(PYTEST)) $(SERVING) $(ARGS)
+
+ci-connectors-on-%:
+	$(subst $(VLLM),$*,$(ISOLATED) $(PYTEST)) tests/connectors $(SERVING) $(ARGS)
 
 soak: env
 	$(ISOLATED) $(BIN)/pytest tests/connectors -m soak -s $(ARGS)
@@ -93,10 +126,9 @@ $(UV):
 	$(PYTHON) -m venv .venvs/uv
 	.venvs/uv/bin/pip install --quiet --constraint constraints/vllm-$(firstword $(RELEASES)).txt uv
 
-# Without compiled bytecode, every start of vLLM takes minutes.
 .venvs/vllm-%/ready: pyproject.toml ascend_overlay.pth constraints/vllm-%.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
-	$(UV) pip install --quiet --python $(@D)/bin/python --compile-bytecode \
+	$(UV) pip install --quiet --python $(@D)/bin/python $(COMPILE) \
 		--constraint constraints/vllm-$*.txt --reinstall-package ascend-overlay \
 		--group dev --editable '.[mooncake]' vllm==$*
 	touch $@

@@ -14,6 +14,8 @@ from tests.support.processes import LOOPBACK_ONLY
 for name in [name for name in os.environ if name.startswith("ASCEND_")]:
     del os.environ[name]
 os.environ.update(LOOPBACK_ONLY)
+# Else each of hundreds of interpreters would compile the overlay anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Several processes share few cores, where threads that spin while they wait slow all of them.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 

@@ -35,9 +35,11 @@ def test_the_table_lists_the_architectures_that_are_admitted():
     assert listed == {(family, name) for family, names in ARCHITECTURES.items() for name in names}
 
 
-def test_each_cell_is_backed_by_a_test():
-    dense = [case.values[0][:2] for case in test_dense_models.CASES if "smollm2" not in case.id]
-    served = dense + test_families.SERVED + test_vision.SERVED + test_pooling.SERVED
+def test_each_cell_is_backed_by_a_test_that_ci_runs():
+    files = test_dense_models, test_families, test_vision, test_pooling
+    cases = [case for file in files for case in file.CASES if "smollm2" not in case.id]
+    # A mark is all that could keep a case out of CI, and `serving` only adds a release.
+    served = [c.values[0][:2] for c in cases if {mark.name for mark in c.marks} <= {"serving"}]
     tested = {(device, _architecture(name)): "Yes" for device, name in served}
     tested |= {(device, _architecture(name)): "No" for device, name in test_families.REFUSED}
     claimed = {

@@ -5,7 +5,9 @@ import hashlib
 import json
 import shutil
 import sys
+import sysconfig
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +28,17 @@ def _install(environment, *arguments):
 def _new_environment(folder):
     succeed(BIN / "uv", "venv", "--python", sys.executable, folder, cwd=folder)
     return folder
+
+
+def _borrow_bytecode(environment):
+    """Link to this environment's, which Python uses only where the source's size and time match."""
+    (site,) = environment.glob("lib/python*/site-packages")
+    ours = Path(sysconfig.get_path("purelib"))
+    for compiled in ours.rglob("__pycache__"):
+        if (folder := site / compiled.relative_to(ours)).parent.is_dir() and not folder.exists():
+            folder.mkdir()
+            for file in compiled.iterdir():
+                (folder / file.name).symlink_to(file)
 
 
 def _installed(environment, name):
@@ -54,6 +67,7 @@ def sources(tmp_path_factory):
 def environment(tmp_path_factory):
     folder = _new_environment(tmp_path_factory.mktemp("environment"))
     _install(folder, f"vllm=={VLLM}")
+    _borrow_bytecode(folder)
     yield folder
     shutil.rmtree(folder)  # gigabytes, where uv cannot link
 
@@ -65,8 +79,7 @@ def environment(tmp_path_factory):
 def test_it_serves_and_leaves_vllm_as_it_was(sources, environment, tmp_path, source, device):
     _install(environment, "--reinstall-package", "ascend-overlay", sources[source])
     flags = "--max-model-len=128", "--max-num-batched-tokens=128", "--max-num-seqs=4"
-    # Each process would otherwise compile all of vLLM anew.
-    env = overlay_on(device, PYTHONDONTWRITEBYTECODE="")
+    env = overlay_on(device)
     with serve(SMOLLM2, *flags, env=env, folder=tmp_path, vllm=environment / "bin/vllm") as server:
         assert "Paris" in server.chat("What is the capital of France?")
 

@@ -20,9 +20,10 @@ def case(*parts, full=False, serving=False):
 
 
 @contextmanager
-def running(call, device, name, model, **options):
+def running(driver, device, name, model, start=offline.engine, **options):
+    """`start` is `offline.engine` or `harness.load`."""
     options = {"max_model_len": 512, "max_num_batched_tokens": CHUNK} | options
-    with offline.engine(call, model, **options):
+    with start(driver, model, **options) as call:
 
         def check(prompts, max_tokens):
             answers = call(offline.generate, prompts, max_tokens)
@@ -34,7 +35,7 @@ def running(call, device, name, model, **options):
 
 
 class Scenarios:
-    """Needs a fixture `llm` from `running`, with a cache too small for eight requests."""
+    """Needs a fixture `llm` from `running`, with `block_size`, and a small cache."""
 
     def test_concurrent_prompts_across_block_and_chunk_boundaries(self, llm):
         lengths = [1, 2, 15, 16, 17, 127, 128, 129, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK + 1]
@@ -50,7 +51,7 @@ class Scenarios:
     def test_forced_preemption(self, llm):
         before = llm.call(offline.preemptions)
         # They fit at first, and then outgrow the cache together. A window may let the long through.
-        for length, growth in (118, 40), (30, 110):
+        for length, growth in [(124, 12)] if llm.block_size > 16 else [(118, 40), (30, 110)]:
             llm.check(random_prompts([length] * 8, seed=3), growth)
             if llm.call(offline.preemptions) > before:
                 return

@@ -1,9 +1,10 @@
-"""Dense decoders through the offline LLM class, against transformers."""
+"""Dense decoders against transformers. The real one is served by an engine."""
 
 import pytest
+from transformers import AutoConfig
 
 from tests.serving.scenarios import CHUNK, DEVICES, Scenarios, case, running
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.models import random_prompts
 
 CACHE_TOKENS = 1152
@@ -11,9 +12,9 @@ CASES = [
     each
     for device in DEVICES
     for each in (
-        case(device, "llama", "auto", full=device == "sim-a2", serving=device == "cpu"),
-        case(device, "qwen2", "auto", full=device != "sim-310p"),
-        case(device, "qwen3", "auto", full=device == "cpu", serving=device == "sim-a2"),
+        case(device, "llama", "auto", serving=device == "cpu"),
+        case(device, "qwen2", "auto"),
+        case(device, "qwen3", "auto", serving=device == "sim-a2"),
         case(device, "smollm2", "auto", full=device != "cpu"),
         *(case(device, name, "transformers", full=True) for name in ("llama", "qwen2", "qwen3")),
         *(case(device, name, "auto", full=True) for name in ("qwen3-yarn", "head-256", "head-80")),
@@ -28,9 +29,10 @@ def llm(request, driver, checkpoint):
     options = {"model_impl": implementation, "num_gpu_blocks_override": CACHE_TOKENS // size + 1}
     if (device, name) == ("sim-a2", "smollm2"):
         options["dtype"] = "float16"  # in bfloat16, transformers itself is up to 0.08 off
-    with running(driver(device), device, name, checkpoint(name), **options) as engine:
-        engine.block_size = size
-        yield engine
+    start = offline.engine if name == "smollm2" else harness.load
+    with running(driver(device), device, name, checkpoint(name), start, **options) as llm:
+        llm.block_size = size
+        yield llm
 
 
 class TestDense(Scenarios):
@@ -40,8 +42,11 @@ class TestDense(Scenarios):
 def test_cache_is_separate_k_and_v_of_the_planned_size(llm):
     facts = llm.call(offline.in_worker, offline.cache_facts)
     assert facts["block_size"] == llm.block_size
-    assert facts["allocations"] == 2 * (30 if llm.name == "smollm2" else 2)
-    assert facts["bytes"] == facts["planned_bytes"]
+    config = AutoConfig.from_pretrained(llm.model)
+    assert facts["allocations"] == 2 * config.num_hidden_layers
+    token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    expected = (CACHE_TOKENS + llm.block_size) * token * (4 if llm.device == "cpu" else 2)
+    assert (facts["planned_bytes"], facts["bytes"]) == (expected, expected)
 
 
 def test_vllm_dispatches_to_the_devices_kernels(llm):
@@ -77,12 +82,28 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
     assert counts["format_conversions"] == 0
 
 
-def test_the_host_decodes_from_its_trace(llm):
-    assert llm.call(offline.in_worker, _has_trace) == (llm.device == "cpu")
+def test_a_decode_step_is_replayed_without_the_layers_python(llm):
+    """From the host's trace, or from the 310P's graph."""
+    calls = llm.call(_calls_of_a_layer, random_prompts([20], seed=6), 8)
+    assert calls == (8 if llm.device == "sim-a2" else 1)  # the prefill is never replayed
 
 
-def _has_trace(worker):
-    return getattr(worker.model_runner.model.decoder, "_trace", None) is not None
+def _calls_of_a_layer(prompts, max_tokens):
+    offline.in_worker(_count_calls)
+    offline.generate(prompts, max_tokens)
+    return offline.in_worker(_take_count)
+
+
+def _count_calls(worker):
+    layers = worker.get_model().modules()
+    layer, calls = next(x for x in layers if type(x).__name__.endswith("DecoderLayer")), []
+    worker.counting = calls, layer.register_forward_pre_hook(lambda *_: calls.append(None))
+
+
+def _take_count(worker):
+    calls, hook = vars(worker).pop("counting")
+    hook.remove()
+    return len(calls)
 
 
 def _linear_layouts(worker):

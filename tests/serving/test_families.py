@@ -4,24 +4,14 @@ import pytest
 import torch
 
 from tests.serving.scenarios import CHUNK, DEVICES, Scenarios, case, running
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import assert_agrees
 from tests.support.families import FAMILIES
 from tests.support.models import random_prompts
 
 REFUSED = {("sim-310p", "gemma3"), ("sim-310p", "deepseek-v3.2")}
-# Each family once, and each of a chip's operators once.
-IN_CI = {
-    ("cpu", "gemma3"),
-    ("cpu", "granite"),
-    ("sim-310p", "ministral"),
-    ("sim-310p", "qwen3-moe"),
-    ("sim-310p", "qwen3.5"),
-    ("sim-a2", "qwen3-next"),
-    ("sim-a2", "deepseek-v3"),
-    ("sim-a2", "deepseek-v3.2"),
-}
 SERVED = [(d, name) for name in FAMILIES for d in DEVICES if (d, name) not in REFUSED]
+CASES = [case(*pair) for pair in SERVED]
 
 WINDOWED = {"gemma3", "ministral", "mistral"}
 RECURRENT = {"qwen3-next", "qwen3.5", "qwen3.5-moe", "granite"}
@@ -31,7 +21,7 @@ FUSED = "npu_fused_infer_attention_score"
 PAGED = {"_npu_reshape_and_cache", "_npu_paged_attention"}
 
 
-@pytest.fixture(scope="module", params=[case(*pair, full=pair not in IN_CI) for pair in SERVED])
+@pytest.fixture(scope="module", params=CASES)
 def llm(request, driver, checkpoint):
     device, name = request.param
     wide_heads = name in RECURRENT - {"granite"} or name.startswith("deepseek")
@@ -43,14 +33,16 @@ def llm(request, driver, checkpoint):
     if name == "mistral":  # only its window is kept
         blocks = {16: 20, 128: 8}[block_size]
     options = {"num_gpu_blocks_override": blocks}
-    with running(driver(device), device, name, checkpoint(name), **options) as engine:
-        yield engine
+    with running(driver(device), device, name, checkpoint(name), harness.load, **options) as llm:
+        llm.blocks, llm.block_size = blocks, block_size
+        yield llm
 
 
 class TestFamily(Scenarios):
-    def test_memory_taken_is_memory_planned(self, llm):
+    def test_memory_planned_and_taken_is_what_the_models_sizes_need(self, llm):
         facts = llm.call(offline.in_worker, offline.cache_facts)
-        assert facts["bytes"] == facts["planned_bytes"]
+        expected = llm.blocks * _block_bytes(llm.device, llm.name, llm.block_size)
+        assert (facts["planned_bytes"], facts["bytes"]) == (expected, expected)
 
     def test_a_wrong_cache_of_any_kind_would_show(self, llm):
         for seed, kind in enumerate(llm.call(offline.in_worker, _cache_kinds)):
@@ -76,11 +68,42 @@ class TestFamily(Scenarios):
         assert counts["format_conversions"] == 0
 
 
+def _block_bytes(device, name, block_size):
+    """What one block id costs, worked out by hand from the sizes in `FAMILIES`."""
+    itemsize = 4 if device == "cpu" else 2
+    # Layers x (K and V) x KV heads x head size. Full and windowed layers share one layer's tensors.
+    token = {
+        "gemma3": 1 * 2 * 2 * 256,
+        "ministral": 1 * 2 * 2 * 128,
+        "mistral": 2 * 2 * 2 * 128,
+        "qwen2-moe": 2 * 2 * 2 * 64,
+        "qwen3-moe": 2 * 2 * 2 * 128,
+        "granite": 1 * 2 * 2 * 64,
+        **dict.fromkeys(RECURRENT - {"granite"}, 1 * 2 * 2 * 256),
+        # Layers x (latent + rotated key + the indexer's key). The 310P keeps full K and V.
+        "deepseek-v3.2": 2 * (512 + 64 + 128),
+        **dict.fromkeys(
+            ["deepseek-v2", "deepseek-v3"],
+            2 * 2 * 4 * 192 if device == "sim-310p" else 2 * (512 + 64),
+        ),
+    }[name]
+    # The two recurrent layers share one state, and the convolution's last three inputs.
+    state = 0
+    if name == "granite":
+        state = (8 * 64 * 128 + 3 * (8 * 64 + 2 * 128)) * itemsize
+    elif name in RECURRENT:
+        state_itemsize = itemsize if name == "qwen3-next" else 4
+        state = 4 * 128 * 128 * state_itemsize + 3 * (2 + 2 + 4) * 128 * itemsize
+    return block_size * token * itemsize + state
+
+
 def _on_310p(name):
     windowed = {"_npu_paged_attention_splitfuse", "npu_format_cast"}  # the cast is the mask's
     if name == "mistral":
         return windowed | {"_npu_reshape_and_cache"}
     full = PAGED | {"_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2"}
+    if name.startswith("deepseek"):  # at heads of 192, the newer operator's tiles are not a block
+        return PAGED | windowed | {"_npu_flash_attention_v3"}
     # vLLM has a hybrid's new blocks zeroed.
     return full | (
         windowed if name in WINDOWED else {"copy_memory_"} if name in RECURRENT else set()
@@ -160,7 +183,9 @@ def test_other_ways_to_run(driver, checkpoint, device, name, options):
 @pytest.mark.serving  # the releases differ in where they expect recurrent states to be kept
 def test_a_hit_within_a_block_copies_its_pages_and_states(driver, checkpoint, device):
     options = {"prefix_match_unit": 16, "kv_cache_memory_bytes": 2**26}
-    with running(driver(device), device, "granite", checkpoint("granite"), **options) as llm:
+    with running(
+        driver(device), device, "granite", checkpoint("granite"), harness.load, **options
+    ) as llm:
         shared, first, second = random_prompts([176, 5, 9], seed=7)
         llm.check([shared + first], 8)
         warm = llm.check([shared + second, shared + first], 8)

@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
-from tests.support.processes import FORKING, overlay_on
-from tests.support.server import serve
+from tests.support.server import serve_forked
 
 LAYERS = ["npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_apply_rotary_pos_emb"]
 ATB = ["_npu_reshape_and_cache", "_npu_paged_attention"]
@@ -19,15 +18,15 @@ ON_310P = [
 PROMPTS = random_prompts([3, 129, 200], seed=0)
 
 
-def test_a_310p_with_no_sound_kernel_serves_on_plain_torch(checkpoint, tmp_path):
-    env = overlay_on(
+def test_a_310p_with_no_sound_kernel_serves_on_plain_torch(driver, checkpoint, tmp_path):
+    broken = driver(
         "sim-310p",
         ASCEND_OVERLAY_SIM_MISSING_OPS=",".join(ON_310P[::2] + LAYERS[:1]),
         ASCEND_OVERLAY_SIM_WRONG_OPS=",".join(ON_310P[1::2] + LAYERS[1:] + ATB),
     )
     flags = "--skip-tokenizer-init", "--max-model-len=256", "--max-num-batched-tokens=160"
     flags += "--max-num-seqs=8", "--kv-cache-memory-bytes=4M"
-    with serve(checkpoint("qwen3"), *flags, env=env | FORKING, folder=tmp_path) as server:
+    with serve_forked(broken, checkpoint("qwen3"), *flags, folder=tmp_path) as server:
         answers = [server.answer(prompt, 8) for prompt in PROMPTS]
     assert_agrees(checkpoint("qwen3"), answers, exact=False)
     warnings = "".join(line for line in server.log().splitlines() if "WARNING" in line)
@@ -44,8 +43,8 @@ def test_a_310p_with_no_sound_kernel_serves_on_plain_torch(checkpoint, tmp_path)
 )
 def test_an_a2_without_atb_uses_canns_own_operators(driver, checkpoint, setting):
     options = {"max_model_len": 256, "max_num_batched_tokens": 160, "kv_cache_memory_bytes": 2**22}
-    call = driver("sim-a2", **{setting: ",".join(ATB)})
-    with offline.engine(call, checkpoint("qwen3"), **options):
+    broken = driver("sim-a2", **{setting: ",".join(ATB)})
+    with harness.load(broken, checkpoint("qwen3"), **options) as call:
         call(offline.in_worker, offline.take_counters)
         answers = call(offline.generate, PROMPTS, 8)
         launches = call(offline.in_worker, offline.take_counters)["kernels"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
 
@@ -27,7 +27,7 @@ def test_no_mask_exceeds_64_mib(driver, checkpoint, missing, kernels, chunk):
         "kv_cache_memory_bytes": 80 * MIB,
     }
     model = checkpoint("long")
-    with offline.engine(driver("sim-310p", **settings), model, **options) as call:
+    with harness.load(driver("sim-310p", **settings), model, **options) as call:
         start_up = call(offline.in_worker, offline.take_counters)
         answers = call(offline.generate, random_prompts([32768], seed=0), 4)
         serving = call(offline.in_worker, offline.take_counters)

@@ -3,15 +3,15 @@
 import pytest
 
 from ascend_overlay.errors import OverlayError
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.models import random_prompts
 
 MIB = 2**20
 CARD = 4096 * MIB
 
 
-def _cache_bytes(call, model, **options):
-    with offline.engine(call, model, max_model_len=512, **options):
+def _cache_bytes(driver, model, **options):
+    with harness.load(driver, model, max_model_len=512, **options) as call:
         return call(offline.in_worker, offline.cache_facts)["bytes"]
 
 
@@ -28,9 +28,9 @@ def test_an_explicit_size_is_honoured(driver, checkpoint):
 def test_the_largest_step_stays_within_utilization_and_leaves_the_reserve(driver, checkpoint):
     # Without the fixed masks, attention takes more memory than all the rest of this model.
     missing = "_npu_flash_attention_v3,_npu_paged_attention_splitfuse_v2"
-    call = driver("sim-310p", ASCEND_OVERLAY_SIM_MISSING_OPS=missing)
+    older = driver("sim-310p", ASCEND_OVERLAY_SIM_MISSING_OPS=missing)
     options = {"max_model_len": 8192, "max_num_batched_tokens": 2048}
-    with offline.engine(call, checkpoint("long"), gpu_memory_utilization=0.2, **options):
+    with harness.load(older, checkpoint("long"), gpu_memory_utilization=0.2, **options) as call:
         call(offline.in_worker, offline.take_counters)
         call(offline.generate, random_prompts([8191], seed=0), 1, prompt_logprobs=0)
         peak = call(offline.in_worker, offline.take_counters)["peak_memory"]
@@ -61,7 +61,7 @@ def test_a_workers_refusal_reaches_the_caller(driver, checkpoint, options, expec
 @pytest.mark.parametrize("device", ["cpu", "sim-310p"])
 def test_a_block_copy_reaches_k_and_v_of_every_layer(driver, checkpoint, device):
     options = {"block_size": 16, "num_gpu_blocks_override": 8, "max_model_len": 64}
-    with offline.engine(driver(device), checkpoint("qwen3"), **options) as call:
+    with harness.load(driver(device), checkpoint("qwen3"), **options) as call:
         assert call(offline.in_worker, _copy_block_2_to_5) == [[0, 1, 2, 3, 4, 2, 6, 7]] * 4
 
 

@@ -5,11 +5,10 @@ import json
 import pytest
 import torch
 
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts, tiny_model
-from tests.support.processes import FORKING, overlay_on
-from tests.support.server import serve
+from tests.support.server import serve_forked
 
 POISON = 7
 
@@ -32,7 +31,7 @@ def test_neighbours_and_successors_are_unharmed(driver, model, device):
     shared, other = random_prompts([140, 30], seed=0)
     # So few blocks that those full of NaN are used again.
     options = {"dtype": "float16", "block_size": 16, "num_gpu_blocks_override": 16}
-    with offline.engine(driver(device), model, max_model_len=200, **options) as call:
+    with harness.load(driver(device), model, max_model_len=200, **options) as call:
         call(offline.in_worker, _zero_cache)
         failed, neighbour = call(offline.generate, [[*shared, POISON], other], 6)
         (sampled,) = call(offline.generate, [[POISON, 20]], 4, temperature=1, top_p=0.5, top_k=9)
@@ -61,9 +60,9 @@ def _count_non_finite_in_cache(worker):
     return sum(int((~tensor.isfinite()).sum()) for tensor in tensors)
 
 
-def test_the_client_is_told_of_float16_overflow(model, tmp_path):
+def test_the_client_is_told_of_float16_overflow(driver, model, tmp_path):
     flags = "--skip-tokenizer-init", "--max-model-len=64", "--kv-cache-memory-bytes=4M"
-    with serve(model, *flags, env=overlay_on("sim-310p", **FORKING), folder=tmp_path) as server:
+    with serve_forked(driver("sim-310p"), model, *flags, folder=tmp_path) as server:
         whole = server.post("completions", prompt=[20, POISON])
         stream = server.post("completions", prompt=[20, POISON], stream=True)
         first_event = json.loads(next(stream.iter_lines()).removeprefix(b"data: "))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ascend_overlay.errors import OverlayError
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
 from tests.support.models import random_prompts
 from tests.support.network import isolated
@@ -60,7 +60,7 @@ def test_a_split_model_gives_the_single_workers_result(driver, checkpoint, devic
     assert_agrees(model, [*answers, warm], exact)
 
     # One worker scores the same tokens. Ranks that had drawn different ones would not match it.
-    with offline.engine(driver(device), model, **OPTIONS) as call:
+    with harness.load(driver(device), model, **OPTIONS) as call:
         whole = [answer.prompt + answer.tokens for answer in answers + sampled]
         scored = call(offline.generate, whole, 1, prompt_logprobs=0)
     alone = torch.tensor([answer.prompt_logprobs[-8:] for answer in scored])

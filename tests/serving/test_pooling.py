@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from vllm.config import PoolerConfig
 
 from tests.serving.scenarios import CHUNK, DEVICES, case
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR
 from tests.support.models import random_prompts
 from tests.support.pooling import (
@@ -20,11 +20,10 @@ from tests.support.pooling import (
     reference,
     save_pooling_model,
 )
-from tests.support.processes import FORKING, overlay_on
-from tests.support.server import serve
+from tests.support.processes import overlay_on
+from tests.support.server import serve, serve_forked
 
-IN_CI = {("sim-a2", "xlm-roberta-rerank"), ("cpu", "qwen3-embed")}
-SERVED = [(device, name) for name in POOLING for device in DEVICES]
+CASES = [case(device, name) for name in POOLING for device in DEVICES]
 TEXTS = [
     "How many people live in Berlin?",
     "Berlin had about 3.7 million inhabitants when they were last counted.",
@@ -38,7 +37,7 @@ def _assert_close(found, expected, device):
     assert error.max() < (1e-4 if device == "cpu" else MEAN_LOGPROB_ERROR), error
 
 
-@pytest.fixture(scope="module", params=[case(*pair, full=pair not in IN_CI) for pair in SERVED])
+@pytest.fixture(scope="module", params=CASES)
 def llm(request, driver, checkpoint):
     device, name = request.param
     model, scores, causal = checkpoint(name), name.endswith("rerank"), name.startswith("qwen3")
@@ -52,7 +51,7 @@ def llm(request, driver, checkpoint):
             return functional.logsigmoid(output.logits[0])
         return functional.normalize(output.last_hidden_state[0, -1 if causal else 0], dim=0)
 
-    with offline.engine(driver(device), model, **options) as call:
+    with harness.load(driver(device), model, **options) as call:
 
         def check(prompts):
             values, cached = call(offline.pool, prompts, "classify" if scores else "embed")
@@ -90,17 +89,17 @@ def test_a_sentence_transformers_dense_module_is_applied(driver, tmp_path, way):
     save_pooling_model("bert-embed", tmp_path)
     project = add_dense_module(tmp_path, 128, 48)
     options = {"skip_tokenizer_init": False, "pooler_config": PoolerConfig(task=task)}
-    with offline.engine(driver(device), tmp_path, **options) as call:
+    with harness.load(driver(device), tmp_path, **options) as call:
         (found,), _ = call(offline.pool, [prompt], task)
     states = reference(tmp_path, False)(torch.tensor([prompt])).last_hidden_state[0]
     projected = project(states.mean(0) if task == "embed" else states)
     _assert_close(found, functional.normalize(projected, dim=-1), device)
 
 
-def test_an_overflow_fails_its_request_alone(tmp_path):
+def test_an_overflow_fails_its_request_alone(driver, tmp_path):
     save_pooling_model("bert-embed", tmp_path, overflowing=7)
     flags = "--runner=pooling", "--dtype=float16"
-    with serve(tmp_path, *flags, env=overlay_on("sim-310p", **FORKING), folder=tmp_path) as server:
+    with serve_forked(driver("sim-310p"), tmp_path, *flags, folder=tmp_path) as server:
         failed, sound = (server.post("embeddings", input=[20, token]) for token in (7, 8))
     assert (failed.status_code, sound.status_code) == (500, 200)
     assert "float16 overflow" in failed.text

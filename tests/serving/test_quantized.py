@@ -8,7 +8,7 @@ import torch
 
 from ascend_overlay.errors import OverlayError
 from tests.serving.scenarios import CHUNK, DEVICES, case
-from tests.support import offline, vision
+from tests.support import harness, offline, vision
 from tests.support.exports import BY_THE_TOOL, FROM_THE_FORMAT, edited
 from tests.support.models import random_prompts
 from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR, end_to_end_error, layer_errors
@@ -44,7 +44,7 @@ def _has_int8_cache(device, name):
 @pytest.fixture(scope="module", params=[case(*pair, full=pair not in IN_CI) for pair in SERVED])
 def llm(request, driver, export):
     device, name = request.param
-    with offline.engine(driver(device), export(name), **OPTIONS) as call:
+    with harness.load(driver(device), export(name), **OPTIONS) as call:
         int8_cache = _has_int8_cache(device, name)
         yield SimpleNamespace(
             call=call, device=device, name=name, folder=export(name), int8_cache=int8_cache
@@ -113,7 +113,6 @@ def _int8_weight_bytes(worker):
 
     from ascend_overlay.devices.kernels import QuantWeight
 
-    offline.unfreeze()  # vLLM hides what exists after start-up from the collector
     weights = (each.weight for each in gc.get_objects() if type(each) is QuantWeight)
     return sum(x.nbytes for x in weights if x.dtype == torch.int8)
 
@@ -161,7 +160,7 @@ def test_other_ways_to_run_agree_with_one_worker(driver, export, device, name, o
         answers = call(offline.generate, PROMPTS, 12)
     int8_cache = _has_int8_cache(device, name)
     assert end_to_end_error(export(name), answers, int8_cache) < MEAN_LOGPROB_ERROR
-    with offline.engine(driver(device), export(name), **OPTIONS) as call:
+    with harness.load(driver(device), export(name), **OPTIONS) as call:
         scored = call(
             offline.generate, [a.prompt + a.tokens for a in answers], 1, prompt_logprobs=0
         )

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from ascend_overlay.errors import OverlayError
 from tests.serving.scenarios import DEVICES, case
 from tests.serving.test_families import SERVED
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts, tiny_config, tiny_model
 
@@ -41,12 +41,13 @@ def test_a_saved_state_gives_the_same_answers(driver, checkpoint, tmp_path, way)
     device, name, options = *way[:2], OPTIONS | WAYS[way[2]]
     source = _save_tied_experts(tmp_path / "source") if name == TIED_EXPERTS else checkpoint(name)
     saved = tmp_path / "saved"
+    start = offline.engine if way[2] in ("tp", "pp") else harness.load
     shutil.copytree(source, saved, ignore=shutil.ignore_patterns("*.safetensors*"))
-    with offline.engine(driver(device), source, **options) as call:
+    with start(driver(device), source, **options) as call:
         call(offline.in_workers, _call, "save_sharded_state", str(saved), None, 2**19)
         expected = call(offline.generate, PROMPTS, 8)  # after saving, which must change nothing
         checksums = call(offline.in_workers, _call, "compute_weight_checksums")
-    with offline.engine(driver(device), saved, load_format="sharded_state", **options) as call:
+    with start(driver(device), saved, load_format="sharded_state", **options) as call:
         found = call(offline.generate, PROMPTS, 8)
         assert call(offline.in_workers, _call, "compute_weight_checksums") == checksums
         for method, subject in _REFUSED.items():

@@ -4,20 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.processes import FORKING, overlay_on
-from tests.support.server import serve, wait_until
+from tests.support.server import serve_forked, wait_until
 
 ENDLESS = {"prompt": [20], "max_tokens": 100_000, "ignore_eos": True}
 
 
 @pytest.mark.parametrize("timeout", [0, pytest.param(2, marks=pytest.mark.full)])
-def test_open_requests_get_an_error_and_the_server_exits(checkpoint, tmp_path, timeout):
+def test_open_requests_get_an_error_and_the_server_exits(driver, checkpoint, tmp_path, timeout):
     flags = "--skip-tokenizer-init", "--enforce-eager", "--max-num-batched-tokens=64"
     flags += "--max-num-seqs=2", "--kv-cache-memory-bytes=256M", f"--shutdown-timeout={timeout}"
-    env = overlay_on("cpu", **FORKING)
     with (
         ThreadPoolExecutor(2) as clients,
-        serve(checkpoint("long"), *flags, env=env, folder=tmp_path) as server,
+        serve_forked(driver("cpu"), checkpoint("long"), *flags, folder=tmp_path) as server,
     ):
         whole = clients.submit(server.post, "completions", **ENDLESS)
         stream = clients.submit(lambda: server.post("completions", stream=True, **ENDLESS).text)

@@ -6,15 +6,14 @@ import pytest
 import torch
 
 from tests.serving.scenarios import CHUNK, DEVICES, case
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import assert_matches
 from tests.support.vision import VISION, picture, prompt, reference_logprobs, with_embeddings
 
-IN_CI = {("sim-310p", "qwen3-vl")}
-SERVED = [(device, name) for name in VISION for device in DEVICES]
+CASES = [case(device, name) for name in VISION for device in DEVICES]
 
 
-@pytest.fixture(scope="module", params=[case(*pair, full=pair not in IN_CI) for pair in SERVED])
+@pytest.fixture(scope="module", params=CASES)
 def llm(request, driver, checkpoint):
     device, name = request.param
     model, is_hybrid = checkpoint(name), name.startswith("qwen3.5")
@@ -27,7 +26,7 @@ def llm(request, driver, checkpoint):
         "block_size": block_size,
         "num_gpu_blocks_override": 768 // block_size + 1 + 5 * is_hybrid,
     }
-    with offline.engine(driver(device), model, **options) as call:
+    with harness.load(driver(device), model, **options) as call:
 
         def check(requests, max_tokens=8):
             # Drawn as text, a picture's mark would be one to transformers.
@@ -38,7 +37,8 @@ def llm(request, driver, checkpoint):
                 assert_matches(answer, expected, exact=device == "cpu")
             return answers
 
-        yield SimpleNamespace(call=call, check=check, device=device)
+        patch = 14 if name == "qwen2.5-vl" else 16
+        yield SimpleNamespace(call=call, check=check, device=device, patch=patch)
 
 
 def test_pictures_of_several_sizes_beside_plain_text(llm):
@@ -63,15 +63,15 @@ def test_the_prefix_cache_tells_pictures_apart(llm):
 
 def test_forced_preemption(llm):
     before = llm.call(offline.preemptions)
-    llm.check([prompt(3, picture(224, 224, 6 + n), 55, seed=50 + 5 * n) for n in range(6)], 40)
+    side = 16 * llm.patch  # 64 tokens, so that each prompt ends just short of a block
+    llm.check([prompt(3, picture(side, side, 6 + n), 55, seed=50 + 5 * n) for n in range(6)], 12)
     assert llm.call(offline.preemptions) > before
 
 
 def test_an_overflow_in_the_encoder_fails_only_its_own_request(llm):
     if llm.device != "sim-310p":  # the others compute in a type that has the range
         return
-    sizes = (64, 64), (96, 64), (128, 64)
-    requests = [prompt(2, picture(*size, 30), 3, seed=70) for size in sizes]
+    requests = [prompt(2, picture(n * llm.patch, 6 * llm.patch, 30), 3, seed=70) for n in (4, 6, 8)]
     llm.call(offline.in_worker, _overflow_once_in_the_widest_but_one)
     answers = llm.call(offline.generate, requests, 2)
     llm.call(offline.in_worker, _remove_hooks)
@@ -79,7 +79,7 @@ def test_an_overflow_in_the_encoder_fails_only_its_own_request(llm):
 
 
 def _overflow_once_in_the_widest_but_one(worker):
-    """Scales one patch of each image that is 96 pixels wide, before the first block's MLP."""
+    """Scales one patch of each image that is 6 patches wide, before the first block's MLP."""
     encoder, rows = worker.get_model().visual, []
 
     def find_rows(_, args, kwargs):

@@ -5,10 +5,9 @@ import multiprocessing
 import time
 from collections import Counter
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
-unfreeze = gc.unfreeze  # which `import_what_workers_need` replaces
 _engines = []  # the newest is in use
 
 
@@ -41,6 +40,7 @@ def start(model, **options):
     _engines.append(LLM(model, **defaults | options))
 
 
+@cache
 def import_what_workers_need():
     """Once here, not again in each process that is forked. `vllm serve` tests the cold start."""
     import torch
@@ -54,9 +54,10 @@ def import_what_workers_need():
     # interpreter, and spawn its workers. No test uses CUDA.
     registry._run_in_subprocess = lambda inspect: inspect()
     torch.cuda._is_in_bad_fork = lambda: False
-    # Else each fork's collections go through all that was imported, and copy its pages.
+    # Else each fork's collections go through all that was imported, and copy its pages. What
+    # comes later stays in the collector's sight, so that a model can be freed.
     gc.freeze()
-    gc.unfreeze = lambda: None
+    gc.freeze = gc.unfreeze = lambda: None
 
 
 def stop():
@@ -73,6 +74,10 @@ def stop():
 
 def newest():
     return _engines[-1]
+
+
+def take_newest():
+    return _engines.pop()
 
 
 def generate(prompts, max_tokens, **options):

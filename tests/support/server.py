@@ -1,16 +1,19 @@
 """A real `vllm serve` on loopback."""
 
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import requests
 
 from tests.support.offline import Answer
-from tests.support.processes import BIN
+from tests.support.processes import BIN, FORKING
 
 
 class Server:
@@ -92,15 +95,85 @@ def background(command, env, log_path):
         process.wait()
 
 
-@contextmanager
 def serve(model, *flags, env, folder, vllm=BIN / "vllm"):
+    """Start the `vllm` command, as a user does."""
+    return _serve(lambda words, log: background([vllm, *words], env, log), model, flags, folder)
+
+
+def serve_forked(driver, model, *flags, folder):
+    """Fork the server from `driver`, for a test that is not about starting. It saves the import."""
+    return _serve(partial(_forked, driver), model, flags, folder)
+
+
+@contextmanager
+def _serve(start, model, flags, folder):
     port, log_path = free_port(), folder / "server.log"
     server = Server(port, str(model), log_path)
-    command = [vllm, "serve", model, "--host=127.0.0.1", f"--port={port}", *flags]
-    with background(command, env, log_path) as process:
+    words = ["serve", str(model), "--host=127.0.0.1", f"--port={port}", *flags]
+    with start(words, log_path) as process:
         wait_until(lambda: process.poll() is not None or server.is_healthy())
         assert process.poll() is None, server.log()
         server.process = process
         yield server
         process.terminate()
         assert process.wait(120) in (0, -signal.SIGTERM), server.log()
+
+
+class _Forked:
+    """What the tests use of a Popen, for a child of the driver."""
+
+    def __init__(self, driver, words, log_path):
+        self._driver, self.pid = driver, driver(_fork, words, log_path)
+
+    def poll(self):
+        return self.wait(0)
+
+    def wait(self, seconds=None):
+        return self._driver(_exit_code, self.pid, seconds)
+
+    def terminate(self):
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGTERM)
+
+
+@contextmanager
+def _forked(driver, words, log_path):
+    log_path.touch()
+    process = _Forked(driver, words, log_path)
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+_servers = {}  # by process id, in the driver
+
+
+def _fork(words, log_path):
+    import vllm.entrypoints.cli.serve  # noqa: F401
+
+    process = multiprocessing.get_context("fork").Process(target=_main, args=(words, log_path))
+    process.start()
+    _servers[process.pid] = process
+    return process.pid
+
+
+def _main(words, log_path):
+    from vllm.entrypoints.cli.main import main
+
+    os.setsid()
+    os.chdir(log_path.parent)
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    for stream in 1, 2:
+        os.dup2(log, stream)
+    os.environ.update(FORKING)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = ["vllm", *words]
+    main()
+
+
+def _exit_code(pid, seconds):
+    _servers[pid].join(seconds)
+    return _servers[pid].exitcode
