@@ -43,7 +43,7 @@ def test_the_largest_step_stays_within_utilization_and_leaves_the_reserve(driver
     [
         ({"gpu_memory_utilization": 0.05}, "No memory is left for the KV cache"),
         ({"kv_cache_memory_bytes": 2 * CARD}, "--kv-cache-memory-bytes asks for 8.00 GiB"),
-        ({"num_gpu_blocks_override": 10**6}, "Lower or drop --num-gpu-blocks-override"),
+        ({"num_gpu_blocks_override": 10**5}, "Lower or drop --num-gpu-blocks-override"),
         (
             {"kv_cache_memory_bytes": 2**20, "max_model_len": 4096},
             "Lower --max-model-len.*maximum model length is 384",

@@ -11,7 +11,7 @@ import torch
 from ascend_overlay.errors import OverlayError
 from tests.support import harness, offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
-from tests.support.models import random_prompts
+from tests.support.models import random_prompts, reference_logprobs
 from tests.support.network import isolated
 from tests.support.processes import BIN, ROOT, overlay_on, refusal, run, succeed
 from tests.support.server import background, free_port, serve
@@ -59,13 +59,19 @@ def test_a_split_model_gives_the_single_workers_result(driver, checkpoint, devic
     assert warm.cached_tokens >= 128
     assert_agrees(model, [*answers, warm], exact)
 
-    # One worker scores the same tokens. Ranks that had drawn different ones would not match it.
-    with harness.load(driver(device), model, **OPTIONS) as call:
-        whole = [answer.prompt + answer.tokens for answer in answers + sampled]
-        scored = call(offline.generate, whole, 1, prompt_logprobs=0)
-    alone = torch.tensor([answer.prompt_logprobs[-8:] for answer in scored])
-    together = torch.tensor([answer.logprobs for answer in answers + sampled])
-    assert (alone - together).abs().mean(1).max() < (1e-4 if exact else MEAN_LOGPROB_ERROR)
+    # Ranks that had drawn different tokens would not match these scores of the same ones.
+    for answer in sampled:
+        expected = reference_logprobs(model, answer.prompt + answer.tokens, 8)
+        error = expected[range(8), answer.tokens] - torch.tensor(answer.logprobs)
+        assert error.abs().mean() < (1e-3 if exact else MEAN_LOGPROB_ERROR)
+
+    if exact:  # in 16 bits, two of our results differ by the rounding of both
+        with harness.load(driver(device), model, **OPTIONS) as call:
+            whole = [answer.prompt + answer.tokens for answer in answers + sampled]
+            scored = call(offline.generate, whole, 1, prompt_logprobs=0)
+        alone = torch.tensor([answer.prompt_logprobs[-8:] for answer in scored])
+        together = torch.tensor([answer.logprobs for answer in answers + sampled])
+        assert (alone - together).abs().mean(1).max() < 1e-4
 
     if workers:
         assert [counts["card"] for counts in workers] == list(range(len(workers)))
