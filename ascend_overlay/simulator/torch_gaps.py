@@ -1,4 +1,4 @@
-"""What torch expects a device to provide in C++, and a device written in Python cannot.
+"""Supplies what torch expects a device to provide in C++, which one written in Python cannot.
 
 Left alone, each of these raises or crashes the process, though it works with the real torch_npu.
 """
@@ -6,17 +6,19 @@ Left alone, each of these raises or crashes the process, though it works with th
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from ascend_overlay.simulator import memory, npu
 
 
 def fill() -> None:
-    _serve_accelerator()
-    _serve_storages()
-    _serve_generators()
+    """Patch `torch.accelerator`, storages and generators to work with the simulated device."""
+    _provide_accelerator()
+    _provide_storages()
+    _provide_generators()
 
 
-def _serve_accelerator() -> None:
+def _provide_accelerator() -> None:
     """Replace what `torch.accelerator` calls, so that names already imported from it work too."""
     bindings = {
         "emptyCache": npu.empty_cache,
@@ -33,10 +35,11 @@ def _serve_accelerator() -> None:
         setattr(torch._C, f"_accelerator_{name}", function)
 
 
-def _serve_storages() -> None:
-    """There is no storage allocator, and `deepcopy` and unpickling would call it."""
+def _provide_storages() -> None:
+    """Let `deepcopy` and unpickling create device storages, though there is no allocator."""
     storage_class: Any = torch.UntypedStorage
-    stock_new, stock_clone = storage_class.__new__, storage_class.clone
+    stock_new = storage_class.__new__
+    stock_clone = storage_class.clone
 
     def new(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
         if _is_npu(kwargs.get("device")):
@@ -53,8 +56,8 @@ def _serve_storages() -> None:
     storage_class.clone = clone
 
 
-def _serve_generators() -> None:
-    """`torch.Generator("npu")` gives a host generator, which the device's operators accept."""
+def _provide_generators() -> None:
+    """Make `torch.Generator("npu")` give a host generator, which the device's operators accept."""
     stock = torch.Generator
 
     class AnyGenerator(type(stock)):  # type: ignore[misc]
@@ -63,13 +66,14 @@ def _serve_generators() -> None:
 
     class Generator(stock, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
         # Where pickle will look for the class.
-        __module__, __qualname__ = "torch", "Generator"
+        __module__ = "torch"
+        __qualname__ = "Generator"
 
-        def __new__(cls, device: Any = "cpu") -> Any:
+        def __new__(cls, device: Device = "cpu") -> Any:
             return stock(memory.CPU if _is_npu(device) else device)
 
     vars(torch)["Generator"] = Generator
 
 
-def _is_npu(device: Any) -> bool:
+def _is_npu(device: Device) -> bool:
     return device is not None and torch.device(device).type == "npu"

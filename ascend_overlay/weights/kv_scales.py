@@ -1,6 +1,6 @@
-"""What a checkpoint says of its attention layers' caches."""
+"""Reads a checkpoint's KV cache scales and offsets, and its indexer rotations."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,33 +11,37 @@ from ascend_overlay.weights.names import CACHE_RANGES, INDEXER_ROTATIONS, UNUSED
 from ascend_overlay.weights.quant_weight import FLOATS, Shard
 from ascend_overlay.weights.tensor_files import TensorFiles
 
+if TYPE_CHECKING:
+    from vllm.model_executor.models.deepseek_v2 import Indexer
+
 
 def read_ranges(
     files: TensorFiles, attention: str, kinds: list[str], channels: Shard, device: Device
 ) -> list[QuantParams] | None:
-    """One for each of `kinds`, or None if the checkpoint does not quantize them."""
+    """Return this rank's scale and offset for each of `kinds`, such as "key" and "value".
+
+    Returns None if the checkpoint does not quantize them.
+    """
     names = [[f"{attention}.{suffix}" for suffix in CACHE_RANGES[kind]] for kind in kinds]
     if not any(name in files for pair in names for name in pair):
         return None
     shapes = [channels.total], [channels.total, 1]
     ranges = []
     for scale_name, offset_name in names:
-        scale, offset = (
-            files.take(scale_name, *shapes, dtypes=FLOATS),
-            files.take(offset_name, *shapes),
-        )
+        scale = files.take(scale_name, *shapes, dtypes=FLOATS)
+        offset = files.take(offset_name, *shapes)
         if not ((scale > 0) & scale.isfinite()).all():
             files.refuse(scale_name, "holds values that are not above 0")
-        ours = (
+        scale, offset = (
             channels.cut(x.flatten()).to(device.torch_device, torch.float32, copy=True)
             for x in (scale, offset)
         )
-        ranges.append(QuantParams(*ours))
+        ranges.append(QuantParams(scale=scale, offset=offset))
     return ranges
 
 
 def discard_ranges(files: TensorFiles, attention: str) -> bool:
-    """Whether the checkpoint has any that a cache could have used."""
+    """Discard a layer's remaining cache scales, and return whether an int8 cache could use any."""
     usable = [f"{attention}.{suffix}" for pair in CACHE_RANGES.values() for suffix in pair]
     were_left = any(name in files.left for name in usable)
     files.discard(usable + [f"{attention}.{suffix}" for suffix in UNUSED_RANGES])
@@ -45,9 +49,11 @@ def discard_ranges(files: TensorFiles, attention: str) -> bool:
 
 
 def read_rotations(
-    files: TensorFiles, attention: str, indexer: Any, device: Device
+    files: TensorFiles, attention: str, indexer: "Indexer", device: Device
 ) -> list[Tensor]:
-    names, size = [f"{attention}.{suffix}" for suffix in INDEXER_ROTATIONS], indexer.head_dim
+    """Return the indexer's query and key rotations on the device, or [] if there are none."""
+    names = [f"{attention}.{suffix}" for suffix in INDEXER_ROTATIONS]
+    size = indexer.head_dim
     if not any(name in files for name in names):
         return []
     found = (files.take(name, [size, size], dtypes=FLOATS) for name in names)

@@ -1,4 +1,4 @@
-"""Refuses, in the front end, a request that would stop the engine or be sampled wrongly."""
+"""Rejects, in the front end, a request that would stop the engine or be sampled wrongly."""
 
 from collections.abc import Iterable
 
@@ -66,18 +66,21 @@ def _bad_tokens(params: SamplingParams) -> list[int]:
 
 
 def _check_sizes(params: SamplingParams) -> None:
-    held_back = params.all_stop_token_ids if params.min_tokens else None
+    """Check that the request's token lists fit the sampler's fixed tables."""
+    stop_tokens = params.all_stop_token_ids if params.min_tokens else None
     for name, tokens, most in (
         ("allowed_token_ids", params.allowed_token_ids, limits.MAX_NUM_ALLOWED_TOKEN_IDS),
         ("logit_bias", params.logit_bias, limits.MAX_NUM_LOGIT_BIAS_TOKENS),
-        ("stop_token_ids", held_back, limits.MAX_NUM_STOP_TOKEN_IDS),
+        ("stop_token_ids", stop_tokens, limits.MAX_NUM_STOP_TOKEN_IDS),
         ("bad_words", _bad_tokens(params), envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS),
     ):
-        count, own = len(tokens or ()), ", with the model's own" if tokens is held_back else ""
+        count = len(tokens or ())
+        own = ", with the model's own" if tokens is stop_tokens else ""
         _require(count <= most, name, f"holds {count} tokens{own}. The limit is {most}")
 
 
 def _check_values(params: SamplingParams, vocab_size: int) -> None:
+    """Check that the sampling parameters fit the sampler's number types and the vocabulary."""
     if params.seed is not None:
         fits = params.seed in _INT64 and params.seed + params.n - 1 in _INT64
         _require(fits, "seed", "must be from -2**63 to 2**63 - n, as output i takes seed + i")
@@ -114,6 +117,7 @@ def _check_step_pooling(params: PoolingParams, model: ModelConfig) -> None:
 
 
 def _check_scoring(params: PoolingParams) -> None:
+    """Check the pooling parameters that scoring and reranking use."""
     if scoring := params.late_interaction_params:
         _require(bool(scoring.query_key), "late_interaction_params", "needs a query_key")
     span = (params.extra_kwargs or {}).get("compressed_token_type_ids")

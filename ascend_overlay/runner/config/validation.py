@@ -1,7 +1,7 @@
-"""Refuses, by name, the models and flags that the overlay cannot serve correctly yet."""
+"""Raises a start-up error that names any model or flag that the overlay cannot serve yet."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,7 +15,9 @@ from ascend_overlay.weights.description import METHOD
 from ascend_overlay.weights.hub import is_export
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from transformers import PretrainedConfig
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 # Fields of vLLM's EngineArgs that must be unset, at most 1, or one of the given values.
 _SWITCHES = (
@@ -56,7 +58,10 @@ _CHOICES = {
 }
 
 
-def check_model(name: str, revision: str | None, hf_config: Any, device: Device) -> None:
+def check_model(
+    name: str, revision: str | None, hf_config: "PretrainedConfig", device: Device
+) -> None:
+    """Check that the device can serve a model's architecture and quantization."""
     from vllm.config.model import _is_valid_dtype
 
     architectures = hf_config.architectures or [hf_config.model_type]
@@ -76,12 +81,13 @@ def check_model(name: str, revision: str | None, hf_config: Any, device: Device)
             "supported yet. Serve another model."
         )
     if quantization := getattr(hf_config, "quantization_config", None):
-        # Older exports by ModelSlim have settings there that name no method.
+        # Older ModelSlim checkpoints have settings there that name no method.
         unnamed = METHOD if is_export(name, revision, quantization) else "of an unnamed method"
         check_quantization(quantization.get("quant_method") or unnamed)
 
 
 def check_dtype(dtype: torch.dtype, device: Device) -> None:
+    """Check that the device can compute in this dtype."""
     if dtype not in device.dtypes:
         usable = " or ".join(_short(each) for each in device.dtypes)
         raise OverlayError(
@@ -91,6 +97,7 @@ def check_dtype(dtype: torch.dtype, device: Device) -> None:
 
 
 def check_quantization(method: str) -> None:
+    """Check that a quantization method is ModelSlim's, the only one supported."""
     if method != METHOD:
         raise OverlayError(
             f"Quantization ({method}) is not supported. Serve an unquantized checkpoint, or one "
@@ -99,6 +106,7 @@ def check_quantization(method: str) -> None:
 
 
 def check_configuration(config: "VllmConfig", device: Device) -> None:
+    """Check the resolved config, for what the flags alone do not show."""
     from vllm import envs
 
     from ascend_overlay.runner.profiler import check_profiler_config
@@ -143,7 +151,8 @@ def _check_experts(config: "VllmConfig", device: Device) -> None:
         )
 
 
-def _check_indexer(model: Any, device: Device) -> None:
+def _check_indexer(model: "ModelConfig", device: Device) -> None:
+    """Check that a sparse MLA model has the latent cache, and an indexer in every layer."""
     text = model.hf_text_config
     if not hasattr(text, "index_topk"):
         return
@@ -164,8 +173,8 @@ def _check_indexer(model: Any, device: Device) -> None:
         )
 
 
-def check_flags(arguments: Any) -> None:
-    """On vLLM's EngineArgs."""
+def check_flags(arguments: "EngineArgs") -> None:
+    """Check the engine's arguments before vLLM resolves them, and warn of ignored ones."""
     used = {name: getattr(arguments, name) for name in _SWITCHES}
     used |= {name: getattr(arguments, name) > 1 for name in _SIZES}
     for name, supported in _CHOICES.items():
@@ -177,7 +186,8 @@ def check_flags(arguments: Any) -> None:
         logger.warning("%s", warning)
 
 
-def _ignored_settings(arguments: Any) -> Iterator[str]:
+def _ignored_settings(arguments: "EngineArgs") -> Iterator[str]:
+    """Yield a warning for each setting that is ignored, and adjust the arguments to match."""
     if arguments.async_scheduling:
         arguments.async_scheduling = False
         yield "--async-scheduling is ignored: each step waits for its own tokens."
@@ -190,7 +200,8 @@ def _ignored_settings(arguments: Any) -> Iterator[str]:
         yield from admit_connectors(arguments, current_device())
 
 
-def _refuse_used(flags: dict[str, Any]) -> None:
+def _refuse_used(flags: dict[str, object]) -> None:
+    """Raise a start-up error that lists the flags whose value is true, if there are any."""
     if used := [flag for flag, value in flags.items() if value]:
         pronoun = "it" if len(used) == 1 else "them"
         raise OverlayError(f"Not supported yet: {', '.join(used)}. Start without {pronoun}.")

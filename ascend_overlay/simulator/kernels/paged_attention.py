@@ -1,4 +1,4 @@
-"""Attention over the paged cache, which must already hold the query tokens' keys and values."""
+"""Implements attention over the paged cache, which must already hold the query tokens' K and V."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ import torch
 
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.chips import LONG_QUERIES
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments, limits, masks
 from ascend_overlay.simulator.kernels.attend import attend, attend_masked, mask_source
 from ascend_overlay.simulator.kernels.cache import Cache
@@ -13,7 +14,7 @@ from ascend_overlay.simulator.refusals import Refusal, require
 
 
 class _Batch:
-    """The checked arguments that the three kernels share."""
+    """Checks and holds the arguments that the three kernels share."""
 
     def __init__(
         self,
@@ -36,7 +37,8 @@ class _Batch:
         self.contexts = arguments.host_lengths("context_lens", context_lens, len(self.table))
 
     def decode(self, scale: float) -> None:
-        tokens, requests = len(self.query), len(self.contexts)
+        tokens = len(self.query)
+        requests = len(self.contexts)
         require(tokens == requests, f"`query` has {tokens} tokens for {requests} requests")
         for request, context in enumerate(self.contexts):
             row = slice(request, request + 1)
@@ -44,8 +46,10 @@ class _Batch:
             self.out[row] = attend(self.query[row], keys, values, scale)
 
     def splitfuse_lengths(self, seq_len: torch.Tensor) -> list[int]:
+        """Check splitfuse's limits, and return each request's query length."""
         tokens, heads, head_size = self.query.shape
-        lengths, requests = arguments.query_lengths(seq_len, tokens), len(self.contexts)
+        lengths = arguments.query_lengths(seq_len, tokens)
+        requests = len(self.contexts)
         require(len(lengths) == requests, f"`seq_len` must have {requests} entries, one a request")
         cache = self.cache
         limits.check_splitfuse(requests, heads, head_size, cache.block_size, cache.keys.nbytes)
@@ -58,7 +62,8 @@ class _Batch:
         self, name: str, lengths: list[int], tiles: torch.Tensor | None, scale: float
     ) -> None:
         """Attend under the caller's mask or, with none, as splitfuse v2 does."""
-        first, tile_rows = 0, limits.splitfuse_tile_rows(self.cache.head_size)
+        first = 0
+        tile_rows = limits.splitfuse_tile_rows(self.cache.head_size)
         for table_row, length, context in zip(self.table, lengths, self.contexts, strict=True):
             rows = slice(first, first + length)
             keys, values = self.cache.context(table_row, context)
@@ -73,6 +78,7 @@ class _Batch:
             self.out[-1, -1, -16:] = 0
 
 
+@kernel("310p", "a2", misreads="query")
 def _npu_paged_attention(
     query: torch.Tensor,
     key_cache: torch.Tensor,
@@ -86,12 +92,13 @@ def _npu_paged_attention(
     *,
     workspace: torch.Tensor | None = None,
 ) -> None:
-    """Decode: one token a request, which sees its whole context."""
+    """Run a decode step: one token a request, which sees its whole context."""
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
     batch.decode(scale_value)
 
 
+@kernel("310p", misreads="query")
 def _npu_paged_attention_splitfuse(
     query: torch.Tensor,
     key_cache: torch.Tensor,
@@ -105,7 +112,7 @@ def _npu_paged_attention_splitfuse(
     scale_value: float,
     out: torch.Tensor,
 ) -> None:
-    """Chunked prefill and mixed batches. Only the mask makes it causal."""
+    """Run a chunked prefill or a mixed batch under `mask`, which alone makes it causal."""
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
     lengths = batch.splitfuse_lengths(seq_len)
@@ -113,6 +120,7 @@ def _npu_paged_attention_splitfuse(
     batch.splitfuse("_npu_paged_attention_splitfuse", lengths, tiles, scale_value)
 
 
+@kernel("310p", misreads="query")
 def _npu_paged_attention_splitfuse_v2(
     query: torch.Tensor,
     key_cache: torch.Tensor,
@@ -128,7 +136,10 @@ def _npu_paged_attention_splitfuse_v2(
     mask_type: int = 5,
     out: torch.Tensor,
 ) -> None:
-    """The same from one fixed mask, and causal only as far as `splitfuse_v2_rows` says."""
+    """Run a chunked prefill or a mixed batch with a mask of fixed size.
+
+    It is causal only as far as `masks.splitfuse_v2_rows` says.
+    """
     require(mask_type == 5, f"`mask_type` must be 5, not {mask_type}")
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
