@@ -10,17 +10,20 @@ from tests.connectors.asking import NEW_TOKENS, at_once, cold
 from tests.support import vision
 from tests.support.agreement import assert_agrees
 from tests.support.deployment import POOL, PULL, PUSH, connector
+from tests.support.engines import disaggregate
 from tests.support.models import random_prompts
 
 TP, PP, DP = (f"--{kind}-parallel-size=2" for kind in ("tensor", "pipeline", "data"))
+NO_PREFIX_CACHING = "--no-enable-prefix-caching"
+OPTIONS = {
+    "": {},
+    TP: {"tensor_parallel_size": 2},
+    PP: {"pipeline_parallel_size": 2},
+    NO_PREFIX_CACHING: {"enable_prefix_caching": False},
+}
 MODELS = {
     "cpu": ("qwen3", "ministral", "qwen3.5", "deepseek-v3.2"),
     "sim-310p": ("qwen3", "ministral", "qwen3.5", "deepseek-v3"),
-}
-IN_CI = {
-    (PUSH, "cpu", "deepseek-v3.2", "", ""),
-    (PUSH, "sim-310p", "qwen3.5", "", TP),
-    (PULL, "sim-310p", "ministral", TP, ""),
 }
 CASES = [
     (name, *rest)
@@ -34,7 +37,7 @@ CASES = [
     )
 ]
 CASES += [
-    (PULL, "cpu", "qwen3-next", PP, "--no-enable-prefix-caching"),
+    (PULL, "cpu", "qwen3-next", PP, NO_PREFIX_CACHING),
     (PULL, "cpu", "ministral", "", PP),
     (PUSH, "cpu", "deepseek-v3", PP, TP),
     (PULL, "cpu", "qwen3", DP, DP),
@@ -44,14 +47,55 @@ CASES += [
 
 def _case(values):
     label = "-".join(value.strip("-").split("-parallel")[0] or "1" for value in values)
-    marks = [pytest.mark.serving] * ("qwen3.5" in values) if values in IN_CI else [pytest.mark.full]
-    return pytest.param(*values, id=label, marks=marks)
+    is_serving = values == (PUSH, "sim-310p", "qwen3.5", "", TP)
+    return pytest.param(*values, id=label, marks=[pytest.mark.serving] if is_serving else [])
+
+
+def _engines(deployment, device, model, transfer, flag):
+    """Start the engines that `vllm serve` would start with `flag`."""
+    if flag == DP:
+        return [deployment.engine(device, model, transfer, dp_rank=rank) for rank in range(2)]
+    return [deployment.engine(device, model, transfer, **OPTIONS[flag])]
+
+
+def _total(engines, name, direction):
+    return sum(each.metric(f"ascend_kv_transfer_{name}", direction=direction) for each in engines)
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "model", "prefill", "decode"), [_case(each) for each in CASES]
+)
+def test_each_layout_reaches_the_decoder(
+    deployment, checkpoint, name, device, model, prefill, decode
+):
+    prefillers, decoders = (
+        _engines(deployment, device, checkpoint(model), connector(name, role), flag)
+        for role, flag in (("producer", prefill), ("consumer", decode))
+    )
+
+    def loaded_tokens():
+        return sum(decoder.loaded_tokens() for decoder in decoders)
+
+    # Two chunks, nothing to transfer, one token, and exactly one block on any device.
+    *prompts, ending = random_prompts([258, 1, 2, 129, 30], seed=0)
+    answers = disaggregate(name, prefillers, decoders, prompts, 3)
+    assert loaded_tokens() == 257 + 1 + 128
+
+    # The first decoder now holds 256 tokens of this one.
+    answers += disaggregate(name, prefillers, decoders, [prompts[0] + ending], 3)
+    assert loaded_tokens() - 386 == (287 if decode == NO_PREFIX_CACHING else 31)
+
+    assert all(_total([each], "bytes", "out") for each in prefillers)
+    assert _total(decoders, "bytes", "in") == _total(prefillers, "bytes", "out")
+    assert _total(decoders, "failures", "in") == _total(prefillers, "failures", "out") == 0
+    assert_agrees(checkpoint(model), answers, exact=device == "cpu")
 
 
 def _counted(server, name, direction):
     return server.metric(f"vllm:ascend_kv_transfer_{name}_total", f'direction="{direction}"')
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "device", "model", "prefill", "decode"), [_case(each) for each in CASES]
 )

@@ -200,6 +200,15 @@ class Deployment(ExitStack):
         self.servers.append(server)
         return server
 
+    def engine(self, device, model, transfer, **options):
+        """Start an engine with no API server. `device` may also be an interpreter's `call`."""
+        from tests.support.engines import Engine
+
+        interpreter = device if callable(device) else self._interpreter(device)
+        engine = Engine(interpreter, model, transfer, **options)
+        self.callback(engine.close)
+        return engine
+
     def pair(self, name, device, model, *flags, prefill=(), decode=(), extra=None, **options):
         """A prefiller, a decoder and their proxy."""
         servers = [
