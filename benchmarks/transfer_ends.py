@@ -84,7 +84,7 @@ class Ours:
         return [tensor[ids] for cache in self._caches.values() for tensor in cache]
 
     def _terms(self, number: int, ids: list[int]) -> Any:
-        from ascend_overlay.connectors.loan import Terms
+        from ascend_overlay.connectors.jobs import Terms
 
         return Terms(number, (dict(enumerate(ids)),), None)
 

@@ -7,7 +7,7 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 def _check_first(original: Callable[..., Any]) -> Callable[..., Any]:
     def _validate_params(self: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(params, "extra_args", None):
-            from ascend_overlay.connectors.configuration import check_request
+            from ascend_overlay.connectors.config import check_request
 
             check_request(self.vllm_config.kv_transfer_config, params)
         return original(self, params, *args, **kwargs)

@@ -12,7 +12,7 @@ _PLAN, _REACHED = "gate", "gate-reached"
 def install():
     """In the server, whose working directory is its folder."""
     from ascend_overlay.connectors.pool.store import Store
-    from ascend_overlay.connectors.transport.lane import Lane
+    from ascend_overlay.connectors.transport.channel import Lane
     from ascend_overlay.kv_cache.copier import BlockCopier
 
     def spoil_address(peer, theirs, *others):

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 import pytest
 
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.dialer import Dialer
 from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
+from ascend_overlay.connectors.transport.rpc import Dialer
 from tests.connectors import gates, pairs
 from tests.connectors.asking import (
     abandoned,

@@ -14,7 +14,7 @@ from vllm.config import LoadConfig
 from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import weight_utils
 
-from ascend_overlay.connectors.identity import identify_model
+from ascend_overlay.connectors.hashing import identify_model
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.modelslim.loader import ModelSlimLoader
 

@@ -5,7 +5,7 @@ import torch
 
 from ascend_overlay.connectors.pool.settings import StoreSettings
 from ascend_overlay.connectors.pool.store import Store
-from ascend_overlay.connectors.transport.lane import Lane
+from ascend_overlay.connectors.transport.channel import Lane
 from tests.connectors.asking import cold, fresh, tokens
 from tests.support.deployment import POOL, PULL, PUSH, connector
 from tests.support.processes import child

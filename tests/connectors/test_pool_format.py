@@ -10,14 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ascend_overlay.connectors.groups import Group
-from ascend_overlay.connectors.identity import identify_folder
-from ascend_overlay.connectors.loan import Loan, Terms
-from ascend_overlay.connectors.pool.objects import formats_of
-from ascend_overlay.connectors.pool.porter import Objects, Porter
+from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.hashing import PrefixHashes, identify_folder
+from ascend_overlay.connectors.jobs import Loan, Terms
+from ascend_overlay.connectors.pool.format import formats_of
+from ascend_overlay.connectors.pool.io import Objects, Porter
 from ascend_overlay.connectors.pool.settings import read_store_settings
 from ascend_overlay.connectors.pool.store import Store
-from ascend_overlay.connectors.prompt_hash import PrefixHashes
 from tests.support.tagged_caches import Whole, empty_worker
 
 GROUP = Group(4, 7, False)

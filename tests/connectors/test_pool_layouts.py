@@ -10,12 +10,12 @@ from vllm.config import KVTransferConfig
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from ascend_overlay.connectors.pool import loader
+from ascend_overlay.connectors.base import Introduction
+from ascend_overlay.connectors.pool import io
 from ascend_overlay.connectors.pool.scheduler import BACKLOG, PoolScheduler
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.pool.worker import PoolWorker
 from ascend_overlay.connectors.shard import describe_shard
-from ascend_overlay.connectors.sides import Introduction
 from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.kv_cache.copier import BlockCopier
 from ascend_overlay.patches.cache_probing import cache_manager, request
@@ -241,7 +241,7 @@ def test_a_stalled_load_fails_and_so_does_the_next_at_once(start, monkeypatch):
     wait_until(_written(start).is_idle, 60)
     go_on, reader = threading.Event(), start(torch.zeros)
     monkeypatch.setattr(Store, "get", lambda *args: go_on.wait(60))
-    monkeypatch.setattr(loader, "_STALL_SECONDS", 0.3)
+    monkeypatch.setattr(io, "_STALL_SECONDS", 0.3)
     for name in "first", "second":
         reader.begin(asked := request(name, 700), 1, reader.offer(asked))
         assert reader.worker._loading.has_failed == (name == "second")

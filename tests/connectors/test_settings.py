@@ -8,7 +8,7 @@ import psutil
 import pytest
 from vllm.config import KVTransferConfig
 
-from ascend_overlay.connectors.configuration import admit_connectors, connectors_in
+from ascend_overlay.connectors.config import admit_connectors, connectors_in
 from ascend_overlay.connectors.disagg.settings import read_disagg_settings
 from ascend_overlay.connectors.pool.settings import read_store_settings
 from ascend_overlay.connectors.transport import mooncake, peers

@@ -11,15 +11,12 @@ import msgspec
 import psutil
 import pytest
 
-from ascend_overlay.connectors.disagg import tickets as ticket_module
-from ascend_overlay.connectors.disagg.claims import Claim, Claims
+from ascend_overlay.connectors.disagg import leases as ticket_module
+from ascend_overlay.connectors.disagg.leases import Claim, Claims, Tickets
 from ascend_overlay.connectors.disagg.params import ParamsReader
-from ascend_overlay.connectors.disagg.tickets import Tickets
-from ascend_overlay.connectors.failure import TransferError
-from ascend_overlay.connectors.transport import connection, messages, peers
+from ascend_overlay.connectors.errors import TransferError
+from ascend_overlay.connectors.transport import messages, peers, rpc
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.dialer import Dialer
-from ascend_overlay.connectors.transport.listener import Listener
 from ascend_overlay.connectors.transport.messages import (
     Description,
     Done,
@@ -30,6 +27,7 @@ from ascend_overlay.connectors.transport.messages import (
     Release,
     Update,
 )
+from ascend_overlay.connectors.transport.rpc import Dialer, Listener
 from ascend_overlay.errors import OverlayError
 from tests.support.deployment import PUSH, next_port
 from tests.support.server import wait_until
@@ -69,7 +67,7 @@ def test_a_bad_message_is_refused_and_the_listener_goes_on(listener, sent, reaso
 
 
 def test_only_silence_times_out(listener, monkeypatch):
-    monkeypatch.setattr(connection, "SILENCE_SECONDS", 2.5)
+    monkeypatch.setattr(rpc, "SILENCE_SECONDS", 2.5)
     with closing(Dialer()) as dialer, socket.create_server(("127.0.0.1", 0)) as frozen:
         with dialer.connection(listener.address) as own:
             assert own.ask(Hello("3"), Done) == Done()
@@ -138,7 +136,7 @@ def _claims():
 
 @pytest.mark.parametrize("fault", ["frozen", "unreachable"])
 def test_a_release_that_could_not_be_sent_is_sent_later(monkeypatch, fault):
-    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(rpc, "SILENCE_SECONDS", 0.2)
     tickets, address = Tickets(480, is_pushed=False), Address("127.0.0.1", next_port())
     tickets.issue("t", "prompt", 0)
     with closing(_claims()) as claims:
@@ -184,7 +182,7 @@ def test_a_host_name_admits_its_addresses_and_follows_them(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     allowed = peers.AllowedPeers(["Prefill.invalid"])
     assert admitted() == ["127.0.0.2", "::1", "prefill.invalid"]
-    monkeypatch.setattr("ascend_overlay.connectors.transport.host_names.FRESH_SECONDS", 0)
+    monkeypatch.setattr("ascend_overlay.connectors.transport.peers.FRESH_SECONDS", 0)
     addresses[:] = ["127.0.0.3"]
     wait_until(lambda: admitted() == ["127.0.0.3", "prefill.invalid"], 10)
     addresses.clear()  # the name server fails

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ascend_overlay.connectors.base import Orders
 from ascend_overlay.connectors.disagg.worker import Serve, Ship
-from ascend_overlay.connectors.failure import TransferError
-from ascend_overlay.connectors.loan import Terms
-from ascend_overlay.connectors.sides import Orders
+from ascend_overlay.connectors.errors import TransferError
+from ascend_overlay.connectors.jobs import Terms
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.lane import Lane
+from ascend_overlay.connectors.transport.channel import Lane
 from ascend_overlay.simulator import counters
 from tests.support.deployment import PULL, PUSH, next_port
 from tests.support.processes import child

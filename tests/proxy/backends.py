@@ -12,8 +12,8 @@ import aiohttp
 from aiohttp import web
 
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.listener import Listener
 from ascend_overlay.connectors.transport.messages import Verdicts
+from ascend_overlay.connectors.transport.rpc import Listener
 
 EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8"}
 

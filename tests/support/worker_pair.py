@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from ascend_overlay.connectors.disagg.claims import encode_routes
+from ascend_overlay.connectors.disagg.leases import encode_routes
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
 from ascend_overlay.connectors.transport.messages import Description
 

@@ -12,7 +12,7 @@ from ascend_overlay.connectors.disagg.scheduler import (
     has_succeeded,
 )
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
-from ascend_overlay.connectors.failure import CALLED_OFF
+from ascend_overlay.connectors.errors import CALLED_OFF
 
 _IDLE_SECONDS = 0.02  # the most that this delays a new request
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import aiohttp
 
-from ascend_overlay.connectors.disagg.tickets import Tickets
-from ascend_overlay.connectors.transport.connection import SILENCE_SECONDS
+from ascend_overlay.connectors.disagg.leases import Tickets
+from ascend_overlay.connectors.transport.rpc import SILENCE_SECONDS
 
 _MAX_QUOTE = 1000
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport.addresses import METASERVER_PATH, Address
 from ascend_overlay.connectors.transport.messages import Name
 

@@ -9,21 +9,19 @@ import msgspec
 from vllm import envs
 from vllm.v1.request import RequestStatus
 
-from ascend_overlay.connectors.disagg.claims import Claim, Claims
+from ascend_overlay.connectors.base import Introduction, SchedulerSide
+from ascend_overlay.connectors.cache_groups import Blocks, pick
+from ascend_overlay.connectors.disagg.leases import Claim, Claims, Tickets
 from ascend_overlay.connectors.disagg.params import Offer, Params, ParamsReader
 from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
-from ascend_overlay.connectors.disagg.tickets import Tickets
 from ascend_overlay.connectors.disagg.worker import Serve, Ship, issues_tickets
-from ascend_overlay.connectors.failure import CALLED_OFF, TransferError, logger
-from ascend_overlay.connectors.groups import Blocks, pick
-from ascend_overlay.connectors.loan import Terms
-from ascend_overlay.connectors.prompt_hash import PrefixHashes
-from ascend_overlay.connectors.sides import Introduction, SchedulerSide
+from ascend_overlay.connectors.errors import CALLED_OFF, TransferError, logger
+from ascend_overlay.connectors.hashing import PrefixHashes
+from ascend_overlay.connectors.jobs import Terms
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.connection import Connection
-from ascend_overlay.connectors.transport.listener import Listener
 from ascend_overlay.connectors.transport.messages import Description, Hello, Message, Update
 from ascend_overlay.connectors.transport.peers import own_host
+from ascend_overlay.connectors.transport.rpc import Connection, Listener
 
 
 @dataclass(eq=False)

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ascend_overlay.connectors.parsing import Size, read_settings
 from ascend_overlay.connectors.transport.peers import AllowedPeers, default_peers, own_host
-from ascend_overlay.connectors.values import Size, read_settings
 from ascend_overlay.errors import OverlayError
 
 PULL, PUSH = "MooncakeConnectorV1", "MooncakeLayerwiseConnector"

@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ascend_overlay.connectors.disagg.cargo import padded
-from ascend_overlay.connectors.disagg.counter import Counter
-from ascend_overlay.connectors.disagg.courier import Courier
+from ascend_overlay.connectors.base import WorkerSide
+from ascend_overlay.connectors.disagg.payload import padded
 from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
-from ascend_overlay.connectors.disagg.shipment import Route, Shipment
-from ascend_overlay.connectors.failure import logger
-from ascend_overlay.connectors.loan import Loan, Terms
-from ascend_overlay.connectors.sides import WorkerSide
+from ascend_overlay.connectors.disagg.transfer_client import Courier, Route, Shipment
+from ascend_overlay.connectors.disagg.transfer_server import Counter
+from ascend_overlay.connectors.errors import logger
+from ascend_overlay.connectors.jobs import Loan, Terms
 from ascend_overlay.connectors.transport import mooncake
-from ascend_overlay.connectors.transport.lane import IN_FLIGHT, Lane
+from ascend_overlay.connectors.transport.channel import IN_FLIGHT, Lane
 from ascend_overlay.connectors.transport.messages import Endpoint, LaneKind
 from ascend_overlay.connectors.transport.peers import own_host
 from ascend_overlay.errors import OverlayError

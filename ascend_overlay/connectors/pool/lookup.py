@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ascend_overlay.connectors.failure import describe
-from ascend_overlay.connectors.groups import Group
-from ascend_overlay.connectors.pool.objects import Format
+from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.errors import describe
+from ascend_overlay.connectors.hashing import PrefixHashes
+from ascend_overlay.connectors.pool.format import Format
 from ascend_overlay.connectors.pool.store import REST_SECONDS, Store
-from ascend_overlay.connectors.prompt_hash import PrefixHashes
 
 _DEADLINE_SECONDS = 1.0
 

@@ -9,16 +9,16 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from ascend_overlay.connectors.failure import CALLED_OFF, logger
-from ascend_overlay.connectors.groups import Blocks, Group, pick
-from ascend_overlay.connectors.pool.loader import STALLED
+from ascend_overlay.connectors.base import Introduction, SchedulerSide
+from ascend_overlay.connectors.cache_groups import Blocks, Group, pick
+from ascend_overlay.connectors.errors import CALLED_OFF, logger
+from ascend_overlay.connectors.hashing import PrefixHashes
+from ascend_overlay.connectors.pool.format import Format, formats_of
+from ascend_overlay.connectors.pool.io import STALLED
 from ascend_overlay.connectors.pool.lookup import Finder, Lookup, alignment_of, worth_keeping
-from ascend_overlay.connectors.pool.objects import Format, formats_of
-from ascend_overlay.connectors.pool.orders import AtStake, Hashes, Load, Save, Setup, Share, Verdict
 from ascend_overlay.connectors.pool.settings import read_pool_settings, read_store_settings
 from ascend_overlay.connectors.pool.store import Store
-from ascend_overlay.connectors.prompt_hash import PrefixHashes
-from ascend_overlay.connectors.sides import Introduction, SchedulerSide
+from ascend_overlay.connectors.pool.worker import AtStake, Hashes, Load, Save, Setup, Share, Verdict
 
 BACKLOG = 8  # steps whose saves have not ended
 _CHECKPOINT_BLOCKS = 4

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from ascend_overlay.connectors.parsing import Size, ignored, read_settings
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.values import Size, ignored, read_settings
 from ascend_overlay.errors import OverlayError
 
 POOL, POOL_ALIAS = "AscendStoreConnector", "MooncakeConnectorStoreV1"

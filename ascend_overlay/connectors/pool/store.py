@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.pool.settings import StoreSettings
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.peers import own_host

@@ -2,17 +2,65 @@
 
 import os
 from collections.abc import Set
-from typing import Any
+from typing import Any, NamedTuple
 
-from ascend_overlay.connectors.failure import logger
-from ascend_overlay.connectors.pool.bands import divide_into_bands
-from ascend_overlay.connectors.pool.loader import Loader, Loading
-from ascend_overlay.connectors.pool.orders import AtStake, Hashes, Load, Save, Setup, Share, Verdict
-from ascend_overlay.connectors.pool.porter import Objects, Porter, length_of, sections_in
-from ascend_overlay.connectors.pool.saver import Saver, Saving
+from ascend_overlay.connectors.base import WorkerSide
+from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.errors import logger
+from ascend_overlay.connectors.jobs import Terms
+from ascend_overlay.connectors.pool.format import Format, divide_into_bands
+from ascend_overlay.connectors.pool.io import (
+    Loader,
+    Loading,
+    Objects,
+    Porter,
+    Saver,
+    Saving,
+    length_of,
+    sections_in,
+)
 from ascend_overlay.connectors.pool.settings import read_pool_settings, read_store_settings
 from ascend_overlay.connectors.pool.store import Store
-from ascend_overlay.connectors.sides import WorkerSide
+
+# For each kind of cache, block hashes by position.
+Hashes = dict[Group, dict[int, str]]
+
+
+class Share(NamedTuple):
+    """Workers that hold the same heads have the same keys, and take turns to write them."""
+
+    format: Format
+    turn: int
+    turns: int
+
+
+class Setup(NamedTuple):
+    """Comes once. Workers take their keys from it, so cannot disagree with the scheduler."""
+
+    shares: list[list[Share]]  # each worker's
+
+
+class Load(NamedTuple):
+    terms: Terms
+    hashes: Hashes
+
+
+class Save(NamedTuple):
+    terms: Terms
+    hashes: Hashes
+
+
+class Verdict(NamedTuple):
+    """Whether the step that computed a save's blocks was sound on every worker."""
+
+    loan: int
+    is_sound: bool
+
+
+class AtStake(NamedTuple):
+    """The blocks that are wrong if one of this step's loads fails."""
+
+    ids: set[int]
 
 
 class PoolWorker(WorkerSide):

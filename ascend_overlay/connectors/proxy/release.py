@@ -4,12 +4,12 @@ import asyncio
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
-from ascend_overlay.connectors.failure import CALLED_OFF, TransferError
+from ascend_overlay.connectors.errors import CALLED_OFF, TransferError
 from ascend_overlay.connectors.proxy.backends import logger
 from ascend_overlay.connectors.proxy.clock import Clock
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.dialer import Dialer
 from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
+from ascend_overlay.connectors.transport.rpc import Dialer
 
 RETRY_INTERVAL_SECONDS = 1.0
 # By then a prefiller with the default VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT has freed them itself.

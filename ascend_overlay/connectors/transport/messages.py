@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from ascend_overlay.connectors.groups import Group
+from ascend_overlay.connectors.cache_groups import Group
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 

@@ -4,10 +4,10 @@ import threading
 import time
 from collections.abc import Iterable
 
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.dialer import Dialer
 from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
+from ascend_overlay.connectors.transport.rpc import Dialer
 
 _RETRY_SECONDS = 1.0
 _GIVE_UP_SECONDS = 600.0  # of failures in a row: beyond the default timeout of unclaimed blocks

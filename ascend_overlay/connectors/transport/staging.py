@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.errors import OverlayError
 
 _DEVICE_ALIGNMENT = 2 * 2**20  # of memory that the Ascend transport registers

@@ -112,7 +112,7 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     _check_indexer(model, device)
     check_profiler_config(config.profiler_config, device)
     if config.kv_transfer_config:
-        from ascend_overlay.connectors.configuration import check_model_for_connectors
+        from ascend_overlay.connectors.config import check_model_for_connectors
 
         check_model_for_connectors(config)
     if model.use_mla and model.using_transformers_backend():
@@ -185,7 +185,7 @@ def _ignored_settings(arguments: Any) -> Iterator[str]:
         if name != PLUGIN_NAME:
             yield f"--additional-config: {name} is ignored, as the overlay has no such setting."
     if arguments.kv_transfer_config:
-        from ascend_overlay.connectors.configuration import admit_connectors
+        from ascend_overlay.connectors.config import admit_connectors
 
         yield from admit_connectors(arguments, current_device())
 

@@ -5,10 +5,10 @@ import time
 
 import torch
 
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.connection import SILENCE_SECONDS
+from ascend_overlay.connectors.transport.rpc import SILENCE_SECONDS
 from ascend_overlay.connectors.transport.staging import Slot, Staging
 from ascend_overlay.errors import OverlayError
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_overlay.connectors.disagg.cargo import Parcel
-from ascend_overlay.connectors.disagg.claims import encode_routes
-from ascend_overlay.connectors.disagg.plan import check_fit
-from ascend_overlay.connectors.disagg.shipment import Route, Shipment
-from ascend_overlay.connectors.failure import TransferError
-from ascend_overlay.connectors.groups import Group
-from ascend_overlay.connectors.loan import Loan, Terms
+from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.disagg.leases import encode_routes
+from ascend_overlay.connectors.disagg.payload import Parcel
+from ascend_overlay.connectors.disagg.reshard import check_fit
+from ascend_overlay.connectors.disagg.transfer_client import Route, Shipment
+from ascend_overlay.connectors.errors import TransferError
+from ascend_overlay.connectors.jobs import Loan, Terms
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import Description, Endpoint, Piece
 from tests.support.tagged_caches import Whole, empty_worker, held_by, truth

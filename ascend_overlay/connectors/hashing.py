@@ -8,9 +8,41 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ascend_overlay.connectors.failure import logger
+import numpy as np
+
+from ascend_overlay.connectors.errors import logger
 from ascend_overlay.connectors.model_files import find_weights, loaded_files, require_folder
 from ascend_overlay.errors import OverlayError
+
+
+class PrefixHashes:
+    """For each multiple of `unit` tokens, as far as is asked. The unit changes no digest."""
+
+    def __init__(self, request: Any, unit: int, with_pictures: bool = True) -> None:
+        self._request, self._unit = request, unit
+        self._pictures = request.mm_features if with_pictures else ()
+        self._tokens = hashlib.sha256()
+        self._known: list[str] = []
+
+    def __getitem__(self, length: int) -> str:
+        request, unit = self._request, self._unit
+        for start in range(len(self._known) * unit, length, unit):
+            self._tokens.update(np.array(request.all_token_ids[start : start + unit], "<u4").data)
+            pictures = [
+                [item.identifier, item.mm_position.offset, item.mm_position.length]
+                for item in self._pictures
+                if item.mm_position.offset < start + unit
+            ]
+            lora = request.lora_request and [
+                request.lora_request.lora_name,
+                request.lora_request.lora_path,
+            ]
+            whole = json.dumps(
+                [self._tokens.hexdigest(), request.cache_salt or None, lora, pictures]
+            )
+            self._known.append(hashlib.sha256(whole.encode()).hexdigest())
+        return self._known[length // unit - 1]
+
 
 _WINDOWS, _WINDOW_BYTES = 4, 1024  # of each tensor
 _OPAQUE_WINDOWS = 4096  # of a file whose tensors cannot be told apart without running it

@@ -1,18 +1,24 @@
-"""Where an issuer's worker serves the holders of its tickets."""
+"""Takes one slot's cargo from one worker to another: the caller's part, and the peer's."""
 
 import threading
 from collections.abc import Mapping
+from contextlib import nullcontext
 
-from ascend_overlay.connectors.disagg.cargo import Cargo, Parcel, Pattern
-from ascend_overlay.connectors.disagg.exchange import serve
+from ascend_overlay.connectors.disagg.payload import Cargo, Parcel, Pattern
 from ascend_overlay.connectors.disagg.recent import Recent
-from ascend_overlay.connectors.failure import CALLED_OFF, TransferError
-from ascend_overlay.connectors.loan import Loan
+from ascend_overlay.connectors.errors import CALLED_OFF, TransferError
+from ascend_overlay.connectors.jobs import Loan
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.connection import Connection
-from ascend_overlay.connectors.transport.lane import Lane
-from ascend_overlay.connectors.transport.listener import Listener
-from ascend_overlay.connectors.transport.messages import Carry, LaneKind, Message
+from ascend_overlay.connectors.transport.channel import Lane
+from ascend_overlay.connectors.transport.messages import (
+    Carry,
+    Done,
+    LaneKind,
+    Message,
+    Moved,
+    Staged,
+)
+from ascend_overlay.connectors.transport.rpc import Connection, Listener
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import BlockCopier
@@ -73,3 +79,17 @@ class Counter:
                     break
                 self._changed.wait_for(lambda: ticket in self._open, 1)
             raise TransferError(self._over.get(ticket, "it keeps no blocks for the request"))
+
+
+def serve(connection: Connection, lane: Lane, cargo: Cargo, is_pushed: bool) -> Done:
+    staging = lane.for_peers
+    if cargo.nbytes > staging.slot_bytes:
+        raise TransferError(f"{cargo.nbytes:,} bytes do not fit a slot of {staging.slot_bytes:,}")
+    with staging.slot() as slot:
+        if not is_pushed:
+            cargo.pack(slot.buffer)
+        with staging.receiving(slot) if is_pushed else nullcontext():
+            connection.ask(Staged(slot.address), Moved)
+        if is_pushed:
+            cargo.unpack(slot.buffer)
+    return Done()

@@ -7,12 +7,12 @@ from typing import Any
 
 from ascend_overlay.connectors.disagg import settings as disagg
 from ascend_overlay.connectors.disagg.params import ParamsReader
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
+from ascend_overlay.connectors.parsing import ignored
 from ascend_overlay.connectors.pool import settings as pool
 from ascend_overlay.connectors.pool.store import check_master
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.peers import has_neighbours, own_host
-from ascend_overlay.connectors.values import ignored
 from ascend_overlay.devices.cpu.memory import host_memory
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError, nearest

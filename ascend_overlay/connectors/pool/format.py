@@ -1,14 +1,15 @@
-"""The pool's keys and objects. docs/pool.md specifies them: a change needs a new VERSION."""
+"""Runs of layers that travel together, as Mooncake is slow with small pieces."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from ascend_overlay.connectors.groups import Group
+from ascend_overlay.connectors.cache_groups import Group
 from ascend_overlay.kv_cache.block_layout import BlockBytes, in_model_order
 
 VERSION = 1
@@ -90,3 +91,21 @@ def _checks(
     for section in sections:
         words = rows[:, section.start - first : section.stop - first].view("<u8")
         yield words, words[:, :-1].sum(1, np.uint64) + seeds + np.uint64(section.start)
+
+
+_EFFICIENT_BYTES = 256 * 2**10
+
+
+def divide_into_bands(formats: Iterable[Format]) -> list[frozenset[str]]:
+    """The first is one layer, so that computing starts soon. Each next is twice as large."""
+    sections = [section for each in formats for section in each.sections]
+    sizes = Counter({section.layer: section.stop - section.start for section in sections})
+    bands: list[frozenset[str]] = []
+    band, size, wanted = [], 0, 0
+    for tensor in in_model_order(section.tensors[0][1] for section in sections):
+        band.append(tensor.layer)
+        size += sizes[tensor.layer]
+        if size >= wanted:
+            bands.append(frozenset(band))
+            band, size, wanted = [], 0, min(2 * size, _EFFICIENT_BYTES)
+    return [*bands, frozenset(band)] if band else bands

@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ascend_overlay.connectors.failure import TransferError
-from ascend_overlay.connectors.loan import Loan
+from ascend_overlay.connectors.errors import TransferError
+from ascend_overlay.connectors.jobs import Loan
 from ascend_overlay.connectors.transport.messages import Piece
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import BlockCopier, Span

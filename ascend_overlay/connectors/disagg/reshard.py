@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport.messages import Description
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 
