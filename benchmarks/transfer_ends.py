@@ -68,25 +68,25 @@ class Ours:
         )
 
     def offer(self, number: int, ids: list[int]) -> Any:
-        from ascend_overlay.connectors.disagg.worker import Serve
+        from ascend_overlay.connectors.disagg.worker import ServeBlocks
         from tests.support.worker_pair import routes_to
 
-        self._worker.obey([Serve(self._terms(number, ids), str(number))])
+        self._worker.handle_commands([ServeBlocks(self._spec(number, ids), str(number))])
         return routes_to(self._worker.endpoint, self._shard, pushes=False)
 
     def fetch(self, number: int, ids: list[int], offer: Any) -> None:
-        from ascend_overlay.connectors.disagg.worker import Ship
+        from ascend_overlay.connectors.disagg.worker import TransferBlocks
 
-        self._worker.obey([Ship(self._terms(number, ids), str(number), offer)])
-        _wait(self._worker.give_back)
+        self._worker.handle_commands([TransferBlocks(self._spec(number, ids), str(number), offer)])
+        _wait(self._worker.collect_finished)
 
     def fetched(self, ids: list[int]) -> list[torch.Tensor]:
         return [tensor[ids] for cache in self._caches.values() for tensor in cache]
 
-    def _terms(self, number: int, ids: list[int]) -> Any:
-        from ascend_overlay.connectors.jobs import Terms
+    def _spec(self, number: int, ids: list[int]) -> Any:
+        from ascend_overlay.connectors.jobs import TransferSpec
 
-        return Terms(number, (dict(enumerate(ids)),), None)
+        return TransferSpec(number, (dict(enumerate(ids)),), None)
 
 
 class Vllms:

@@ -7,21 +7,21 @@ from typing import NamedTuple
 Blocks = tuple[dict[int, int], ...]
 
 
-class Group(NamedTuple):
+class CacheGroup(NamedTuple):
     block_size: int
-    reach: int | None  # how many earlier tokens a token sees, if not all
+    window: int | None  # how many earlier tokens a token sees, if not all
     is_state: bool
 
     @property
     def kind(self) -> str:
         if self.is_state:
             return "state"
-        return "full" if self.reach is None else f"window{self.reach + 1}"
+        return "full" if self.window is None else f"window{self.window + 1}"
 
     def needed(self, start: int, stop: int) -> range:
         """The positions that going on from token `stop` takes, for one who has up to `start`."""
-        if self.reach is not None:
-            start = max(start, stop - self.reach)
+        if self.window is not None:
+            start = max(start, stop - self.window)
         return range(start // self.block_size, -(-stop // self.block_size))
 
 

@@ -23,7 +23,7 @@ _EXTRA = "kv_connector_extra_config"
 _POLICY, _MODULE = "kv_load_failure_policy", "kv_connector_module_path"
 
 
-def admit_connectors(arguments: Any, device: Device) -> Iterator[str]:
+def check_connectors(arguments: Any, device: Device) -> Iterator[str]:
     """On vLLM's EngineArgs, which it adapts. Yields a warning for each setting with no effect."""
     config = arguments.kv_transfer_config
     for fields in _fields(config):
@@ -53,7 +53,7 @@ def admit_connectors(arguments: Any, device: Device) -> Iterator[str]:
     for child in children:
         is_pool = child.kv_connector in _POOL
         yield from (
-            _admit_pool(child, arguments) if is_pool else _admit_disagg(child, arguments, device)
+            _check_pool(child, arguments) if is_pool else _check_disagg(child, arguments, device)
         )
 
 
@@ -124,13 +124,13 @@ def _keep_policy(fields: dict[str, Any], parent: dict[str, Any]) -> None:
         fields[_EXTRA] = extra | {_POLICY: next(each for each in given if each is not None)}
 
 
-def _admit_disagg(config: Any, arguments: Any, device: Device) -> Iterator[str]:
+def _check_disagg(config: Any, arguments: Any, device: Device) -> Iterator[str]:
     settings, name = disagg.read_disagg_settings(config), config.kv_connector
-    yield from (f"{name}: {warning}" for warning in _admit_peers(config, settings))
-    yield from mooncake.admit_protocol(settings.protocol, settings.device_name, name)
+    yield from (f"{name}: {warning}" for warning in _check_peers(config, settings))
+    yield from mooncake.check_protocol(settings.protocol, settings.device_name, name)
     if not 0 < config.kv_port < 2**16:
         raise OverlayError(f"kv_port must be from 1 to 65535, not {config.kv_port}.")
-    yield from ignored(disagg.Settings, config.kv_connector_extra_config, name)
+    yield from ignored(disagg.DisaggSettings, config.kv_connector_extra_config, name)
     side = "prefill" if config.is_kv_producer else "decode"
     for size, flag in {"dp": "data", "tp": "tensor", "pp": "pipeline"}.items():
         given = getattr(getattr(settings, side), f"{size}_size", None)
@@ -146,7 +146,7 @@ def _admit_disagg(config: Any, arguments: Any, device: Device) -> Iterator[str]:
         yield f"{name}: use_ascend_direct is ignored on {device.name}."
 
 
-def _admit_peers(config: Any, settings: disagg.Settings) -> Iterator[str]:
+def _check_peers(config: Any, settings: disagg.DisaggSettings) -> Iterator[str]:
     for name in settings.peers().unresolved_names():
         yield (
             f"allowed_peers: {name} has no address. Peers give their addresses, so it admits "
@@ -160,14 +160,14 @@ def _admit_peers(config: Any, settings: disagg.Settings) -> Iterator[str]:
         )
 
 
-def _admit_pool(config: Any, arguments: Any) -> Iterator[str]:
+def _check_pool(config: Any, arguments: Any) -> Iterator[str]:
     settings, name = pool.read_pool_settings(config), config.kv_connector
-    yield from ignored(pool.Settings, config.kv_connector_extra_config, name)
+    yield from ignored(pool.PoolSettings, config.kv_connector_extra_config, name)
     if settings.load_async and settings.use_layerwise:
         yield f"{name}: load_async is ignored, as use_layerwise loads within the step."
     store, warnings = pool.read_store_settings(os.environ)
     yield from warnings
-    yield from mooncake.admit_protocol(store.protocol, store.device_name, name)
+    yield from mooncake.check_protocol(store.protocol, store.device_name, name)
     workers = arguments.tensor_parallel_size * arguments.pipeline_parallel_size
     if workers * store.global_segment_size > (free := host_memory().free):
         yield (

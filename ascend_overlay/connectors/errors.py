@@ -4,7 +4,7 @@ import logging
 
 logger = logging.getLogger("vllm.ascend_overlay.connectors")
 
-CALLED_OFF = "the request ended first"  # which is nobody's failure
+CANCELLED = "the request ended first"  # which is nobody's failure
 
 
 class TransferError(Exception):

@@ -18,9 +18,9 @@ from ascend_overlay.errors import OverlayError
 class PrefixHashes:
     """For each multiple of `unit` tokens, as far as is asked. The unit changes no digest."""
 
-    def __init__(self, request: Any, unit: int, with_pictures: bool = True) -> None:
+    def __init__(self, request: Any, unit: int, with_mm_features: bool = True) -> None:
         self._request, self._unit = request, unit
-        self._pictures = request.mm_features if with_pictures else ()
+        self._mm_features = request.mm_features if with_mm_features else ()
         self._tokens = hashlib.sha256()
         self._known: list[str] = []
 
@@ -30,7 +30,7 @@ class PrefixHashes:
             self._tokens.update(np.array(request.all_token_ids[start : start + unit], "<u4").data)
             pictures = [
                 [item.identifier, item.mm_position.offset, item.mm_position.length]
-                for item in self._pictures
+                for item in self._mm_features
                 if item.mm_position.offset < start + unit
             ]
             lora = request.lora_request and [
@@ -47,7 +47,7 @@ class PrefixHashes:
 _WINDOWS, _WINDOW_BYTES = 4, 1024  # of each tensor
 _OPAQUE_WINDOWS = 4096  # of a file whose tensors cannot be told apart without running it
 _MAX_HEADER_BYTES = 100 * 2**20  # as safetensors has it
-_SAYS_NOTHING = ("_name_or_path", "name_or_path", "transformers_version")
+_ORIGIN_FIELDS = ("_name_or_path", "name_or_path", "transformers_version")
 
 
 def identify_model(config: Any) -> str:
@@ -120,7 +120,7 @@ def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
     return {
         name: _without_origin(value) if isinstance(value, dict) else value
         for name, value in config.items()
-        if name not in _SAYS_NOTHING
+        if name not in _ORIGIN_FIELDS
     }
 
 

@@ -12,14 +12,14 @@ _PLAN, _REACHED = "gate", "gate-reached"
 def install():
     """In the server, whose working directory is its folder."""
     from ascend_overlay.connectors.pool.store import Store
-    from ascend_overlay.connectors.transport.channel import Lane
+    from ascend_overlay.connectors.transport.channel import TransferChannel
     from ascend_overlay.kv_cache.copier import BlockCopier
 
     def spoil_address(peer, theirs, *others):
         return peer, 8, *others
 
     for owner, verbs, spoil in (
-        (Lane, ("read", "write"), spoil_address),
+        (TransferChannel, ("read", "write"), spoil_address),
         (Store, ("get", "put", "read", "write", "begin_reading"), None),
         (BlockCopier, ("gather", "scatter"), None),
     ):

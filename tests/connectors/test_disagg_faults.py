@@ -12,8 +12,8 @@ from contextlib import ExitStack
 import pytest
 
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
-from ascend_overlay.connectors.transport.rpc import Dialer
+from ascend_overlay.connectors.transport.messages import ClaimRelease, ClaimReplies, LeaseUpdate
+from ascend_overlay.connectors.transport.rpc import ConnectionPool
 from tests.connectors import gates, pairs
 from tests.connectors.asking import (
     abandoned,
@@ -33,7 +33,7 @@ from tests.support.server import wait_until
 
 # Each test file has a pair of its own.
 running, pair = pairs.running, pairs.pair
-MOVES = "Lane.read", "Lane.write"
+MOVES = "TransferChannel.read", "TransferChannel.write"
 
 
 def _held(server):
@@ -147,7 +147,10 @@ def test_a_killed_decoder(pair):
 def test_a_live_peers_long_step_and_queue_never_time_out(pair):
     """The transfer waits for the peer's device, and those behind it for room."""
     prompts, peer = fresh(500, 300, 300), pair.prefiller if pair.name == PULL else pair.decoder
-    with gate(peer, "hold", "Mover.gather", "Mover.scatter") as reached, ExitStack() as stack:
+    with (
+        gate(peer, "hold", "BlockCopier.gather", "BlockCopier.scatter") as reached,
+        ExitStack() as stack,
+    ):
         replies = [stack.enter_context(meanwhile(pair.proxy, prompt)) for prompt in prompts]
         reached()
         time.sleep(UNCLAIMED_SECONDS + 5)
@@ -183,11 +186,13 @@ def test_late_and_repeated_acknowledgements_free_nothing_else(pair):
     expected = [cold(pair.decoder, prompt) for prompt in (first, second)]
     for _ in range(2):  # the second time, the ticket is spent
         assert tokens(pair.decoder, first, kv_transfer_params=used) == expected[0]
-    dialer = Dialer()
-    with dialer.connection(Address(used["remote_host"], used["remote_port"])) as connection:
-        late = Release(used["remote_request_id"], "late", None)
-        connection.ask(Update([], [late, late, Release("unknown", "late", None)]), Verdicts)
-    dialer.close()
+    connections = ConnectionPool()
+    with connections.connection(Address(used["remote_host"], used["remote_port"])) as connection:
+        late = ClaimRelease(used["remote_request_id"], "late", None)
+        connection.ask(
+            LeaseUpdate([], [late, late, ClaimRelease("unknown", "late", None)]), ClaimReplies
+        )
+    connections.close()
     wait_until(lambda: _held(pair.prefiller) == 7, 30)
     assert tokens(pair.decoder, second, kv_transfer_params=waiting) == expected[1]
 

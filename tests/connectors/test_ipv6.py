@@ -5,7 +5,7 @@ import torch
 
 from ascend_overlay.connectors.pool.settings import StoreSettings
 from ascend_overlay.connectors.pool.store import Store
-from ascend_overlay.connectors.transport.channel import Lane
+from ascend_overlay.connectors.transport.channel import TransferChannel
 from tests.connectors.asking import cold, fresh, tokens
 from tests.support.deployment import POOL, PULL, PUSH, connector
 from tests.support.processes import child
@@ -15,8 +15,8 @@ IPV6 = {"VLLM_HOST_IP": "::1"}
 
 def _read_through_mooncake(master):
     """Gives what one engine read from another, and one client of the pool from another."""
-    ours, theirs = (Lane("::1", "tcp", "", 4096) for _ in range(2))
-    with ours.for_us.slot() as target, theirs.for_peers.slot() as source:
+    ours, theirs = (TransferChannel("::1", "tcp", "", 4096) for _ in range(2))
+    with ours.client_staging.slot() as target, theirs.server_staging.slot() as source:
         source.buffer[:2] = 7
         ours.read(ours.name_of(theirs.address, theirs.address), source.address, target, 2)
     owner, client = (Store(StoreSettings(master), size) for size in (2**26, 0))

@@ -10,16 +10,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.cache_groups import CacheGroup
 from ascend_overlay.connectors.hashing import PrefixHashes, identify_folder
-from ascend_overlay.connectors.jobs import Loan, Terms
+from ascend_overlay.connectors.jobs import TransferJob, TransferSpec
 from ascend_overlay.connectors.pool.format import formats_of
-from ascend_overlay.connectors.pool.io import Objects, Porter
+from ascend_overlay.connectors.pool.io import ObjectIO, Objects
 from ascend_overlay.connectors.pool.settings import read_store_settings
 from ascend_overlay.connectors.pool.store import Store
 from tests.support.tagged_caches import Whole, empty_worker
 
-GROUP = Group(4, 7, False)
+GROUP = CacheGroup(4, 7, False)
 TENSORS = [Whole(f"layers.{n}.attn", part, 4, [(2, 3 + part)]) for n in (10, 2) for part in (0, 1)]
 SHARD = [each.share(1, 2) for each in TENSORS]
 # Format 1. Never change these: add a version, and a migration.
@@ -54,13 +54,13 @@ def test_the_key_and_the_object_are_frozen(deployment, cpu, tmp_path):
     model = _identity(_save_model(tmp_path / "model"))
     (format,) = formats_of(model, "torch.float16", [GROUP], SHARD)
     key = format.key(PrefixHashes(_request(), 4)[8])
-    caches, mover = empty_worker(cpu, SHARD, 2)
+    caches, copier = empty_worker(cpu, SHARD, 2)
     for number, tensor in enumerate(tensor for cache in caches.values() for tensor in cache):
         tensor[1] = torch.arange(tensor[1].numel()).view_as(tensor[1]) + 50 * number
     store = Store(read_store_settings(deployment.master().env)[0], 2**26)
     deployment.callback(store.close)
-    loan = Loan(Terms(0, ({1: 1},), None))
-    Porter(store, mover, 0).save(loan, Objects(format, {key: [1]}), None)
+    job = TransferJob(TransferSpec(0, ({1: 1},), None))
+    ObjectIO(store, copier, 0).save(job, Objects(format, {key: [1]}), None)
     stored = store._client.get(key)
     assert (key, stored.hex()) == (GOLDEN_KEY, GOLDEN_OBJECT)
 
@@ -106,8 +106,8 @@ def test_the_layout_is_in_the_key_and_vllms_grouping_is_not():
         prefix([each.share(0, 2) for each in TENSORS]),
         prefix([each._replace(dtype="int8") for each in SHARD]),
         prefix([each._replace(order="NZ tiles") for each in SHARD]),
-        prefix(groups=[Group(4, None, False)]),
-        prefix(groups=[Group(8, 7, False)]),
+        prefix(groups=[CacheGroup(4, None, False)]),
+        prefix(groups=[CacheGroup(8, 7, False)]),
     ]
     assert len({prefix(), *others}) == 7
     regrouped = [each._replace(group=each.layer == "layers.2.attn") for each in reversed(SHARD)]

@@ -10,7 +10,7 @@ from vllm.config import KVTransferConfig
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from ascend_overlay.connectors.base import Introduction
+from ascend_overlay.connectors.base import HandshakeMetadata
 from ascend_overlay.connectors.pool import io
 from ascend_overlay.connectors.pool.scheduler import BACKLOG, PoolScheduler
 from ascend_overlay.connectors.pool.store import Store
@@ -71,7 +71,7 @@ class _Engine:
         self.worker = PoolWorker(
             config.kv_transfer_config, device, BlockCopier(device, self.caches), shard, 0
         )
-        self.scheduler = PoolScheduler(config, self.manager, [Introduction(shard, "model")])
+        self.scheduler = PoolScheduler(config, self.manager, [HandshakeMetadata(shard, "model")])
 
     def begin(self, asked, tokens, hit=0, others=()):
         """A step in which they are new."""
@@ -90,8 +90,8 @@ class _Engine:
 
     def offer(self, asked):
         self.scheduler.add(asked)
-        wait_until(lambda: self.scheduler.offer(asked, 0)[0] is not None, 30)
-        return self.scheduler.offer(asked, 0)[0]
+        wait_until(lambda: self.scheduler.get_num_new_matched_tokens(asked, 0)[0] is not None, 30)
+        return self.scheduler.get_num_new_matched_tokens(asked, 0)[0]
 
     def compute(self, layers=LAYERS):
         for layer in layers:
@@ -100,13 +100,15 @@ class _Engine:
 
     def is_idle(self):
         self.worker.end_step()
-        self.scheduler.ledger.take(receipt for _, receipt in self.worker.give_back())
+        self.scheduler.pinned_blocks.add_results(
+            result for _, result in self.worker.collect_finished()
+        )
         self._step([], {})
-        return not len(self.scheduler.ledger)
+        return not len(self.scheduler.pinned_blocks)
 
     def _step(self, new, tokens):
         step = SimpleNamespace(scheduled_new_reqs=new, num_scheduled_tokens=tokens)
-        self.worker.begin_step(self.scheduler.take_orders(step))
+        self.worker.begin_step(self.scheduler.build_connector_meta(step))
 
     def close(self):
         self.worker.close()
@@ -219,7 +221,7 @@ def test_the_backlog_is_bounded_and_its_blocks_are_not_reused(start, monkeypatch
         writer.worker.end_step()
         writer.manager.free(asked)
     # Two of the window, one of each of three full groups, and 2 and 16 of the states.
-    assert (len(writer.scheduler.ledger), free()) == (8, BLOCKS - 1 - 8 * 23)
+    assert (len(writer.scheduler.pinned_blocks), free()) == (8, BLOCKS - 1 - 8 * 23)
     go_on.set()
     wait_until(writer.is_idle, 60)
     assert free() == BLOCKS - 1
@@ -230,10 +232,10 @@ def test_a_silent_master_holds_back_no_step_and_no_request_for_long(start, monke
     monkeypatch.setattr(Store, "has", lambda store, keys: go_on.wait(60) and [True] * len(keys))
     engine, asked = start(torch.zeros), request("first", 700)
     engine.scheduler.add(asked)
-    assert engine.scheduler.offer(asked, 0) == (None, False)
+    assert engine.scheduler.get_num_new_matched_tokens(asked, 0) == (None, False)
     assert engine.offer(asked) == 0  # the call has still not returned
     engine.scheduler.add(later := request("later", 700))
-    assert engine.scheduler.offer(later, 0) == (0, False)
+    assert engine.scheduler.get_num_new_matched_tokens(later, 0) == (0, False)
     go_on.set()
 
 
@@ -244,7 +246,7 @@ def test_a_stalled_load_fails_and_so_does_the_next_at_once(start, monkeypatch):
     monkeypatch.setattr(io, "_STALL_SECONDS", 0.3)
     for name in "first", "second":
         reader.begin(asked := request(name, 700), 1, reader.offer(asked))
-        assert reader.worker._loading.has_failed == (name == "second")
+        assert reader.worker._batch.has_failed == (name == "second")
         reader.compute()
         reader.worker.end_step()
         assert reader.worker.invalid_blocks >= set(reader.tables[1])

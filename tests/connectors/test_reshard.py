@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.cache_groups import CacheGroup
 from ascend_overlay.connectors.disagg.leases import encode_routes
-from ascend_overlay.connectors.disagg.payload import Parcel
-from ascend_overlay.connectors.disagg.reshard import check_fit
-from ascend_overlay.connectors.disagg.transfer_client import Route, Shipment
+from ascend_overlay.connectors.disagg.payload import BlockPayload
+from ascend_overlay.connectors.disagg.reshard import check_compatible
+from ascend_overlay.connectors.disagg.transfer_client import ChunkQueue, PeerRoute
 from ascend_overlay.connectors.errors import TransferError
-from ascend_overlay.connectors.jobs import Loan, Terms
+from ascend_overlay.connectors.jobs import TransferJob, TransferSpec
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.messages import Description, Endpoint, Piece
+from ascend_overlay.connectors.transport.messages import Chunk, Endpoint, EngineDescription
 from tests.support.tagged_caches import Whole, empty_worker, held_by, truth
 
 BLOCKS, POSITIONS, ROOM = 8, 3, 500
@@ -34,7 +34,9 @@ def _model(heads):
 
 def _description(shards):
     endpoints = [Endpoint(Address("", number), {}, ROOM) for number in range(len(shards))]
-    return Description("pull", "tcp", "model", "half", [Group(16, None, False)], shards, endpoints)
+    return EngineDescription(
+        "pull", "tcp", "model", "half", [CacheGroup(16, None, False)], shards, endpoints
+    )
 
 
 class _Engine:
@@ -47,7 +49,9 @@ class _Engine:
             for rank in range(ranks)
         ]
         self.workers = [empty_worker(device, shard, BLOCKS) for shard in self.shards]
-        self.loans = [Loan(Terms(0, (dict(enumerate(self.ids)),), None)) for _ in self.shards]
+        self.jobs = [
+            TransferJob(TransferSpec(0, (dict(enumerate(self.ids)),), None)) for _ in self.shards
+        ]
 
     def tensors(self, values):
         """Each with what it should hold."""
@@ -60,8 +64,10 @@ class _Engine:
     def by_name(self, worker):
         return {each.name: each for each in self.shards[worker]}
 
-    def parcel(self, worker, pieces):
-        return Parcel(self.workers[worker][1], self.by_name(worker), self.loans[worker], pieces)
+    def payload(self, worker, pieces):
+        return BlockPayload(
+            self.workers[worker][1], self.by_name(worker), self.jobs[worker], pieces
+        )
 
 
 @pytest.mark.parametrize("pushes", [False, True], ids=["pull", "push"])
@@ -75,27 +81,27 @@ def test_every_byte_arrives_once_and_no_other_is_touched(cpu, heads, pushes):
             tensor[...] = expected
         caller, peer = (prefiller, decoder) if pushes else (decoder, prefiller)
         ours, theirs = _description(caller.shards), _description(peer.shards)
-        check_fit(ours, theirs)
+        check_compatible(ours, theirs)
         for worker, encoded in enumerate(encode_routes(ours, theirs, pushes)):
-            routes = msgspec.msgpack.decode(encoded, type=list[Route])
-            shipment = Shipment(caller.loans[worker], "", routes, caller.by_name(worker))
-            for route in shipment.release():
+            routes = msgspec.msgpack.decode(encoded, type=list[PeerRoute])
+            chunks = ChunkQueue(caller.jobs[worker], "", routes, caller.by_name(worker))
+            for route in chunks.release():
                 more = True
                 while more:
-                    own, other, more = shipment.take(route, ROOM)
+                    own, other, more = chunks.take(route, ROOM)
                     ends = (
-                        caller.parcel(worker, own),
-                        peer.parcel(routes[route].peer.address.port, other),
+                        caller.payload(worker, own),
+                        peer.payload(routes[route].peer.address.port, other),
                     )
                     slot = torch.zeros(ROOM, dtype=torch.uint8)
                     ends[not pushes].pack(slot)
                     ends[pushes].unpack(slot)
-                    shipment.count_done(own)
-            assert shipment.loan.is_over
+                    chunks.count_done(own)
+            assert chunks.job.is_finished
         for tensor, expected in decoder.tensors(values):
             assert np.array_equal(tensor, expected), sizes
-        for loan, shard in zip(decoder.loans, decoder.shards, strict=True):
-            assert loan.nbytes == POSITIONS * sum(each.nbytes for each in shard), sizes
+        for job, shard in zip(decoder.jobs, decoder.shards, strict=True):
+            assert job.nbytes == POSITIONS * sum(each.nbytes for each in shard), sizes
 
 
 @pytest.mark.parametrize(
@@ -104,8 +110,8 @@ def test_every_byte_arrives_once_and_no_other_is_touched(cpu, heads, pushes):
         ({"dtype": "bfloat16"}, "their dtype: half here, and bfloat16 at the peer"),
         ({"model": "other"}, "their model"),
         ({"connector": "push"}, "their connector"),
-        ({"groups": [Group(32, None, False)]}, "the block size of layers.0.by_token: 16 here"),
-        ({"groups": [Group(16, 39, False)]}, "kind of cache .*: full here, and window40"),
+        ({"groups": [CacheGroup(32, None, False)]}, "the block size of layers.0.by_token: 16 here"),
+        ({"groups": [CacheGroup(16, 39, False)]}, "kind of cache .*: full here, and window40"),
         ({"order": "NZ tiles"}, "the layout of layers.0.by_token/0: rows here, and NZ tiles"),
         ({"layer": "other"}, "layers.0.by_token: full here, and none"),
     ],
@@ -116,7 +122,7 @@ def test_a_difference_is_named(change, named):
         change = {"shards": [[tensor._replace(**change)]]}
     ours = _description([[tensor]])
     with pytest.raises(TransferError, match=named):
-        check_fit(ours, msgspec.structs.replace(ours, **change))
+        check_compatible(ours, msgspec.structs.replace(ours, **change))
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,7 @@ def test_a_difference_is_named(change, named):
 )
 def test_a_peer_cannot_reach_beyond_the_lent_blocks(cpu, change):
     engine = _Engine(cpu, _model(2), 1, 1, np.random.default_rng(0))
-    piece = Piece("layers.0.by_token/0", 0, 2, 0, 12)
-    assert engine.parcel(0, [piece]).nbytes == 96
+    piece = Chunk("layers.0.by_token/0", 0, 2, 0, 12)
+    assert engine.payload(0, [piece]).nbytes == 96
     with pytest.raises(TransferError):
-        engine.parcel(0, [piece._replace(**change)])
+        engine.payload(0, [piece._replace(**change)])

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from vllm.config import KVTransferConfig
 
-from ascend_overlay.connectors.config import admit_connectors, connectors_in
+from ascend_overlay.connectors.config import check_connectors, connectors_in
 from ascend_overlay.connectors.disagg.settings import read_disagg_settings
 from ascend_overlay.connectors.pool.settings import read_store_settings
 from ascend_overlay.connectors.transport import mooncake, peers
@@ -68,7 +68,7 @@ def test_variables_override_the_file(tmp_path):
 def _admit(device, fields):
     sizes = {f"{kind}_parallel_size": 1 for kind in ("data", "tensor", "pipeline")}
     arguments = SimpleNamespace(kv_transfer_config=KVTransferConfig(**fields), **sizes)
-    return list(admit_connectors(arguments, device)), arguments.kv_transfer_config
+    return list(check_connectors(arguments, device)), arguments.kv_transfer_config
 
 
 @pytest.mark.parametrize(

@@ -11,23 +11,23 @@ import msgspec
 import psutil
 import pytest
 
-from ascend_overlay.connectors.disagg import leases as ticket_module
-from ascend_overlay.connectors.disagg.leases import Claim, Claims, Tickets
+from ascend_overlay.connectors.disagg import leases as lease_module
+from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable
 from ascend_overlay.connectors.disagg.params import ParamsReader
 from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport import messages, peers, rpc
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import (
-    Description,
+    ClaimRelease,
+    ClaimRequest,
+    DescribeRequest,
     Done,
     Endpoint,
+    EngineDescription,
     Granted,
-    Hello,
-    Hold,
-    Release,
-    Update,
+    LeaseUpdate,
 )
-from ascend_overlay.connectors.transport.rpc import Dialer, Listener
+from ascend_overlay.connectors.transport.rpc import ConnectionPool, Listener
 from ascend_overlay.errors import OverlayError
 from tests.support.deployment import PUSH, next_port
 from tests.support.server import wait_until
@@ -53,7 +53,7 @@ def _frame(body, version=messages.VERSION, length=None):
         (b"GET / HTTP", b"no KV connector"),
         (_frame(b"", version=2), b"speaks version 2"),
         (_frame(b"", length=messages.MAX_BYTES + 1), b"at most 16,777,216"),
-        (_frame(pickle.dumps(Hello("0"))), b"malformed"),
+        (_frame(pickle.dumps(DescribeRequest("0"))), b"malformed"),
         (_frame(msgspec.msgpack.encode({"type": "Hello", "engine": 1})), b"Expected `str`"),
     ],
     ids=["http", "version", "size", "pickle", "type"],
@@ -62,20 +62,20 @@ def test_a_bad_message_is_refused_and_the_listener_goes_on(listener, sent, reaso
     with socket.create_connection(listener.address, 30) as link:
         link.sendall(sent)
         assert reason in link.recv(1000)
-    with closing(Dialer()) as dialer, dialer.connection(listener.address) as own:
-        assert own.ask(Hello("0"), Done) == Done()
+    with closing(ConnectionPool()) as connections, connections.connection(listener.address) as own:
+        assert own.ask(DescribeRequest("0"), Done) == Done()
 
 
 def test_only_silence_times_out(listener, monkeypatch):
     monkeypatch.setattr(rpc, "SILENCE_SECONDS", 2.5)
-    with closing(Dialer()) as dialer, socket.create_server(("127.0.0.1", 0)) as frozen:
-        with dialer.connection(listener.address) as own:
-            assert own.ask(Hello("3"), Done) == Done()
+    with closing(ConnectionPool()) as connections, socket.create_server(("127.0.0.1", 0)) as frozen:
+        with connections.connection(listener.address) as own:
+            assert own.ask(DescribeRequest("3"), Done) == Done()
         with (
             pytest.raises(TransferError, match="has not answered"),
-            dialer.connection(Address(*frozen.getsockname())) as own,
+            connections.connection(Address(*frozen.getsockname())) as own,
         ):
-            own.ask(Hello("0"), Done)
+            own.ask(DescribeRequest("0"), Done)
 
 
 def test_a_port_in_use_is_named(listener):
@@ -86,77 +86,79 @@ def test_a_port_in_use_is_named(listener):
 @pytest.fixture
 def clock(monkeypatch):
     now = SimpleNamespace(seconds=0)
-    monkeypatch.setattr(ticket_module, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    monkeypatch.setattr(lease_module, "time", SimpleNamespace(monotonic=lambda: now.seconds))
     return now
 
 
-def _hold(tickets, claim):
-    return tickets.update(Update([Hold("t", claim, "prompt")], [])).items[0]
+def _hold(leases, claim):
+    return leases.update(LeaseUpdate([ClaimRequest("t", claim, "prompt")], [])).items[0]
 
 
-def _release(tickets, claim, error=None):
-    tickets.update(Update([], [Release("t", claim, error)]))
-    return tickets.take_ended()
+def _release(leases, claim, error=None):
+    leases.update(LeaseUpdate([], [ClaimRelease("t", claim, error)]))
+    return leases.take_ended()
 
 
 def test_a_ticket_lives_for_as_long_as_a_claim_is_renewed(clock):
-    tickets = Tickets(480, is_pushed=False)
-    tickets.issue("t", "prompt", 32)
+    leases = LeaseTable(480, is_pushed=False)
+    leases.issue("t", "prompt", 32)
     for clock.seconds in range(470, 2000, 10):
-        assert (tickets.take_ended(), _hold(tickets, "a")) == ({}, Granted(32))
+        assert (leases.take_ended(), _hold(leases, "a")) == ({}, Granted(32))
     clock.seconds += 16
-    assert "silent" in tickets.take_ended()["t"]
-    assert "silent" in _hold(tickets, "a").reason
+    assert "silent" in leases.take_ended()["t"]
+    assert "silent" in _hold(leases, "a").reason
 
 
 def test_a_ticket_ends_with_its_last_claim_and_once():
-    tickets = Tickets(480, is_pushed=False)
-    tickets.issue("t", "prompt", 0)
-    assert _hold(tickets, "a") == _hold(tickets, "b") == Granted(0)
-    assert [_release(tickets, claim) for claim in "aaxbb"] == [{}, {}, {}, {"t": None}, {}]
+    leases = LeaseTable(480, is_pushed=False)
+    leases.issue("t", "prompt", 0)
+    assert _hold(leases, "a") == _hold(leases, "b") == Granted(0)
+    assert [_release(leases, claim) for claim in "aaxbb"] == [{}, {}, {}, {"t": None}, {}]
 
 
 def test_only_a_claimant_can_say_that_all_was_pushed():
-    tickets = Tickets(480, is_pushed=True)
-    tickets.issue("t", "prompt", 0)
-    assert _release(tickets, "stranger") == {}  # another prefiller may still come
-    tickets.expect_claim("t")
-    assert tickets.take_ended() == {"t": "nothing was pushed"}
+    leases = LeaseTable(480, is_pushed=True)
+    leases.issue("t", "prompt", 0)
+    assert _release(leases, "stranger") == {}  # another prefiller may still come
+    leases.expect_claim("t")
+    assert leases.take_ended() == {"t": "nothing was pushed"}
 
 
 def test_a_ticket_that_was_given_up_early_is_never_issued():
-    tickets = Tickets(480, is_pushed=False)
-    _release(tickets, "proxy")
-    assert not tickets.issue("t", "prompt", 0)
+    leases = LeaseTable(480, is_pushed=False)
+    _release(leases, "proxy")
+    assert not leases.issue("t", "prompt", 0)
 
 
 def _claims():
-    return Claims(Description("", "", "", "", [], [], []), peers.AllowedPeers(["::/127"]), False)
+    return LeaseClient(
+        EngineDescription("", "", "", "", [], [], []), peers.AllowedPeers(["::/127"]), False
+    )
 
 
 @pytest.mark.parametrize("fault", ["frozen", "unreachable"])
 def test_a_release_that_could_not_be_sent_is_sent_later(monkeypatch, fault):
     monkeypatch.setattr(rpc, "SILENCE_SECONDS", 0.2)
-    tickets, address = Tickets(480, is_pushed=False), Address("127.0.0.1", next_port())
-    tickets.issue("t", "prompt", 0)
+    leases, address = LeaseTable(480, is_pushed=False), Address("127.0.0.1", next_port())
+    leases.issue("t", "prompt", 0)
     with closing(_claims()) as claims:
         with socket.create_server(address) if fault == "frozen" else nullcontext():
-            claims.make(claim := Claim((address, "engine"), Hold("t", "a", "prompt")))
+            claims.make(claim := Claim((address, "engine"), ClaimRequest("t", "a", "prompt")))
             assert claim.answered.wait(30)
             claims.release(claim, claim.error)
             time.sleep(0.5)
-        with closing(Listener(address, lambda _, update: tickets.update(update))):
-            wait_until(lambda: not tickets.is_open("t"), 10)
+        with closing(Listener(address, lambda _, update: leases.update(update))):
+            wait_until(lambda: not leases.is_open("t"), 10)
 
 
 def test_a_peer_of_the_other_ip_version_is_named():
-    lane = Address("::1", 1)
-    theirs = Description("", "", "", "", [], [], [Endpoint(lane, {"host": lane}, 8)])
+    channel = Address("::1", 1)
+    theirs = EngineDescription("", "", "", "", [], [], [Endpoint(channel, {"host": channel}, 8)])
     with (
         closing(Listener(Address("127.0.0.1", 0), lambda *_: theirs)) as own,
         closing(_claims()) as claims,
     ):
-        claims.make(claim := Claim((own.address, "engine"), Hold("t", "a", "prompt")))
+        claims.make(claim := Claim((own.address, "engine"), ClaimRequest("t", "a", "prompt")))
         assert claim.answered.wait(30)
     assert "one of IPv4 and IPv6" in claim.error
 

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ascend_overlay.connectors.base import Orders
-from ascend_overlay.connectors.disagg.worker import Serve, Ship
+from ascend_overlay.connectors.base import ConnectorMetadata
+from ascend_overlay.connectors.disagg.worker import ServeBlocks, TransferBlocks
 from ascend_overlay.connectors.errors import TransferError
-from ascend_overlay.connectors.jobs import Terms
+from ascend_overlay.connectors.jobs import TransferSpec
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.channel import Lane
+from ascend_overlay.connectors.transport.channel import TransferChannel
 from ascend_overlay.simulator import counters
 from tests.support.deployment import PULL, PUSH, next_port
 from tests.support.processes import child
@@ -37,8 +37,8 @@ def connect():
         def start(name, device, **extra):
             ends = []
             for role in "producer", "consumer":
-                caches, mover = empty_worker(device, SHARD, 8)
-                worker = lone_worker(name, role, device, mover, SHARD, staging_size="1MB", **extra)
+                caches, copier = empty_worker(device, SHARD, 8)
+                worker = lone_worker(name, role, device, copier, SHARD, staging_size="1MB", **extra)
                 stack.callback(worker.close)
                 ends.append(SimpleNamespace(worker=worker, tensors=[c[0] for c in caches.values()]))
             for tensor in ends[0].tensors:
@@ -53,17 +53,17 @@ def _begin(pair):
     number = next(_numbers)
     sides = [(pair.prefiller.worker, SOURCES), (pair.decoder.worker, TARGETS)]
     (issuer, served), (caller, shipped) = sides[::-1] if pair.pushes else sides
-    terms = [Terms(number, (dict(enumerate(ids)),), None) for ids in (served, shipped)]
-    issuer.begin_step(Orders([Serve(terms[0], str(number))]))
+    spec = [TransferSpec(number, (dict(enumerate(ids)),), None) for ids in (served, shipped)]
+    issuer.begin_step(ConnectorMetadata([ServeBlocks(spec[0], str(number))]))
     routes = routes_to(issuer.endpoint, SHARD, pair.pushes)
-    caller.begin_step(Orders([Ship(terms[1], str(number), routes)]))
+    caller.begin_step(ConnectorMetadata([TransferBlocks(spec[1], str(number), routes)]))
     return caller
 
 
 def _error_of(caller):
     caller.end_step()
     returned = []
-    wait_until(lambda: returned.extend(caller.give_back()) or returned, 60)
+    wait_until(lambda: returned.extend(caller.collect_finished()) or returned, 60)
     return returned[0][1].error
 
 
@@ -83,21 +83,21 @@ def test_a_layer_is_pushed_when_it_is_computed_and_not_before(connect, a2):
 
 @pytest.mark.parametrize("name", [PULL, PUSH])
 def test_bytes_that_arrive_after_a_failure_reach_no_later_transfer(connect, cpu, monkeypatch, name):
-    pair, move, targets = connect(name, cpu), Lane._move, []
+    pair, move, targets = connect(name, cpu), TransferChannel._move, []
 
-    def fail(lane, verb, peer, theirs, slot, nbytes):
+    def fail(channel, verb, peer, theirs, slot, nbytes):
         targets.append(theirs if verb == "write" else slot.address)
         raise TransferError("it failed, and goes on")
 
-    def move_and_land_late(lane, verb, peer, theirs, slot, nbytes):
-        move(lane, verb, peer, theirs, slot, nbytes)
+    def move_and_land_late(channel, verb, peer, theirs, slot, nbytes):
+        move(channel, verb, peer, theirs, slot, nbytes)
         for address in targets:
-            lane._engine.write_bytes_to_buffer(address, b"late", 4)
+            channel._engine.write_bytes_to_buffer(address, b"late", 4)
 
-    monkeypatch.setattr(Lane, "_move", fail)
+    monkeypatch.setattr(TransferChannel, "_move", fail)
     assert _error_of(_begin(pair)) == "it failed, and goes on"
     time.sleep(0.2)  # for the other parcels to fail
-    monkeypatch.setattr(Lane, "_move", move_and_land_late)
+    monkeypatch.setattr(TransferChannel, "_move", move_and_land_late)
     assert (_error_of(_begin(pair)), _arrived(pair)) == (None, [True] * 3)
 
 
@@ -110,12 +110,12 @@ def test_the_direct_path_is_taken_only_after_its_pattern_has_arrived(
     monkeypatch.setattr(mooncake, "has_ascend_transport", lambda: True)
     monkeypatch.setenv("MC_FORCE_TCP", "1")
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    pair, move = connect(name, a2, use_ascend_direct=True), Lane._move
+    pair, move = connect(name, a2, use_ascend_direct=True), TransferChannel._move
 
-    def lose_device_bytes(lane, verb, peer, theirs, slot, nbytes):
-        move(lane, verb, peer, theirs, slot, nbytes // (1 if is_intact or slot.mapping else 2))
+    def lose_device_bytes(channel, verb, peer, theirs, slot, nbytes):
+        move(channel, verb, peer, theirs, slot, nbytes // (1 if is_intact or slot.mapping else 2))
 
-    monkeypatch.setattr(Lane, "_move", lose_device_bytes)
+    monkeypatch.setattr(TransferChannel, "_move", lose_device_bytes)
     counters.reset()
     assert _error_of(_begin(pair)) is None
     through_the_host = counters.snapshot()["bytes_to_host"] >= 4 * 3 * SHARD[0].nbytes
@@ -139,10 +139,10 @@ def _listen_on(port, value):
 
 @pytest.mark.full
 def test_a_worker_that_restarts_under_mooncakes_same_name_is_reached():
-    caller, port = Lane("127.0.0.1", "tcp", "", 4096), next_port() + 1
+    caller, port = TransferChannel("127.0.0.1", "tcp", "", 4096), next_port() + 1
     for life, lowest in (1, port - 1), (2, port):  # so that its other port changes
         ports = {"MC_MIN_RPC_PORT": str(lowest), "MC_MAX_RPC_PORT": str(lowest + 1)}
-        with child(ports | {"MC_FORCE_TCP": "1"}) as peer, caller.for_us.slot() as slot:
+        with child(ports | {"MC_FORCE_TCP": "1"}) as peer, caller.client_staging.slot() as slot:
             name = caller.name_of(Address("127.0.0.1", port), Address("127.0.0.1", life))
             caller.read(name, peer(_listen_on, port, life), slot, 4)
             assert slot.buffer[:4].tolist() == [life] * 4

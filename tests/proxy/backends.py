@@ -12,7 +12,7 @@ import aiohttp
 from aiohttp import web
 
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.messages import Verdicts
+from ascend_overlay.connectors.transport.messages import ClaimReplies
 from ascend_overlay.connectors.transport.rpc import Listener
 
 EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8"}
@@ -139,25 +139,25 @@ class Prefiller(Backend):
 
     def _on_update(self, connection, update):
         for release in update.releases:
-            self.released.add(release.ticket)
-            self.held.pop(release.ticket, None)
-        return Verdicts([])
+            self.released.add(release.lease_id)
+            self.held.pop(release.lease_id, None)
+        return ClaimReplies([])
 
     async def respond(self, request, body):
         if body.get("prompt") == "invalid":
             return web.json_response(error(400, "invalid prompt"), status=400)
-        ticket = body["kv_transfer_params"].get("transfer_id")
-        if ticket is None:  # layerwise
+        lease_id = body["kv_transfer_params"].get("transfer_id")
+        if lease_id is None:  # layerwise
             return web.json_response({"kv_transfer_params": None})
         while len(self.held) >= self.capacity:
             await asyncio.sleep(0.002)
-        if ticket not in self.released:
-            self.held[ticket] = body.get("prompt")
+        if lease_id not in self.released:
+            self.held[lease_id] = body.get("prompt")
         params = {
             "do_remote_prefill": True,
             "remote_host": self._side_address.host,
             "remote_port": self._side_address.port,
-            "remote_request_id": ticket,
+            "remote_request_id": lease_id,
         }
         return web.json_response({"kv_transfer_params": params})
 

@@ -45,7 +45,7 @@ def held_by(tensor, values, rank, ranks):
 
 
 def empty_worker(device, shard, blocks):
-    """Its caches, and their Mover."""
+    """Its caches, and their BlockCopier."""
     parts = {}
     for tensor in shard:
         zeros = torch.zeros(blocks, tensor.rows, tensor.width, dtype=torch.uint8)

@@ -4,19 +4,19 @@ from types import SimpleNamespace
 
 from ascend_overlay.connectors.disagg.leases import encode_routes
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
-from ascend_overlay.connectors.transport.messages import Description
+from ascend_overlay.connectors.transport.messages import EngineDescription
 
 
-def lone_worker(name, role, device, mover, shard, **extra):
+def lone_worker(name, role, device, copier, shard, **extra):
     config = SimpleNamespace(
         kv_connector=name,
         kv_connector_extra_config=extra,
         is_kv_producer=role == "producer",
         is_kv_consumer=role == "consumer",
     )
-    return DisaggWorker(config, device, mover, shard, 0)
+    return DisaggWorker(config, device, copier, shard, 0)
 
 
 def routes_to(endpoint, shard, pushes):
-    both = Description("", "", "", "", [], [shard], [endpoint])
+    both = EngineDescription("", "", "", "", [], [shard], [endpoint])
     return encode_routes(both, both, pushes)

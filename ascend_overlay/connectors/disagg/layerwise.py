@@ -12,7 +12,7 @@ from ascend_overlay.connectors.disagg.scheduler import (
     has_succeeded,
 )
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
-from ascend_overlay.connectors.errors import CALLED_OFF
+from ascend_overlay.connectors.errors import CANCELLED
 
 _IDLE_SECONDS = 0.02  # the most that this delays a new request
 
@@ -21,18 +21,18 @@ class PushScheduler(DisaggScheduler):
     def __init__(self, config: Any, *args: Any) -> None:
         super().__init__(config, *args)
         self._has_one_stage = config.parallel_config.pipeline_parallel_size == 1
-        self._metaserver = Metaserver(self.tickets)
+        self._metaserver = Metaserver(self.leases)
 
-    def offer(self, request: Any, cached: int) -> tuple[int | None, bool]:
+    def get_num_new_matched_tokens(self, request: Any, cached: int) -> tuple[int | None, bool]:
         transfer = self.transfers.get(request.request_id)
         if transfer is None:
             return 0, False
         if transfer.params.do_remote_prefill:
             transfer.cached = cached
-            missing = transfer.tokens - cached if transfer.is_due else 0
+            missing = transfer.tokens - cached if transfer.is_pending else 0
             return missing, missing > 0
         # After a preemption all is sent again, as what was sent may have come from a failed load.
-        if transfer.loans or self.is_claim_pending(transfer):
+        if transfer.jobs or self.is_claim_pending(transfer):
             return None, False
         transfer.cached = 0
         return 0, False
@@ -41,29 +41,29 @@ class PushScheduler(DisaggScheduler):
         transfer = self.transfers.get(request.request_id)
         if not (transfer and transfer.params.do_remote_prefill):
             return
-        transfer.is_due = False
+        transfer.is_pending = False
         if to_load:
-            ticket = secrets.token_hex(16)
-            self.tickets.issue(ticket, transfer.prompt, transfer.cached)
+            lease_id = secrets.token_hex(16)
+            self.leases.issue(lease_id, transfer.prompt, transfer.cached)
             blocks = self.blocks(transfer, self.needed(transfer, transfer.cached))
-            params = self.serve(transfer, ticket, self.lend(transfer, blocks, self._received))
+            params = self.serve(transfer, lease_id, self.pin(transfer, blocks, self._received))
             params["request_id"] = external_id(request.request_id)
-            self._metaserver.post(ticket, str(transfer.params.metaserver), params)
+            self._metaserver.post(lease_id, str(transfer.params.metaserver), params)
 
     def _received(self, transfer: Transfer, error: str | None) -> None:
         if error:
-            self._metaserver.cancel(str(transfer.ticket))
+            self._metaserver.cancel(str(transfer.lease_id))
         self.fail(transfer, error)
 
-    def plan(self, step: Any) -> None:
+    def plan_step(self, step: Any) -> None:
         # For a whole prefill, vLLM would step an idle decoder a thousand times a second. With
         # several stages, an empty step does not show that it is idle.
-        if self._has_one_stage and not (step.num_scheduled_tokens or self.orders.items):
-            self.tickets.wait_for_an_end(_IDLE_SECONDS)
-        super().plan(step)
+        if self._has_one_stage and not (step.num_scheduled_tokens or self.metadata.commands):
+            self.leases.wait_for_an_end(_IDLE_SECONDS)
+        super().plan_step(step)
         for name in step.num_scheduled_tokens.keys() & self.transfers.keys():
             transfer = self.transfers[name]
-            if transfer.params.do_remote_decode and transfer.is_due:
+            if transfer.params.do_remote_decode and transfer.is_pending:
                 self._push(transfer, step.num_scheduled_tokens[name])
 
     def _push(self, transfer: Transfer, new_tokens: int) -> None:
@@ -78,28 +78,30 @@ class PushScheduler(DisaggScheduler):
             stop = needed.stop if is_last else transfer.cached // group.block_size
             positions.append(range(max(needed.start, before // group.block_size), stop))
         if any(positions):
-            self.ship(transfer, self.lend(transfer, self.blocks(transfer, positions), self._pushed))
+            self.start_transfer(
+                transfer, self.pin(transfer, self.blocks(transfer, positions), self._pushed)
+            )
 
     def _pushed(self, transfer: Transfer, error: str | None) -> None:
         if error:
             self.fail(transfer, error)
-            transfer.is_due = False
+            transfer.is_pending = False
             self.give_up(transfer, error)
-        elif transfer.request.is_finished() and not transfer.loans:
-            self.release(transfer, None if transfer.is_due else CALLED_OFF)
+        elif transfer.request.is_finished() and not transfer.jobs:
+            self.release(transfer, None if transfer.is_pending else CANCELLED)
 
     def finish(self, request: Any) -> None:
         transfer = self.transfers.pop(request.request_id, None)
         if transfer is None:
             return
         if transfer.params.do_remote_prefill:
-            if transfer.ticket:
-                self.tickets.end(transfer.ticket, CALLED_OFF)
-        elif not (transfer.is_due and has_succeeded(request)):
+            if transfer.lease_id:
+                self.leases.end(transfer.lease_id, CANCELLED)
+        elif not (transfer.is_pending and has_succeeded(request)):
             # The client's own doing, or the decoder's, is no failure here. It is one there.
             self.release(transfer, _why_not(transfer))
             self.give_up(transfer, None)
-        elif not transfer.loans:
+        elif not transfer.jobs:
             self.release(transfer, None)
 
     def close(self) -> None:
@@ -108,7 +110,7 @@ class PushScheduler(DisaggScheduler):
 
 
 def _why_not(transfer: Transfer) -> str:
-    if not transfer.is_due:
+    if not transfer.is_pending:
         return "the prefiller has another prompt. Give both the same tokenizer and chat template"
     return f"the prefiller's request ended with '{transfer.request.get_finished_reason()}'"
 
@@ -116,10 +118,10 @@ def _why_not(transfer: Transfer) -> str:
 class MooncakeLayerwiseConnector(OverlayConnector):
     metric_prefix = "vllm:ascend_kv_transfer"
 
-    def make_scheduler_side(self, config: Any, *args: Any) -> PushScheduler:
+    def make_scheduler(self, config: Any, *args: Any) -> PushScheduler:
         return PushScheduler(config, *args)
 
-    def make_worker_side(self, config: Any, *args: Any) -> DisaggWorker:
+    def make_worker(self, config: Any, *args: Any) -> DisaggWorker:
         return DisaggWorker(config.kv_transfer_config, *args)
 
     @classmethod

@@ -9,30 +9,30 @@ import msgspec
 
 from ascend_overlay.connectors.disagg.params import Offer
 from ascend_overlay.connectors.disagg.recent import Recent
-from ascend_overlay.connectors.disagg.reshard import check_fit, plan
-from ascend_overlay.connectors.disagg.transfer_client import Route
+from ascend_overlay.connectors.disagg.reshard import check_compatible, plan
+from ascend_overlay.connectors.disagg.transfer_client import PeerRoute
 from ascend_overlay.connectors.errors import TransferError, describe
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import (
-    Description,
+    AlreadyUsed,
+    ClaimRelease,
+    ClaimReplies,
+    ClaimRequest,
+    DescribeRequest,
+    EngineDescription,
     Granted,
-    Hello,
-    Hold,
+    LeaseUpdate,
     Refused,
-    Release,
-    Spent,
-    Update,
-    Verdicts,
 )
 from ascend_overlay.connectors.transport.peers import AllowedPeers, own_host
 from ascend_overlay.connectors.transport.releases import ReleaseSender
-from ascend_overlay.connectors.transport.rpc import Connection, Dialer
+from ascend_overlay.connectors.transport.rpc import Connection, ConnectionPool
 
 LEASE_SECONDS = 15.0  # of a claim that is not renewed
 
 
 @dataclass
-class _Ticket:
+class _Lease:
     prompt: str
     start: int
     deadline: float  # for the first claim
@@ -42,13 +42,13 @@ class _Ticket:
     error: str | None = None  # of the last one
 
 
-class Tickets:
+class LeaseTable:
     """Several requests may claim one ticket, as the samples of one prompt do."""
 
     def __init__(self, unclaimed_seconds: float, is_pushed: bool) -> None:
         self._unclaimed_seconds, self._is_pushed = unclaimed_seconds, is_pushed
         self._lock = threading.Condition()
-        self._open: dict[str, _Ticket] = {}
+        self._open: dict[str, _Lease] = {}
         self._ended: dict[str, str | None] = {}
         self._past: Recent[str, str | None] = Recent(16384)
 
@@ -64,7 +64,7 @@ class Tickets:
         )
         with self._lock:
             if name not in self._past:
-                self._open[name] = _Ticket(
+                self._open[name] = _Lease(
                     prompt,
                     start,
                     time.monotonic() + seconds,
@@ -76,12 +76,14 @@ class Tickets:
     def expect_claim(self, name: str) -> None:
         """The prefiller has answered the proxy, so a claim that has not come never will."""
         with self._lock:
-            if ticket := self._open.get(name):
-                ticket.may_be_retried = False
-                if ticket.error and not ticket.claims:
-                    self._end(name, ticket.error)
-                ticket.deadline = min(ticket.deadline, time.monotonic() + LEASE_SECONDS)
-                ticket.overdue = "the prefiller answered, and sent nothing. Check its kv_connector"
+            if lease_id := self._open.get(name):
+                lease_id.may_be_retried = False
+                if lease_id.error and not lease_id.claims:
+                    self._end(name, lease_id.error)
+                lease_id.deadline = min(lease_id.deadline, time.monotonic() + LEASE_SECONDS)
+                lease_id.overdue = (
+                    "the prefiller answered, and sent nothing. Check its kv_connector"
+                )
 
     def end(self, name: str, error: str | None) -> None:
         with self._lock:
@@ -95,45 +97,45 @@ class Tickets:
     def take_ended(self) -> dict[str, str | None]:
         now = time.monotonic()
         with self._lock:
-            for name, ticket in list(self._open.items()):
-                if ticket.claims and max(ticket.claims.values()) < now:
+            for name, lease_id in list(self._open.items()):
+                if lease_id.claims and max(lease_id.claims.values()) < now:
                     self._end(name, f"the peer has been silent for {LEASE_SECONDS:g} s")
-                elif not ticket.claims and ticket.deadline < now:
-                    self._end(name, ticket.overdue)
+                elif not lease_id.claims and lease_id.deadline < now:
+                    self._end(name, lease_id.overdue)
             ended, self._ended = self._ended, {}
         return ended
 
-    def update(self, update: Update) -> Verdicts:
+    def update(self, update: LeaseUpdate) -> ClaimReplies:
         with self._lock:
-            verdicts = Verdicts([self._hold(hold) for hold in update.holds])
+            replies = ClaimReplies([self._hold(hold) for hold in update.claims])
             for release in update.releases:
                 self._release(release)
-        return verdicts
+        return replies
 
-    def _hold(self, hold: Hold) -> Granted | Spent | Refused:
-        ticket = self._open.get(hold.ticket)
-        if ticket is None:
-            error = self._past.get(hold.ticket, "it knows no such remote_request_id")
-            return Refused(error) if error else Spent()
-        if ticket.prompt != hold.prompt:
+    def _hold(self, hold: ClaimRequest) -> Granted | AlreadyUsed | Refused:
+        lease_id = self._open.get(hold.lease_id)
+        if lease_id is None:
+            error = self._past.get(hold.lease_id, "it knows no such remote_request_id")
+            return Refused(error) if error else AlreadyUsed()
+        if lease_id.prompt != hold.prompt:
             return Refused("that remote_request_id is for another prompt")
-        ticket.claims[hold.claim] = time.monotonic() + LEASE_SECONDS
-        ticket.error = None
-        return Granted(ticket.start)
+        lease_id.claims[hold.claim] = time.monotonic() + LEASE_SECONDS
+        lease_id.error = None
+        return Granted(lease_id.start)
 
-    def _release(self, release: Release) -> None:
+    def _release(self, release: ClaimRelease) -> None:
         name, claim, error = release
-        ticket = self._open.get(name)
-        if ticket is None:  # late, repeated, or a proxy's that came before the prefill ended
+        lease_id = self._open.get(name)
+        if lease_id is None:  # late, repeated, or a proxy's that came before the prefill ended
             self._past.setdefault(name, None)
             return
-        held = ticket.claims.pop(claim, None) is not None
+        held = lease_id.claims.pop(claim, None) is not None
         if held and error is None and self._is_pushed:
             self._end(name, None)
-        elif not ticket.claims:
-            ticket.error = (error or "nothing was pushed") if self._is_pushed else None
-            if not ticket.may_be_retried:
-                self._end(name, ticket.error)
+        elif not lease_id.claims:
+            lease_id.error = (error or "nothing was pushed") if self._is_pushed else None
+            if not lease_id.may_be_retried:
+                self._end(name, lease_id.error)
 
     def _end(self, name: str, error: str | None) -> None:
         if self._open.pop(name, None):
@@ -148,7 +150,7 @@ _Engine = tuple[Address, str]
 @dataclass(eq=False)
 class Claim:
     engine: _Engine
-    hold: Hold
+    hold: ClaimRequest
     answered: threading.Event = field(default_factory=threading.Event)
     start: int | None = None  # once granted
     routes: list[bytes] = field(default_factory=list)
@@ -158,14 +160,14 @@ class Claim:
 @dataclass
 class _Peer:
     claims: set[Claim] = field(default_factory=set)
-    releases: list[Release] = field(default_factory=list)
-    news: threading.Event = field(default_factory=threading.Event)
+    releases: list[ClaimRelease] = field(default_factory=list)
+    changed: threading.Event = field(default_factory=threading.Event)
 
 
-class Claims:
-    def __init__(self, ours: Description, peers: AllowedPeers, pushes: bool) -> None:
+class LeaseClient:
+    def __init__(self, ours: EngineDescription, peers: AllowedPeers, pushes: bool) -> None:
         self._ours, self._allowed, self._pushes = ours, peers, pushes
-        self._dialer, self._late_releases = Dialer(), ReleaseSender()
+        self._connections, self._late_releases = ConnectionPool(), ReleaseSender()
         self._lock = threading.Lock()
         self._peers: dict[_Engine, _Peer] = {}
         self._threads: list[threading.Thread] = []
@@ -173,7 +175,7 @@ class Claims:
 
     @staticmethod
     def prepare(offer: Offer) -> Claim:
-        hold = Hold(str(offer.remote_request_id), secrets.token_hex(8), str(offer.prompt))
+        hold = ClaimRequest(str(offer.remote_request_id), secrets.token_hex(8), str(offer.prompt))
         return Claim((offer.address, str(offer.remote_engine_id)), hold)
 
     def make(self, claim: Claim) -> None:
@@ -184,13 +186,13 @@ class Claims:
         with self._lock:
             peer = self._peer(claim.engine)
             peer.claims.discard(claim)
-            peer.releases.append(Release(claim.hold.ticket, claim.hold.claim, error))
+            peer.releases.append(ClaimRelease(claim.hold.lease_id, claim.hold.claim, error))
 
     def close(self) -> None:
-        self._dialer.close()
+        self._connections.close()
         with self._lock:
             for peer in self._peers.values():
-                peer.news.set()
+                peer.changed.set()
         for thread in self._threads:
             thread.join()
         self._late_releases.close()
@@ -198,24 +200,24 @@ class Claims:
     def _peer(self, engine: _Engine) -> _Peer:
         if engine not in self._peers:
             self._peers[engine] = _Peer()
-            thread = threading.Thread(None, self._tend, "kv-claims", [engine], daemon=True)
+            thread = threading.Thread(None, self._renew_loop, "kv-claims", [engine], daemon=True)
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
             thread.start()
-        self._peers[engine].news.set()
+        self._peers[engine].changed.set()
         return self._peers[engine]
 
-    def _tend(self, engine: _Engine) -> None:
+    def _renew_loop(self, engine: _Engine) -> None:
         while True:
             with self._lock:
                 peer = self._peers[engine]
-                peer.news.clear()
+                peer.changed.clear()
                 peer.claims -= {claim for claim in peer.claims if claim.error}
                 claims, releases, peer.releases = list(peer.claims), peer.releases, []
                 if not claims and not releases:
                     del self._peers[engine]
                     return
             try:
-                with self._dialer.connection(engine[0]) as connection:
+                with self._connections.connection(engine[0]) as connection:
                     self._update(connection, engine, claims, releases)
             except Exception as error:
                 for claim in claims:
@@ -225,27 +227,31 @@ class Claims:
             for claim in claims:
                 claim.answered.set()
             if not all(claim.error for claim in claims):
-                peer.news.wait(_RENEWAL_SECONDS)
+                peer.changed.wait(_RENEWAL_SECONDS)
 
     def _update(
-        self, connection: Connection, engine: _Engine, claims: list[Claim], releases: list[Release]
+        self,
+        connection: Connection,
+        engine: _Engine,
+        claims: list[Claim],
+        releases: list[ClaimRelease],
     ) -> None:
         routes = self._routes.get(engine)
         if claims and routes is None:
-            routes = self._route(connection.ask(Hello(engine[1]), Description))
+            routes = self._route(connection.ask(DescribeRequest(engine[1]), EngineDescription))
             with self._lock:
                 self._routes[engine] = routes
-        update = Update([claim.hold for claim in claims], releases)
-        for claim, verdict in zip(claims, connection.ask(update, Verdicts).items, strict=True):
-            if isinstance(verdict, Granted):
-                claim.routes, claim.start = routes or [], verdict.start
-            elif isinstance(verdict, Refused):
-                claim.error = connection.quote(verdict)
+        update = LeaseUpdate([claim.hold for claim in claims], releases)
+        for claim, reply in zip(claims, connection.ask(update, ClaimReplies).items, strict=True):
+            if isinstance(reply, Granted):
+                claim.routes, claim.start = routes or [], reply.start
+            elif isinstance(reply, Refused):
+                claim.error = connection.quote(reply)
 
-    def _route(self, theirs: Description) -> list[bytes]:
-        check_fit(self._ours, theirs)
+    def _route(self, theirs: EngineDescription) -> list[bytes]:
+        check_compatible(self._ours, theirs)
         for endpoint in theirs.endpoints:
-            for address in endpoint.address, *endpoint.lanes.values():
+            for address in endpoint.address, *endpoint.channels.values():
                 self._allowed.check(address.host)
                 if (":" in address.host) != (":" in own_host()):
                     raise TransferError(
@@ -255,13 +261,16 @@ class Claims:
         return encode_routes(self._ours, theirs, self._pushes)
 
 
-def encode_routes(ours: Description, theirs: Description, pushes: bool) -> list[bytes]:
-    routes: list[list[Route]] = [[] for _ in ours.shards]
+def encode_routes(ours: EngineDescription, theirs: EngineDescription, pushes: bool) -> list[bytes]:
+    routes: list[list[PeerRoute]] = [[] for _ in ours.shards]
     if pushes:
-        for (own, other), cuts in plan(ours.shards, theirs.shards).items():
-            routes[own].append(Route(theirs.endpoints[other], list(cuts)))
+        for (own, other), byte_ranges in plan(ours.shards, theirs.shards).items():
+            routes[own].append(PeerRoute(theirs.endpoints[other], list(byte_ranges)))
     else:
-        for (other, own), cuts in plan(theirs.shards, ours.shards).items():
-            turned = [(cut.tensor, cut.target, cut.source, cut.width) for cut in cuts]
-            routes[own].append(Route(theirs.endpoints[other], turned))
+        for (other, own), byte_ranges in plan(theirs.shards, ours.shards).items():
+            turned = [
+                (byte_range.tensor, byte_range.target, byte_range.source, byte_range.width)
+                for byte_range in byte_ranges
+            ]
+            routes[own].append(PeerRoute(theirs.endpoints[other], turned))
     return [msgspec.msgpack.encode(each) for each in routes]

@@ -7,29 +7,29 @@ from typing import Any
 
 import aiohttp
 
-from ascend_overlay.connectors.disagg.leases import Tickets
+from ascend_overlay.connectors.disagg.leases import LeaseTable
 from ascend_overlay.connectors.transport.rpc import SILENCE_SECONDS
 
 _MAX_QUOTE = 1000
 
 
 class Metaserver:
-    def __init__(self, tickets: Tickets) -> None:
-        self._tickets = tickets
+    def __init__(self, leases: LeaseTable) -> None:
+        self._leases = leases
         self._posts: dict[str, Future[None]] = {}
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="kv-metaserver", daemon=True)
         self._thread.start()
 
-    def post(self, ticket: str, url: str, params: dict[str, Any]) -> None:
-        post = asyncio.run_coroutine_threadsafe(self._post(ticket, url, params), self._loop)
-        self._posts[ticket] = post
-        post.add_done_callback(lambda _: self._posts.pop(ticket, None))
+    def post(self, lease_id: str, url: str, params: dict[str, Any]) -> None:
+        post = asyncio.run_coroutine_threadsafe(self._post(lease_id, url, params), self._loop)
+        self._posts[lease_id] = post
+        post.add_done_callback(lambda _: self._posts.pop(lease_id, None))
 
-    def cancel(self, ticket: str) -> None:
+    def cancel(self, lease_id: str) -> None:
         """Hanging up tells the proxy to stop the prefill."""
-        if post := self._posts.get(ticket):
+        if post := self._posts.get(lease_id):
             post.cancel()
 
     def close(self) -> None:
@@ -40,7 +40,7 @@ class Metaserver:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._closing.wait())
 
-    async def _post(self, ticket: str, url: str, params: dict[str, Any]) -> None:
+    async def _post(self, lease_id: str, url: str, params: dict[str, Any]) -> None:
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=SILENCE_SECONDS)
         try:
             async with (
@@ -49,10 +49,10 @@ class Metaserver:
                 session.post(url, json=params, allow_redirects=False) as response,
             ):
                 if response.status == 200:
-                    self._tickets.expect_claim(ticket)
+                    self._leases.expect_claim(lease_id)
                     return
                 text = (await response.content.read(_MAX_QUOTE)).decode(errors="replace")
                 error = f"the metaserver answered {response.status}: {text.strip().rstrip('.')}"
         except (aiohttp.ClientError, TimeoutError, ValueError) as cause:
             error = f"the metaserver cannot be reached: {str(cause) or type(cause).__name__}"
-        self._tickets.end(ticket, error)
+        self._leases.end(lease_id, error)

@@ -17,7 +17,7 @@ MAX_BATCH = 1024
 _URL = re.compile(
     rf"https?://([\w.-]+|\[[\da-f:]+\])(:\d{{1,5}})?(/\w+)*{METASERVER_PATH}(\?[\w=&-]*)?"
 )
-_TICKET_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "remote_request_id", "prompt")
+_OFFER_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "remote_request_id", "prompt")
 
 
 class Offer(Struct):
@@ -81,7 +81,7 @@ class ParamsReader:
             raise TransferError("with do_remote_decode, max_tokens must be 1")
 
     def _check_offer(self, offer: Offer) -> None:
-        if missing := [name for name in _TICKET_FIELDS if getattr(offer, name) is None]:
+        if missing := [name for name in _OFFER_FIELDS if getattr(offer, name) is None]:
             raise TransferError(
                 f"they lack {', '.join(missing)}. Pass on the peer's unchanged, through "
                 f"`ascend-overlay proxy` {'with' if self._pushes else 'without'} --layerwise"

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.connectors.errors import TransferError
-from ascend_overlay.connectors.jobs import Loan
-from ascend_overlay.connectors.transport.messages import Piece
+from ascend_overlay.connectors.jobs import TransferJob
+from ascend_overlay.connectors.transport.messages import Chunk
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import BlockCopier, Span
 
 ALIGNMENT = 8  # of each piece, so that it can be viewed as any dtype
 
 
-class Cargo(Protocol):
+class Payload(Protocol):
     nbytes: int
 
     def pack(self, buffer: Tensor) -> None: ...
@@ -27,32 +27,32 @@ def padded(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-class Parcel:
+class BlockPayload:
     """Pieces of a loan's blocks, end to end. They may have come from a peer, so are checked."""
 
     def __init__(
         self,
-        mover: BlockCopier,
+        copier: BlockCopier,
         tensors: Mapping[str, BlockBytes],
-        loan: Loan,
-        pieces: Sequence[Piece],
+        job: TransferJob,
+        pieces: Sequence[Chunk],
     ) -> None:
-        self._mover, self._loan = mover, loan
+        self._copier, self._job = copier, job
         self._places = []
         self.nbytes = 0
         for piece in pieces:
             tensor = tensors.get(piece.tensor)
             if not (tensor and piece.blocks and 0 < piece.width <= tensor.width - piece.column):
                 raise TransferError(f"{piece} lies outside this worker's cache")
-            ids = loan.ids(tensor, range(piece.first, piece.first + piece.blocks))
+            ids = job.ids(tensor, range(piece.first, piece.first + piece.blocks))
             self._places.append((tensor, ids, piece, self.nbytes))
             self.nbytes += padded(piece.blocks * tensor.rows * piece.width)
 
     def pack(self, buffer: Tensor) -> None:
-        self._loan.copy(self._mover.gather, self._spans(buffer))
+        self._job.copy(self._copier.gather, self._spans(buffer))
 
     def unpack(self, buffer: Tensor) -> None:
-        self._loan.copy(self._mover.scatter, self._spans(buffer))
+        self._job.copy(self._copier.scatter, self._spans(buffer))
 
     def _spans(self, buffer: Tensor) -> list[Span]:
         spans = []
@@ -63,7 +63,7 @@ class Parcel:
         return spans
 
 
-class Pattern:
+class ProbePayload:
     """Proves a lane. The seed is new each time, so that what a slot held before cannot pass."""
 
     nbytes = 2**16

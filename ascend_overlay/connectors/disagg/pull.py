@@ -19,24 +19,24 @@ class PullScheduler(DisaggScheduler):
         super().__init__(*args)
         self._of_samples: Recent[tuple[str, str], dict[str, Any]] = Recent(1024)
 
-    def offer(self, request: Any, cached: int) -> tuple[int | None, bool]:
+    def get_num_new_matched_tokens(self, request: Any, cached: int) -> tuple[int | None, bool]:
         transfer = self.transfers.get(request.request_id)
         if not (transfer and transfer.params.do_remote_prefill):
             return 0, False
         if self.is_claim_pending(transfer):
             return None, False
         transfer.cached = cached
-        missing = transfer.tokens - cached if transfer.is_due else 0
+        missing = transfer.tokens - cached if transfer.is_pending else 0
         return missing, missing > 0
 
     def allocated(self, request: Any, to_load: int) -> None:
         transfer = self.transfers.get(request.request_id)
-        if not (transfer and transfer.params.do_remote_prefill and transfer.is_due):
+        if not (transfer and transfer.params.do_remote_prefill and transfer.is_pending):
             return
         if to_load:
-            transfer.is_due = False
+            transfer.is_pending = False
             blocks = self.blocks(transfer, self.needed(transfer, transfer.cached))
-            self.ship(transfer, self.lend(transfer, blocks, self._pulled))
+            self.start_transfer(transfer, self.pin(transfer, blocks, self._pulled))
         else:
             self.give_up(transfer, None)
 
@@ -51,22 +51,22 @@ class PullScheduler(DisaggScheduler):
         if transfer.params.do_remote_prefill:
             self.give_up(transfer, None)
             return None
-        return self._keep(transfer) if transfer.is_due and has_succeeded(request) else None
+        return self._keep(transfer) if transfer.is_pending and has_succeeded(request) else None
 
     def _keep(self, transfer: Transfer) -> dict[str, Any] | None:
         # The samples of one prompt share a ticket, as the answer has room for only one.
         family = external_id(transfer.request.request_id), transfer.prompt
         is_sample = transfer.request.request_id.partition("_")[0].isdigit()
         shared = self._of_samples.get(family) if is_sample else None
-        if shared and self.tickets.is_open(shared["remote_request_id"]):
+        if shared and self.leases.is_open(shared["remote_request_id"]):
             return dict(shared)
-        ticket = transfer.params.transfer_id
-        if ticket is None or self.tickets.is_open(ticket):
-            ticket = secrets.token_hex(16)
-        if not self.tickets.issue(ticket, transfer.prompt, 0):
+        lease_id = transfer.params.transfer_id
+        if lease_id is None or self.leases.is_open(lease_id):
+            lease_id = secrets.token_hex(16)
+        if not self.leases.issue(lease_id, transfer.prompt, 0):
             return None
         blocks = self.blocks(transfer, self.needed(transfer, 0))
-        params = self.serve(transfer, ticket, self.lend(transfer, blocks, self.fail))
+        params = self.serve(transfer, lease_id, self.pin(transfer, blocks, self.fail))
         if is_sample:
             self._of_samples[family] = dict(params)
         return params
@@ -75,8 +75,8 @@ class PullScheduler(DisaggScheduler):
 class MooncakeConnectorV1(OverlayConnector):
     metric_prefix = "vllm:ascend_kv_transfer"
 
-    def make_scheduler_side(self, config: Any, *args: Any) -> PullScheduler:
+    def make_scheduler(self, config: Any, *args: Any) -> PullScheduler:
         return PullScheduler(config, *args)
 
-    def make_worker_side(self, config: Any, *args: Any) -> DisaggWorker:
+    def make_worker(self, config: Any, *args: Any) -> DisaggWorker:
         return DisaggWorker(config.kv_transfer_config, *args)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ascend_overlay.connectors.errors import TransferError
-from ascend_overlay.connectors.transport.messages import Description
+from ascend_overlay.connectors.transport.messages import EngineDescription
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 
 Shards = Sequence[Sequence[BlockBytes]]
 
 
-class Cut(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes that lie together in each row of a block, on both sides."""
 
     tensor: str
@@ -19,25 +19,25 @@ class Cut(NamedTuple):
     width: int
 
 
-def plan(senders: Shards, receivers: Shards) -> dict[tuple[int, int], list[Cut]]:
+def plan(senders: Shards, receivers: Shards) -> dict[tuple[int, int], list[ByteRange]]:
     """By (sender, receiver). Every byte of every receiver comes exactly once."""
     holders: dict[str, list[tuple[int, BlockBytes]]] = {}
     for sender, shard in enumerate(senders):
         for tensor in shard:
             holders.setdefault(tensor.name, []).append((sender, tensor))
-    routes: dict[tuple[int, int], list[Cut]] = {}
+    routes: dict[tuple[int, int], list[ByteRange]] = {}
     for receiver, shard in enumerate(receivers):
         for tensor in shard:
-            for sender, cut in _sources(tensor, holders[tensor.name], receiver):
-                _append(routes.setdefault((sender, receiver), []), cut)
+            for sender, byte_range in _sources(tensor, holders[tensor.name], receiver):
+                _append(routes.setdefault((sender, receiver), []), byte_range)
     return routes
 
 
 def _sources(
     wanted: BlockBytes, holders: list[tuple[int, BlockBytes]], receiver: int
-) -> Iterator[tuple[int, Cut]]:
-    for number, run in enumerate(wanted.segments):
-        head, stop = run.first, run.first + run.held
+) -> Iterator[tuple[int, ByteRange]]:
+    for number, segment in enumerate(wanted.segments):
+        head, stop = segment.first, segment.first + segment.held
         while head < stop:
             having = [
                 (sender, tensor)
@@ -49,24 +49,24 @@ def _sources(
             sender, tensor = having[receiver % len(having)]  # replicas share the work
             end = min(stop, tensor.segments[number].first + tensor.segments[number].held)
             columns = _column(tensor, number, head), _column(wanted, number, head)
-            yield sender, Cut(wanted.name, *columns, (end - head) * run.nbytes)
+            yield sender, ByteRange(wanted.name, *columns, (end - head) * segment.nbytes)
             head = end
 
 
 def _column(tensor: BlockBytes, number: int, head: int) -> int:
-    before, run = tensor.segments[:number], tensor.segments[number]
-    return sum(each.held * each.nbytes for each in before) + (head - run.first) * run.nbytes
+    before, segment = tensor.segments[:number], tensor.segments[number]
+    return sum(each.held * each.nbytes for each in before) + (head - segment.first) * segment.nbytes
 
 
-def _append(cuts: list[Cut], cut: Cut) -> None:
-    last = cuts[-1] if cuts else None
-    if last and cut[:3] == (last.tensor, last.source + last.width, last.target + last.width):
-        cuts[-1] = last._replace(width=last.width + cut.width)
+def _append(byte_ranges: list[ByteRange], byte_range: ByteRange) -> None:
+    last = byte_ranges[-1] if byte_ranges else None
+    if last and byte_range[:3] == (last.tensor, last.source + last.width, last.target + last.width):
+        byte_ranges[-1] = last._replace(width=last.width + byte_range.width)
     else:
-        cuts.append(cut)
+        byte_ranges.append(byte_range)
 
 
-def check_fit(ours: Description, theirs: Description) -> None:
+def check_compatible(ours: EngineDescription, theirs: EngineDescription) -> None:
     here, there = _facts(ours), _facts(theirs)
     for name in here | there:
         if here.get(name) != there.get(name):
@@ -77,7 +77,7 @@ def check_fit(ours: Description, theirs: Description) -> None:
             )
 
 
-def _facts(engine: Description) -> dict[str, object]:
+def _facts(engine: EngineDescription) -> dict[str, object]:
     facts: dict[str, object] = {
         "their connector": engine.connector,
         "their protocol": engine.protocol,
@@ -92,7 +92,7 @@ def _facts(engine: Description) -> dict[str, object]:
             f"the dtype of {tensor.name}": tensor.dtype,
             f"the layout of {tensor.name}": tensor.order,
             f"the rows, heads and bytes of {tensor.name}": [
-                (tensor.rows, run.total, run.nbytes) for run in tensor.segments
+                (tensor.rows, segment.total, segment.nbytes) for segment in tensor.segments
             ],
         }
     return facts

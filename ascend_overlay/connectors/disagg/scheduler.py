@@ -9,17 +9,22 @@ import msgspec
 from vllm import envs
 from vllm.v1.request import RequestStatus
 
-from ascend_overlay.connectors.base import Introduction, SchedulerSide
+from ascend_overlay.connectors.base import ConnectorScheduler, HandshakeMetadata
 from ascend_overlay.connectors.cache_groups import Blocks, pick
-from ascend_overlay.connectors.disagg.leases import Claim, Claims, Tickets
+from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable
 from ascend_overlay.connectors.disagg.params import Offer, Params, ParamsReader
 from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
-from ascend_overlay.connectors.disagg.worker import Serve, Ship, issues_tickets
-from ascend_overlay.connectors.errors import CALLED_OFF, TransferError, logger
+from ascend_overlay.connectors.disagg.worker import ServeBlocks, TransferBlocks, issues_leases
+from ascend_overlay.connectors.errors import CANCELLED, TransferError, logger
 from ascend_overlay.connectors.hashing import PrefixHashes
-from ascend_overlay.connectors.jobs import Terms
+from ascend_overlay.connectors.jobs import TransferSpec
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.messages import Description, Hello, Message, Update
+from ascend_overlay.connectors.transport.messages import (
+    DescribeRequest,
+    EngineDescription,
+    LeaseUpdate,
+    Message,
+)
 from ascend_overlay.connectors.transport.peers import own_host
 from ascend_overlay.connectors.transport.rpc import Connection, Listener
 
@@ -32,20 +37,20 @@ class Transfer:
     params: Params
     tokens: int  # the others
     prompt: str  # their digest; empty if they cannot be handed over
-    is_due: bool  # the handover is still to come
+    is_pending: bool  # the handover is still to come
     cached: int = 0  # tokens that the decoder has, or that the prefiller has pushed
     claim: Claim | None = None
-    ticket: str | None = None
-    loans: set[int] = field(default_factory=set)
+    lease_id: str | None = None
+    jobs: set[int] = field(default_factory=set)
 
 
-class DisaggScheduler(SchedulerSide):
-    def __init__(self, config: Any, manager: Any, workers: list[Introduction]) -> None:
+class DisaggScheduler(ConnectorScheduler):
+    def __init__(self, config: Any, manager: Any, workers: list[HandshakeMetadata]) -> None:
         super().__init__(config, manager, workers)
         transfer, parallel = config.kv_transfer_config, config.parallel_config
         self.settings, self._reader = read_disagg_settings(transfer), ParamsReader(transfer)
         self._pushes = transfer.kv_connector == PUSH
-        self._description = Description(
+        self._description = EngineDescription(
             transfer.kv_connector,
             self.settings.protocol,
             self.model,
@@ -56,11 +61,11 @@ class DisaggScheduler(SchedulerSide):
         )
         self.transfers: dict[str, Transfer] = {}
         self.claimants: set[Transfer] = set()
-        self.claims = Claims(self._description, self._reader.peers, self._pushes)
-        self.tickets = Tickets(envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT, self._pushes)
-        self._lent: dict[str, int] = {}  # by ticket
+        self.claims = LeaseClient(self._description, self._reader.peers, self._pushes)
+        self.leases = LeaseTable(envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT, self._pushes)
+        self._job_ids: dict[str, int] = {}  # by ticket
         self._engine, self._listener = secrets.token_hex(16), None
-        if issues_tickets(transfer):
+        if issues_leases(transfer):
             port = transfer.kv_port + parallel.data_parallel_index * len(workers)
             self._listener = Listener(Address(own_host(), port), self._answer)
 
@@ -74,18 +79,18 @@ class DisaggScheduler(SchedulerSide):
             return
         tokens = request.num_prompt_tokens - 1
         # vLLM's names for a picture may differ between the two servers.
-        hashes = PrefixHashes(request, tokens, with_pictures=False)
-        prompt = hashes[tokens] if _can_hand_over(request, tokens) else ""
-        transfer = Transfer(request, params, tokens, prompt, is_due=bool(prompt))
+        hashes = PrefixHashes(request, tokens, with_mm_features=False)
+        prompt = hashes[tokens] if _can_transfer(request, tokens) else ""
+        transfer = Transfer(request, params, tokens, prompt, is_pending=bool(prompt))
         self.transfers[request.request_id] = transfer
         if params.do_remote_decode == self._pushes:
             self._claim(transfer)
-        if params.do_remote_decode and transfer.is_due:
+        if params.do_remote_decode and transfer.is_pending:
             self._drop_last_token(request)
 
-    def plan(self, step: Any) -> None:
-        for ticket, error in self.tickets.take_ended().items():
-            self.orders.ends[self._lent.pop(ticket)] = error
+    def plan_step(self, step: Any) -> None:
+        for lease_id, error in self.leases.take_ended().items():
+            self.metadata.jobs_to_end[self._job_ids.pop(lease_id)] = error
         for transfer in list(self.claimants):
             if transfer.claim and transfer.claim.error:
                 self.give_up(transfer, transfer.claim.error)
@@ -106,37 +111,39 @@ class DisaggScheduler(SchedulerSide):
     def needed(self, transfer: Transfer, start: int) -> list[range]:
         return [group.needed(start, transfer.tokens) for group in self.groups]
 
-    def lend(self, transfer: Transfer, blocks: Blocks, settled: Callable[..., None]) -> Terms:
+    def pin(self, transfer: Transfer, blocks: Blocks, settled: Callable[..., None]) -> TransferSpec:
         def settle(error: str | None) -> None:
-            transfer.loans.remove(terms.number)
+            transfer.jobs.remove(spec.job_id)
             settled(transfer, error)
 
         if transfer.params.do_remote_decode:
-            terms = self.ledger.lend(blocks, "out", settle)
+            spec = self.pinned_blocks.pin(blocks, "out", settle)
         else:
-            terms = self.ledger.lend(blocks, "in", settle, transfer.request.request_id)
-        transfer.loans.add(terms.number)
-        return terms
+            spec = self.pinned_blocks.pin(blocks, "in", settle, transfer.request.request_id)
+        transfer.jobs.add(spec.job_id)
+        return spec
 
-    def serve(self, transfer: Transfer, ticket: str, terms: Terms) -> dict[str, Any]:
+    def serve(self, transfer: Transfer, lease_id: str, spec: TransferSpec) -> dict[str, Any]:
         """Gives the kv_transfer_params for the peer."""
         assert self._listener
-        transfer.ticket, self._lent[ticket] = ticket, terms.number
-        self.orders.items.append(Serve(terms, ticket))
-        offer = Offer(self._engine, *self._listener.address, ticket, transfer.prompt)
+        transfer.lease_id, self._job_ids[lease_id] = lease_id, spec.job_id
+        self.metadata.commands.append(ServeBlocks(spec, lease_id))
+        offer = Offer(self._engine, *self._listener.address, lease_id, transfer.prompt)
         flags = {"do_remote_prefill": not self._pushes, "do_remote_decode": self._pushes}
         return flags | msgspec.structs.asdict(offer)
 
-    def ship(self, transfer: Transfer, terms: Terms) -> None:
+    def start_transfer(self, transfer: Transfer, spec: TransferSpec) -> None:
         assert transfer.claim
-        self.orders.items.append(Ship(terms, transfer.claim.hold.ticket, transfer.claim.routes))
+        self.metadata.commands.append(
+            TransferBlocks(spec, transfer.claim.hold.lease_id, transfer.claim.routes)
+        )
 
     def is_claim_pending(self, transfer: Transfer) -> bool:
         """Afterwards the handover is still due only if the claim was granted."""
         claim = transfer.claim
-        if not (claim and transfer.is_due):
+        if not (claim and transfer.is_pending):
             return False
-        if not self.has_come(claim.answered):
+        if not self.wait_briefly(claim.answered):
             return True
         if claim.error or claim.start is None:
             self.give_up(transfer, claim.error)
@@ -150,15 +157,15 @@ class DisaggScheduler(SchedulerSide):
 
     def give_up(self, transfer: Transfer, error: str | None) -> None:
         """Of a claimant. Without an error, the request just goes on by itself."""
-        if error and transfer.is_due and not transfer.loans:  # else settling a loan reports it
-            self.ledger.count_failure("out" if self._pushes else "in")
+        if error and transfer.is_pending and not transfer.jobs:  # else settling a loan reports it
+            self.pinned_blocks.count_failure("out" if self._pushes else "in")
             self.fail(transfer, error)
-        transfer.is_due = False
-        self.release(transfer, error or CALLED_OFF)
-        self.orders.ends |= dict.fromkeys(transfer.loans, error or CALLED_OFF)
+        transfer.is_pending = False
+        self.release(transfer, error or CANCELLED)
+        self.metadata.jobs_to_end |= dict.fromkeys(transfer.jobs, error or CANCELLED)
 
     def fail(self, transfer: Transfer, error: str | None) -> None:
-        if error in (None, CALLED_OFF):
+        if error in (None, CANCELLED):
             return
         request = transfer.request
         message = f"The KV transfer failed, as {error}."
@@ -180,7 +187,7 @@ class DisaggScheduler(SchedulerSide):
             self.claimants.add(transfer)
             self.claims.make(transfer.claim)
             return
-        if transfer.is_due:
+        if transfer.is_pending:
             logger.warning(
                 "Request %s has the kv_transfer_params of another prompt, and goes on without. "
                 "Do both servers have the same tokenizer and chat template?",
@@ -188,7 +195,7 @@ class DisaggScheduler(SchedulerSide):
             )
         # Not claimed, and only released when the request ends: a sibling may want it.
         transfer.claim = self.claims.prepare(own or next(iter(offers.values())))
-        transfer.is_due = False
+        transfer.is_pending = False
 
     def _drop_last_token(self, request: Any) -> None:
         """So that states and windows are left as the decoder needs them."""
@@ -197,9 +204,9 @@ class DisaggScheduler(SchedulerSide):
         del request.block_hashes[request.num_tokens // self.manager.block_pool.hash_block_size :]
 
     def _answer(self, connection: Connection, message: Message) -> Message:
-        if isinstance(message, Update):
-            return self.tickets.update(message)
-        if not isinstance(message, Hello):
+        if isinstance(message, LeaseUpdate):
+            return self.leases.update(message)
+        if not isinstance(message, DescribeRequest):
             raise TransferError("this port takes only tickets")
         if message.engine != self._engine:
             raise TransferError("it has another remote_engine_id, so it may have restarted")
@@ -217,7 +224,7 @@ def external_id(request_id: str) -> str:
     return name if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION else name[:-9]
 
 
-def _can_hand_over(request: Any, tokens: int) -> bool:
+def _can_transfer(request: Any, tokens: int) -> bool:
     """Not with prompt logprobs, for which the decoder must compute it all."""
     if tokens < 1 or request.skip_reading_external_kv or request.resumable:
         return False

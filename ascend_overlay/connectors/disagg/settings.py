@@ -22,7 +22,7 @@ class Sizes(Struct):
     pp_size: _Ranks = None
 
 
-class Settings(Struct):
+class DisaggSettings(Struct):
     prefill: Sizes | None = None
     decode: Sizes | None = None
     use_ascend_direct: bool = False
@@ -39,9 +39,9 @@ class Settings(Struct):
         return AllowedPeers(given.split(",") if isinstance(given, str) else given)
 
 
-def read_disagg_settings(transfer_config: Any) -> Settings:
+def read_disagg_settings(transfer_config: Any) -> DisaggSettings:
     where = f"kv_connector_extra_config of {transfer_config.kv_connector}"
-    settings = read_settings(Settings, transfer_config.kv_connector_extra_config, where)
+    settings = read_settings(DisaggSettings, transfer_config.kv_connector_extra_config, where)
     if int(settings.staging_size) not in _STAGING_SIZES:
         raise OverlayError(f"{where}: staging_size must be from 1MB to 8GB.")
     return settings

@@ -4,19 +4,19 @@ import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
 
-from ascend_overlay.connectors.disagg.payload import Cargo, Parcel, Pattern
+from ascend_overlay.connectors.disagg.payload import BlockPayload, Payload, ProbePayload
 from ascend_overlay.connectors.disagg.recent import Recent
-from ascend_overlay.connectors.errors import CALLED_OFF, TransferError
-from ascend_overlay.connectors.jobs import Loan
+from ascend_overlay.connectors.errors import CANCELLED, TransferError
+from ascend_overlay.connectors.jobs import TransferJob
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.channel import Lane
+from ascend_overlay.connectors.transport.channel import TransferChannel
 from ascend_overlay.connectors.transport.messages import (
-    Carry,
+    ChannelKind,
     Done,
-    LaneKind,
     Message,
     Moved,
     Staged,
+    TransferRequest,
 )
 from ascend_overlay.connectors.transport.rpc import Connection, Listener
 from ascend_overlay.devices.interface import Device
@@ -26,70 +26,72 @@ from ascend_overlay.kv_cache.copier import BlockCopier
 _MAX_WAIT_SECONDS = 600
 
 
-class Counter:
+class TransferServer:
     def __init__(
         self,
         host: str,
         device: Device,
-        mover: BlockCopier,
+        copier: BlockCopier,
         tensors: Mapping[str, BlockBytes],
-        lanes: Mapping[LaneKind, Lane],
+        channels: Mapping[ChannelKind, TransferChannel],
         is_pushed: bool,
     ) -> None:
-        self._device, self._mover, self._tensors = device, mover, tensors
-        self._lanes, self._is_pushed = lanes, is_pushed
+        self._device, self._copier, self._tensors = device, copier, tensors
+        self._channels, self._is_pushed = channels, is_pushed
         self._changed = threading.Condition()
-        self._open: dict[str, Loan] = {}
+        self._open: dict[str, TransferJob] = {}
         self._over: Recent[str, str] = Recent(4096)
         self._listener = Listener(Address(host, 0), self._answer)
         self.address = self._listener.address
 
-    def open(self, ticket: str, loan: Loan) -> None:
+    def open(self, lease_id: str, job: TransferJob) -> None:
         with self._changed:
-            self._open[ticket] = loan
+            self._open[lease_id] = job
             self._changed.notify_all()
 
-    def tidy(self) -> None:
+    def forget_finished(self) -> None:
         with self._changed:
-            for ticket in [ticket for ticket, loan in self._open.items() if loan.is_over]:
-                self._over[ticket] = self._open.pop(ticket).error or CALLED_OFF
+            for lease_id in [lease_id for lease_id, job in self._open.items() if job.is_finished]:
+                self._over[lease_id] = self._open.pop(lease_id).error or CANCELLED
 
     def close(self) -> None:
         self._listener.close()
 
     def _answer(self, connection: Connection, request: Message) -> Message:
-        if not isinstance(request, Carry) or request.lane not in self._lanes:
+        if not isinstance(request, TransferRequest) or request.channel not in self._channels:
             raise TransferError("this worker does not take that request")
         self._device.enter_thread()
-        cargo: Cargo
+        payload: Payload
         if request.pieces:
-            loan = self._loan(request.ticket, connection)
-            cargo = Parcel(self._mover, self._tensors, loan, request.pieces)
+            job = self._job(request.lease_id, connection)
+            payload = BlockPayload(self._copier, self._tensors, job, request.pieces)
         else:
-            cargo = Pattern(request.ticket)
-        return serve(connection, self._lanes[request.lane], cargo, self._is_pushed)
+            payload = ProbePayload(request.lease_id)
+        return serve_transfer(connection, self._channels[request.channel], payload, self._is_pushed)
 
-    def _loan(self, ticket: str, connection: Connection) -> Loan:
+    def _job(self, lease_id: str, connection: Connection) -> TransferJob:
         """A peer can learn of a ticket before we do, as orders come only with the next step."""
         with self._changed:
             for _ in range(_MAX_WAIT_SECONDS):
-                if ticket in self._open:
-                    return self._open[ticket]
-                if ticket in self._over or connection.is_broken:
+                if lease_id in self._open:
+                    return self._open[lease_id]
+                if lease_id in self._over or connection.is_broken:
                     break
-                self._changed.wait_for(lambda: ticket in self._open, 1)
-            raise TransferError(self._over.get(ticket, "it keeps no blocks for the request"))
+                self._changed.wait_for(lambda: lease_id in self._open, 1)
+            raise TransferError(self._over.get(lease_id, "it keeps no blocks for the request"))
 
 
-def serve(connection: Connection, lane: Lane, cargo: Cargo, is_pushed: bool) -> Done:
-    staging = lane.for_peers
-    if cargo.nbytes > staging.slot_bytes:
+def serve_transfer(
+    connection: Connection, channel: TransferChannel, payload: Payload, is_pushed: bool
+) -> Done:
+    staging = channel.server_staging
+    if payload.nbytes > staging.slot_bytes:
         raise TransferError(f"{cargo.nbytes:,} bytes do not fit a slot of {staging.slot_bytes:,}")
     with staging.slot() as slot:
         if not is_pushed:
-            cargo.pack(slot.buffer)
+            payload.pack(slot.buffer)
         with staging.receiving(slot) if is_pushed else nullcontext():
             connection.ask(Staged(slot.address), Moved)
         if is_pushed:
-            cargo.unpack(slot.buffer)
+            payload.unpack(slot.buffer)
     return Done()

@@ -10,10 +10,10 @@ from ascend_overlay.connectors.pool.worker import PoolWorker
 class AscendStoreConnector(OverlayConnector):
     metric_prefix = "vllm:ascend_kv_pool"
 
-    def make_scheduler_side(self, config: Any, *args: Any) -> PoolScheduler:
+    def make_scheduler(self, config: Any, *args: Any) -> PoolScheduler:
         return PoolScheduler(config, *args)
 
-    def make_worker_side(self, config: Any, *args: Any) -> PoolWorker:
+    def make_worker(self, config: Any, *args: Any) -> PoolWorker:
         return PoolWorker(config.kv_transfer_config, *args)
 
     @property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.cache_groups import CacheGroup
 from ascend_overlay.kv_cache.block_layout import BlockBytes, in_model_order
 
 VERSION = 1
@@ -25,13 +25,13 @@ class Section(NamedTuple):
     tensors: tuple[tuple[int, BlockBytes], ...]  # each with its start
 
 
-class Format(NamedTuple):
+class ObjectFormat(NamedTuple):
     """One worker's share of one block, in all layers that have the same kind of cache.
 
     Not by vLLM's groups, which differ with its release and with --max-model-len.
     """
 
-    group: Group
+    group: CacheGroup
     prefix: str  # of its keys
     sections: tuple[Section, ...]
 
@@ -44,8 +44,8 @@ class Format(NamedTuple):
 
 
 def formats_of(
-    model: str, dtype: str, groups: Sequence[Group], shard: Sequence[BlockBytes]
-) -> list[Format]:
+    model: str, dtype: str, groups: Sequence[CacheGroup], shard: Sequence[BlockBytes]
+) -> list[ObjectFormat]:
     formats = []
     for group in dict.fromkeys(groups):
         if tensors := in_model_order(each for each in shard if groups[each.group] == group):
@@ -53,7 +53,7 @@ def formats_of(
             text = json.dumps(layout, separators=(",", ":"))
             digest = hashlib.sha256(text.encode()).hexdigest()[:16]
             prefix = f"ascend-overlay:{VERSION}:{model}:{digest}:{group.kind}:{group.block_size}"
-            formats.append(Format(group, prefix, tuple(_sections(tensors))))
+            formats.append(ObjectFormat(group, prefix, tuple(_sections(tensors))))
     return formats
 
 
@@ -68,7 +68,7 @@ def _sections(tensors: list[BlockBytes]) -> Iterator[Section]:
         yield Section(layer, start, end, tuple(placed))
 
 
-def seal(rows: np.ndarray, keys: Sequence[str], sections: Sequence[Section]) -> None:
+def write_checksums(rows: np.ndarray, keys: Sequence[str], sections: Sequence[Section]) -> None:
     """`rows` has those sections of each key's object, as bytes."""
     for words, check in _checks(rows, keys, sections):
         words[:, -1] = check
@@ -96,16 +96,16 @@ def _checks(
 _EFFICIENT_BYTES = 256 * 2**10
 
 
-def divide_into_bands(formats: Iterable[Format]) -> list[frozenset[str]]:
+def divide_into_layer_chunks(formats: Iterable[ObjectFormat]) -> list[frozenset[str]]:
     """The first is one layer, so that computing starts soon. Each next is twice as large."""
     sections = [section for each in formats for section in each.sections]
     sizes = Counter({section.layer: section.stop - section.start for section in sections})
-    bands: list[frozenset[str]] = []
-    band, size, wanted = [], 0, 0
+    layer_chunks: list[frozenset[str]] = []
+    layer_chunk, size, wanted = [], 0, 0
     for tensor in in_model_order(section.tensors[0][1] for section in sections):
-        band.append(tensor.layer)
+        layer_chunk.append(tensor.layer)
         size += sizes[tensor.layer]
         if size >= wanted:
-            bands.append(frozenset(band))
-            band, size, wanted = [], 0, min(2 * size, _EFFICIENT_BYTES)
-    return [*bands, frozenset(band)] if band else bands
+            layer_chunks.append(frozenset(layer_chunk))
+            layer_chunk, size, wanted = [], 0, min(2 * size, _EFFICIENT_BYTES)
+    return [*layer_chunks, frozenset(layer_chunk)] if layer_chunk else layer_chunks

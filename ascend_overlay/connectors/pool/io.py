@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ascend_overlay.connectors.errors import CALLED_OFF, TransferError, describe
-from ascend_overlay.connectors.jobs import Loan
-from ascend_overlay.connectors.pool.format import Format, Section, is_intact, seal
+from ascend_overlay.connectors.errors import CANCELLED, TransferError, describe
+from ascend_overlay.connectors.jobs import TransferJob
+from ascend_overlay.connectors.pool.format import ObjectFormat, Section, is_intact, write_checksums
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.transport.staging import Slot, Staging
 from ascend_overlay.kv_cache.copier import BlockCopier, Span
@@ -21,50 +21,50 @@ _SLOT_BYTES = 8 * 2**20
 _MAX_KEYS = 512  # in one call, well below Mooncake's queue for a peer
 
 
-class DamageError(TransferError):
+class CorruptObjectError(TransferError):
     pass
 
 
 class Objects(NamedTuple):
     """Of one format."""
 
-    format: Format
+    format: ObjectFormat
     positions: Mapping[str, Sequence[int]]  # by key. A state may be loaded into two.
 
 
-class Porter:
+class ObjectIO:
     """`band` is some layers, or None for whole objects."""
 
-    def __init__(self, store: Store, mover: BlockCopier, largest_part: int) -> None:
-        self._store, self._mover = store, mover
+    def __init__(self, store: Store, copier: BlockCopier, largest_part: int) -> None:
+        self._store, self._copier = store, copier
         self.fetching_since: float | None = None
         slot_bytes = max(_SLOT_BYTES, largest_part)
         self._staging = Staging(2, slot_bytes, store.register, store.unregister)  # one each way
 
-    def load(self, loan: Loan, wanted: Objects, band: Set[str] | None) -> None:
-        sections = sections_in(wanted.format, band)
-        for keys in self._batches(loan, wanted, sections):
+    def load(self, job: TransferJob, wanted: Objects, layer_chunk: Set[str] | None) -> None:
+        sections = sections_in(wanted.format, layer_chunk)
+        for keys in self._batches(job, wanted, sections):
             with self._staging.slot() as slot:
                 rows, places = _rows(slot, len(keys), sections)
                 with self._staging.receiving(slot), self._fetching():
-                    if band is None:
+                    if layer_chunk is None:
                         self._store.get(keys, places, rows.shape[1])
                     else:
                         self._store.read(keys, places, rows.shape[1], sections[0].start)
                 if not is_intact(rows.numpy(), keys, sections):
-                    raise DamageError("an object is damaged")
+                    raise CorruptObjectError("an object is damaged")
                 for positions in zip(*(wanted.positions[key] for key in keys), strict=True):
-                    loan.copy(self._mover.scatter, _spans(loan, positions, rows, sections))
+                    job.copy(self._copier.scatter, _spans(job, positions, rows, sections))
 
-    def save(self, loan: Loan, wanted: Objects, band: Set[str] | None) -> None:
-        sections = sections_in(wanted.format, band)
-        for keys in self._batches(loan, wanted, sections):
+    def save(self, job: TransferJob, wanted: Objects, layer_chunk: Set[str] | None) -> None:
+        sections = sections_in(wanted.format, layer_chunk)
+        for keys in self._batches(job, wanted, sections):
             with self._staging.slot() as slot:
                 rows, places = _rows(slot, len(keys), sections)
                 positions = [wanted.positions[key][0] for key in keys]
-                loan.copy(self._mover.gather, _spans(loan, positions, rows, sections))
-                seal(rows.numpy(), keys, sections)
-                if band is None:
+                job.copy(self._copier.gather, _spans(job, positions, rows, sections))
+                write_checksums(rows.numpy(), keys, sections)
+                if layer_chunk is None:
                     self._store.put(keys, places, rows.shape[1])
                 else:
                     self._store.write(keys, places, rows.shape[1], sections[0].start)
@@ -77,16 +77,22 @@ class Porter:
         finally:
             self.fetching_since = None
 
-    def _batches(self, loan: Loan, wanted: Objects, sections: list[Section]) -> Iterator[list[str]]:
+    def _batches(
+        self, job: TransferJob, wanted: Objects, sections: list[Section]
+    ) -> Iterator[list[str]]:
         keys = list(wanted.positions) if sections else []
         most = min(_MAX_KEYS, self._staging.slot_bytes // max(length_of(sections), 1))
         for first in range(0, len(keys), most):
-            loan.check_open()
+            job.check_open()
             yield keys[first : first + most]
 
 
-def sections_in(format: Format, band: Set[str] | None) -> list[Section]:
-    return [section for section in format.sections if band is None or section.layer in band]
+def sections_in(format: ObjectFormat, layer_chunk: Set[str] | None) -> list[Section]:
+    return [
+        section
+        for section in format.sections
+        if layer_chunk is None or section.layer in layer_chunk
+    ]
 
 
 def length_of(sections: list[Section]) -> int:
@@ -100,13 +106,13 @@ def _rows(slot: Slot, count: int, sections: list[Section]) -> tuple[Tensor, rang
 
 
 def _spans(
-    loan: Loan, positions: Sequence[int], rows: Tensor, sections: list[Section]
+    job: TransferJob, positions: Sequence[int], rows: Tensor, sections: list[Section]
 ) -> list[Span]:
     first = sections[0].start
     return [
         Span(
             tensor,
-            loan.ids(tensor, positions),
+            job.ids(tensor, positions),
             0,
             tensor.width,
             rows.narrow(1, at - first, tensor.nbytes),
@@ -120,147 +126,151 @@ _STALL_SECONDS = 5.0
 STALLED = f"the pool gave nothing for {_STALL_SECONDS:g} s"
 
 
-class Loading:
+class LoadBatch:
     """Loads that advance together, a band at a time, and fail together."""
 
     def __init__(
-        self, loads: list[tuple[Loan, list[Objects]]], bands: Sequence[Set[str] | None]
+        self,
+        loads: list[tuple[TransferJob, list[Objects]]],
+        layer_chunks: Sequence[Set[str] | None],
     ) -> None:
-        self.loads, self.bands = loads, bands
+        self.loads, self.layer_chunks = loads, layer_chunks
         self.has_failed = False
         self._changed = threading.Condition()
-        self._bands_done = 0
+        self._chunks_done = 0
 
     def advance(self) -> None:
         with self._changed:
-            self._bands_done += 1
-            if self._bands_done == len(self.bands):
+            self._chunks_done += 1
+            if self._chunks_done == len(self.layer_chunks):
                 self.end(None)
             self._changed.notify_all()
 
     def end(self, error: str | None) -> None:
         with self._changed:
-            self.has_failed |= self._bands_done < len(self.bands)
-            for loan, _ in self.loads:
-                loan.end(error)
+            self.has_failed |= self._chunks_done < len(self.layer_chunks)
+            for job, _ in self.loads:
+                job.end(error)
             self._changed.notify_all()
 
-    def has_reached(self, bands: int, seconds: float) -> bool:
+    def has_reached(self, layer_chunks: int, seconds: float) -> bool:
         """Or has failed."""
         with self._changed:
             return self._changed.wait_for(
-                lambda: self._bands_done >= bands or self.has_failed, seconds
+                lambda: self._chunks_done >= layer_chunks or self.has_failed, seconds
             )
 
 
 class Loader:
     """One thread, as Mooncake keeps one read session for each key, whoever began it."""
 
-    def __init__(self, store: Store, porter: Porter) -> None:
-        self._store, self._porter = store, porter
+    def __init__(self, store: Store, object_io: ObjectIO) -> None:
+        self._store, self._object_io = store, object_io
         self._thread = ThreadPoolExecutor(1, "kv-pool-load")
-        self._queued: set[Loading] = set()
+        self._queued: set[LoadBatch] = set()
 
-    def begin(self, loading: Loading) -> None:
-        self._queued.add(loading)
-        self._thread.submit(self._load, loading)
+    def begin(self, batch: LoadBatch) -> None:
+        self._queued.add(batch)
+        self._thread.submit(self._load, batch)
         self.fail_if_stalled()
 
-    def wait_for(self, loading: Loading, bands: int) -> None:
+    def wait_for(self, batch: LoadBatch, layer_chunks: int) -> None:
         """Returns once so many are loaded, or the loading has failed and touches no block."""
-        while not loading.has_reached(bands, 0.2):
+        while not batch.has_reached(layer_chunks, 0.2):
             self.fail_if_stalled()
-        for loan, _ in loading.loads if loading.has_failed else ():
-            loan.wait_for_copies()
+        for job, _ in batch.loads if batch.has_failed else ():
+            job.wait_for_copies()
 
     def fail_if_stalled(self) -> None:
         """Mooncake may wait a minute for a frozen server. Nothing waits behind it that long."""
-        if (since := self._porter.fetching_since) and time.monotonic() > since + _STALL_SECONDS:
-            for loading in self._queued.copy():
-                loading.end(STALLED)
+        if (since := self._object_io.fetching_since) and time.monotonic() > since + _STALL_SECONDS:
+            for batch in self._queued.copy():
+                batch.end(STALLED)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _load(self, loading: Loading) -> None:
-        keys = list({k for _, own in loading.loads for each in own for k in each.positions})
+    def _load(self, batch: LoadBatch) -> None:
+        keys = list({k for _, own in batch.loads for each in own for k in each.positions})
         try:
-            for band in loading.bands:
-                for loan, _ in loading.loads:
-                    loan.check_open()
-                if band is not None:
+            for layer_chunk in batch.layer_chunks:
+                for job, _ in batch.loads:
+                    job.check_open()
+                if layer_chunk is not None:
                     self._store.begin_reading(keys)
-                for loan, own in loading.loads:
+                for job, own in batch.loads:
                     for wanted in own:
-                        self._porter.load(loan, wanted, band)
-                loading.advance()
+                        self._object_io.load(job, wanted, layer_chunk)
+                batch.advance()
         except Exception as error:
-            if isinstance(error, DamageError):  # or no save would ever replace it
+            if isinstance(error, CorruptObjectError):  # or no save would ever replace it
                 self._store.remove(keys)
-            loading.end(describe(error))
-        self._queued.discard(loading)
-        if None not in loading.bands:
+            batch.end(describe(error))
+        self._queued.discard(batch)
+        if None not in batch.layer_chunks:
             self._store.end_reading(keys)
 
 
 @dataclass(eq=False)
-class Saving:
-    loan: Loan
+class PendingSave:
+    job: TransferJob
     objects: list[Objects]
-    bands_written: int = 0
+    chunks_written: int = 0
     unpublished: list[str] = field(default_factory=list)
 
 
 class Saver:
-    def __init__(self, store: Store, porter: Porter, bands: Sequence[Set[str]]) -> None:
+    def __init__(self, store: Store, object_io: ObjectIO, layer_chunks: Sequence[Set[str]]) -> None:
         """With no bands, objects are put whole."""
-        self._store, self._porter, self._bands = store, porter, bands
+        self._store, self._object_io, self._layer_chunks = store, object_io, layer_chunks
         self._thread = ThreadPoolExecutor(1, "kv-pool-save")
 
-    def write_until(self, saving: Saving, bands: int) -> None:
-        self._thread.submit(self._attempt, self._write_until, saving, bands)
+    def write_until(self, save: PendingSave, layer_chunks: int) -> None:
+        self._thread.submit(self._attempt, self._write_until, save, layer_chunks)
 
-    def conclude(self, saving: Saving, is_sound: bool) -> None:
-        self._thread.submit(self._attempt, self._conclude, saving, is_sound)
+    def commit(self, save: PendingSave, is_valid: bool) -> None:
+        self._thread.submit(self._attempt, self._commit, save, is_valid)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _attempt(self, work: Callable[[Saving, Any], None], saving: Saving, argument: Any) -> None:
+    def _attempt(
+        self, work: Callable[[PendingSave, Any], None], save: PendingSave, argument: Any
+    ) -> None:
         try:
-            saving.loan.check_open()
-            work(saving, argument)
+            save.job.check_open()
+            work(save, argument)
         except Exception as error:
-            saving.loan.end(describe(error))
-            unpublished, saving.unpublished = saving.unpublished, []
+            save.job.end(describe(error))
+            unpublished, save.unpublished = save.unpublished, []
             self._store.revoke(unpublished)
 
-    def _write_until(self, saving: Saving, bands: int) -> None:
-        for band in self._bands[saving.bands_written : bands]:
-            if not saving.bands_written:
-                saving.objects = [self._reserve(saving, each) for each in saving.objects]
-            for each in saving.objects:
-                self._porter.save(saving.loan, each, band)
-            saving.bands_written += 1
+    def _write_until(self, save: PendingSave, layer_chunks: int) -> None:
+        for layer_chunk in self._layer_chunks[save.chunks_written : layer_chunks]:
+            if not save.chunks_written:
+                save.objects = [self._reserve(save, each) for each in save.objects]
+            for each in save.objects:
+                self._object_io.save(save.job, each, layer_chunk)
+            save.chunks_written += 1
 
-    def _reserve(self, saving: Saving, wanted: Objects) -> Objects:
+    def _reserve(self, save: PendingSave, wanted: Objects) -> Objects:
         ours = self._store.begin_writing(list(wanted.positions), wanted.format.nbytes)
-        saving.unpublished += ours
+        save.unpublished += ours
         return _only(wanted, ours)
 
-    def _conclude(self, saving: Saving, is_sound: bool) -> None:
-        if not is_sound:
-            raise TransferError(CALLED_OFF)
-        if self._bands:
-            self._write_until(saving, len(self._bands))  # Mooncake would publish it with gaps
-            self._store.publish(saving.unpublished)
-            saving.unpublished = []
+    def _commit(self, save: PendingSave, is_valid: bool) -> None:
+        if not is_valid:
+            raise TransferError(CANCELLED)
+        if self._layer_chunks:
+            self._write_until(save, len(self._layer_chunks))  # Mooncake would publish it with gaps
+            self._store.publish(save.unpublished)
+            save.unpublished = []
         else:
-            for each in saving.objects:
+            for each in save.objects:
                 there = self._store.has(keys := list(each.positions))
                 new = [key for key, is_there in zip(keys, there, strict=True) if not is_there]
-                self._porter.save(saving.loan, _only(each, new), None)
-        saving.loan.end()
+                self._object_io.save(save.job, _only(each, new), None)
+        save.job.end()
 
 
 def _only(wanted: Objects, keys: list[str]) -> Objects:

@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.cache_groups import CacheGroup
 from ascend_overlay.connectors.errors import describe
 from ascend_overlay.connectors.hashing import PrefixHashes
-from ascend_overlay.connectors.pool.format import Format
-from ascend_overlay.connectors.pool.store import REST_SECONDS, Store
+from ascend_overlay.connectors.pool.format import ObjectFormat
+from ascend_overlay.connectors.pool.store import BACKOFF_SECONDS, Store
 
 _DEADLINE_SECONDS = 1.0
 
 
-def alignment_of(groups: Sequence[Group]) -> int:
+def alignment_of(groups: Sequence[CacheGroup]) -> int:
     """A hit ends on a block of every group."""
     return math.lcm(*(group.block_size for group in groups))
 
 
-def worth_keeping(group: Group, positions: range, alignment: int) -> list[int]:
+def worth_keeping(group: CacheGroup, positions: range, alignment: int) -> list[int]:
     """Those that a hit can need. A short window sees only the last blocks before its end."""
     size = group.block_size
     return [
@@ -35,7 +35,7 @@ class Lookup:
     stop: int
     began: float = field(default_factory=time.monotonic)
     answered: threading.Event = field(default_factory=threading.Event)
-    missing: dict[Group, set[int]] = field(default_factory=dict)  # positions, in any shard
+    missing: dict[CacheGroup, set[int]] = field(default_factory=dict)  # positions, in any shard
     error: str | None = None
 
     @property
@@ -47,28 +47,28 @@ class Lookup:
         stop = self.stop
         for group, missing in self.missing.items():
             gaps = (p * group.block_size for p in missing if p >= start // group.block_size)
-            if group.reach is None:
+            if group.window is None:
                 stop = min(stop, min(gaps, default=stop))
-        limited = [(g, missing) for g, missing in self.missing.items() if g.reach is not None]
+        limited = [(g, missing) for g, missing in self.missing.items() if g.window is not None]
         for end in range(stop // alignment * alignment, start, -alignment):
             if all(missing.isdisjoint(group.needed(start, end)) for group, missing in limited):
                 return end
         return start
 
 
-class Finder:
-    def __init__(self, store: Store, formats: Sequence[Format], alignment: int) -> None:
+class LookupClient:
+    def __init__(self, store: Store, formats: Sequence[ObjectFormat], alignment: int) -> None:
         self._store, self._alignment = store, alignment
         self._formats = list({each.prefix: each for each in formats}.values())  # replicas share
         self._thread = ThreadPoolExecutor(1, "kv-pool-lookup")
-        self._resting_until = 0.0
+        self._backoff_until = 0.0
 
     @property
-    def is_resting(self) -> bool:
-        return time.monotonic() < self._resting_until
+    def is_backing_off(self) -> bool:
+        return time.monotonic() < self._backoff_until
 
-    def rest(self) -> None:
-        self._resting_until = time.monotonic() + REST_SECONDS
+    def back_off(self) -> None:
+        self._backoff_until = time.monotonic() + BACKOFF_SECONDS
 
     def begin(self, hashes: PrefixHashes, start: int, stop: int) -> Lookup:
         lookup, asked = Lookup(start, stop), []
@@ -85,7 +85,7 @@ class Finder:
         self._thread.shutdown(cancel_futures=True)
         self._store.close()
 
-    def _ask(self, lookup: Lookup, asked: list[tuple[Group, int, str]]) -> None:
+    def _ask(self, lookup: Lookup, asked: list[tuple[CacheGroup, int, str]]) -> None:
         try:
             found = self._store.has([key for *_, key in asked])
             for (group, position, _), is_there in zip(asked, found, strict=True):

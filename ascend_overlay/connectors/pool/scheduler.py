@@ -9,26 +9,34 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from ascend_overlay.connectors.base import Introduction, SchedulerSide
-from ascend_overlay.connectors.cache_groups import Blocks, Group, pick
-from ascend_overlay.connectors.errors import CALLED_OFF, logger
+from ascend_overlay.connectors.base import ConnectorScheduler, HandshakeMetadata
+from ascend_overlay.connectors.cache_groups import Blocks, CacheGroup, pick
+from ascend_overlay.connectors.errors import CANCELLED, logger
 from ascend_overlay.connectors.hashing import PrefixHashes
-from ascend_overlay.connectors.pool.format import Format, formats_of
+from ascend_overlay.connectors.pool.format import ObjectFormat, formats_of
 from ascend_overlay.connectors.pool.io import STALLED
-from ascend_overlay.connectors.pool.lookup import Finder, Lookup, alignment_of, worth_keeping
+from ascend_overlay.connectors.pool.lookup import Lookup, LookupClient, alignment_of, worth_keeping
 from ascend_overlay.connectors.pool.settings import read_pool_settings, read_store_settings
 from ascend_overlay.connectors.pool.store import Store
-from ascend_overlay.connectors.pool.worker import AtStake, Hashes, Load, Save, Setup, Share, Verdict
+from ascend_overlay.connectors.pool.worker import (
+    BlocksToInvalidate,
+    CommitSave,
+    FormatAssignment,
+    Hashes,
+    Load,
+    Save,
+    Setup,
+)
 
 BACKLOG = 8  # steps whose saves have not ended
 _CHECKPOINT_BLOCKS = 4
 _SAVE_SECONDS = 20.0  # that a save may keep its blocks, after its step
 _WARNING_SECONDS = 10.0
-_UNSOUND = (RequestStatus.FINISHED_ERROR, RequestStatus.FINISHED_ABORTED)
+_INVALID_STATUSES = (RequestStatus.FINISHED_ERROR, RequestStatus.FINISHED_ABORTED)
 
 
 @dataclass
-class _Entry:
+class _RequestState:
     request: Any
     hashes: PrefixHashes
     lookup: Lookup | None = None
@@ -39,14 +47,14 @@ class _Entry:
 
 
 @dataclass
-class _Unjudged:
+class _UncommittedSave:
     request: Any
     stop: int
     preemptions: int
 
 
-class PoolScheduler(SchedulerSide):
-    def __init__(self, config: Any, manager: Any, workers: list[Introduction]) -> None:
+class PoolScheduler(ConnectorScheduler):
+    def __init__(self, config: Any, manager: Any, workers: list[HandshakeMetadata]) -> None:
         super().__init__(config, manager, workers)
         transfer = config.kv_transfer_config
         self._settings = settings = read_pool_settings(transfer)
@@ -65,9 +73,9 @@ class PoolScheduler(SchedulerSide):
             )
             self.state_interval = -(-interval // alignment) * alignment
         formats = [formats_of(self.model, self.dtype, self.groups, w.tensors) for w in workers]
-        self.orders.items.append(Setup(_shares(formats)))
+        self.metadata.commands.append(Setup(_assignments(formats)))
         store = Store(read_store_settings(os.environ)[0], segment_bytes=0)
-        self._finder = Finder(store, [each for own in formats for each in own], alignment)
+        self._lookups = LookupClient(store, [each for own in formats for each in own], alignment)
         logger.info("Pool keys begin with %s.", formats[0][0].prefix)
         if config.model_config.multimodal_config:
             logger.warning(
@@ -75,8 +83,8 @@ class PoolScheduler(SchedulerSide):
                 "on, only servers that were also started with %s can share blocks.",
                 config.model_config.model,
             )
-        self._entries: dict[str, _Entry] = {}
-        self._unjudged: dict[int, _Unjudged] = {}
+        self._entries: dict[str, _RequestState] = {}
+        self._uncommitted: dict[int, _UncommittedSave] = {}
         self._backlog: dict[int, int] = {}  # each save's step
         self._deadlines: dict[int, float] = {}  # of the saves that have been judged
         self._steps = 0
@@ -84,26 +92,28 @@ class PoolScheduler(SchedulerSide):
 
     def add(self, request: Any) -> None:
         if not request.resumable:  # whose tokens can be replaced
-            self._entries[request.request_id] = _Entry(request, PrefixHashes(request, self._unit))
+            self._entries[request.request_id] = _RequestState(
+                request, PrefixHashes(request, self._unit)
+            )
 
-    def offer(self, request: Any, cached: int) -> tuple[int | None, bool]:
+    def get_num_new_matched_tokens(self, request: Any, cached: int) -> tuple[int | None, bool]:
         if (entry := self._entries.get(request.request_id)) is None:
             return 0, False
         entry.cached = cached
         stop = (request.num_tokens - 1) // self._alignment * self._alignment
         wants = self._settings.enable_lookup and not request.skip_reading_external_kv
-        if not (wants and entry.may_load and stop > cached) or self._finder.is_resting:
+        if not (wants and entry.may_load and stop > cached) or self._lookups.is_backing_off:
             return 0, False
         lookup = entry.lookup
         # An old answer will do: were an object gone since, its load would fail, and be computed.
         if not (lookup and lookup.start <= cached and lookup.stop == stop):
-            lookup = entry.lookup = self._finder.begin(entry.hashes, cached, stop)
-        if not self.has_come(lookup.answered) and not lookup.is_overdue:
+            lookup = entry.lookup = self._lookups.begin(entry.hashes, cached, stop)
+        if not self.wait_briefly(lookup.answered) and not lookup.is_overdue:
             return None, False
         if lookup.error or not lookup.answered.is_set():
             entry.may_load = False
-            self._finder.rest()
-            self.ledger.count_failure("in")
+            self._lookups.back_off()
+            self.pinned_blocks.count_failure("in")
             self._warn("A lookup", lookup.error or "the master does not answer")
             return 0, False
         hit = lookup.longest_hit(cached, self._alignment) - cached
@@ -118,17 +128,17 @@ class PoolScheduler(SchedulerSide):
             if self.loads_async:
                 self._load(entry, running_until=None)
 
-    def plan(self, step: Any) -> None:
+    def plan_step(self, step: Any) -> None:
         self._steps += 1
-        self._judge_saves()
-        overdue = (loan for loan, last in self._deadlines.items() if last < time.monotonic())
-        self.orders.ends |= dict.fromkeys(overdue, f"it took over {_SAVE_SECONDS:g} s")
+        self._commit_saves()
+        overdue = (job for job, last in self._deadlines.items() if last < time.monotonic())
+        self.metadata.jobs_to_end |= dict.fromkeys(overdue, f"it took over {_SAVE_SECONDS:g} s")
         new = [self._entries.get(each.req_id) for each in step.scheduled_new_reqs]
-        if loading := [entry for entry in new if entry and entry.to_load]:
-            for each in loading:
+        if batch := [entry for entry in new if entry and entry.to_load]:
+            for each in batch:
                 self._load(each, _end_of(each.request, step))
-            self.orders.items.append(AtStake(self._filled_for_new_requests(step)))
-        has_room = len(set(self._backlog.values())) < BACKLOG and not self._finder.is_resting
+            self.metadata.commands.append(BlocksToInvalidate(self._filled_for_new_requests(step)))
+        has_room = len(set(self._backlog.values())) < BACKLOG and not self._lookups.is_backing_off
         for name in step.num_scheduled_tokens if self._saves and has_room else ():
             if entry := self._entries.get(name):
                 self._save(entry, _end_of(entry.request, step))
@@ -137,9 +147,9 @@ class PoolScheduler(SchedulerSide):
         self._entries.pop(request.request_id, None)
 
     def close(self) -> None:
-        self._finder.close()
+        self._lookups.close()
 
-    def _load(self, entry: _Entry, running_until: int | None) -> None:
+    def _load(self, entry: _RequestState, running_until: int | None) -> None:
         stop, entry.to_load = entry.cached + entry.to_load, 0
         tables = self.tables(entry.request)
         blocks = pick(tables, (group.needed(entry.cached, stop) for group in self.groups))
@@ -150,15 +160,15 @@ class PoolScheduler(SchedulerSide):
                 position = (running_until - 1) // group.block_size
                 ids[position], hashes[group][position] = table[position], entry.hashes[stop]
         waiting = None if running_until else entry.request.request_id
-        terms = self.ledger.lend(blocks, "in", partial(self._loaded, entry), waiting)
-        self.orders.items.append(Load(terms, hashes))
+        spec = self.pinned_blocks.pin(blocks, "in", partial(self._loaded, entry), waiting)
+        self.metadata.commands.append(Load(spec, hashes))
 
-    def _loaded(self, entry: _Entry, error: str | None) -> None:
+    def _loaded(self, entry: _RequestState, error: str | None) -> None:
         if error:
             entry.may_load, entry.saved = False, 0
             self._warn("A load", error)
         if error == STALLED:
-            self._finder.rest()
+            self._lookups.back_off()
 
     def _filled_for_new_requests(self, step: Any) -> set[int]:
         """Only a new request can have had a hit on blocks that another loads in this step."""
@@ -170,7 +180,7 @@ class PoolScheduler(SchedulerSide):
                 filled.update(table[cached // group.block_size :])
         return filled - {0}
 
-    def _save(self, entry: _Entry, end: int) -> None:
+    def _save(self, entry: _RequestState, end: int) -> None:
         request = entry.request
         stop = end if self._settings.save_decode_cache else min(end, request.num_prompt_tokens)
         if stop // self._unit <= entry.saved // self._unit:
@@ -184,31 +194,38 @@ class PoolScheduler(SchedulerSide):
         entry.saved = stop
         blocks = _in_whole_kinds(self.groups, pick(self.tables(request), positions))
         if any(blocks):
-            terms = self.ledger.lend(blocks, "out", lambda error: self._saved(terms.number, error))
-            self._backlog[terms.number] = self._steps
-            self._unjudged[terms.number] = _Unjudged(request, end, request.num_preemptions)
-            self.orders.items.append(Save(terms, self._hashes(entry, blocks)))
+            spec = self.pinned_blocks.pin(
+                blocks, "out", lambda error: self._saved(spec.job_id, error)
+            )
+            self._backlog[spec.job_id] = self._steps
+            self._uncommitted[spec.job_id] = _UncommittedSave(request, end, request.num_preemptions)
+            self.metadata.commands.append(Save(spec, self._hashes(entry, blocks)))
 
-    def _judge_saves(self) -> None:
+    def _commit_saves(self) -> None:
         """An overflow or a failed load ends or preempts a request. An abort can hide either."""
-        for loan, save in list(self._unjudged.items()):
+        for job, save in list(self._uncommitted.items()):
             request = save.request
-            spoiled = request.status in _UNSOUND or request.num_preemptions != save.preemptions
-            if spoiled or request.num_computed_tokens - request.num_in_flight_tokens >= save.stop:
-                del self._unjudged[loan]
-                if loan in self._backlog:  # else it has failed already
-                    self._deadlines[loan] = time.monotonic() + _SAVE_SECONDS
-                self.orders.items.append(Verdict(loan, not spoiled))
-                if spoiled and (entry := self._entries.get(request.request_id)):
+            is_invalid = (
+                request.status in _INVALID_STATUSES or request.num_preemptions != save.preemptions
+            )
+            if (
+                is_invalid
+                or request.num_computed_tokens - request.num_in_flight_tokens >= save.stop
+            ):
+                del self._uncommitted[job]
+                if job in self._backlog:  # else it has failed already
+                    self._deadlines[job] = time.monotonic() + _SAVE_SECONDS
+                self.metadata.commands.append(CommitSave(job, not is_invalid))
+                if is_invalid and (entry := self._entries.get(request.request_id)):
                     entry.saved = 0
 
-    def _saved(self, loan: int, error: str | None) -> None:
-        del self._backlog[loan]
-        self._deadlines.pop(loan, None)
+    def _saved(self, job: int, error: str | None) -> None:
+        del self._backlog[job]
+        self._deadlines.pop(job, None)
         if error:
             self._warn("A save", error)
 
-    def _hashes(self, entry: _Entry, blocks: Blocks) -> Hashes:
+    def _hashes(self, entry: _RequestState, blocks: Blocks) -> Hashes:
         return {
             group: {p: entry.hashes[(p + 1) * group.block_size] for p in ids}
             for group, ids in zip(self.groups, blocks, strict=True)
@@ -217,7 +234,7 @@ class PoolScheduler(SchedulerSide):
     def _warn(self, subject: str, error: str) -> None:
         now = time.monotonic()
         self._quiet_until = {cause: end for cause, end in self._quiet_until.items() if end > now}
-        if error != CALLED_OFF and error not in self._quiet_until:
+        if error != CANCELLED and error not in self._quiet_until:
             self._quiet_until[error] = now + _WARNING_SECONDS
             logger.warning("%s in the KV pool failed, as %s. No answer changes.", subject, error)
 
@@ -226,7 +243,7 @@ def _end_of(request: Any, step: Any) -> int:
     return request.num_computed_tokens + step.num_scheduled_tokens[request.request_id]
 
 
-def _in_whole_kinds(groups: list[Group], blocks: Blocks) -> Blocks:
+def _in_whole_kinds(groups: list[CacheGroup], blocks: Blocks) -> Blocks:
     """An object has the layers of all equal groups."""
     pairs = list(zip(groups, blocks, strict=True))
     return tuple(
@@ -235,12 +252,15 @@ def _in_whole_kinds(groups: list[Group], blocks: Blocks) -> Blocks:
     )
 
 
-def _shares(formats: list[list[Format]]) -> list[list[Share]]:
+def _assignments(formats: list[list[ObjectFormat]]) -> list[list[FormatAssignment]]:
     holders: dict[str, list[int]] = {}
     for worker, own in enumerate(formats):
         for each in own:
             holders.setdefault(each.prefix, []).append(worker)
     return [
-        [Share(each, holders[each.prefix].index(worker), len(holders[each.prefix])) for each in own]
+        [
+            FormatAssignment(each, holders[each.prefix].index(worker), len(holders[each.prefix]))
+            for each in own
+        ]
         for worker, own in enumerate(formats)
     ]

@@ -23,7 +23,7 @@ _OVERRIDES = {
 _HOST_AND_PORT = re.compile(r"\[?(?P<host>[\w.:-]+?)\]?:(?P<port>\d{1,5})", re.ASCII)
 
 
-class Settings(Struct):
+class PoolSettings(Struct):
     backend: str = "mooncake"
     use_layerwise: bool = False
     load_async: bool = False
@@ -47,9 +47,9 @@ class StoreSettings(Struct):
         return Address(found["host"], int(found["port"])) if found else None
 
 
-def read_pool_settings(transfer_config: Any) -> Settings:
+def read_pool_settings(transfer_config: Any) -> PoolSettings:
     where = f"kv_connector_extra_config of {transfer_config.kv_connector}"
-    settings = read_settings(Settings, transfer_config.kv_connector_extra_config, where)
+    settings = read_settings(PoolSettings, transfer_config.kv_connector_extra_config, where)
     if settings.backend.lower() != "mooncake":
         raise OverlayError(f"{where}: the only backend is mooncake, not {settings.backend!r}.")
     if settings.enable_lookup is None:

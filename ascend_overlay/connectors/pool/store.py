@@ -12,7 +12,7 @@ from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.peers import own_host
 from ascend_overlay.errors import OverlayError
 
-REST_SECONDS = 3.0  # after the master failed, as each call to it would take as long again
+BACKOFF_SECONDS = 3.0  # after the master failed, as each call to it would take as long again
 _CONNECT_SECONDS = 3.0
 _LOCAL_BUFFER_BYTES = 2**20  # for calls that we do not make
 _TAKEN = (-705, -600)  # the key exists, or somebody is writing it
@@ -46,9 +46,9 @@ class Store:
     def __init__(self, settings: StoreSettings, segment_bytes: int) -> None:
         check_master(settings)
         self._client = client = mooncake.load("store").MooncakeDistributedStore()
-        self._resting_until = 0.0
+        self._backoff_until = 0.0
         self._unrevoked: list[str] = []
-        with mooncake.speaking(settings.protocol):
+        with mooncake.forced_protocol(settings.protocol):
             code = client.setup(
                 own_host(),
                 settings.metadata_server,
@@ -95,7 +95,7 @@ class Store:
     def begin_writing(self, keys: list[str], nbytes: int) -> list[str]:
         """Gives the keys that are ours to write."""
         self.revoke([])
-        self._check_rested()
+        self._check_backoff()
         codes = self._client.batch_put_session_start(keys, [nbytes] * len(keys))
         ours = [key for key, code in zip(keys, codes, strict=True) if code == 0]
         try:
@@ -117,7 +117,7 @@ class Store:
         """With no master it is put off: until it succeeds, the client refuses to write the keys."""
         self._unrevoked += keys
         with suppress(TransferError):
-            self._check_rested()
+            self._check_backoff()
             keys, self._unrevoked = self._unrevoked, []
             codes = self._client.batch_put_session_revoke(keys) if keys else []
             self._unrevoked = [k for k, code in zip(keys, codes, strict=True) if code in _NO_MASTER]
@@ -128,19 +128,19 @@ class Store:
             self._call(self._client.batch_remove, keys, True)  # whoever has leased them
 
     def _call(self, function: Callable[..., list[int]], keys: list[str], *args: Any) -> list[int]:
-        self._check_rested()
+        self._check_backoff()
         codes = function(keys, *args) if keys else []
         self._check(codes)
         return codes
 
-    def _check_rested(self) -> None:
-        if time.monotonic() < self._resting_until:
+    def _check_backoff(self) -> None:
+        if time.monotonic() < self._backoff_until:
             raise TransferError("the master failed a moment ago")
 
     def _check(self, codes: list[int]) -> None:
         if (worst := min(codes, default=0)) < 0:
             if worst in _NO_MASTER:
-                self._resting_until = time.monotonic() + REST_SECONDS
+                self._backoff_until = time.monotonic() + BACKOFF_SECONDS
             raise TransferError(f"{_MEANINGS.get(worst, 'Mooncake failed')} (error {worst})")
 
 

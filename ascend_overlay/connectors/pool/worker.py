@@ -4,18 +4,18 @@ import os
 from collections.abc import Set
 from typing import Any, NamedTuple
 
-from ascend_overlay.connectors.base import WorkerSide
-from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.base import ConnectorWorker
+from ascend_overlay.connectors.cache_groups import CacheGroup
 from ascend_overlay.connectors.errors import logger
-from ascend_overlay.connectors.jobs import Terms
-from ascend_overlay.connectors.pool.format import Format, divide_into_bands
+from ascend_overlay.connectors.jobs import TransferSpec
+from ascend_overlay.connectors.pool.format import ObjectFormat, divide_into_layer_chunks
 from ascend_overlay.connectors.pool.io import (
+    LoadBatch,
     Loader,
-    Loading,
+    ObjectIO,
     Objects,
-    Porter,
+    PendingSave,
     Saver,
-    Saving,
     length_of,
     sections_in,
 )
@@ -23,13 +23,13 @@ from ascend_overlay.connectors.pool.settings import read_pool_settings, read_sto
 from ascend_overlay.connectors.pool.store import Store
 
 # For each kind of cache, block hashes by position.
-Hashes = dict[Group, dict[int, str]]
+Hashes = dict[CacheGroup, dict[int, str]]
 
 
-class Share(NamedTuple):
+class FormatAssignment(NamedTuple):
     """Workers that hold the same heads have the same keys, and take turns to write them."""
 
-    format: Format
+    format: ObjectFormat
     turn: int
     turns: int
 
@@ -37,33 +37,33 @@ class Share(NamedTuple):
 class Setup(NamedTuple):
     """Comes once. Workers take their keys from it, so cannot disagree with the scheduler."""
 
-    shares: list[list[Share]]  # each worker's
+    assignments: list[list[FormatAssignment]]  # each worker's
 
 
 class Load(NamedTuple):
-    terms: Terms
+    spec: TransferSpec
     hashes: Hashes
 
 
 class Save(NamedTuple):
-    terms: Terms
+    spec: TransferSpec
     hashes: Hashes
 
 
-class Verdict(NamedTuple):
+class CommitSave(NamedTuple):
     """Whether the step that computed a save's blocks was sound on every worker."""
 
-    loan: int
-    is_sound: bool
+    job: int
+    is_valid: bool
 
 
-class AtStake(NamedTuple):
+class BlocksToInvalidate(NamedTuple):
     """The blocks that are wrong if one of this step's loads fails."""
 
     ids: set[int]
 
 
-class PoolWorker(WorkerSide):
+class PoolWorker(ConnectorWorker):
     def __init__(self, transfer_config: Any, *args: Any) -> None:
         super().__init__(*args)
         self._is_layerwise = read_pool_settings(transfer_config).use_layerwise
@@ -75,92 +75,102 @@ class PoolWorker(WorkerSide):
                 "(global_segment_size).",
                 size // 2**20,
             )
-        self._savings: dict[int, Saving] = {}  # until their verdicts
+        self._saves: dict[int, PendingSave] = {}  # until their verdicts
         # These are the current step's.
-        self._loading: Loading | None = None
-        self._at_stake: set[int] = set()
-        self._new_savings: list[Saving] = []
+        self._batch: LoadBatch | None = None
+        self._blocks_to_invalidate: set[int] = set()
+        self._new_saves: list[PendingSave] = []
         self._uncomputed: list[set[str]] = []  # of each band
-        self._shares: list[Share] = []  # with which the threads begin
+        self._assignments: list[FormatAssignment] = []  # with which the threads begin
 
-    def _set_up(self, shares: list[Share]) -> None:
-        self._shares, formats = shares, [share.format for share in shares]
-        self._bands = divide_into_bands(formats) if self._is_layerwise else []
-        self._band_of = {layer: n for n, band in enumerate(self._bands) for layer in band}
-        self._parts: list[Set[str] | None] = [*self._bands] or [None]
-        sizes = [length_of(sections_in(each, band)) for each in formats for band in self._parts]
-        porter = Porter(self._store, self.mover, max(sizes, default=0))
+    def _set_up(self, assignments: list[FormatAssignment]) -> None:
+        self._assignments, formats = assignments, [assignment.format for assignment in assignments]
+        self._layer_chunks = divide_into_layer_chunks(formats) if self._is_layerwise else []
+        self._chunk_of = {
+            layer: n for n, layer_chunk in enumerate(self._layer_chunks) for layer in layer_chunk
+        }
+        self._parts: list[Set[str] | None] = [*self._layer_chunks] or [None]
+        sizes = [
+            length_of(sections_in(each, layer_chunk))
+            for each in formats
+            for layer_chunk in self._parts
+        ]
+        object_io = ObjectIO(self._store, self.copier, max(sizes, default=0))
         self._loader, self._saver = (
-            Loader(self._store, porter),
-            Saver(self._store, porter, self._bands),
+            Loader(self._store, object_io),
+            Saver(self._store, object_io, self._layer_chunks),
         )
 
-    def obey(self, items: list[Setup | Load | Save | Verdict | AtStake]) -> None:
+    def handle_commands(
+        self, items: list[Setup | Load | Save | CommitSave | BlocksToInvalidate]
+    ) -> None:
         needed_now = []
-        for order in items:
-            if isinstance(order, Setup):
-                self._set_up(order.shares[self.index])
-            elif isinstance(order, AtStake):
-                self._at_stake = order.ids
-            elif isinstance(order, Verdict):
-                self._saver.conclude(self._savings.pop(order.loan), order.is_sound)
-            elif isinstance(order, Save):
-                saving = Saving(
-                    self.borrow(order.terms), self._objects(order.hashes, for_each_expert=True)
+        for command in items:
+            if isinstance(command, Setup):
+                self._set_up(command.assignments[self.index])
+            elif isinstance(command, BlocksToInvalidate):
+                self._blocks_to_invalidate = command.ids
+            elif isinstance(command, CommitSave):
+                self._saver.commit(self._saves.pop(command.job), command.is_valid)
+            elif isinstance(command, Save):
+                save = PendingSave(
+                    self.start_job(command.spec), self._objects(command.hashes, for_saving=True)
                 )
-                self._savings[order.terms.number] = saving
-                self._new_savings.append(saving)
+                self._saves[command.spec.job_id] = save
+                self._new_saves.append(save)
             else:
-                load = self.borrow(order.terms), self._objects(order.hashes, for_each_expert=False)
-                if order.terms.waiting:
-                    self._loader.begin(Loading([load], self._parts))
+                load = self.start_job(command.spec), self._objects(command.hashes, for_saving=False)
+                if command.spec.waiting_request_id:
+                    self._loader.begin(LoadBatch([load], self._parts))
                 else:
                     needed_now.append(load)
         if needed_now:
-            self._loading = Loading(needed_now, self._parts)
-            self._loader.begin(self._loading)
-        if self._new_savings:
-            self._uncomputed = [set(band) for band in self._bands]
+            self._batch = LoadBatch(needed_now, self._parts)
+            self._loader.begin(self._batch)
+        if self._new_saves:
+            self._uncomputed = [set(layer_chunk) for layer_chunk in self._layer_chunks]
 
     def before_layer(self, layer: str) -> None:
-        if self._loading:
-            bands = self._band_of.get(layer, len(self._parts) - 1) + 1
-            self._loader.wait_for(self._loading, bands)
+        if self._batch:
+            layer_chunks = self._chunk_of.get(layer, len(self._parts) - 1) + 1
+            self._loader.wait_for(self._batch, layer_chunks)
 
     def after_layer(self, layer: str) -> None:
         if not self._uncomputed:
             return
-        band = self._uncomputed[self._band_of[layer]]
-        band.discard(layer)
-        if not band:
-            done = next((n for n, left in enumerate(self._uncomputed) if left), len(self._bands))
-            for saving in self._new_savings:
-                self._saver.write_until(saving, done)
+        layer_chunk = self._uncomputed[self._chunk_of[layer]]
+        layer_chunk.discard(layer)
+        if not layer_chunk:
+            done = next(
+                (n for n, left in enumerate(self._uncomputed) if left), len(self._layer_chunks)
+            )
+            for save in self._new_saves:
+                self._saver.write_until(save, done)
 
     def end_step(self) -> None:
-        if self._shares:
+        if self._assignments:
             self._loader.fail_if_stalled()
-        if self._loading:
-            self._loader.wait_for(self._loading, len(self._parts))
-            if self._loading.has_failed:
-                self.invalid_blocks = self._at_stake
-        self._loading, self._new_savings, self._uncomputed = None, [], []
+        if self._batch:
+            self._loader.wait_for(self._batch, len(self._parts))
+            if self._batch.has_failed:
+                self.invalid_blocks = self._blocks_to_invalidate
+        self._batch, self._new_saves, self._uncomputed = None, [], []
 
     def close(self) -> None:
         super().close()
-        for saving in self._savings.values():
-            self._saver.conclude(saving, is_sound=False)
-        if self._shares:
+        for save in self._saves.values():
+            self._saver.commit(save, is_valid=False)
+        if self._assignments:
             self._loader.close()
             self._saver.close()
         self._store.close()
 
-    def _objects(self, hashes: Hashes, for_each_expert: bool) -> list[Objects]:
+    def _objects(self, hashes: Hashes, for_saving: bool) -> list[Objects]:
         found = []
-        for format, turn, turns in self._shares:
+        for format, turn, turns in self._assignments:
             positions: dict[str, list[int]] = {}
             for position, block_hash in hashes[format.group].items():
-                if not for_each_expert or position % turns == turn:
+                if not for_saving or position % turns == turn:
                     positions.setdefault(format.key(block_hash), []).append(position)
             if positions:
                 found.append(Objects(format, positions))

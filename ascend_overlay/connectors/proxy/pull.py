@@ -35,20 +35,20 @@ class PullProtocol:
         self, request: ProxyRequest, on_chunk: ChunkHandler
     ) -> Answer | None:
         # The proxy names the ticket, so that it can release it even if the answer is lost.
-        ticket = secrets.token_hex(16)
-        params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": ticket}
+        lease_id = secrets.token_hex(16)
+        params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": lease_id}
         attempted: list[Backend] = []
         try:
             prefiller, offer = await self._forwarder.prefill(request, params, attempted.append)
             if offer is None:
                 logger.debug("%s kept no blocks: the decoder computes the prompt.", prefiller.url)
-            elif offer.get("remote_request_id") == ticket:
+            elif offer.get("remote_request_id") == lease_id:
                 engine = Address(offer["remote_host"], offer["remote_port"])
                 self._releasers[prefiller].add_engine(engine)
             return await self._forwarder.decode(request, on_chunk, lambda decoder: offer)
         finally:
             for prefiller in attempted:
-                self._releasers[prefiller].release(ticket)
+                self._releasers[prefiller].release(lease_id)
 
     async def _complete_list(self, request: ProxyRequest, stream: ClientStream) -> Answer | None:
         """Serve each prompt as a request of its own, and merge the answers.

@@ -4,12 +4,12 @@ import asyncio
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
-from ascend_overlay.connectors.errors import CALLED_OFF, TransferError
+from ascend_overlay.connectors.errors import CANCELLED, TransferError
 from ascend_overlay.connectors.proxy.backends import logger
 from ascend_overlay.connectors.proxy.clock import Clock
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
-from ascend_overlay.connectors.transport.rpc import Dialer
+from ascend_overlay.connectors.transport.messages import ClaimRelease, ClaimReplies, LeaseUpdate
+from ascend_overlay.connectors.transport.rpc import ConnectionPool
 
 RETRY_INTERVAL_SECONDS = 1.0
 # By then a prefiller with the default VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT has freed them itself.
@@ -28,7 +28,7 @@ class BlockReleaser:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._dialer = Dialer()
+        self._connections = ConnectionPool()
         self._latest: deque[str] = deque(maxlen=_BATCH_SIZE)
         self._unsent: dict[Address, list[str]] = {}  # has a key for each known engine
         self._senders: dict[Address, asyncio.Task[None]] = {}
@@ -41,10 +41,10 @@ class BlockReleaser:
             self._threads[engine] = ThreadPoolExecutor(1, "kv-release")
             self._start_sender(engine)
 
-    def release(self, ticket: str) -> None:
-        self._latest.append(ticket)
-        for engine, tickets in self._unsent.items():
-            tickets.append(ticket)
+    def release(self, lease_id: str) -> None:
+        self._latest.append(lease_id)
+        for engine, lease_ids in self._unsent.items():
+            lease_ids.append(lease_id)
             self._start_sender(engine)
 
     async def close(self) -> None:
@@ -53,7 +53,7 @@ class BlockReleaser:
             await asyncio.wait(self._senders.values(), timeout=_SHUTDOWN_SECONDS)
         for sender in self._senders.values():
             sender.cancel()
-        self._dialer.close()
+        self._connections.close()
         for thread in self._threads.values():
             thread.shutdown(wait=False)
 
@@ -62,13 +62,13 @@ class BlockReleaser:
             self._senders[engine] = asyncio.create_task(self._send_all(engine))
 
     async def _send_all(self, engine: Address) -> None:
-        tickets = self._unsent[engine]
+        lease_ids = self._unsent[engine]
         loop = asyncio.get_running_loop()
         last_contact = self._clock.now()
-        while batch := tickets[:_BATCH_SIZE]:
+        while batch := lease_ids[:_BATCH_SIZE]:
             try:
                 await loop.run_in_executor(self._threads[engine], self._send, engine, batch)
-                del tickets[: len(batch)]
+                del lease_ids[: len(batch)]
                 last_contact = self._clock.now()
             except TransferError as error:
                 if self._clock.now() - last_contact >= RETRY_LIMIT_SECONDS:
@@ -79,7 +79,7 @@ class BlockReleaser:
                 await self._clock.sleep(RETRY_INTERVAL_SECONDS)
         del self._senders[engine]
 
-    def _send(self, engine: Address, tickets: list[str]) -> None:
-        releases = [Release(ticket, "proxy", CALLED_OFF) for ticket in tickets]
-        with self._dialer.connection(engine) as connection:
-            connection.ask(Update([], releases), Verdicts)
+    def _send(self, engine: Address, lease_ids: list[str]) -> None:
+        releases = [ClaimRelease(lease_id, "proxy", CANCELLED) for lease_id in lease_ids]
+        with self._connections.connection(engine) as connection:
+            connection.ask(LeaseUpdate([], releases), ClaimReplies)

@@ -17,7 +17,7 @@ IN_FLIGHT = 4
 _POLL_SECONDS = 0.0005
 
 
-class Lane:
+class TransferChannel:
     def __init__(
         self,
         host: str,
@@ -27,7 +27,7 @@ class Lane:
         device: torch.device | None = None,
     ) -> None:
         self._engine = engine = mooncake.load("engine").TransferEngine()
-        with mooncake.speaking(protocol):
+        with mooncake.forced_protocol(protocol):
             if code := engine.initialize(host, "P2PHANDSHAKE", protocol, adapters):
                 raise OverlayError(
                     f"Mooncake cannot start its {protocol} transport on {host} (error {code}). Its "
@@ -39,14 +39,14 @@ class Lane:
         self._naming = threading.Lock()
         self._workers_at: dict[Address, list[Address]] = {}
         # Apart, or two servers that each wait for the other's slot could hold all their own.
-        self.for_us, self.for_peers = (
+        self.client_staging, self.server_staging = (
             Staging(IN_FLIGHT, slot_bytes, engine.register_memory, engine.unregister_memory, device)
             for _ in range(2)
         )
 
     @property
-    def is_spoiled(self) -> bool:
-        return self.for_us.is_spoiled or self.for_peers.is_spoiled
+    def is_unusable(self) -> bool:
+        return self.client_staging.is_unusable or self.server_staging.is_unusable
 
     def name_of(self, peer: Address, worker: Address) -> str:
         """Mooncake remembers a name's ports and keys for good, and a worker that restarts may get
@@ -59,7 +59,7 @@ class Lane:
             return f"{str(peer).rpartition(':')[0]}:{'0' * seen.index(worker)}{peer.port}"
 
     def read(self, peer: str, theirs: int, slot: Slot, nbytes: int) -> None:
-        with self.for_us.receiving(slot):
+        with self.client_staging.receiving(slot):
             self._move("read", peer, theirs, slot, nbytes)
 
     def write(self, peer: str, theirs: int, slot: Slot, nbytes: int) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from ascend_overlay.connectors.cache_groups import Group
+from ascend_overlay.connectors.cache_groups import CacheGroup
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 
@@ -13,79 +13,79 @@ MAX_BYTES = 16 * 2**20
 
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
 Count = Annotated[int, Meta(ge=0, lt=2**48)]
-LaneKind = Literal["host", "device"]
+ChannelKind = Literal["host", "device"]
 
 
-class Message(Struct, tag=True, frozen=True):
+class Message(Struct, frozen=True, tag_field="type"):
     pass
 
 
-class Alive(Message, frozen=True):
+class Heartbeat(Message, frozen=True, tag="Alive"):
     """The answer is still being worked on."""
 
 
-class Refused(Message, frozen=True):
+class Refused(Message, frozen=True, tag="Refused"):
     reason: str
 
 
 # Between schedulers.
 
 
-class Endpoint(Struct, frozen=True):
+class Endpoint(Struct, frozen=True, rename={"channels": "lanes"}):
     """How to reach a worker."""
 
     address: Address
-    lanes: dict[LaneKind, Address]
+    channels: dict[ChannelKind, Address]
     slot_bytes: Count
 
 
-class Hello(Message, frozen=True):
+class DescribeRequest(Message, frozen=True, tag="Hello"):
     engine: Name  # new at each start, so that a restart shows
 
 
-class Description(Message, frozen=True):
+class EngineDescription(Message, frozen=True, tag="Description"):
     connector: str
     protocol: str
     model: str
     dtype: str
-    groups: list[Group]
+    groups: list[CacheGroup]
     shards: list[list[BlockBytes]]
     endpoints: list[Endpoint]
 
 
-class Hold(NamedTuple):
-    ticket: Name
+class ClaimRequest(NamedTuple):
+    lease_id: Name
     claim: Name
     prompt: Name
 
 
-class Release(NamedTuple):
-    ticket: Name
+class ClaimRelease(NamedTuple):
+    lease_id: Name
     claim: Name
     error: str | None  # None says that every byte was pushed
 
 
-class Update(Message, frozen=True):
-    holds: list[Hold]  # new claims, and those to keep alive
-    releases: list[Release]
+class LeaseUpdate(Message, frozen=True, tag="Update", rename={"claims": "holds"}):
+    claims: list[ClaimRequest]  # new claims, and those to keep alive
+    releases: list[ClaimRelease]
 
 
-class Granted(Message, frozen=True):
+class Granted(Message, frozen=True, tag="Granted"):
     start: Count  # the issuer has the tokens before
 
 
-class Spent(Message, frozen=True):
+class AlreadyUsed(Message, frozen=True, tag="Spent"):
     """The ticket has served another request."""
 
 
-class Verdicts(Message, frozen=True):
-    items: list[Granted | Spent | Refused]  # one for each hold
+class ClaimReplies(Message, frozen=True, tag="Verdicts"):
+    items: list[Granted | AlreadyUsed | Refused]  # one for each hold
 
 
 # Between workers: Carry, Staged, Moved, Done.
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """The same bytes of each row of some blocks, as the worker that is asked lays them out."""
 
     tensor: str
@@ -95,24 +95,35 @@ class Piece(NamedTuple):
     width: Count
 
 
-class Carry(Message, frozen=True):
-    ticket: Name
-    lane: LaneKind
-    pieces: list[Piece]  # with none, the test pattern
+class TransferRequest(
+    Message, frozen=True, tag="Carry", rename={"lease_id": "ticket", "channel": "lane"}
+):
+    lease_id: Name
+    channel: ChannelKind
+    pieces: list[Chunk]  # with none, the test pattern
 
 
-class Staged(Message, frozen=True):
+class Staged(Message, frozen=True, tag="Staged"):
     address: Annotated[int, Meta(ge=0)]
 
 
-class Moved(Message, frozen=True):
+class Moved(Message, frozen=True, tag="Moved"):
     pass
 
 
-class Done(Message, frozen=True):
+class Done(Message, frozen=True, tag="Done"):
     """To a reader, this says that the slot was not given to another meanwhile."""
 
 
 AnyMessage = (
-    Alive | Refused | Hello | Description | Update | Verdicts | Carry | Staged | Moved | Done
+    Heartbeat
+    | Refused
+    | DescribeRequest
+    | EngineDescription
+    | LeaseUpdate
+    | ClaimReplies
+    | TransferRequest
+    | Staged
+    | Moved
+    | Done
 )

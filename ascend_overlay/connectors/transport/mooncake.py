@@ -45,7 +45,7 @@ def has_ascend_transport() -> bool:
     return any(metadata.distributions(name=NPU_WHEEL))
 
 
-def admit_protocol(protocol: str, adapters: str, where: str) -> Iterator[str]:
+def check_protocol(protocol: str, adapters: str, where: str) -> Iterator[str]:
     """Warns or refuses where rdma would not be RDMA, as Mooncake chooses the transport itself."""
     if protocol != "rdma":
         return
@@ -66,7 +66,7 @@ def admit_protocol(protocol: str, adapters: str, where: str) -> Iterator[str]:
 
 
 @contextmanager
-def speaking(protocol: str) -> Iterator[None]:
+def forced_protocol(protocol: str) -> Iterator[None]:
     """Around starting an engine, which goes by its build and the hardware unless it is forced."""
     forced = protocol == "tcp" and "MC_FORCE_TCP" not in os.environ
     if forced:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
-from ascend_overlay.connectors.transport.rpc import Dialer
+from ascend_overlay.connectors.transport.messages import ClaimRelease, ClaimReplies, LeaseUpdate
+from ascend_overlay.connectors.transport.rpc import ConnectionPool
 
 _RETRY_SECONDS = 1.0
 _GIVE_UP_SECONDS = 600.0  # of failures in a row: beyond the default timeout of unclaimed blocks
@@ -20,13 +20,13 @@ class ReleaseSender:
     """Has a thread for each peer that is owed a release. To send one twice does no harm."""
 
     def __init__(self) -> None:
-        self._dialer = Dialer()
+        self._connections = ConnectionPool()
         self._lock = threading.Lock()
-        self._waiting: dict[Address, list[Release]] = {}
+        self._waiting: dict[Address, list[ClaimRelease]] = {}
         self._threads: list[threading.Thread] = []
         self._closing = threading.Event()
 
-    def send(self, peer: Address, releases: Iterable[Release]) -> None:
+    def send(self, peer: Address, releases: Iterable[ClaimRelease]) -> None:
         """Returns at once. Releases beyond the limits are left to the peer's timeout."""
         with self._lock:
             if peer not in self._waiting:
@@ -42,7 +42,7 @@ class ReleaseSender:
     def close(self) -> None:
         with self._lock:
             self._closing.set()
-        self._dialer.close()
+        self._connections.close()
         for thread in self._threads:
             thread.join()
 
@@ -55,8 +55,8 @@ class ReleaseSender:
                     del self._waiting[peer]
                     return
             try:
-                with self._dialer.connection(peer) as connection:
-                    connection.ask(Update([], batch), Verdicts)
+                with self._connections.connection(peer) as connection:
+                    connection.ask(LeaseUpdate([], batch), ClaimReplies)
             except (TransferError, UnicodeError):  # the second for a host that is no name
                 self._closing.wait(_RETRY_SECONDS)
                 continue

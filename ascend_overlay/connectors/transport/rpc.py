@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import msgspec
 
-from ascend_overlay.connectors.errors import CALLED_OFF, TransferError, describe
+from ascend_overlay.connectors.errors import CANCELLED, TransferError, describe
 from ascend_overlay.connectors.transport import messages
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.messages import Alive, Message, Refused
+from ascend_overlay.connectors.transport.messages import Heartbeat, Message, Refused
 from ascend_overlay.errors import OverlayError
 
 M = TypeVar("M", bound=Message)
@@ -24,7 +24,7 @@ _HEADER = struct.Struct("<4sHI")  # the mark, the version and the length
 _DECODER = msgspec.msgpack.Decoder(messages.AnyMessage)
 
 
-class SilenceError(TransferError):
+class PeerTimeoutError(TransferError):
     pass
 
 
@@ -44,14 +44,14 @@ class Connection:
     def send(self, message: Message) -> None:
         body = msgspec.msgpack.encode(message)
         with self._sending:
-            self._owes_answer = isinstance(message, Alive)
+            self._owes_answer = isinstance(message, Heartbeat)
             try:
                 self._link.sendall(_HEADER.pack(_MARK, messages.VERSION, len(body)) + body)
             except OSError as error:
                 raise self._broken(error) from None
 
     def receive(self, expected: type[M]) -> M:
-        while isinstance(message := self._next(), Alive):
+        while isinstance(message := self._next(), Heartbeat):
             pass
         if isinstance(message, Refused):
             raise TransferError(self.quote(message))
@@ -62,14 +62,14 @@ class Connection:
 
     def quote(self, refusal: Refused) -> str:
         reason = refusal.reason
-        return reason if reason == CALLED_OFF else f"{self.peer} answered that {reason}"
+        return reason if reason == CANCELLED else f"{self.peer} answered that {reason}"
 
-    def reassure(self) -> None:
+    def send_heartbeat(self) -> None:
         # Never waits, as one thread does this for all connections.
         if self._sending.acquire(blocking=False):
             with suppress(TransferError):
                 if self._owes_answer and not self.is_broken:
-                    self.send(Alive())
+                    self.send(Heartbeat())
             self._sending.release()
 
     def is_idle(self) -> bool:
@@ -128,16 +128,16 @@ class Connection:
 
 def lost(peer: Address, error: OSError) -> TransferError:
     if isinstance(error, TimeoutError):
-        return SilenceError(f"{peer} has not answered for {SILENCE_SECONDS:.0f} s")
+        return PeerTimeoutError(f"{peer} has not answered for {SILENCE_SECONDS:.0f} s")
     return TransferError(f"{peer} cannot be reached: {error.strerror or error}")
 
 
 _KEPT_SECONDS = SILENCE_SECONDS / 2  # well before the peer hangs up
 # So that all that queued for a frozen peer fails now, and not each after its own wait.
-_SHUNNED_SECONDS = 1.0
+_BACKOFF_SECONDS = 1.0
 
 
-class Dialer:
+class ConnectionPool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[tuple[float, Connection]] = []
@@ -155,9 +155,9 @@ class Dialer:
         try:
             with self._using(self._kept(peer) or _connect(peer)) as connection:
                 yield connection
-        except SilenceError as error:
+        except PeerTimeoutError as error:
             with self._lock:
-                self._silent[peer] = time.monotonic() + _SHUNNED_SECONDS, str(error)
+                self._silent[peer] = time.monotonic() + _BACKOFF_SECONDS, str(error)
             raise
 
     def close(self) -> None:
@@ -173,7 +173,7 @@ class Dialer:
         try:
             with self._lock:
                 if self._is_closed:
-                    raise TransferError(CALLED_OFF)
+                    raise TransferError(CANCELLED)
                 self._busy.add(connection)
             yield connection
         except BaseException:
@@ -207,7 +207,7 @@ def _connect(peer: Address) -> Connection:
 
 
 MAX_CONNECTIONS = 512
-_PULSE_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 
 
 class Listener:
@@ -225,7 +225,7 @@ class Listener:
         self._answer = answer
         self._closing = threading.Event()
         self._serving: dict[Connection, threading.Thread] = {}
-        self._threads = [_started(self._accept), _started(self._pulse)]
+        self._threads = [_started(self._accept), _started(self._heartbeat_loop)]
 
     def close(self) -> None:
         self._closing.set()
@@ -251,10 +251,10 @@ class Listener:
             else:
                 _refuse(connection, f"it has {MAX_CONNECTIONS} connections already")
 
-    def _pulse(self) -> None:
-        while not self._closing.wait(_PULSE_SECONDS):
+    def _heartbeat_loop(self) -> None:
+        while not self._closing.wait(_HEARTBEAT_SECONDS):
             for connection in self._serving:
-                connection.reassure()
+                connection.send_heartbeat()
 
     def _serve(self, connection: Connection) -> None:
         try:

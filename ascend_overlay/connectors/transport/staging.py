@@ -38,7 +38,7 @@ class Staging:
     ) -> None:
         """On the host, unless `device` is given."""
         self.slot_bytes = slot_bytes
-        self.is_spoiled = False
+        self.is_unusable = False
         self._register, self._unregister, self._device = register, unregister, device
         self._free: queue.LifoQueue[Slot] = queue.LifoQueue()  # the last used is the warmest
         self._retired: list[Tensor] = []
@@ -50,7 +50,7 @@ class Staging:
     def slot(self) -> Iterator[Slot]:
         slot = self._free.get()
         try:
-            if self.is_spoiled:
+            if self.is_unusable:
                 raise TransferError("an earlier transfer into device memory failed")
             yield slot
         finally:
@@ -67,7 +67,7 @@ class Staging:
 
     def _retire(self, slot: Slot) -> None:
         if slot.mapping is None:  # a card's memory cannot be given back and kept
-            self.is_spoiled = True
+            self.is_unusable = True
             return
         # Its addresses stay ours for good, and its pages go back to the system.
         self._unregister(slot.address)
@@ -78,7 +78,7 @@ class Staging:
         try:
             fresh = self._allocate()
         except (OSError, OverlayError):
-            self.is_spoiled = True
+            self.is_unusable = True
             raise
         slot.buffer, slot.mapping = fresh.buffer, fresh.mapping
 

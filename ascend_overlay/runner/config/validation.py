@@ -185,9 +185,9 @@ def _ignored_settings(arguments: Any) -> Iterator[str]:
         if name != PLUGIN_NAME:
             yield f"--additional-config: {name} is ignored, as the overlay has no such setting."
     if arguments.kv_transfer_config:
-        from ascend_overlay.connectors.config import admit_connectors
+        from ascend_overlay.connectors.config import check_connectors
 
-        yield from admit_connectors(arguments, current_device())
+        yield from check_connectors(arguments, current_device())
 
 
 def _refuse_used(flags: dict[str, Any]) -> None:

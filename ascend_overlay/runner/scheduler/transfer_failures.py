@@ -5,12 +5,12 @@ from typing import Any
 
 from vllm.outputs import RequestError
 
-from ascend_overlay.connectors.base import scheduler_sides
+from ascend_overlay.connectors.base import connector_schedulers
 from ascend_overlay.runner.scheduler.internals import blocks_of, invalidate_blocks
 
 
 def fail_requests(scheduler: Any) -> None:
-    for side in scheduler_sides(scheduler.connector):
+    for side in connector_schedulers(scheduler.connector):
         for request_id, message in side.failures.items():
             scheduler.grammar_compile_error_reqs[request_id] = RequestError("kv_transfer", message)
 
