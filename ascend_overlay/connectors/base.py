@@ -1,10 +1,11 @@
-"""Passes vLLM's calls to a connector's scheduler side or worker side."""
+"""The base of our KV connectors, which passes vLLM's calls to a scheduler half or a worker half."""
 
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -17,8 +18,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
-from ascend_overlay.connectors.cache_groups import CacheGroup
-from ascend_overlay.connectors.errors import CANCELLED
+from ascend_overlay.connectors.cache_groups import Blocks, CacheGroup
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
+from ascend_overlay.connectors.errors import CANCELLED, Failure
 from ascend_overlay.connectors.hashing import identify_model
 from ascend_overlay.connectors.jobs import (
     PinnedBlockTracker,
@@ -28,102 +30,138 @@ from ascend_overlay.connectors.jobs import (
 )
 from ascend_overlay.connectors.metrics import TransferMetrics, TransferStats
 from ascend_overlay.connectors.shard import describe_shard
+from ascend_overlay.connectors.transport.messages import Endpoint
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.selection import current_device
+from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import BlockCopier
 
-# In each step, for answers that usually come at once. Waiting a whole step would cost more.
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
+
+# How long each step may wait for answers that usually come at once. Another step would cost more.
 _WAIT_BUDGET_SECONDS = 0.005
 _FAR = 2**40  # tokens, beyond any window
+
+Command = TypeVar("Command")  # what one kind of connector's scheduler sends to its workers
 
 
 @dataclass
 class HandshakeMetadata(KVConnectorHandshakeMetadata):
-    """From each worker to its scheduler, at start-up."""
+    """What each worker tells its scheduler at start-up."""
 
     tensors: list[BlockBytes]
     model: str | None = None  # only the first worker reads the files
-    endpoint: Any = None
+    endpoint: Endpoint | None = None
 
 
 @dataclass
-class ConnectorMetadata(KVConnectorMetadata):
-    """From the scheduler to every worker, with each step."""
+class ConnectorMetadata(KVConnectorMetadata, Generic[Command]):
+    """What the scheduler sends to every worker with each step."""
 
-    commands: list[Any] = field(default_factory=list)
-    jobs_to_end: dict[int, str | None] = field(default_factory=dict)  # loans, each with its error
+    commands: list[Command] = field(default_factory=list)
+    jobs_to_end: dict[int, Failure | None] = field(default_factory=dict)  # by job id
 
 
 @dataclass
 class WorkerMetadata(KVConnectorWorkerMetadata):
+    """The results of the jobs that workers finished in a step."""
+
     items: list[TransferResult]
 
-    def aggregate(self, other: "Receipts") -> "Receipts":
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
         return WorkerMetadata(self.items + other.items)
 
 
-class ConnectorScheduler(ABC):
-    def __init__(self, config: Any, manager: Any, workers: list[HandshakeMetadata]) -> None:
+class WorkerContext(NamedTuple):
+    """What a connector's worker half is given once the KV cache is allocated."""
+
+    device: Device
+    copier: BlockCopier
+    tensors: list[BlockBytes]
+    worker_index: int  # among the engine's workers, by pipeline stage and then by rank
+
+
+class ConnectorScheduler(ABC, Generic[Command]):
+    """The half of a connector that runs in vLLM's scheduler, and decides which blocks move."""
+
+    def __init__(
+        self,
+        config: "VllmConfig",
+        manager: "KVCacheManager",
+        workers: list[HandshakeMetadata],
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        self.clock = clock
         self.manager, self.groups = manager, _groups_of(manager)
         self.model, self.dtype = str(workers[0].model), str(config.model_config.dtype)
         self.pinned_blocks = PinnedBlockTracker(manager.block_pool, len(workers))
-        self.metadata = ConnectorMetadata()
-        self.failures: dict[str, str] = {}  # by request, for its client
+        self.metadata: ConnectorMetadata[Command] = ConnectorMetadata()
+        self.failures: dict[str, str] = {}  # the message for the client, by request id
         self.state_interval: int | None = None  # prefill steps must end on its multiples
         self._wait_budget = _WAIT_BUDGET_SECONDS
 
-    def build_connector_meta(self, step: Any) -> ConnectorMetadata:
+    def build_connector_meta(self, step: "SchedulerOutput") -> ConnectorMetadata[Command]:
+        """Return what the workers must do in `step`."""
         self.plan_step(step)
-        metadata, self.metadata, self._wait_budget = (
-            self.metadata,
-            ConnectorMetadata(),
-            _WAIT_BUDGET_SECONDS,
-        )
+        metadata, self.metadata = self.metadata, ConnectorMetadata()
+        self._wait_budget = _WAIT_BUDGET_SECONDS
         return metadata
 
     def wait_briefly(self, answer: threading.Event) -> bool:
+        """Wait for `answer` within this step's budget, and return whether it has come."""
         began = time.monotonic()
         answer.wait(max(self._wait_budget, 0))
         self._wait_budget -= time.monotonic() - began
         return answer.is_set()
 
-    def tables(self, request: Any) -> tuple[list[int], ...]:
+    def tables(self, request: "Request") -> tuple[list[int], ...]:
         return self.manager.get_block_ids(request.request_id)
 
     @abstractmethod
-    def add(self, request: Any) -> None: ...
+    def add(self, request: "Request") -> None:
+        """Take note of a new request."""
 
     @abstractmethod
-    def get_num_new_matched_tokens(self, request: Any, cached: int) -> tuple[int | None, bool]:
-        """How many more tokens it can load, or None to be asked again; and if in the background."""
+    def get_num_new_matched_tokens(
+        self, request: "Request", cached: int
+    ) -> tuple[int | None, bool]:
+        """Return how many tokens beyond `cached` can be loaded, and whether asynchronously.
+
+        With None for the count, vLLM asks again in a later step.
+        """
 
     @abstractmethod
-    def allocated(self, request: Any, to_load: int) -> None: ...
+    def allocated(self, request: "Request", to_load: int) -> None:
+        """Act on the blocks that vLLM has allocated, of which `to_load` tokens are to be loaded."""
 
     @abstractmethod
-    def plan_step(self, step: Any) -> None:
-        """Adds to the orders, once vLLM's SchedulerOutput is known."""
+    def plan_step(self, step: "SchedulerOutput") -> None:
+        """Add this step's commands to `metadata`."""
 
     @abstractmethod
-    def finish(self, request: Any) -> dict[str, Any] | None:
-        """Its kv_transfer_params."""
+    def finish(self, request: "Request") -> dict[str, Any] | None:
+        """Forget a finished request, and return the kv_transfer_params of its response."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
-class ConnectorWorker(ABC):
-    def __init__(
-        self, device: Device, copier: BlockCopier, tensors: list[BlockBytes], index: int
-    ) -> None:
-        """`index` is the worker's place among all, by stage and then by rank."""
-        self.device, self.copier, self.tensors, self.index = device, copier, tensors, index
-        self.endpoint: Any = None
-        self.invalid_blocks: set[int] = set()  # computed in this step from what did not arrive
+class ConnectorWorker(ABC, Generic[Command]):
+    """The half of a connector that runs in each worker, and moves the bytes."""
+
+    def __init__(self, transfer_config: "KVTransferConfig", context: WorkerContext) -> None:
+        self.context = context
+        self.device, self.copier, self.tensors = context.device, context.copier, context.tensors
+        self.endpoint: Endpoint | None = None
+        self.invalid_blocks: set[int] = set()  # computed in this step from a load that failed
         self._jobs: dict[int, TransferJob] = {}
 
-    def begin_step(self, metadata: ConnectorMetadata) -> None:
+    def begin_step(self, metadata: ConnectorMetadata[Command]) -> None:
         self.handle_commands(metadata.commands)
         for job_id, error in metadata.jobs_to_end.items():
             if job := self._jobs.get(job_id):
@@ -132,79 +170,89 @@ class ConnectorWorker(ABC):
     def start_job(self, spec: TransferSpec) -> TransferJob:
         return self._jobs.setdefault(spec.job_id, TransferJob(spec))
 
-    def end(self, job: TransferJob, error: str | None) -> None:
+    def end(self, job: TransferJob, error: Failure | None) -> None:
         job.end(error)
 
     def collect_finished(self) -> list[tuple[TransferSpec, TransferResult]]:
-        results = [r for job in self._jobs.values() if (r := job.result())]
-        returned = [(self._jobs.pop(result.job_id).spec, result) for result in results]
-        for spec, result in returned:
-            # They may hold a peer's NaNs, and vLLM zeroes none that it expects to be loaded.
-            for tensor in self.tensors if spec.waiting_request_id and result.error else ():
-                if ids := list(spec.blocks[tensor.group].values()):
-                    self.copier.zero(tensor, ids)
-        return returned
+        """Remove and return the jobs that no longer touch their blocks."""
+        finished = []
+        for job in list(self._jobs.values()):
+            if result := job.result():
+                del self._jobs[result.job_id]
+                if result.error and job.spec.waiting_request_id:
+                    self._zero(job.spec.blocks)
+                finished.append((job.spec, result))
+        return finished
+
+    def _zero(self, blocks: Blocks) -> None:
+        """Clear a failed load's blocks, which may hold a peer's NaNs that vLLM would leave."""
+        for tensor in self.tensors:
+            if ids := list(blocks[tensor.group].values()):
+                self.copier.zero(tensor, ids)
 
     def close(self) -> None:
         for job in self._jobs.values():
             job.end(CANCELLED)
 
     @abstractmethod
-    def handle_commands(self, items: list[Any]) -> None: ...
+    def handle_commands(self, commands: Sequence[Command]) -> None:
+        """Start the work that the scheduler asks for in this step."""
 
     @abstractmethod
-    def before_layer(self, layer: str) -> None: ...
+    def before_layer(self, layer: str) -> None:
+        """Wait for whatever must be loaded before `layer` runs."""
 
     @abstractmethod
     def after_layer(self, layer: str) -> None:
-        """The layer's kernels are queued, and may not have run yet."""
+        """Start sending or saving `layer`. Its kernels are queued, and may not have run yet."""
 
     @abstractmethod
     def end_step(self) -> None: ...
 
 
-def _groups_of(manager: Any) -> list[CacheGroup]:
-    """From vLLM's KVCacheManager."""
+def _groups_of(manager: "KVCacheManager") -> list[CacheGroup]:
+    """Describe the KV cache groups of vLLM's manager."""
 
     def group(own: Any) -> CacheGroup:
         skipped = own.get_num_skipped_tokens(_FAR)
-        window = _FAR - skipped if skipped else None
-        return CacheGroup(own.block_size, window, isinstance(own, MambaManager))
+        lookback = _FAR - skipped if skipped else None
+        return CacheGroup(own.block_size, lookback, isinstance(own, MambaManager))
 
     return [group(own) for own in manager.coordinator.single_type_managers]
 
 
 class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
+    """vLLM's connector interface, over a `scheduler_class` and a `worker_class`."""
+
     metric_prefix: ClassVar[str]
+    scheduler_class: ClassVar[type[ConnectorScheduler]]
+    worker_class: ClassVar[type[ConnectorWorker]]
     scheduler: ConnectorScheduler
     worker: ConnectorWorker
 
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+    def __init__(self, vllm_config: "VllmConfig", role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._side: ConnectorScheduler | ConnectorWorker | None = None
+        self._half: ConnectorScheduler | ConnectorWorker | None = None
         self._results: list[TransferResult] = []
 
-    @abstractmethod
-    def make_scheduler(self, config: Any, *args: Any) -> ConnectorScheduler: ...
-
-    @abstractmethod
-    def make_worker(self, config: Any, *args: Any) -> ConnectorWorker: ...
-
     def shutdown(self) -> None:
-        side, self._side = self._side, None
-        if side:
-            side.close()
+        if self._half:
+            self._half.close()
+            self._half = None
 
     # In a worker.
 
-    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+    def register_kv_caches(self, kv_caches: dict[str, LayerCache]) -> None:
         config, device, ranks = self._vllm_config, current_device(), get_tp_group()
         groups, rank = self._kv_cache_config.kv_cache_groups, ranks.rank_in_group
         tensors = describe_shard(config, groups, kv_caches, device, rank)
         index = get_pp_group().rank_in_group * ranks.world_size + rank
         self._model = None if index else identify_model(config)
         copier = BlockCopier(device, kv_caches)
-        self._side = self.worker = self.make_worker(config, device, copier, tensors, index)
+        self.start_worker(WorkerContext(device, copier, tensors, index))
+
+    def start_worker(self, context: WorkerContext) -> None:
+        self._half = self.worker = self.worker_class(self._vllm_config.kv_transfer_config, context)
 
     def get_handshake_metadata(self) -> HandshakeMetadata:
         return HandshakeMetadata(self.worker.tensors, self._model, self.worker.endpoint)
@@ -214,7 +262,7 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         self.worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Loads began with the step: vLLM may call this only after the forward pass."""
+        """No-op: loads start in `bind_connector_metadata`, as this may follow the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         self.worker.before_layer(layer_name)
@@ -225,7 +273,7 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         self.worker.after_layer(layer_name)
 
     def wait_for_save(self) -> None:
-        """Nothing is waited for, as the scheduler keeps lent blocks from being reused."""
+        """End the step without waiting for saves, whose blocks the scheduler keeps pinned."""
         self.worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
@@ -252,26 +300,28 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: dict[tuple[int, int], HandshakeMetadata]
     ) -> None:
         workers = [metadata[ranks] for ranks in sorted(metadata)]
-        side = self.make_scheduler(self._vllm_config, self._kv_cache_manager, workers)
-        self._side = self.scheduler = side
+        self.scheduler = self.scheduler_class(self._vllm_config, self._kv_cache_manager, workers)
+        self._half = self.scheduler
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: "Request") -> None:
         self.scheduler.add(request)
 
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: "Request", num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         if request.request_id in self.scheduler.failures:
             return None, False
         return self.scheduler.get_num_new_matched_tokens(request, num_computed_tokens)
 
-    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+    def get_loaded_kv_cache_group_ids(self, request: "Request") -> tuple[int, ...]:
         return tuple(range(len(self.scheduler.groups)))
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: "Request", blocks: Any, num_external_tokens: int
+    ) -> None:
         self.scheduler.allocated(request, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
+    def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> ConnectorMetadata:
         return self.scheduler.build_connector_meta(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -279,20 +329,20 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
             self.scheduler.pinned_blocks.add_results(results.items)
 
     def request_finished_all_groups(
-        self, request: Any, block_ids: Any
+        self, request: "Request", block_ids: Any
     ) -> tuple[bool, dict[str, Any] | None]:
         params = self.scheduler.finish(request)
         self.scheduler.failures.pop(request.request_id, None)
         return False, params
 
     def has_pending_push_work(self) -> bool:
-        """Keeps an idle engine stepping, as orders and receipts travel only with steps."""
+        """Keep an idle engine stepping, as commands and results travel only with steps."""
         return len(self.scheduler.pinned_blocks) > 0
 
     def get_kv_connector_stats(self) -> TransferStats | None:
-        if not isinstance(self._side, ConnectorScheduler):
+        if not isinstance(self._half, ConnectorScheduler):
             return None
-        stats = self._side.pinned_blocks.take_stats()
+        stats = self._half.pinned_blocks.take_stats()
         return None if stats.is_empty() else stats
 
     # In the front end.
@@ -302,15 +352,24 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         return TransferStats(dict(data or {}))
 
     @classmethod
-    def build_prom_metrics(cls, *args: Any) -> TransferMetrics:
-        return TransferMetrics(cls.metric_prefix, *args)
+    def build_prom_metrics(
+        cls,
+        vllm_config: "VllmConfig",
+        metric_types: dict[type, type],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> TransferMetrics:
+        return TransferMetrics(
+            cls.metric_prefix, vllm_config, metric_types, labelnames, per_engine_labelvalues
+        )
 
 
 def connector_schedulers(connector: Any) -> list[ConnectorScheduler]:
-    """Of one of our connectors, or of a MultiConnector."""
+    """Return the scheduler half of one of our connectors, or those of a MultiConnector."""
     return [each.scheduler for each in getattr(connector, "sub_connectors", [connector])]
 
 
 def until_next_checkpoint(connector: Any, start: int, tokens: int) -> int:
-    intervals = (side.state_interval for side in connector_schedulers(connector))
+    """Shorten a prefill chunk from `start`, so that it ends where a state must be saved."""
+    intervals = (each.state_interval for each in connector_schedulers(connector))
     return min([tokens, *(every - start % every for every in intervals if every)])

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ascend_overlay.connectors.disagg import settings as disagg
 from ascend_overlay.connectors.disagg.params import ParamsReader
@@ -17,14 +17,18 @@ from ascend_overlay.devices.cpu.memory import host_memory
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError, nearest
 
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+
 _MULTI = "MultiConnector"
 _DISAGG, _POOL = (disagg.PULL, disagg.PUSH), (pool.POOL, pool.POOL_ALIAS)
 _EXTRA = "kv_connector_extra_config"
 _POLICY, _MODULE = "kv_load_failure_policy", "kv_connector_module_path"
 
 
-def check_connectors(arguments: Any, device: Device) -> Iterator[str]:
-    """On vLLM's EngineArgs, which it adapts. Yields a warning for each setting with no effect."""
+def check_connectors(arguments: "EngineArgs", device: Device) -> Iterator[str]:
+    """Check and adapt the connectors' settings, and yield a warning for each ignored one."""
     config = arguments.kv_transfer_config
     for fields in _fields(config):
         name = fields.get("kv_connector")
@@ -40,6 +44,7 @@ def check_connectors(arguments: Any, device: Device) -> Iterator[str]:
         if name in _DISAGG:
             _keep_policy(fields, vars(config))
     # vLLM's own "fail" gives no reason, and would apply to the pool too. So we apply it ourselves.
+    # The `early-refusals` patch records this change.
     config.kv_load_failure_policy = "recompute"
     children = connectors_in(config)
     for name in config.kv_connector_extra_config if config.kv_connector == _MULTI else ():
@@ -57,7 +62,8 @@ def check_connectors(arguments: Any, device: Device) -> Iterator[str]:
         )
 
 
-def check_model_for_connectors(config: Any) -> None:
+def check_model_for_connectors(config: "VllmConfig") -> None:
+    """Raise if the model or its cache settings cannot work with the connectors."""
     if config.model_config.runner_type != "generate":
         raise OverlayError(
             "A pooling model keeps no KV cache to pass on. Drop --kv-transfer-config."
@@ -74,11 +80,12 @@ def check_model_for_connectors(config: Any) -> None:
         if model.multimodal_config and not model.multimodal_config.mm_processor_cache_gb:
             raise OverlayError(
                 "With --no-enable-prefix-caching and --mm-processor-cache-gb 0, vLLM does not hash "
-                "pictures, and the pool would take one for another. Drop either flag."
+                "images, and the pool would take one for another. Drop either flag."
             )
 
 
-def check_request(transfer_config: Any, params: Any) -> None:
+def check_request(transfer_config: "KVTransferConfig", params: Any) -> None:
+    """Reject a request whose kv_transfer_params are malformed, or name a forbidden peer."""
     from vllm.exceptions import VLLMValidationError
 
     given = (getattr(params, "extra_args", None) or {}).get("kv_transfer_params")
@@ -95,7 +102,8 @@ def check_request(transfer_config: Any, params: Any) -> None:
         raise VLLMValidationError(message, parameter="kv_transfer_params") from None
 
 
-def connectors_in(config: Any) -> list[Any]:
+def connectors_in(config: "KVTransferConfig") -> list[Any]:
+    """Return a MultiConnector's children, or else `config` itself."""
     if config.kv_connector != _MULTI:
         return [config]
     try:
@@ -104,7 +112,7 @@ def connectors_in(config: Any) -> list[Any]:
         raise OverlayError(f"A connector of the {_MULTI} is set up wrongly: {error}") from None
 
 
-def _fields(config: Any) -> list[dict[str, Any]]:
+def _fields(config: "KVTransferConfig") -> list[dict[str, Any]]:
     if config.kv_connector != _MULTI:
         return [vars(config)]
     children = config.kv_connector_extra_config.get("connectors")
@@ -124,7 +132,9 @@ def _keep_policy(fields: dict[str, Any], parent: dict[str, Any]) -> None:
         fields[_EXTRA] = extra | {_POLICY: next(each for each in given if each is not None)}
 
 
-def _check_disagg(config: Any, arguments: Any, device: Device) -> Iterator[str]:
+def _check_disagg(
+    config: "KVTransferConfig", arguments: "EngineArgs", device: Device
+) -> Iterator[str]:
     settings, name = disagg.read_disagg_settings(config), config.kv_connector
     yield from (f"{name}: {warning}" for warning in _check_peers(config, settings))
     yield from mooncake.check_protocol(settings.protocol, settings.device_name, name)
@@ -146,7 +156,7 @@ def _check_disagg(config: Any, arguments: Any, device: Device) -> Iterator[str]:
         yield f"{name}: use_ascend_direct is ignored on {device.name}."
 
 
-def _check_peers(config: Any, settings: disagg.DisaggSettings) -> Iterator[str]:
+def _check_peers(config: "KVTransferConfig", settings: disagg.DisaggSettings) -> Iterator[str]:
     for name in settings.peers().unresolved_names():
         yield (
             f"allowed_peers: {name} has no address. Peers give their addresses, so it admits "
@@ -160,7 +170,7 @@ def _check_peers(config: Any, settings: disagg.DisaggSettings) -> Iterator[str]:
         )
 
 
-def _check_pool(config: Any, arguments: Any) -> Iterator[str]:
+def _check_pool(config: "KVTransferConfig", arguments: "EngineArgs") -> Iterator[str]:
     settings, name = pool.read_pool_settings(config), config.kv_connector
     yield from ignored(pool.PoolSettings, config.kv_connector_extra_config, name)
     if settings.load_async and settings.use_layerwise:

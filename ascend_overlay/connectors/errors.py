@@ -1,18 +1,47 @@
-"""How a transfer goes wrong."""
+"""Describes why a KV transfer did not complete."""
 
-import logging
+from dataclasses import dataclass
+from enum import Enum, auto
 
-logger = logging.getLogger("vllm.ascend_overlay.connectors")
+from ascend_overlay.logger import logger
 
-CANCELLED = "the request ended first"  # which is nobody's failure
+
+class FailureKind(Enum):
+    ERROR = auto()
+    CANCELLED = auto()  # the request ended, so nothing is counted or reported
+    STALLED = auto()  # the pool stopped answering, so the scheduler backs off
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The outcome of a transfer that did not complete. Workers send it to their scheduler."""
+
+    reason: str  # completes the sentence "it failed, as ..."
+    kind: FailureKind = FailureKind.ERROR
+
+    def __str__(self) -> str:
+        return self.reason
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.kind is FailureKind.CANCELLED
+
+
+# Wire version 1 marks a cancellation by this text, so it must not be reworded.
+CANCELLED = Failure("the request ended first", FailureKind.CANCELLED)
 
 
 class TransferError(Exception):
-    """Fails one transfer, and never the engine. The message completes "it failed, as ..."."""
+    """Fails one transfer, and never the engine."""
+
+    def __init__(self, failure: Failure | str) -> None:
+        super().__init__(failure)
+        self.failure = Failure(failure) if isinstance(failure, str) else failure
 
 
-def describe(error: BaseException) -> str:
-    if not isinstance(error, TransferError):
-        logger.error("A KV transfer met an unexpected error.", exc_info=error)
-        return repr(error)
-    return str(error)
+def failure_of(error: BaseException) -> Failure:
+    """Convert an exception to a Failure, and log its traceback if it was unexpected."""
+    if isinstance(error, TransferError):
+        return error.failure
+    logger.error("A KV transfer met an unexpected error.", exc_info=error)
+    return Failure(repr(error))

@@ -1,4 +1,4 @@
-"""A digest of the model, from its config and a sample of every weight, and never from its name."""
+"""Computes the digests of prompts and models that peers compare, and that pool keys contain."""
 
 import hashlib
 import json
@@ -6,19 +6,26 @@ import os
 import struct
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from ascend_overlay.connectors.errors import logger
 from ascend_overlay.connectors.model_files import find_weights, loaded_files, require_folder
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.logger import logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
 
 
 class PrefixHashes:
-    """For each multiple of `unit` tokens, as far as is asked. The unit changes no digest."""
+    """Hashes a request's prefixes on demand, at each multiple of `unit` tokens.
 
-    def __init__(self, request: Any, unit: int, with_mm_features: bool = True) -> None:
+    vLLM's own block hashes vary with its release and its flags. `unit` changes no digest.
+    """
+
+    def __init__(self, request: "Request", unit: int, with_mm_features: bool = True) -> None:
         self._request, self._unit = request, unit
         self._mm_features = request.mm_features if with_mm_features else ()
         self._tokens = hashlib.sha256()
@@ -28,7 +35,7 @@ class PrefixHashes:
         request, unit = self._request, self._unit
         for start in range(len(self._known) * unit, length, unit):
             self._tokens.update(np.array(request.all_token_ids[start : start + unit], "<u4").data)
-            pictures = [
+            mm_items = [
                 [item.identifier, item.mm_position.offset, item.mm_position.length]
                 for item in self._mm_features
                 if item.mm_position.offset < start + unit
@@ -38,7 +45,7 @@ class PrefixHashes:
                 request.lora_request.lora_path,
             ]
             whole = json.dumps(
-                [self._tokens.hexdigest(), request.cache_salt or None, lora, pictures]
+                [self._tokens.hexdigest(), request.cache_salt or None, lora, mm_items]
             )
             self._known.append(hashlib.sha256(whole.encode()).hexdigest())
         return self._known[length // unit - 1]
@@ -50,8 +57,10 @@ _MAX_HEADER_BYTES = 100 * 2**20  # as safetensors has it
 _ORIGIN_FIELDS = ("_name_or_path", "name_or_path", "transformers_version")
 
 
-def identify_model(config: Any) -> str:
+def identify_model(config: "VllmConfig") -> str:
+    """Return a digest of the model's config and of a sample of each weight, but not of its name."""
     model = config.model_config
+    # These names are hashed into format 1 of the pool's keys.
     settings = {
         "overrides": model.hf_overrides,
         "pictures": getattr(model.multimodal_config, "mm_processor_kwargs", None),
@@ -139,7 +148,7 @@ def _samples(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _sample(file: BinaryIO, start: int, stop: int, windows: int) -> str:
-    """Evenly spaced, from the first byte to the last."""
+    """Hash evenly spaced windows of a byte range, which include its first and last byte."""
     if stop - start <= windows * _WINDOW_BYTES:
         parts = [os.pread(file.fileno(), stop - start, start)]
     else:

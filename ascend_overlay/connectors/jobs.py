@@ -1,40 +1,49 @@
-"""The scheduler's account of its loans. A lent block is not reused, even if its request ends."""
+"""Transfer jobs, and the scheduler's record of the blocks that it has pinned for them."""
 
 import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ascend_overlay.connectors.cache_groups import Blocks, ids_in
-from ascend_overlay.connectors.errors import CANCELLED, TransferError
+from ascend_overlay.connectors.errors import CANCELLED, Failure, TransferError
 from ascend_overlay.connectors.metrics import Direction, TransferStats
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import Span
 
+if TYPE_CHECKING:
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+
 
 class TransferSpec(NamedTuple):
+    """The blocks of one job, as the scheduler sends them to every worker."""
+
     job_id: int
     blocks: Blocks
-    waiting_request_id: str | None  # the request that vLLM holds back until these blocks are loaded
+    waiting_request_id: str | None  # which vLLM holds back until these blocks are loaded
 
 
 class TransferResult(NamedTuple):
-    """Says that a worker will not touch the loan's blocks again."""
+    """A worker's report that a job has ended, and that it will not touch the blocks again."""
 
     job_id: int
-    error: str | None
+    error: Failure | None
     nbytes: int
     seconds: float
 
 
 class TransferJob:
-    """Only copies touch the blocks, and never the network. So it can end while a peer hangs."""
+    """One worker's access to pinned blocks, for one transfer.
+
+    Only local copies touch the blocks, and never the network. So a job can end while a peer hangs.
+    """
 
     def __init__(self, spec: TransferSpec) -> None:
         self.spec = spec
-        self.error: str | None = None
+        self.error: Failure | None = None
         self.is_finished = False
         self.nbytes = 0
         self._changed = threading.Condition()
@@ -42,6 +51,7 @@ class TransferJob:
         self._began = self._ended = time.monotonic()
 
     def ids(self, tensor: BlockBytes, positions: Iterable[int]) -> list[int]:
+        """Return the ids of the blocks at `positions` in the group of `tensor`."""
         table = self.spec.blocks[tensor.group]
         try:
             return [table[position] for position in positions]
@@ -49,10 +59,12 @@ class TransferJob:
             raise TransferError(f"the request has no block {error} in {tensor.layer}") from None
 
     def check_open(self) -> None:
+        """Raise if the job has ended."""
         if self.is_finished:
             raise TransferError(self.error or CANCELLED)
 
     def copy(self, move: Callable[[list[Span]], None], spans: list[Span]) -> None:
+        """Run a gather or a scatter, during which the job reports no result."""
         with self._changed:
             self.check_open()
             self._copying += 1
@@ -66,8 +78,8 @@ class TransferJob:
                 self.nbytes += nbytes
                 self._changed.notify_all()
 
-    def end(self, error: str | None = None) -> None:
-        """The first word counts."""
+    def end(self, error: Failure | None = None) -> None:
+        """End the job. Later calls are ignored, so the first error is kept."""
         with self._changed:
             if not self.is_finished:
                 self.is_finished, self.error, self._ended = True, error, time.monotonic()
@@ -77,6 +89,7 @@ class TransferJob:
             self._changed.wait_for(lambda: not self._copying)
 
     def result(self) -> TransferResult | None:
+        """Return the result, or None until the job has ended and its copies are done."""
         with self._changed:
             if not self.is_finished or self._copying:
                 return None
@@ -87,14 +100,16 @@ class TransferJob:
 
 @dataclass
 class _PinnedJob:
-    pinned: list[Any]
+    pinned: list["KVCacheBlock"]
     direction: Direction
-    on_finished: Callable[[str | None], None]
+    on_finished: Callable[[Failure | None], None]
     results: list[TransferResult] = field(default_factory=list)
 
 
 class PinnedBlockTracker:
-    def __init__(self, block_pool: Any, workers: int) -> None:
+    """Keeps the blocks of running jobs from being reused, even after their request has ended."""
+
+    def __init__(self, block_pool: "BlockPool", workers: int) -> None:
         self._pool, self._workers = block_pool, workers
         self._job_ids = itertools.count()
         self._entries: dict[int, _PinnedJob] = {}
@@ -108,15 +123,19 @@ class PinnedBlockTracker:
         self,
         blocks: Blocks,
         direction: Direction,
-        on_finished: Callable[[str | None], None],
+        on_finished: Callable[[Failure | None], None],
         waiting: str | None = None,
     ) -> TransferSpec:
-        """`settled` is called with the first error, once every worker has given them back."""
+        """Pin `blocks` for a new job.
+
+        Once every worker has reported, they are freed and `on_finished` is called with the first
+        error.
+        """
         spec = TransferSpec(next(self._job_ids), blocks, waiting)
         pinned = [self._pool.blocks[block] for block in ids_in(blocks)]
         self._pool.touch(pinned)
         self._entries[spec.job_id] = _PinnedJob(pinned, direction, on_finished)
-        self._hold(len(pinned))
+        self._count_pinned(len(pinned))
         return spec
 
     def add_results(self, results: Iterable[TransferResult]) -> None:
@@ -135,18 +154,19 @@ class PinnedBlockTracker:
 
     def _finish(self, entry: _PinnedJob) -> None:
         self._pool.free_blocks(reversed(entry.pinned))  # a prefix's end is evicted first
-        self._hold(-len(entry.pinned))
+        self._count_pinned(-len(entry.pinned))
         errors = [result.error for result in entry.results if result.error]
-        error = min(errors, key=lambda text: text == CANCELLED, default=None)
+        real_errors = [error for error in errors if not error.is_cancelled]
+        error = next(iter(real_errors or errors), None)
         self._stats.add(
             entry.direction,
             bytes=sum(result.nbytes for result in entry.results),
             seconds=max(result.seconds for result in entry.results),
             transfers=error is None,
-            failures=error not in (None, CANCELLED),
+            failures=bool(real_errors),
         )
         entry.on_finished(error)
 
-    def _hold(self, blocks: int) -> None:
+    def _count_pinned(self, blocks: int) -> None:
         self._held += blocks
         self._stats.set_blocks_held(self._held)

@@ -1,24 +1,29 @@
-"""The connectors' figures, on their way to vLLM's log and /metrics."""
+"""Reports the connectors' figures to vLLM's log and to /metrics."""
 
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 Direction = Literal["in", "out"]
 
 _HELD = "blocks_held"
 _COUNTERS = {
     "bytes": "Bytes of KV cache moved.",
-    "seconds": "Time from lending blocks to a transfer until its end.",
+    "seconds": "Time from pinning blocks for a transfer until its end.",
     "transfers": "Transfers that succeeded.",
     "failures": "Transfers that failed.",
 }
 
 
 class TransferStats(KVConnectorStats):
+    """The figures since the scheduler last reported them."""
+
     def add(self, direction: Direction, **amounts: float) -> None:
         self.aggregate(TransferStats({f"{name}_{direction}": n for name, n in amounts.items()}))
 
@@ -41,8 +46,15 @@ class TransferStats(KVConnectorStats):
 
 
 class TransferMetrics(KVConnectorPromMetrics):
+    """The Prometheus counters and gauge of one kind of connector."""
+
     def __init__(
-        self, prefix: str, config: Any, types: Any, labels: list[str], engines: dict[int, list[Any]]
+        self,
+        prefix: str,
+        config: "VllmConfig",
+        types: Any,
+        labels: list[str],
+        engines: dict[int, list[Any]],
     ) -> None:
         super().__init__(config, types, labels, engines)
         self._observers: dict[tuple[int, str], Any] = {}

@@ -5,11 +5,14 @@ vLLM's loaders are imported late, as the front end imports this module and loads
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm import envs
 
 from ascend_overlay.errors import OverlayError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 def find_folder(
@@ -43,7 +46,7 @@ def require_folder(model: str, revision: str | None) -> Path:
     )
 
 
-def find_weights(config: Any) -> tuple[Path, Path]:
+def find_weights(config: "VllmConfig") -> tuple[Path, Path]:
     """Gives the folder of the weights, and the one where a ModelSlim description would be."""
     model, revision = config.model_config.model, config.model_config.revision
     cache = config.load_config.download_dir
@@ -56,7 +59,7 @@ def find_weights(config: Any) -> tuple[Path, Path]:
     return weights or default, default
 
 
-def loaded_files(config: Any, folder: Path) -> list[Path] | None:
+def loaded_files(config: "VllmConfig", folder: Path) -> list[Path] | None:
     """Lists the weight files that the loader reads there, or gives None if that is not known."""
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader

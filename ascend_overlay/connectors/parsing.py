@@ -1,4 +1,4 @@
-"""Reads settings as people write them."""
+"""Parses the connectors' settings, in the forms in which people write them."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ class Size(int):
 
 
 def read_settings(kind: type[S], given: Any, where: str) -> S:
-    """Numbers and switches may be strings, and null means the default."""
+    """Convert `given` to `kind`. Numbers and switches may be strings, and null is the default."""
     if not isinstance(given, Mapping):
         raise OverlayError(f"{where} must be a JSON object.")
     tidy = {
@@ -33,7 +33,7 @@ def read_settings(kind: type[S], given: Any, where: str) -> S:
 
 
 def ignored(kind: type[msgspec.Struct], given: Mapping[str, Any], where: str) -> Iterator[str]:
-    """A warning for each setting that has no effect."""
+    """Yield a warning for each setting that `kind` does not have."""
     known = kind.__struct_fields__
     for name in given:
         if name not in known:

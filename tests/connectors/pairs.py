@@ -18,7 +18,7 @@ UNCLAIMED_SECONDS = 20
 FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
-@pytest.fixture(scope="module", params=[PULL, pytest.param(PUSH, marks=full)])
+@pytest.fixture(scope="module", params=[PULL, PUSH])
 def running(request, deploy, checkpoint):
     options = {
         "extra": {"staging_size": "1MB", "allowed_peers": "127.0.0.1, localhost"},

@@ -25,30 +25,30 @@ MODELS = {
     "cpu": ("qwen3", "ministral", "qwen3.5", "deepseek-v3.2"),
     "sim-310p": ("qwen3", "ministral", "qwen3.5", "deepseek-v3"),
 }
-CASES = [
-    (name, *rest)
-    for name in (PULL, PUSH)
-    for rest in (
-        *((device, model, "", "") for device, models in MODELS.items() for model in models),
-        ("sim-310p", "ministral", TP, ""),
-        ("sim-310p", "qwen3.5", "", TP),
-        ("cpu", "granite", TP, ""),
-        ("cpu", "qwen3-one-kv", "", TP),
-    )
+BOTH = PULL, PUSH
+# The device, the model, the prefiller's flag and the decoder's, and the connectors.
+LAYOUTS = [
+    *((device, model, "", "", BOTH) for device, models in MODELS.items() for model in models),
+    ("sim-310p", "ministral", TP, "", BOTH),
+    ("sim-310p", "qwen3.5", "", TP, BOTH),
+    ("cpu", "granite", TP, "", BOTH),
+    ("cpu", "qwen3-one-kv", "", TP, BOTH),
+    ("cpu", "qwen3-next", PP, NO_PREFIX_CACHING, (PULL,)),
+    ("cpu", "ministral", "", PP, (PULL,)),
+    ("cpu", "deepseek-v3", PP, TP, (PUSH,)),
+    ("cpu", "qwen3", DP, DP, BOTH),
 ]
-CASES += [
-    (PULL, "cpu", "qwen3-next", PP, NO_PREFIX_CACHING),
-    (PULL, "cpu", "ministral", "", PP),
-    (PUSH, "cpu", "deepseek-v3", PP, TP),
-    (PULL, "cpu", "qwen3", DP, DP),
-    (PUSH, "cpu", "qwen3", DP, DP),
-]
+CASES = [(name, *layout) for *layout, names in LAYOUTS for name in names]
 
 
-def _case(values):
-    label = "-".join(value.strip("-").split("-parallel")[0] or "1" for value in values)
-    is_serving = values == (PUSH, "sim-310p", "qwen3.5", "", TP)
-    return pytest.param(*values, id=label, marks=[pytest.mark.serving] if is_serving else [])
+def _label(values):
+    return "-".join(value.strip("-").split("-parallel")[0] or "1" for value in values)
+
+
+def _layout(*layout):
+    *labelled, _ = layout
+    is_serving = labelled == ["sim-310p", "qwen3.5", "", TP]
+    return pytest.param(*layout, id=_label(labelled), marks=[pytest.mark.serving] * is_serving)
 
 
 def _engines(deployment, device, model, transfer, flag):
@@ -63,32 +63,36 @@ def _total(engines, name, direction):
 
 
 @pytest.mark.parametrize(
-    ("name", "device", "model", "prefill", "decode"), [_case(each) for each in CASES]
+    ("device", "model", "prefill", "decode", "names"), [_layout(*each) for each in LAYOUTS]
 )
 def test_each_layout_reaches_the_decoder(
-    deployment, checkpoint, name, device, model, prefill, decode
+    deployment, checkpoint, device, model, prefill, decode, names
 ):
     prefillers, decoders = (
-        _engines(deployment, device, checkpoint(model), connector(name, role), flag)
+        _engines(deployment, device, checkpoint(model), connector(names[0], role), flag)
         for role, flag in (("producer", prefill), ("consumer", decode))
     )
 
-    def loaded_tokens():
-        return sum(decoder.loaded_tokens() for decoder in decoders)
+    def answer(name, prompts, loaded):
+        before = sum(decoder.loaded_tokens() for decoder in decoders)
+        answers = disaggregate(name, prefillers, decoders, prompts, 3)
+        assert sum(decoder.loaded_tokens() for decoder in decoders) - before == loaded, name
+        return answers
 
-    # Two chunks, nothing to transfer, one token, and exactly one block on any device.
-    *prompts, ending = random_prompts([258, 1, 2, 129, 30], seed=0)
-    answers = disaggregate(name, prefillers, decoders, prompts, 3)
-    assert loaded_tokens() == 257 + 1 + 128
+    for seed, name in enumerate(names):
+        for engine in *prefillers, *decoders:
+            engine.switch_connector(name)
+        # Whole blocks in two steps, a part of a block, and nothing to transfer.
+        whole, partial, single, ending = random_prompts([257, 18, 1, 30], seed)
+        answers = answer(name, [whole, partial, single], loaded=256 + 17)
+        # The first decoder now holds the first 256 tokens of this one.
+        answers += answer(name, [whole + ending], 286 if decode == NO_PREFIX_CACHING else 30)
 
-    # The first decoder now holds 256 tokens of this one.
-    answers += disaggregate(name, prefillers, decoders, [prompts[0] + ending], 3)
-    assert loaded_tokens() - 386 == (287 if decode == NO_PREFIX_CACHING else 31)
-
-    assert all(_total([each], "bytes", "out") for each in prefillers)
-    assert _total(decoders, "bytes", "in") == _total(prefillers, "bytes", "out")
-    assert _total(decoders, "failures", "in") == _total(prefillers, "failures", "out") == 0
-    assert_agrees(checkpoint(model), answers, exact=device == "cpu")
+        assert all(_total([each], "bytes", "out") for each in prefillers)
+        assert _total(decoders, "bytes", "in") == _total(prefillers, "bytes", "out")
+        assert _total(decoders, "seconds", "in") > 0
+        assert _total(decoders, "failures", "in") == _total(prefillers, "failures", "out") == 0
+        assert_agrees(checkpoint(model), answers, exact=device == "cpu")
 
 
 def _counted(server, name, direction):
@@ -97,7 +101,7 @@ def _counted(server, name, direction):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "device", "model", "prefill", "decode"), [_case(each) for each in CASES]
+    ("name", "device", "model", "prefill", "decode"), CASES, ids=map(_label, CASES)
 )
 def test_a_pair_gives_one_servers_tokens(
     deployment, checkpoint, name, device, model, prefill, decode

@@ -184,7 +184,7 @@ def test_late_and_repeated_acknowledgements_free_nothing_else(pair):
     first, second = fresh(100, 100)
     used, waiting = (prefilled(pair.prefiller, prompt) for prompt in (first, second))
     expected = [cold(pair.decoder, prompt) for prompt in (first, second)]
-    for _ in range(2):  # the second time, the ticket is spent
+    for _ in range(2):  # the second time, the lease is already used
         assert tokens(pair.decoder, first, kv_transfer_params=used) == expected[0]
     connections = ConnectionPool()
     with connections.connection(Address(used["remote_host"], used["remote_port"])) as connection:

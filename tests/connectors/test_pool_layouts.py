@@ -10,8 +10,7 @@ from vllm.config import KVTransferConfig
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from ascend_overlay.connectors.base import HandshakeMetadata
-from ascend_overlay.connectors.pool import io
+from ascend_overlay.connectors.base import HandshakeMetadata, WorkerContext
 from ascend_overlay.connectors.pool.scheduler import BACKLOG, PoolScheduler
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.pool.worker import PoolWorker
@@ -20,6 +19,7 @@ from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.kv_cache.copier import BlockCopier
 from ascend_overlay.patches.cache_probing import cache_manager, request
 from ascend_overlay.version_gates.adapter import specs_of
+from tests.support.clock import ManualClock
 from tests.support.deployment import POOL, connector
 from tests.support.server import wait_until
 
@@ -68,10 +68,12 @@ class _Engine:
         sizes = {"scheduler_block_size": 256, "hash_block_size": 4, "enable_caching": False}
         self.manager = cache_manager(groups, BLOCKS - 1, **sizes)
         shard = describe_shard(config, groups, self.caches, device, 0)
-        self.worker = PoolWorker(
-            config.kv_transfer_config, device, BlockCopier(device, self.caches), shard, 0
+        self.clock = ManualClock()
+        context = WorkerContext(device, BlockCopier(device, self.caches), shard, 0)
+        self.worker = PoolWorker(config.kv_transfer_config, context, self.clock)
+        self.scheduler = PoolScheduler(
+            config, self.manager, [HandshakeMetadata(shard, "model")], self.clock
         )
-        self.scheduler = PoolScheduler(config, self.manager, [HandshakeMetadata(shard, "model")])
 
     def begin(self, asked, tokens, hit=0, others=()):
         """A step in which they are new."""
@@ -230,24 +232,53 @@ def test_the_backlog_is_bounded_and_its_blocks_are_not_reused(start, monkeypatch
 def test_a_silent_master_holds_back_no_step_and_no_request_for_long(start, monkeypatch):
     go_on = threading.Event()
     monkeypatch.setattr(Store, "has", lambda store, keys: go_on.wait(60) and [True] * len(keys))
-    engine, asked = start(torch.zeros), request("first", 700)
-    engine.scheduler.add(asked)
-    assert engine.scheduler.get_num_new_matched_tokens(asked, 0) == (None, False)
-    assert engine.offer(asked) == 0  # the call has still not returned
-    engine.scheduler.add(later := request("later", 700))
-    assert engine.scheduler.get_num_new_matched_tokens(later, 0) == (0, False)
+    engine = start(torch.zeros)
+    first, second, third = (request(name, 700) for name in "123")
+    for each in first, second, third:
+        engine.scheduler.add(each)
+
+    def matched_at(seconds, asked):
+        engine.clock.seconds = seconds
+        return engine.scheduler.get_num_new_matched_tokens(asked, 0)[0]
+
+    assert [matched_at(seconds, first) for seconds in (0, 1, 1.5)] == [None, None, 0]
+    assert matched_at(4, second) == 0  # the pool is left alone for 3 s
+    assert matched_at(4.5, third) is None
+    go_on.set()
+
+
+def test_a_save_that_hangs_frees_its_blocks_after_20_seconds(start, monkeypatch):
+    go_on, put = threading.Event(), Store.put
+    monkeypatch.setattr(Store, "put", lambda *args: go_on.wait(60) and put(*args))
+    writer = _written(start)
+    assert not writer.is_idle()  # this step commits the save
+    writer.clock.seconds = 20
+    assert not writer.is_idle()
+    assert not writer.is_idle()
+    writer.clock.seconds = 21
+    wait_until(writer.is_idle, 30)
+    assert writer.scheduler.pinned_blocks.take_stats().data["failures_out"] == 1
     go_on.set()
 
 
 def test_a_stalled_load_fails_and_so_does_the_next_at_once(start, monkeypatch):
     wait_until(_written(start).is_idle, 60)
     go_on, reader = threading.Event(), start(torch.zeros)
-    monkeypatch.setattr(Store, "get", lambda *args: go_on.wait(60))
-    monkeypatch.setattr(io, "_STALL_SECONDS", 0.3)
+    stall = threading.Event()
+
+    def stalled_get(*args):
+        stall.wait(60)
+        reader.clock.seconds += 6
+        go_on.wait(60)
+
+    monkeypatch.setattr(Store, "get", stalled_get)
     for name in "first", "second":
         reader.begin(asked := request(name, 700), 1, reader.offer(asked))
         assert reader.worker._batch.has_failed == (name == "second")
+        stall.set()
         reader.compute()
         reader.worker.end_step()
         assert reader.worker.invalid_blocks >= set(reader.tables[1])
+    assert reader.is_idle()
+    assert reader.offer(request("third", 700)) == 0  # the scheduler has backed off
     go_on.set()

@@ -1,31 +1,28 @@
-"""Messages, tickets, and whom a server will talk to."""
+"""Messages, and whom a server will talk to."""
 
 import pickle
 import socket
 import struct
 import time
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import msgspec
 import psutil
 import pytest
 
-from ascend_overlay.connectors.disagg import leases as lease_module
-from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable
+from ascend_overlay.connectors.clock import REAL_CLOCK
+from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable, PeerEngine
 from ascend_overlay.connectors.disagg.params import ParamsReader
 from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport import messages, peers, rpc
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import (
-    ClaimRelease,
     ClaimRequest,
     DescribeRequest,
     Done,
     Endpoint,
     EngineDescription,
-    Granted,
-    LeaseUpdate,
 )
 from ascend_overlay.connectors.transport.rpc import ConnectionPool, Listener
 from ascend_overlay.errors import OverlayError
@@ -66,6 +63,29 @@ def test_a_bad_message_is_refused_and_the_listener_goes_on(listener, sent, reaso
         assert own.ask(DescribeRequest("0"), Done) == Done()
 
 
+def test_the_names_on_the_wire_are_those_of_version_1():
+    names = {
+        kind.__struct_config__.tag: kind.__struct_encode_fields__
+        for kind in (*messages.Message.__subclasses__(), Endpoint)
+    }
+    assert names == {
+        "Alive": (),
+        "Refused": ("reason",),
+        "Hello": ("engine",),
+        "Description": ("connector", "protocol", "model", "dtype", "groups", "shards", "endpoints"),
+        "Update": ("holds", "releases"),
+        "Granted": ("start",),
+        "Spent": (),
+        "Verdicts": ("items",),
+        "Carry": ("ticket", "lane", "pieces"),
+        "Staged": ("address",),
+        "Moved": (),
+        "Done": (),
+        None: ("address", "lanes", "slot_bytes"),
+    }
+    assert messages.decode_failure("the request ended first").is_cancelled
+
+
 def test_only_silence_times_out(listener, monkeypatch):
     monkeypatch.setattr(rpc, "SILENCE_SECONDS", 2.5)
     with closing(ConnectionPool()) as connections, socket.create_server(("127.0.0.1", 0)) as frozen:
@@ -83,67 +103,24 @@ def test_a_port_in_use_is_named(listener):
         Listener(listener.address, None)
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    now = SimpleNamespace(seconds=0)
-    monkeypatch.setattr(lease_module, "time", SimpleNamespace(monotonic=lambda: now.seconds))
-    return now
-
-
-def _hold(leases, claim):
-    return leases.update(LeaseUpdate([ClaimRequest("t", claim, "prompt")], [])).items[0]
-
-
-def _release(leases, claim, error=None):
-    leases.update(LeaseUpdate([], [ClaimRelease("t", claim, error)]))
-    return leases.take_ended()
-
-
-def test_a_ticket_lives_for_as_long_as_a_claim_is_renewed(clock):
-    leases = LeaseTable(480, is_pushed=False)
-    leases.issue("t", "prompt", 32)
-    for clock.seconds in range(470, 2000, 10):
-        assert (leases.take_ended(), _hold(leases, "a")) == ({}, Granted(32))
-    clock.seconds += 16
-    assert "silent" in leases.take_ended()["t"]
-    assert "silent" in _hold(leases, "a").reason
-
-
-def test_a_ticket_ends_with_its_last_claim_and_once():
-    leases = LeaseTable(480, is_pushed=False)
-    leases.issue("t", "prompt", 0)
-    assert _hold(leases, "a") == _hold(leases, "b") == Granted(0)
-    assert [_release(leases, claim) for claim in "aaxbb"] == [{}, {}, {}, {"t": None}, {}]
-
-
-def test_only_a_claimant_can_say_that_all_was_pushed():
-    leases = LeaseTable(480, is_pushed=True)
-    leases.issue("t", "prompt", 0)
-    assert _release(leases, "stranger") == {}  # another prefiller may still come
-    leases.expect_claim("t")
-    assert leases.take_ended() == {"t": "nothing was pushed"}
-
-
-def test_a_ticket_that_was_given_up_early_is_never_issued():
-    leases = LeaseTable(480, is_pushed=False)
-    _release(leases, "proxy")
-    assert not leases.issue("t", "prompt", 0)
-
-
 def _claims():
     return LeaseClient(
-        EngineDescription("", "", "", "", [], [], []), peers.AllowedPeers(["::/127"]), False
+        EngineDescription("", "", "", "", [], [], []),
+        peers.AllowedPeers(["::/127"]),
+        False,
+        REAL_CLOCK,
     )
 
 
-@pytest.mark.parametrize("fault", ["frozen", "unreachable"])
-def test_a_release_that_could_not_be_sent_is_sent_later(monkeypatch, fault):
+def test_a_release_that_a_frozen_peer_missed_is_sent_later(monkeypatch):
     monkeypatch.setattr(rpc, "SILENCE_SECONDS", 0.2)
-    leases, address = LeaseTable(480, is_pushed=False), Address("127.0.0.1", next_port())
+    leases, address = LeaseTable(480, False, REAL_CLOCK), Address("127.0.0.1", next_port())
     leases.issue("t", "prompt", 0)
     with closing(_claims()) as claims:
-        with socket.create_server(address) if fault == "frozen" else nullcontext():
-            claims.make(claim := Claim((address, "engine"), ClaimRequest("t", "a", "prompt")))
+        with socket.create_server(address):
+            claims.make(
+                claim := Claim(PeerEngine(address, "engine"), ClaimRequest("t", "a", "prompt"))
+            )
             assert claim.answered.wait(30)
             claims.release(claim, claim.error)
             time.sleep(0.5)
@@ -158,9 +135,11 @@ def test_a_peer_of_the_other_ip_version_is_named():
         closing(Listener(Address("127.0.0.1", 0), lambda *_: theirs)) as own,
         closing(_claims()) as claims,
     ):
-        claims.make(claim := Claim((own.address, "engine"), ClaimRequest("t", "a", "prompt")))
+        claims.make(
+            claim := Claim(PeerEngine(own.address, "engine"), ClaimRequest("t", "a", "prompt"))
+        )
         assert claim.answered.wait(30)
-    assert "one of IPv4 and IPv6" in claim.error
+    assert "one of IPv4 and IPv6" in claim.error.reason
 
 
 def test_a_host_name_admits_its_addresses_and_follows_them(monkeypatch):

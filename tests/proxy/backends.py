@@ -115,7 +115,7 @@ class Prefiller(Backend):
     def __init__(self, host):
         super().__init__(host)
         self.capacity = 10_000
-        self.held = {}  # prompts, by ticket
+        self.held = {}  # prompts, by lease id
         self.released = set()
         self._side_channel = None
         self._side_address = Address(host, 0)

@@ -3,18 +3,16 @@
 import asyncio
 from contextlib import asynccontextmanager, suppress
 
-from ascend_overlay.connectors.proxy.clock import Clock
+from ascend_overlay.connectors.proxy.clock import AsyncClock
+from tests.support.clock import ManualClock
 
 
-class ManualClock(Clock):
+class ManualAsyncClock(ManualClock, AsyncClock):
     def __init__(self):
-        self._now = 0.0
+        super().__init__()
         # Each maps the timers that are still running to their deadlines.
         self.sleeps = {}
         self.timeouts = {}
-
-    def now(self):
-        return self._now
 
     async def sleep(self, seconds):
         with suppress(TimeoutError):
@@ -26,9 +24,9 @@ class ManualClock(Clock):
 
     async def advance(self, seconds):
         """Move on, and let the tasks whose time has come take their next step."""
-        self._now += seconds
+        self.seconds += seconds
         for timers in self.sleeps, self.timeouts:
-            due = [timer for timer, deadline in timers.items() if deadline <= self._now]
+            due = [timer for timer, deadline in timers.items() if deadline <= self.seconds]
             for timer in due:
                 timer.reschedule(0)
             while timers.keys() & due:
@@ -37,7 +35,7 @@ class ManualClock(Clock):
     @asynccontextmanager
     async def _timer(self, timers, seconds):
         async with asyncio.timeout(None) as timer:
-            timers[timer] = self._now + seconds
+            timers[timer] = self.seconds + seconds
             try:
                 yield
             finally:

@@ -11,14 +11,14 @@ from ascend_overlay.connectors.proxy.app import serving
 from ascend_overlay.connectors.proxy.callbacks import callback_addresses
 from ascend_overlay.connectors.transport.addresses import Address
 from tests.proxy.backends import Decoder, Prefiller, listening_socket, until
-from tests.proxy.clock import ManualClock
+from tests.proxy.clock import ManualAsyncClock
 
 
 class Deployment:
     """Two prefillers and two decoders, unless told otherwise, and their proxy."""
 
     async def start(self, stack, layerwise, host="127.0.0.1", prefillers=2, decoders=2):
-        self.clock = ManualClock()
+        self.clock = ManualAsyncClock()
         self.prefillers = [Prefiller(host) for _ in range(prefillers)]
         self.decoders = [Decoder(host, self.prefillers) for _ in range(decoders)]
         self.backends = self.prefillers + self.decoders

@@ -23,9 +23,8 @@ async def _abandon_while(proxy, fault):
     await until(lambda: decoder.open_requests)
     prefiller.close_side_channel()
     await fault(prefiller)
-    sleeps = len(proxy.clock.sleeps)
     leaving.cancel()
-    await until(lambda: len(proxy.clock.sleeps) > sleeps)
+    await until(proxy.clock.has_sleeper)
     assert list(prefiller.held.values()) == ["a"]
 
 

@@ -10,6 +10,7 @@ import os
 import queue
 import threading
 import time
+from collections import ChainMap
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,7 +23,7 @@ _SMALL = {
     "skip_tokenizer_init": True,
     "max_model_len": 1024,
     "max_num_seqs": 4,
-    "max_num_batched_tokens": 256,
+    "max_num_batched_tokens": 128,
     "kv_cache_memory_bytes": 64 * 2**20,
     "enforce_eager": True,
 }
@@ -58,6 +59,10 @@ class Engine(Process):
 
     def loaded_tokens(self):
         return self.metric("external_prefix_cache_hits")
+
+    def switch_connector(self, name):
+        """Go on with the other prefill/decode connector, which saves starting another engine."""
+        self._call(_switch_connector, name)
 
     def close(self):
         self.kill()
@@ -211,6 +216,34 @@ def _step():
     is_busy = core.scheduler.has_requests() or bool(core.batch_queue)
     assert is_busy or core.scheduler.kv_cache_manager.usage == 0, "blocks have leaked"
     return [output for output in outputs if output.finished], is_busy
+
+
+def _switch_connector(name):
+    core = _engine.engine_core.engine_core
+    connector = core.scheduler.connector
+    if connector._vllm_config.kv_transfer_config.kv_connector != name:
+        _close_as(connector, name)
+        core.collective_rpc(_switch_in_worker, args=(name,))
+        workers = core.model_executor.get_kv_connector_handshake_metadata()
+        connector.set_xfer_handshake_metadata_pp_aware(dict(ChainMap(*workers)))
+
+
+def _switch_in_worker(_, name):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    connector = get_kv_transfer_group()
+    context = connector.worker.context
+    _close_as(connector, name)
+    connector.start_worker(context)
+
+
+def _close_as(connector, name):
+    """Close `connector` and change its class in place, as vLLM keeps references to it."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    connector.shutdown()
+    connector._vllm_config.kv_transfer_config.kv_connector = name
+    connector.__class__ = KVConnectorFactory.get_connector_class_by_name(name)
 
 
 def _metric(name, labels):

@@ -1,7 +1,8 @@
-"""A prefill/decode connector's worker side on its own, with real Mooncake and no model."""
+"""A prefill/decode connector's worker half on its own, with real Mooncake and no model."""
 
 from types import SimpleNamespace
 
+from ascend_overlay.connectors.base import WorkerContext
 from ascend_overlay.connectors.disagg.leases import encode_routes
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
 from ascend_overlay.connectors.transport.messages import EngineDescription
@@ -14,7 +15,7 @@ def lone_worker(name, role, device, copier, shard, **extra):
         is_kv_producer=role == "producer",
         is_kv_consumer=role == "consumer",
     )
-    return DisaggWorker(config, device, copier, shard, 0)
+    return DisaggWorker(config, WorkerContext(device, copier, shard, 0))
 
 
 def routes_to(endpoint, shard, pushes):

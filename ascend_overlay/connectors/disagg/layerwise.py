@@ -1,10 +1,11 @@
-"""The decoder sets blocks aside, and the prefiller writes each layer while it computes the next."""
+"""The layerwise connector: the prefiller pushes each layer to the decoder while it computes on."""
 
 import secrets
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ascend_overlay.connectors.base import OverlayConnector
-from ascend_overlay.connectors.disagg.metaserver import Metaserver
+from ascend_overlay.connectors.base import HandshakeMetadata, OverlayConnector
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
+from ascend_overlay.connectors.disagg.metaserver import MetaserverClient
 from ascend_overlay.connectors.disagg.scheduler import (
     DisaggScheduler,
     Transfer,
@@ -12,18 +13,32 @@ from ascend_overlay.connectors.disagg.scheduler import (
     has_succeeded,
 )
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
-from ascend_overlay.connectors.errors import CANCELLED
+from ascend_overlay.connectors.errors import CANCELLED, Failure
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
 
 _IDLE_SECONDS = 0.02  # the most that this delays a new request
 
 
 class PushScheduler(DisaggScheduler):
-    def __init__(self, config: Any, *args: Any) -> None:
-        super().__init__(config, *args)
+    def __init__(
+        self,
+        config: "VllmConfig",
+        manager: "KVCacheManager",
+        workers: list[HandshakeMetadata],
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        super().__init__(config, manager, workers, clock)
         self._has_one_stage = config.parallel_config.pipeline_parallel_size == 1
-        self._metaserver = Metaserver(self.leases)
+        self._metaserver = MetaserverClient(self.leases)
 
-    def get_num_new_matched_tokens(self, request: Any, cached: int) -> tuple[int | None, bool]:
+    def get_num_new_matched_tokens(
+        self, request: "Request", cached: int
+    ) -> tuple[int | None, bool]:
         transfer = self.transfers.get(request.request_id)
         if transfer is None:
             return 0, False
@@ -37,7 +52,7 @@ class PushScheduler(DisaggScheduler):
         transfer.cached = 0
         return 0, False
 
-    def allocated(self, request: Any, to_load: int) -> None:
+    def allocated(self, request: "Request", to_load: int) -> None:
         transfer = self.transfers.get(request.request_id)
         if not (transfer and transfer.params.do_remote_prefill):
             return
@@ -50,12 +65,12 @@ class PushScheduler(DisaggScheduler):
             params["request_id"] = external_id(request.request_id)
             self._metaserver.post(lease_id, str(transfer.params.metaserver), params)
 
-    def _received(self, transfer: Transfer, error: str | None) -> None:
+    def _received(self, transfer: Transfer, error: Failure | None) -> None:
         if error:
             self._metaserver.cancel(str(transfer.lease_id))
         self.fail(transfer, error)
 
-    def plan_step(self, step: Any) -> None:
+    def plan_step(self, step: "SchedulerOutput") -> None:
         # For a whole prefill, vLLM would step an idle decoder a thousand times a second. With
         # several stages, an empty step does not show that it is idle.
         if self._has_one_stage and not (step.num_scheduled_tokens or self.metadata.commands):
@@ -67,7 +82,10 @@ class PushScheduler(DisaggScheduler):
                 self._push(transfer, step.num_scheduled_tokens[name])
 
     def _push(self, transfer: Transfer, new_tokens: int) -> None:
-        """Only blocks that will not change again, so that the order of arrival does not matter."""
+        """Push the blocks that this step completes.
+
+        A block that may still change is held back, so that the order of arrival does not matter.
+        """
         assert transfer.claim
         before, transfer.cached = transfer.cached, transfer.request.num_computed_tokens + new_tokens
         is_last = transfer.cached >= transfer.tokens
@@ -82,7 +100,7 @@ class PushScheduler(DisaggScheduler):
                 transfer, self.pin(transfer, self.blocks(transfer, positions), self._pushed)
             )
 
-    def _pushed(self, transfer: Transfer, error: str | None) -> None:
+    def _pushed(self, transfer: Transfer, error: Failure | None) -> None:
         if error:
             self.fail(transfer, error)
             transfer.is_pending = False
@@ -90,7 +108,7 @@ class PushScheduler(DisaggScheduler):
         elif transfer.request.is_finished() and not transfer.jobs:
             self.release(transfer, None if transfer.is_pending else CANCELLED)
 
-    def finish(self, request: Any) -> None:
+    def finish(self, request: "Request") -> None:
         transfer = self.transfers.pop(request.request_id, None)
         if transfer is None:
             return
@@ -98,8 +116,8 @@ class PushScheduler(DisaggScheduler):
             if transfer.lease_id:
                 self.leases.end(transfer.lease_id, CANCELLED)
         elif not (transfer.is_pending and has_succeeded(request)):
-            # The client's own doing, or the decoder's, is no failure here. It is one there.
-            self.release(transfer, _why_not(transfer))
+            # This is no failure of the prefiller, but the decoder must learn why nothing comes.
+            self.release(transfer, Failure(_why_not_pushed(transfer)))
             self.give_up(transfer, None)
         elif not transfer.jobs:
             self.release(transfer, None)
@@ -109,7 +127,7 @@ class PushScheduler(DisaggScheduler):
         super().close()
 
 
-def _why_not(transfer: Transfer) -> str:
+def _why_not_pushed(transfer: Transfer) -> str:
     if not transfer.is_pending:
         return "the prefiller has another prompt. Give both the same tokenizer and chat template"
     return f"the prefiller's request ended with '{transfer.request.get_finished_reason()}'"
@@ -117,12 +135,8 @@ def _why_not(transfer: Transfer) -> str:
 
 class MooncakeLayerwiseConnector(OverlayConnector):
     metric_prefix = "vllm:ascend_kv_transfer"
-
-    def make_scheduler(self, config: Any, *args: Any) -> PushScheduler:
-        return PushScheduler(config, *args)
-
-    def make_worker(self, config: Any, *args: Any) -> DisaggWorker:
-        return DisaggWorker(config.kv_transfer_config, *args)
+    scheduler_class = PushScheduler
+    worker_class = DisaggWorker
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:

@@ -1,17 +1,18 @@
-"""Claims on other engines' tickets. A thread for each peer renews them, as steps may be long."""
+"""Leases on a request's blocks: the issuer's table of them, and the client that claims them."""
 
 import secrets
 import threading
-import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
+from cachetools import FIFOCache
 
+from ascend_overlay.connectors.clock import Clock
 from ascend_overlay.connectors.disagg.params import Offer
-from ascend_overlay.connectors.disagg.recent import Recent
 from ascend_overlay.connectors.disagg.reshard import check_compatible, plan
 from ascend_overlay.connectors.disagg.transfer_client import PeerRoute
-from ascend_overlay.connectors.errors import TransferError, describe
+from ascend_overlay.connectors.errors import Failure, TransferError, failure_of
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import (
     AlreadyUsed,
@@ -23,12 +24,15 @@ from ascend_overlay.connectors.transport.messages import (
     Granted,
     LeaseUpdate,
     Refused,
+    decode_failure,
 )
 from ascend_overlay.connectors.transport.peers import AllowedPeers, own_host
 from ascend_overlay.connectors.transport.releases import ReleaseSender
 from ascend_overlay.connectors.transport.rpc import Connection, ConnectionPool
 
-LEASE_SECONDS = 15.0  # of a claim that is not renewed
+LEASE_SECONDS = 15.0  # after which a claim expires, unless it is renewed
+RENEWAL_SECONDS = 2.0
+_RELEASE_RETRY_SECONDS = 600.0  # longer than the default timeout of unclaimed blocks
 
 
 @dataclass
@@ -36,125 +40,138 @@ class _Lease:
     prompt: str
     start: int
     deadline: float  # for the first claim
-    overdue: str
-    claims: dict[str, float] = field(default_factory=dict)
+    overdue: Failure  # if that deadline passes
+    claims: dict[str, float] = field(default_factory=dict)  # each one's expiry, by its id
     may_be_retried: bool = False  # the proxy can still try another prefiller
-    error: str | None = None  # of the last one
+    error: Failure | None = None  # of the last prefiller
 
 
 class LeaseTable:
-    """Several requests may claim one ticket, as the samples of one prompt do."""
+    """The leases that this engine has issued. Each ends when its last claim is released or expires.
 
-    def __init__(self, unclaimed_seconds: float, is_pushed: bool) -> None:
+    Several requests may claim one lease, as the samples of one prompt do.
+    """
+
+    def __init__(self, unclaimed_seconds: float, is_pushed: bool, clock: Clock) -> None:
+        self._clock = clock
         self._unclaimed_seconds, self._is_pushed = unclaimed_seconds, is_pushed
         self._lock = threading.Condition()
         self._open: dict[str, _Lease] = {}
-        self._ended: dict[str, str | None] = {}
-        self._past: Recent[str, str | None] = Recent(16384)
+        self._ended: dict[str, Failure | None] = {}
+        self._past: FIFOCache[str, Failure | None] = FIFOCache(16384)
 
-    def is_open(self, name: str) -> bool:
+    def is_open(self, lease_id: str) -> bool:
         with self._lock:
-            return name in self._open
+            return lease_id in self._open
 
-    def issue(self, name: str, prompt: str, start: int) -> bool:
-        """False if a proxy has already given that name up."""
+    def issue(self, lease_id: str, prompt: str, start: int) -> bool:
+        """Open a lease, and return False if a proxy has already released that id."""
         seconds = self._unclaimed_seconds
-        overdue = (
+        overdue = Failure(
             f"nobody claimed the blocks in {seconds:g} s (VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT)"
         )
         with self._lock:
-            if name not in self._past:
-                self._open[name] = _Lease(
+            if lease_id not in self._past:
+                self._open[lease_id] = _Lease(
                     prompt,
                     start,
-                    time.monotonic() + seconds,
+                    self._clock.now() + seconds,
                     overdue,
                     may_be_retried=self._is_pushed,
                 )
-            return name in self._open
+            return lease_id in self._open
 
-    def expect_claim(self, name: str) -> None:
-        """The prefiller has answered the proxy, so a claim that has not come never will."""
+    def expect_claim(self, lease_id: str) -> None:
+        """Shorten the wait for a claim, as the prefiller has answered the proxy."""
         with self._lock:
-            if lease_id := self._open.get(name):
-                lease_id.may_be_retried = False
-                if lease_id.error and not lease_id.claims:
-                    self._end(name, lease_id.error)
-                lease_id.deadline = min(lease_id.deadline, time.monotonic() + LEASE_SECONDS)
-                lease_id.overdue = (
+            if lease := self._open.get(lease_id):
+                lease.may_be_retried = False
+                if lease.error and not lease.claims:
+                    self._end(lease_id, lease.error)
+                lease.deadline = min(lease.deadline, self._clock.now() + LEASE_SECONDS)
+                lease.overdue = Failure(
                     "the prefiller answered, and sent nothing. Check its kv_connector"
                 )
 
-    def end(self, name: str, error: str | None) -> None:
+    def end(self, lease_id: str, error: Failure | None) -> None:
         with self._lock:
-            self._end(name, error)
+            self._end(lease_id, error)
 
     def wait_for_an_end(self, seconds: float) -> None:
+        """Block for up to `seconds` of real time, until an open lease ends."""
         with self._lock:
             if self._open:
                 self._lock.wait_for(lambda: self._ended, seconds)
 
-    def take_ended(self) -> dict[str, str | None]:
-        now = time.monotonic()
+    def take_ended(self) -> dict[str, Failure | None]:
+        """Expire overdue leases, and return all that ended since the last call, with any error."""
+        now = self._clock.now()
         with self._lock:
-            for name, lease_id in list(self._open.items()):
-                if lease_id.claims and max(lease_id.claims.values()) < now:
-                    self._end(name, f"the peer has been silent for {LEASE_SECONDS:g} s")
-                elif not lease_id.claims and lease_id.deadline < now:
-                    self._end(name, lease_id.overdue)
+            for lease_id, lease in list(self._open.items()):
+                if lease.claims and max(lease.claims.values()) < now:
+                    self._end(
+                        lease_id, Failure(f"the peer has been silent for {LEASE_SECONDS:g} s")
+                    )
+                elif not lease.claims and lease.deadline < now:
+                    self._end(lease_id, lease.overdue)
             ended, self._ended = self._ended, {}
         return ended
 
     def update(self, update: LeaseUpdate) -> ClaimReplies:
+        """Apply a peer's claims and releases."""
         with self._lock:
-            replies = ClaimReplies([self._hold(hold) for hold in update.claims])
+            replies = ClaimReplies([self._grant(request) for request in update.claims])
             for release in update.releases:
                 self._release(release)
         return replies
 
-    def _hold(self, hold: ClaimRequest) -> Granted | AlreadyUsed | Refused:
-        lease_id = self._open.get(hold.lease_id)
-        if lease_id is None:
-            error = self._past.get(hold.lease_id, "it knows no such remote_request_id")
-            return Refused(error) if error else AlreadyUsed()
-        if lease_id.prompt != hold.prompt:
+    def _grant(self, request: ClaimRequest) -> Granted | AlreadyUsed | Refused:
+        lease = self._open.get(request.lease_id)
+        if lease is None:
+            error = self._past.get(request.lease_id, Failure("it knows no such remote_request_id"))
+            return Refused(error.reason) if error else AlreadyUsed()
+        if lease.prompt != request.prompt:
             return Refused("that remote_request_id is for another prompt")
-        lease_id.claims[hold.claim] = time.monotonic() + LEASE_SECONDS
-        lease_id.error = None
-        return Granted(lease_id.start)
+        lease.claims[request.claim_id] = self._clock.now() + LEASE_SECONDS
+        lease.error = None
+        return Granted(lease.start)
 
     def _release(self, release: ClaimRelease) -> None:
-        name, claim, error = release
-        lease_id = self._open.get(name)
-        if lease_id is None:  # late, repeated, or a proxy's that came before the prefill ended
-            self._past.setdefault(name, None)
+        lease_id = release.lease_id
+        error = None if release.error is None else decode_failure(release.error)
+        lease = self._open.get(lease_id)
+        if lease is None:  # late, repeated, or a proxy's that came before the prefill ended
+            self._past.setdefault(lease_id, None)
             return
-        held = lease_id.claims.pop(claim, None) is not None
+        held = lease.claims.pop(release.claim_id, None) is not None
         if held and error is None and self._is_pushed:
-            self._end(name, None)
-        elif not lease_id.claims:
-            lease_id.error = (error or "nothing was pushed") if self._is_pushed else None
-            if not lease_id.may_be_retried:
-                self._end(name, lease_id.error)
+            self._end(lease_id, None)
+        elif not lease.claims:
+            lease.error = (error or Failure("nothing was pushed")) if self._is_pushed else None
+            if not lease.may_be_retried:
+                self._end(lease_id, lease.error)
 
-    def _end(self, name: str, error: str | None) -> None:
-        if self._open.pop(name, None):
-            self._ended[name] = self._past[name] = error
+    def _end(self, lease_id: str, error: Failure | None) -> None:
+        if self._open.pop(lease_id, None):
+            self._ended[lease_id] = self._past[lease_id] = error
             self._lock.notify_all()
 
 
-_RENEWAL_SECONDS = 2.0
-_Engine = tuple[Address, str]
+class PeerEngine(NamedTuple):
+    address: Address
+    engine_id: str
 
 
 @dataclass(eq=False)
 class Claim:
-    engine: _Engine
-    hold: ClaimRequest
+    """One request's claim on a peer's lease. The client's thread fills in the peer's answer."""
+
+    engine: PeerEngine
+    request: ClaimRequest
     answered: threading.Event = field(default_factory=threading.Event)
     start: int | None = None  # once granted
     routes: list[bytes] = field(default_factory=list)
-    error: str | None = None
+    error: Failure | None = None
 
 
 @dataclass
@@ -165,28 +182,42 @@ class _Peer:
 
 
 class LeaseClient:
-    def __init__(self, ours: EngineDescription, peers: AllowedPeers, pushes: bool) -> None:
+    """Claims other engines' leases. A thread for each peer renews them, as steps may be long."""
+
+    def __init__(
+        self, ours: EngineDescription, peers: AllowedPeers, pushes: bool, clock: Clock
+    ) -> None:
+        self._clock = clock
         self._ours, self._allowed, self._pushes = ours, peers, pushes
-        self._connections, self._late_releases = ConnectionPool(), ReleaseSender()
+        self._connections = ConnectionPool()
+        self._late_releases = ReleaseSender(clock, _RELEASE_RETRY_SECONDS)
         self._lock = threading.Lock()
-        self._peers: dict[_Engine, _Peer] = {}
+        self._peers: dict[PeerEngine, _Peer] = {}
         self._threads: list[threading.Thread] = []
-        self._routes: Recent[_Engine, list[bytes]] = Recent(256)
+        self._routes: FIFOCache[PeerEngine, list[bytes]] = FIFOCache(256)
 
     @staticmethod
     def prepare(offer: Offer) -> Claim:
-        hold = ClaimRequest(str(offer.remote_request_id), secrets.token_hex(8), str(offer.prompt))
-        return Claim((offer.address, str(offer.remote_engine_id)), hold)
+        """Return a claim for `offer`, without sending it."""
+        request = ClaimRequest(
+            str(offer.remote_request_id), secrets.token_hex(8), str(offer.prompt)
+        )
+        return Claim(PeerEngine(offer.address, str(offer.remote_engine_id)), request)
 
     def make(self, claim: Claim) -> None:
+        """Send `claim` in the background, and renew it until it is released."""
         with self._lock:
             self._peer(claim.engine).claims.add(claim)
 
-    def release(self, claim: Claim, error: str | None) -> None:
+    def release(self, claim: Claim, error: Failure | None) -> None:
         with self._lock:
             peer = self._peer(claim.engine)
             peer.claims.discard(claim)
-            peer.releases.append(ClaimRelease(claim.hold.lease_id, claim.hold.claim, error))
+            peer.releases.append(
+                ClaimRelease(
+                    claim.request.lease_id, claim.request.claim_id, error.reason if error else None
+                )
+            )
 
     def close(self) -> None:
         self._connections.close()
@@ -197,7 +228,7 @@ class LeaseClient:
             thread.join()
         self._late_releases.close()
 
-    def _peer(self, engine: _Engine) -> _Peer:
+    def _peer(self, engine: PeerEngine) -> _Peer:
         if engine not in self._peers:
             self._peers[engine] = _Peer()
             thread = threading.Thread(None, self._renew_loop, "kv-claims", [engine], daemon=True)
@@ -206,7 +237,7 @@ class LeaseClient:
         self._peers[engine].changed.set()
         return self._peers[engine]
 
-    def _renew_loop(self, engine: _Engine) -> None:
+    def _renew_loop(self, engine: PeerEngine) -> None:
         while True:
             with self._lock:
                 peer = self._peers[engine]
@@ -217,38 +248,41 @@ class LeaseClient:
                     del self._peers[engine]
                     return
             try:
-                with self._connections.connection(engine[0]) as connection:
+                with self._connections.connection(engine.address) as connection:
                     self._update(connection, engine, claims, releases)
             except Exception as error:
                 for claim in claims:
-                    claim.error = describe(error)
+                    claim.error = failure_of(error)
                 if releases:
-                    self._late_releases.send(engine[0], releases)
+                    self._late_releases.send(engine.address, releases)
             for claim in claims:
                 claim.answered.set()
             if not all(claim.error for claim in claims):
-                peer.changed.wait(_RENEWAL_SECONDS)
+                self._clock.wait(peer.changed, RENEWAL_SECONDS)
 
     def _update(
         self,
         connection: Connection,
-        engine: _Engine,
+        engine: PeerEngine,
         claims: list[Claim],
         releases: list[ClaimRelease],
     ) -> None:
         routes = self._routes.get(engine)
         if claims and routes is None:
-            routes = self._route(connection.ask(DescribeRequest(engine[1]), EngineDescription))
+            routes = self._route(
+                connection.ask(DescribeRequest(engine.engine_id), EngineDescription)
+            )
             with self._lock:
                 self._routes[engine] = routes
-        update = LeaseUpdate([claim.hold for claim in claims], releases)
+        update = LeaseUpdate([claim.request for claim in claims], releases)
         for claim, reply in zip(claims, connection.ask(update, ClaimReplies).items, strict=True):
             if isinstance(reply, Granted):
                 claim.routes, claim.start = routes or [], reply.start
             elif isinstance(reply, Refused):
-                claim.error = connection.quote(reply)
+                claim.error = connection.failure_in(reply)
 
     def _route(self, theirs: EngineDescription) -> list[bytes]:
+        """Check that the peer is compatible and allowed, and return our workers' routes to it."""
         check_compatible(self._ours, theirs)
         for endpoint in theirs.endpoints:
             for address in endpoint.address, *endpoint.channels.values():
@@ -262,15 +296,13 @@ class LeaseClient:
 
 
 def encode_routes(ours: EngineDescription, theirs: EngineDescription, pushes: bool) -> list[bytes]:
+    """Return, for each of our workers, its encoded list of PeerRoutes."""
     routes: list[list[PeerRoute]] = [[] for _ in ours.shards]
     if pushes:
         for (own, other), byte_ranges in plan(ours.shards, theirs.shards).items():
-            routes[own].append(PeerRoute(theirs.endpoints[other], list(byte_ranges)))
+            routes[own].append(PeerRoute(theirs.endpoints[other], byte_ranges))
     else:
         for (other, own), byte_ranges in plan(theirs.shards, ours.shards).items():
-            turned = [
-                (byte_range.tensor, byte_range.target, byte_range.source, byte_range.width)
-                for byte_range in byte_ranges
-            ]
+            turned = [each._replace(ours=each.theirs, theirs=each.ours) for each in byte_ranges]
             routes[own].append(PeerRoute(theirs.endpoints[other], turned))
     return [msgspec.msgpack.encode(each) for each in routes]

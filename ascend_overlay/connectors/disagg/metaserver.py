@@ -8,12 +8,15 @@ from typing import Any
 import aiohttp
 
 from ascend_overlay.connectors.disagg.leases import LeaseTable
+from ascend_overlay.connectors.errors import Failure
 from ascend_overlay.connectors.transport.rpc import SILENCE_SECONDS
 
 _MAX_QUOTE = 1000
 
 
-class Metaserver:
+class MetaserverClient:
+    """Posts a decoder's leases to the proxy, and ends those for which that fails."""
+
     def __init__(self, leases: LeaseTable) -> None:
         self._leases = leases
         self._posts: dict[str, Future[None]] = {}
@@ -28,7 +31,7 @@ class Metaserver:
         post.add_done_callback(lambda _: self._posts.pop(lease_id, None))
 
     def cancel(self, lease_id: str) -> None:
-        """Hanging up tells the proxy to stop the prefill."""
+        """Close the request for a lease, which tells the proxy to stop the prefill."""
         if post := self._posts.get(lease_id):
             post.cancel()
 
@@ -55,4 +58,4 @@ class Metaserver:
                 error = f"the metaserver answered {response.status}: {text.strip().rstrip('.')}"
         except (aiohttp.ClientError, TimeoutError, ValueError) as cause:
             error = f"the metaserver cannot be reached: {str(cause) or type(cause).__name__}"
-        self._leases.end(lease_id, error)
+        self._leases.end(lease_id, Failure(error))

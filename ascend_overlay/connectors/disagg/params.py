@@ -1,7 +1,7 @@
-"""A request's kv_transfer_params. They come from HTTP clients, so nothing in them is trusted."""
+"""Reads a request's kv_transfer_params. They come from HTTP clients, so are all checked."""
 
 import re
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -12,6 +12,9 @@ from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport.addresses import METASERVER_PATH, Address
 from ascend_overlay.connectors.transport.messages import Name
 
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig
+
 MAX_BATCH = 1024
 # Stricter than a URL need be, so that no two parsers can read different hosts from it.
 _URL = re.compile(
@@ -21,7 +24,7 @@ _OFFER_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "remote_reque
 
 
 class Offer(Struct):
-    """Where to claim a ticket. `prompt` is a digest."""
+    """Says where to claim a lease. `prompt` is the digest of the tokens that it covers."""
 
     remote_engine_id: Name | None = None
     remote_host: Annotated[str, Meta(min_length=1, max_length=253)] | None = None
@@ -34,30 +37,30 @@ class Offer(Struct):
         return Address(str(self.remote_host), int(self.remote_port or 0))
 
 
-class Params(Offer):
+class TransferParams(Offer):
     do_remote_prefill: bool = False
     do_remote_decode: bool = False
     metaserver: Annotated[str, Meta(max_length=2048)] | None = None
-    transfer_id: Name | None = None  # the name that a proxy wants the ticket to have
+    transfer_id: Name | None = None  # the name that a proxy wants the lease to have
     batch_kv_transfer_params: Annotated[dict[str, Offer], Meta(max_length=MAX_BATCH)] | None = None
     remote_prefill_cached_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None  # vLLM's own
 
     @property
     def offers(self) -> dict[str, Offer]:
-        """By request id, where they are for a list of prompts."""
+        """Return the offers by request id for a list of prompts, or else the only one."""
         return dict(self.batch_kv_transfer_params or {"": self})
 
 
 class ParamsReader:
-    def __init__(self, transfer_config: Any) -> None:
+    def __init__(self, transfer_config: "KVTransferConfig") -> None:
         self._config = transfer_config
         self._pushes = transfer_config.kv_connector == PUSH
         self.peers = read_disagg_settings(transfer_config).peers()
 
-    def read(self, given: Any, max_tokens: int | None) -> Params | None:
-        """None for a request that asks for no transfer."""
+    def read(self, given: Any, max_tokens: int | None) -> TransferParams | None:
+        """Check `given`, and return None if it asks for no transfer."""
         try:
-            params = msgspec.convert({} if given is None else given, Params)
+            params = msgspec.convert({} if given is None else given, TransferParams)
         except msgspec.ValidationError as error:
             raise TransferError(str(error).replace("`$.", "`")) from None
         if not params.do_remote_prefill and not params.do_remote_decode:
@@ -70,7 +73,7 @@ class ParamsReader:
             self._check_metaserver(params.metaserver)
         return params
 
-    def _check_role(self, params: Params, max_tokens: int | None) -> None:
+    def _check_role(self, params: TransferParams, max_tokens: int | None) -> None:
         config = self._config
         if params.do_remote_prefill and params.do_remote_decode:
             raise TransferError("only one of do_remote_prefill and do_remote_decode may be true")

@@ -1,4 +1,4 @@
-"""What one slot carries."""
+"""Packs blocks, or a probe, into a staging slot, and unpacks them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -11,11 +11,14 @@ from ascend_overlay.connectors.jobs import TransferJob
 from ascend_overlay.connectors.transport.messages import Chunk
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import BlockCopier, Span
+from ascend_overlay.math_utils import round_up
 
 ALIGNMENT = 8  # of each piece, so that it can be viewed as any dtype
 
 
 class Payload(Protocol):
+    """The contents of one staging slot."""
+
     nbytes: int
 
     def pack(self, buffer: Tensor) -> None: ...
@@ -24,11 +27,11 @@ class Payload(Protocol):
 
 
 def padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
 
 
 class BlockPayload:
-    """Pieces of a loan's blocks, end to end. They may have come from a peer, so are checked."""
+    """Chunks of a job's blocks, packed end to end. They may be a peer's, so are checked."""
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class BlockPayload:
 
 
 class ProbePayload:
-    """Proves a lane. The seed is new each time, so that what a slot held before cannot pass."""
+    """Random bytes that test a channel. Each has a new seed, so stale bytes cannot pass."""
 
     nbytes = 2**16
 

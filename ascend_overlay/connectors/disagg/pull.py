@@ -1,10 +1,12 @@
-"""The prefiller keeps a prompt's blocks, and the decoder reads them."""
+"""The pull connector: the prefiller keeps a prompt's blocks, and the decoder reads them."""
 
 import secrets
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ascend_overlay.connectors.base import OverlayConnector
-from ascend_overlay.connectors.disagg.recent import Recent
+from cachetools import FIFOCache
+
+from ascend_overlay.connectors.base import HandshakeMetadata, OverlayConnector
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
 from ascend_overlay.connectors.disagg.scheduler import (
     DisaggScheduler,
     Transfer,
@@ -12,14 +14,28 @@ from ascend_overlay.connectors.disagg.scheduler import (
     has_succeeded,
 )
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
+from ascend_overlay.connectors.errors import Failure
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.request import Request
 
 
 class PullScheduler(DisaggScheduler):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._of_samples: Recent[tuple[str, str], dict[str, Any]] = Recent(1024)
+    def __init__(
+        self,
+        config: "VllmConfig",
+        manager: "KVCacheManager",
+        workers: list[HandshakeMetadata],
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        super().__init__(config, manager, workers, clock)
+        self._of_samples: FIFOCache[tuple[str, str], dict[str, Any]] = FIFOCache(1024)
 
-    def get_num_new_matched_tokens(self, request: Any, cached: int) -> tuple[int | None, bool]:
+    def get_num_new_matched_tokens(
+        self, request: "Request", cached: int
+    ) -> tuple[int | None, bool]:
         transfer = self.transfers.get(request.request_id)
         if not (transfer and transfer.params.do_remote_prefill):
             return 0, False
@@ -29,7 +45,7 @@ class PullScheduler(DisaggScheduler):
         missing = transfer.tokens - cached if transfer.is_pending else 0
         return missing, missing > 0
 
-    def allocated(self, request: Any, to_load: int) -> None:
+    def allocated(self, request: "Request", to_load: int) -> None:
         transfer = self.transfers.get(request.request_id)
         if not (transfer and transfer.params.do_remote_prefill and transfer.is_pending):
             return
@@ -40,11 +56,11 @@ class PullScheduler(DisaggScheduler):
         else:
             self.give_up(transfer, None)
 
-    def _pulled(self, transfer: Transfer, error: str | None) -> None:
+    def _pulled(self, transfer: Transfer, error: Failure | None) -> None:
         self.release(transfer, error)
         self.fail(transfer, error)
 
-    def finish(self, request: Any) -> dict[str, Any] | None:
+    def finish(self, request: "Request") -> dict[str, Any] | None:
         transfer = self.transfers.pop(request.request_id, None)
         if transfer is None:
             return None
@@ -54,10 +70,11 @@ class PullScheduler(DisaggScheduler):
         return self._keep(transfer) if transfer.is_pending and has_succeeded(request) else None
 
     def _keep(self, transfer: Transfer) -> dict[str, Any] | None:
-        # The samples of one prompt share a ticket, as the answer has room for only one.
-        family = external_id(transfer.request.request_id), transfer.prompt
+        """Lease out a finished prefill's blocks, and return the decoder's kv_transfer_params."""
+        # The samples of one prompt share a lease, as the answer has room for only one.
+        parent = external_id(transfer.request.request_id), transfer.prompt
         is_sample = transfer.request.request_id.partition("_")[0].isdigit()
-        shared = self._of_samples.get(family) if is_sample else None
+        shared = self._of_samples.get(parent) if is_sample else None
         if shared and self.leases.is_open(shared["remote_request_id"]):
             return dict(shared)
         lease_id = transfer.params.transfer_id
@@ -68,15 +85,11 @@ class PullScheduler(DisaggScheduler):
         blocks = self.blocks(transfer, self.needed(transfer, 0))
         params = self.serve(transfer, lease_id, self.pin(transfer, blocks, self.fail))
         if is_sample:
-            self._of_samples[family] = dict(params)
+            self._of_samples[parent] = dict(params)
         return params
 
 
 class MooncakeConnectorV1(OverlayConnector):
     metric_prefix = "vllm:ascend_kv_transfer"
-
-    def make_scheduler(self, config: Any, *args: Any) -> PullScheduler:
-        return PullScheduler(config, *args)
-
-    def make_worker(self, config: Any, *args: Any) -> DisaggWorker:
-        return DisaggWorker(config.kv_transfer_config, *args)
+    scheduler_class = PullScheduler
+    worker_class = DisaggWorker

@@ -1,4 +1,4 @@
-"""Which bytes go from which worker to which, whatever the two sides' parallel sizes."""
+"""Plans which bytes go from which worker to which, for any parallel sizes on the two sides."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,16 +11,20 @@ Shards = Sequence[Sequence[BlockBytes]]
 
 
 class ByteRange(NamedTuple):
-    """Bytes that lie together in each row of a block, on both sides."""
+    """Bytes that are contiguous in each row of a block, on both workers."""
 
     tensor: str
-    source: int  # the column
-    target: int
+    ours: int  # the column at which it starts on this worker
+    theirs: int
     width: int
 
 
 def plan(senders: Shards, receivers: Shards) -> dict[tuple[int, int], list[ByteRange]]:
-    """By (sender, receiver). Every byte of every receiver comes exactly once."""
+    """Return the byte ranges for each (sender, receiver), in which `ours` is the sender's column.
+
+    Every byte of every receiver comes exactly once. With 4 heads of 8 bytes, from 1 rank to 2,
+    receiver 1 gets the 16 bytes at the sender's column 16 into its own column 0.
+    """
     holders: dict[str, list[tuple[int, BlockBytes]]] = {}
     for sender, shard in enumerate(senders):
         for tensor in shard:
@@ -36,6 +40,7 @@ def plan(senders: Shards, receivers: Shards) -> dict[tuple[int, int], list[ByteR
 def _sources(
     wanted: BlockBytes, holders: list[tuple[int, BlockBytes]], receiver: int
 ) -> Iterator[tuple[int, ByteRange]]:
+    """Yield a sender and a byte range for all the heads of `wanted`."""
     for number, segment in enumerate(wanted.segments):
         head, stop = segment.first, segment.first + segment.held
         while head < stop:
@@ -59,14 +64,20 @@ def _column(tensor: BlockBytes, number: int, head: int) -> int:
 
 
 def _append(byte_ranges: list[ByteRange], byte_range: ByteRange) -> None:
+    """Add a byte range, and merge it with the last one if they are adjacent on both sides."""
     last = byte_ranges[-1] if byte_ranges else None
-    if last and byte_range[:3] == (last.tensor, last.source + last.width, last.target + last.width):
+    if last and (byte_range.tensor, byte_range.ours, byte_range.theirs) == (
+        last.tensor,
+        last.ours + last.width,
+        last.theirs + last.width,
+    ):
         byte_ranges[-1] = last._replace(width=last.width + byte_range.width)
     else:
         byte_ranges.append(byte_range)
 
 
 def check_compatible(ours: EngineDescription, theirs: EngineDescription) -> None:
+    """Raise, naming the first difference, unless the two engines' caches are interchangeable."""
     here, there = _facts(ours), _facts(theirs)
     for name in here | there:
         if here.get(name) != there.get(name):

@@ -1,9 +1,9 @@
-"""What the scheduler sides of both prefill/decode connectors share."""
+"""What the scheduler halves of both prefill/decode connectors share."""
 
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from vllm import envs
@@ -11,11 +11,17 @@ from vllm.v1.request import RequestStatus
 
 from ascend_overlay.connectors.base import ConnectorScheduler, HandshakeMetadata
 from ascend_overlay.connectors.cache_groups import Blocks, pick
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
 from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable
-from ascend_overlay.connectors.disagg.params import Offer, Params, ParamsReader
+from ascend_overlay.connectors.disagg.params import Offer, ParamsReader, TransferParams
 from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
-from ascend_overlay.connectors.disagg.worker import ServeBlocks, TransferBlocks, issues_leases
-from ascend_overlay.connectors.errors import CANCELLED, TransferError, logger
+from ascend_overlay.connectors.disagg.worker import (
+    DisaggCommand,
+    ServeBlocks,
+    TransferBlocks,
+    issues_leases,
+)
+from ascend_overlay.connectors.errors import CANCELLED, Failure, TransferError
 from ascend_overlay.connectors.hashing import PrefixHashes
 from ascend_overlay.connectors.jobs import TransferSpec
 from ascend_overlay.connectors.transport.addresses import Address
@@ -27,26 +33,44 @@ from ascend_overlay.connectors.transport.messages import (
 )
 from ascend_overlay.connectors.transport.peers import own_host
 from ascend_overlay.connectors.transport.rpc import Connection, Listener
+from ascend_overlay.logger import logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
+
+
+_ID_SUFFIX_LENGTH = 9  # vLLM's InputProcessor.assign_request_id appends "-" and 8 random characters
 
 
 @dataclass(eq=False)
 class Transfer:
-    """One request's part in a handover. The decoder computes the prompt's last token itself."""
+    """The state of one request's transfer. The decoder computes the prompt's last token itself."""
 
-    request: Any
-    params: Params
-    tokens: int  # the others
-    prompt: str  # their digest; empty if they cannot be handed over
-    is_pending: bool  # the handover is still to come
+    request: "Request"
+    params: TransferParams
+    tokens: int  # to transfer: all but the last
+    prompt: str  # their digest; empty if they cannot be transferred
+    is_pending: bool  # the transfer is still to come
     cached: int = 0  # tokens that the decoder has, or that the prefiller has pushed
     claim: Claim | None = None
     lease_id: str | None = None
     jobs: set[int] = field(default_factory=set)
 
 
-class DisaggScheduler(ConnectorScheduler):
-    def __init__(self, config: Any, manager: Any, workers: list[HandshakeMetadata]) -> None:
-        super().__init__(config, manager, workers)
+class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
+    """Issues or claims a lease for each request that has kv_transfer_params."""
+
+    def __init__(
+        self,
+        config: "VllmConfig",
+        manager: "KVCacheManager",
+        workers: list[HandshakeMetadata],
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        super().__init__(config, manager, workers, clock)
         transfer, parallel = config.kv_transfer_config, config.parallel_config
         self.settings, self._reader = read_disagg_settings(transfer), ParamsReader(transfer)
         self._pushes = transfer.kv_connector == PUSH
@@ -61,15 +85,15 @@ class DisaggScheduler(ConnectorScheduler):
         )
         self.transfers: dict[str, Transfer] = {}
         self.claimants: set[Transfer] = set()
-        self.claims = LeaseClient(self._description, self._reader.peers, self._pushes)
-        self.leases = LeaseTable(envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT, self._pushes)
-        self._job_ids: dict[str, int] = {}  # by ticket
+        self.claims = LeaseClient(self._description, self._reader.peers, self._pushes, clock)
+        self.leases = LeaseTable(envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT, self._pushes, clock)
+        self._job_ids: dict[str, int] = {}  # by lease id
         self._engine, self._listener = secrets.token_hex(16), None
         if issues_leases(transfer):
             port = transfer.kv_port + parallel.data_parallel_index * len(workers)
             self._listener = Listener(Address(own_host(), port), self._answer)
 
-    def add(self, request: Any) -> None:
+    def add(self, request: "Request") -> None:
         try:
             params = self._reader.read(request.kv_transfer_params, request.max_tokens)
         except TransferError as error:  # only a request that went past the front end's check
@@ -78,7 +102,7 @@ class DisaggScheduler(ConnectorScheduler):
         if params is None:
             return
         tokens = request.num_prompt_tokens - 1
-        # vLLM's names for a picture may differ between the two servers.
+        # vLLM's identifiers for an image may differ between the two servers.
         hashes = PrefixHashes(request, tokens, with_mm_features=False)
         prompt = hashes[tokens] if _can_transfer(request, tokens) else ""
         transfer = Transfer(request, params, tokens, prompt, is_pending=bool(prompt))
@@ -88,7 +112,7 @@ class DisaggScheduler(ConnectorScheduler):
         if params.do_remote_decode and transfer.is_pending:
             self._drop_last_token(request)
 
-    def plan_step(self, step: Any) -> None:
+    def plan_step(self, step: "SchedulerOutput") -> None:
         for lease_id, error in self.leases.take_ended().items():
             self.metadata.jobs_to_end[self._job_ids.pop(lease_id)] = error
         for transfer in list(self.claimants):
@@ -101,7 +125,7 @@ class DisaggScheduler(ConnectorScheduler):
             self._listener.close()
 
     def blocks(self, transfer: Transfer, positions: list[range]) -> Blocks:
-        """A state's position is 0 to peers, whose blocks for it may be of another size."""
+        """Return the blocks at `positions`. A state gets position 0, as peers' sizes may differ."""
         picked = pick(self.tables(transfer.request), positions)
         return tuple(
             dict(enumerate(ids.values())) if group.is_state else ids
@@ -111,20 +135,27 @@ class DisaggScheduler(ConnectorScheduler):
     def needed(self, transfer: Transfer, start: int) -> list[range]:
         return [group.needed(start, transfer.tokens) for group in self.groups]
 
-    def pin(self, transfer: Transfer, blocks: Blocks, settled: Callable[..., None]) -> TransferSpec:
-        def settle(error: str | None) -> None:
+    def pin(
+        self,
+        transfer: Transfer,
+        blocks: Blocks,
+        on_finished: Callable[[Transfer, Failure | None], None],
+    ) -> TransferSpec:
+        """Pin `blocks` for a new job of `transfer`."""
+
+        def finish_job(error: Failure | None) -> None:
             transfer.jobs.remove(spec.job_id)
-            settled(transfer, error)
+            on_finished(transfer, error)
 
         if transfer.params.do_remote_decode:
-            spec = self.pinned_blocks.pin(blocks, "out", settle)
+            spec = self.pinned_blocks.pin(blocks, "out", finish_job)
         else:
-            spec = self.pinned_blocks.pin(blocks, "in", settle, transfer.request.request_id)
+            spec = self.pinned_blocks.pin(blocks, "in", finish_job, transfer.request.request_id)
         transfer.jobs.add(spec.job_id)
         return spec
 
     def serve(self, transfer: Transfer, lease_id: str, spec: TransferSpec) -> dict[str, Any]:
-        """Gives the kv_transfer_params for the peer."""
+        """Have the workers serve a lease, and return the kv_transfer_params for the peer."""
         assert self._listener
         transfer.lease_id, self._job_ids[lease_id] = lease_id, spec.job_id
         self.metadata.commands.append(ServeBlocks(spec, lease_id))
@@ -133,13 +164,14 @@ class DisaggScheduler(ConnectorScheduler):
         return flags | msgspec.structs.asdict(offer)
 
     def start_transfer(self, transfer: Transfer, spec: TransferSpec) -> None:
+        """Have the workers pull or push the blocks of `spec`."""
         assert transfer.claim
         self.metadata.commands.append(
-            TransferBlocks(spec, transfer.claim.hold.lease_id, transfer.claim.routes)
+            TransferBlocks(spec, transfer.claim.request.lease_id, transfer.claim.routes)
         )
 
     def is_claim_pending(self, transfer: Transfer) -> bool:
-        """Afterwards the handover is still due only if the claim was granted."""
+        """Return whether the request must wait for its claim. Give up on one that was declined."""
         claim = transfer.claim
         if not (claim and transfer.is_pending):
             return False
@@ -149,23 +181,24 @@ class DisaggScheduler(ConnectorScheduler):
             self.give_up(transfer, claim.error)
         return transfer.request.request_id in self.failures
 
-    def release(self, transfer: Transfer, error: str | None) -> None:
+    def release(self, transfer: Transfer, error: Failure | None) -> None:
         claim, transfer.claim = transfer.claim, None
         self.claimants.discard(transfer)
         if claim:
             self.claims.release(claim, error)
 
-    def give_up(self, transfer: Transfer, error: str | None) -> None:
-        """Of a claimant. Without an error, the request just goes on by itself."""
-        if error and transfer.is_pending and not transfer.jobs:  # else settling a loan reports it
+    def give_up(self, transfer: Transfer, error: Failure | None) -> None:
+        """Release a claim and end its jobs. Without an error, the request is computed locally."""
+        if error and transfer.is_pending and not transfer.jobs:  # else the job's end reports it
             self.pinned_blocks.count_failure("out" if self._pushes else "in")
             self.fail(transfer, error)
         transfer.is_pending = False
         self.release(transfer, error or CANCELLED)
         self.metadata.jobs_to_end |= dict.fromkeys(transfer.jobs, error or CANCELLED)
 
-    def fail(self, transfer: Transfer, error: str | None) -> None:
-        if error in (None, CANCELLED):
+    def fail(self, transfer: Transfer, error: Failure | None) -> None:
+        """Log a failure, and fail the request unless the decoder is to recompute it."""
+        if error is None or error.is_cancelled:
             return
         request = transfer.request
         message = f"The KV transfer failed, as {error}."
@@ -177,6 +210,7 @@ class DisaggScheduler(ConnectorScheduler):
         logger.warning("Request %s: %s", request.request_id, message)
 
     def _claim(self, transfer: Transfer) -> None:
+        """Claim the offer that is for this request's prompt, if there is one."""
         offers = transfer.params.offers
         own = offers.get(external_id(transfer.request.request_id))
         fitting = (
@@ -197,8 +231,12 @@ class DisaggScheduler(ConnectorScheduler):
         transfer.claim = self.claims.prepare(own or next(iter(offers.values())))
         transfer.is_pending = False
 
-    def _drop_last_token(self, request: Any) -> None:
-        """So that states and windows are left as the decoder needs them."""
+    def _drop_last_token(self, request: "Request") -> None:
+        """Remove the prompt's last token from vLLM's request.
+
+        The decoder computes that token, so recurrent states and windows must be left as they are
+        before it. The records of the connectors' patches name the fields that this changes.
+        """
         del request.prompt_token_ids[-1], request._all_token_ids[-1]
         request.num_prompt_tokens -= 1
         del request.block_hashes[request.num_tokens // self.manager.block_pool.hash_block_size :]
@@ -207,25 +245,29 @@ class DisaggScheduler(ConnectorScheduler):
         if isinstance(message, LeaseUpdate):
             return self.leases.update(message)
         if not isinstance(message, DescribeRequest):
-            raise TransferError("this port takes only tickets")
+            raise TransferError("this port takes only leases")
         if message.engine != self._engine:
             raise TransferError("it has another remote_engine_id, so it may have restarted")
         return self._description
 
 
-def has_succeeded(request: Any) -> bool:
+def has_succeeded(request: "Request") -> bool:
     return request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
 def external_id(request_id: str) -> str:
-    """vLLM puts a sample's number before it, and a random part after."""
+    """Return the client's id for a request, without vLLM's sample number and random suffix."""
     sample, _, rest = request_id.partition("_")
     name = rest if sample.isdigit() and rest else request_id
-    return name if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION else name[:-9]
+    return name if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION else name[:-_ID_SUFFIX_LENGTH]
 
 
-def _can_transfer(request: Any, tokens: int) -> bool:
-    """Not with prompt logprobs, for which the decoder must compute it all."""
+def _can_transfer(request: "Request", tokens: int) -> bool:
+    """Return whether the first `tokens` can be transferred.
+
+    They cannot with prompt logprobs, for which the decoder computes them all, or if an image runs
+    past them.
+    """
     if tokens < 1 or request.skip_reading_external_kv or request.resumable:
         return False
     places = (item.mm_position for item in request.mm_features)

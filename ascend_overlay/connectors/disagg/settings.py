@@ -1,6 +1,6 @@
 """The settings of the prefill/decode connectors, from kv_connector_extra_config."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -8,14 +8,17 @@ from ascend_overlay.connectors.parsing import Size, read_settings
 from ascend_overlay.connectors.transport.peers import AllowedPeers, default_peers, own_host
 from ascend_overlay.errors import OverlayError
 
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig
+
 PULL, PUSH = "MooncakeConnectorV1", "MooncakeLayerwiseConnector"
 _STAGING_SIZES = range(2**20, 2**33 + 1)
 
 _Ranks = Annotated[int, Meta(ge=1)] | None
 
 
-class Sizes(Struct):
-    """Only compared with this server's own: the handshake learns a peer's."""
+class ParallelSizes(Struct):
+    """One side's parallel sizes. They are only compared with this server's own."""
 
     dp_size: _Ranks = None
     tp_size: _Ranks = None
@@ -23,8 +26,8 @@ class Sizes(Struct):
 
 
 class DisaggSettings(Struct):
-    prefill: Sizes | None = None
-    decode: Sizes | None = None
+    prefill: ParallelSizes | None = None
+    decode: ParallelSizes | None = None
     use_ascend_direct: bool = False
     protocol: Literal["tcp", "rdma"] = "tcp"
     device_name: str = ""
@@ -39,7 +42,7 @@ class DisaggSettings(Struct):
         return AllowedPeers(given.split(",") if isinstance(given, str) else given)
 
 
-def read_disagg_settings(transfer_config: Any) -> DisaggSettings:
+def read_disagg_settings(transfer_config: "KVTransferConfig") -> DisaggSettings:
     where = f"kv_connector_extra_config of {transfer_config.kv_connector}"
     settings = read_settings(DisaggSettings, transfer_config.kv_connector_extra_config, where)
     if int(settings.staging_size) not in _STAGING_SIZES:

@@ -1,4 +1,4 @@
-"""Takes one slot's cargo from one worker to another: the caller's part, and the peer's."""
+"""Pulls or pushes blocks, on the workers of the engine that has claimed a lease."""
 
 import secrets
 import threading
@@ -15,7 +15,8 @@ from ascend_overlay.connectors.disagg.payload import (
     ProbePayload,
     padded,
 )
-from ascend_overlay.connectors.errors import TransferError, describe, logger
+from ascend_overlay.connectors.disagg.reshard import ByteRange
+from ascend_overlay.connectors.errors import TransferError, failure_of
 from ascend_overlay.connectors.jobs import TransferJob
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.channel import IN_FLIGHT, TransferChannel
@@ -32,13 +33,14 @@ from ascend_overlay.connectors.transport.rpc import ConnectionPool
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import BlockCopier
+from ascend_overlay.logger import logger
 
 
 class PeerRoute(NamedTuple):
-    """All that one worker exchanges with one of the peer's."""
+    """All that one worker exchanges with one of the peer's workers."""
 
     peer: Endpoint
-    byte_ranges: list[tuple[str, int, int, int]]  # the tensor, our column, theirs, and the width
+    byte_ranges: list[ByteRange]
 
 
 class _PendingChunk(NamedTuple):
@@ -48,6 +50,8 @@ class _PendingChunk(NamedTuple):
 
 
 class ChunkQueue:
+    """Splits a job's bytes into chunks that fit a staging slot, as its layers become ready."""
+
     def __init__(
         self,
         job: TransferJob,
@@ -61,17 +65,19 @@ class ChunkQueue:
         self._ready: list[deque[_PendingChunk]] = [deque() for _ in routes]
         self._blocks_left = 0
         for number, route in enumerate(routes):
-            for name, ours, theirs, width in route.byte_ranges:
-                tensor = tensors[name]
+            for byte_range in route.byte_ranges:
+                tensor, width = tensors[byte_range.tensor], byte_range.width
                 if positions := job.spec.blocks[tensor.group]:  # which have no gaps
-                    piece = Chunk(name, next(iter(positions)), len(positions), ours, width)
-                    pending = _PendingChunk(piece, theirs, tensor.rows * width)
+                    piece = Chunk(
+                        tensor.name, min(positions), len(positions), byte_range.ours, width
+                    )
+                    pending = _PendingChunk(piece, byte_range.theirs, tensor.rows * width)
                     self._unready.setdefault(tensor.layer, []).append((number, pending))
                     self._blocks_left += len(positions)
         self.count_done(())
 
     def release(self, layer: str | None = None) -> set[int]:
-        """One layer, or all that are left. Gives the routes that had nothing to carry before."""
+        """Mark one layer as ready, or all, and return the routes that were idle until now."""
         woken = set()
         with self._lock:
             for name in list(self._unready) if layer is None else [layer]:
@@ -82,7 +88,7 @@ class ChunkQueue:
         return woken
 
     def take(self, route: int, room: int) -> tuple[list[Chunk], list[Chunk], bool]:
-        """As many pieces as fit, in our terms and in the peer's, and whether more are ready."""
+        """Return chunks up to `room` bytes, in our layout and the peer's, and if more wait."""
         ours, theirs, room = [], [], room // ALIGNMENT * ALIGNMENT
         with self._lock:
             ready = self._ready[route]
@@ -98,6 +104,7 @@ class ChunkQueue:
             return ours, theirs, bool(ready)
 
     def count_done(self, pieces: Iterable[Chunk]) -> None:
+        """Record that `pieces` have arrived, and end the job after the last."""
         with self._lock:
             self._blocks_left -= sum(piece.blocks for piece in pieces)
             if not self._blocks_left:
@@ -105,6 +112,8 @@ class ChunkQueue:
 
 
 class TransferClient:
+    """Moves queued chunks in a pool of threads."""
+
     def __init__(
         self,
         device: Device,
@@ -120,11 +129,12 @@ class TransferClient:
             pushes,
         )
         self._connections = ConnectionPool()
-        self._threads = ThreadPoolExecutor(IN_FLIGHT, "kv-courier", device.enter_thread)
+        self._threads = ThreadPoolExecutor(IN_FLIGHT, "kv-transfer", device.enter_thread)
         self._trying = threading.Lock()
         self._goes_direct: dict[Address, bool] = {}
 
     def dispatch(self, chunks: ChunkQueue, layer: str | None = None) -> None:
+        """Start moving one layer's chunks, or all that are left."""
         for route in chunks.release(layer):
             self._threads.submit(self._transfer_slot, chunks, route)
 
@@ -153,8 +163,8 @@ class TransferClient:
             chunks.count_done(ours)
         except Exception as error:
             if kind == "device" and not chunks.job.is_finished:
-                self._goes_direct.pop(peer.channels[kind], None)  # it must prove itself again
-            chunks.job.end(describe(error))
+                self._goes_direct.pop(peer.channels[kind], None)  # so that it is probed again
+            chunks.job.end(failure_of(error))
 
     def _choose_channel(self, peer: Endpoint) -> ChannelKind:
         if "device" not in self._channels:
@@ -183,7 +193,7 @@ class TransferClient:
             logger.warning(
                 "KV transfers with %s are staged through the host. The direct path failed, as %s.",
                 peer.address,
-                describe(error),
+                failure_of(error),
             )
             return False
         logger.info("KV transfers with %s go direct from device memory.", peer.address)
@@ -198,6 +208,7 @@ def request_transfer(
     payload: Payload,
     pushes: bool,
 ) -> None:
+    """Move one slot to or from a peer's worker, which runs `serve_transfer`."""
     with channel.client_staging.slot() as slot:
         if pushes:
             payload.pack(slot.buffer)

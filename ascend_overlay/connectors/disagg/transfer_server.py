@@ -1,12 +1,13 @@
-"""Takes one slot's cargo from one worker to another: the caller's part, and the peer's."""
+"""Answers transfer requests, on the workers of the engine that has issued a lease."""
 
 import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
 
+from cachetools import FIFOCache
+
 from ascend_overlay.connectors.disagg.payload import BlockPayload, Payload, ProbePayload
-from ascend_overlay.connectors.disagg.recent import Recent
-from ascend_overlay.connectors.errors import CANCELLED, TransferError
+from ascend_overlay.connectors.errors import CANCELLED, Failure, TransferError
 from ascend_overlay.connectors.jobs import TransferJob
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.channel import TransferChannel
@@ -27,6 +28,8 @@ _MAX_WAIT_SECONDS = 600
 
 
 class TransferServer:
+    """Lets the claimants of a lease read or write its blocks, through staging slots."""
+
     def __init__(
         self,
         host: str,
@@ -40,7 +43,7 @@ class TransferServer:
         self._channels, self._is_pushed = channels, is_pushed
         self._changed = threading.Condition()
         self._open: dict[str, TransferJob] = {}
-        self._over: Recent[str, str] = Recent(4096)
+        self._finished: FIFOCache[str, Failure] = FIFOCache(4096)
         self._listener = Listener(Address(host, 0), self._answer)
         self.address = self._listener.address
 
@@ -52,7 +55,7 @@ class TransferServer:
     def forget_finished(self) -> None:
         with self._changed:
             for lease_id in [lease_id for lease_id, job in self._open.items() if job.is_finished]:
-                self._over[lease_id] = self._open.pop(lease_id).error or CANCELLED
+                self._finished[lease_id] = self._open.pop(lease_id).error or CANCELLED
 
     def close(self) -> None:
         self._listener.close()
@@ -70,23 +73,24 @@ class TransferServer:
         return serve_transfer(connection, self._channels[request.channel], payload, self._is_pushed)
 
     def _job(self, lease_id: str, connection: Connection) -> TransferJob:
-        """A peer can learn of a ticket before we do, as orders come only with the next step."""
+        """Wait for the job of a lease. A peer can ask before the step that tells us of it."""
         with self._changed:
             for _ in range(_MAX_WAIT_SECONDS):
                 if lease_id in self._open:
                     return self._open[lease_id]
-                if lease_id in self._over or connection.is_broken:
+                if lease_id in self._finished or connection.is_broken:
                     break
                 self._changed.wait_for(lambda: lease_id in self._open, 1)
-            raise TransferError(self._over.get(lease_id, "it keeps no blocks for the request"))
+            raise TransferError(self._finished.get(lease_id, "it keeps no blocks for the request"))
 
 
 def serve_transfer(
     connection: Connection, channel: TransferChannel, payload: Payload, is_pushed: bool
 ) -> Done:
+    """Give the peer one staging slot to read or write, while it runs `request_transfer`."""
     staging = channel.server_staging
     if payload.nbytes > staging.slot_bytes:
-        raise TransferError(f"{cargo.nbytes:,} bytes do not fit a slot of {staging.slot_bytes:,}")
+        raise TransferError(f"{payload.nbytes:,} bytes do not fit a slot of {staging.slot_bytes:,}")
     with staging.slot() as slot:
         if not is_pushed:
             payload.pack(slot.buffer)

@@ -1,47 +1,56 @@
-"""The worker side of both prefill/decode connectors."""
+"""The worker half of both prefill/decode connectors."""
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from ascend_overlay.connectors.base import ConnectorWorker
+from ascend_overlay.connectors.base import ConnectorWorker, WorkerContext
 from ascend_overlay.connectors.disagg.payload import padded
 from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
 from ascend_overlay.connectors.disagg.transfer_client import ChunkQueue, PeerRoute, TransferClient
 from ascend_overlay.connectors.disagg.transfer_server import TransferServer
-from ascend_overlay.connectors.errors import logger
+from ascend_overlay.connectors.errors import Failure
 from ascend_overlay.connectors.jobs import TransferJob, TransferSpec
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.channel import IN_FLIGHT, TransferChannel
 from ascend_overlay.connectors.transport.messages import ChannelKind, Endpoint
 from ascend_overlay.connectors.transport.peers import own_host
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.logger import logger
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig
 
 
 class ServeBlocks(NamedTuple):
-    """Let the holders of this ticket read or write these blocks."""
+    """Tells workers to let the claimants of a lease read or write these blocks."""
 
     spec: TransferSpec
     lease_id: str
 
 
 class TransferBlocks(NamedTuple):
-    """Pull or push these blocks."""
+    """Tells workers to pull or push these blocks."""
 
     spec: TransferSpec
     lease_id: str
     routes: list[bytes]  # each worker's, encoded once for each peer
 
 
-def issues_leases(transfer_config: Any) -> bool:
+DisaggCommand = ServeBlocks | TransferBlocks
+
+
+def issues_leases(transfer_config: "KVTransferConfig") -> bool:
+    """Return whether this engine listens, as a pull prefiller and a layerwise decoder do."""
     pushes = transfer_config.kv_connector == PUSH
     return transfer_config.is_kv_consumer if pushes else transfer_config.is_kv_producer
 
 
-class DisaggWorker(ConnectorWorker):
-    def __init__(self, transfer_config: Any, *args: Any) -> None:
-        super().__init__(*args)
+class DisaggWorker(ConnectorWorker[DisaggCommand]):
+    def __init__(self, transfer_config: "KVTransferConfig", context: WorkerContext) -> None:
+        super().__init__(transfer_config, context)
         settings, host = read_disagg_settings(transfer_config), own_host()
         self._pushes = transfer_config.kv_connector == PUSH
         self._by_name = {tensor.name: tensor for tensor in self.tensors}
@@ -66,14 +75,14 @@ class DisaggWorker(ConnectorWorker):
         self._in_this_step: list[ChunkQueue] = []
 
     def _can_go_direct(self) -> bool:
-        """The front end has said why not."""
+        """Return whether the direct path exists here. If not, the front end has warned."""
         return self.device.torch_type == "npu" and mooncake.has_ascend_transport()
 
-    def handle_commands(self, items: list[ServeBlocks | TransferBlocks]) -> None:
-        for command in items:
+    def handle_commands(self, commands: Sequence[DisaggCommand]) -> None:
+        for command in commands:
             job = self.start_job(command.spec)
             if isinstance(command, TransferBlocks):
-                routes = _decode_routes(command.routes[self.index])
+                routes = _decode_routes(command.routes[self.context.worker_index])
                 chunks = ChunkQueue(job, command.lease_id, routes, self._by_name)
                 if self._pushes:
                     self._in_this_step.append(chunks)
@@ -82,17 +91,17 @@ class DisaggWorker(ConnectorWorker):
             elif self._server:
                 self._server.open(command.lease_id, job)
 
-    def end(self, job: TransferJob, error: str | None) -> None:
+    def end(self, job: TransferJob, error: Failure | None) -> None:
         if (
             error is None and job.spec.waiting_request_id
         ):  # a prefiller says that it has pushed it all
             blocks = job.spec.blocks
             if job.nbytes < sum(len(blocks[each.group]) * each.nbytes for each in self.tensors):
-                error = "the prefiller sent only a part of the blocks"
+                error = Failure("the prefiller sent only a part of the blocks")
         job.end(error)
 
     def before_layer(self, layer: str) -> None:
-        """A decoder runs a request only when all of it has arrived."""
+        """No-op: a decoder runs a request only when all of its blocks have arrived."""
 
     def after_layer(self, layer: str) -> None:
         for chunks in self._in_this_step:

@@ -1,26 +1,25 @@
-"""The pool's connector."""
+"""The connector that loads and saves prefixes in a pool, which is a Mooncake Store."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ascend_overlay.connectors.base import OverlayConnector
 from ascend_overlay.connectors.pool.scheduler import PoolScheduler
 from ascend_overlay.connectors.pool.worker import PoolWorker
 
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
 
 class AscendStoreConnector(OverlayConnector):
     metric_prefix = "vllm:ascend_kv_pool"
-
-    def make_scheduler(self, config: Any, *args: Any) -> PoolScheduler:
-        return PoolScheduler(config, *args)
-
-    def make_worker(self, config: Any, *args: Any) -> PoolWorker:
-        return PoolWorker(config.kv_transfer_config, *args)
+    scheduler_class = PoolScheduler
+    worker_class = PoolWorker
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
 
-    def may_load_async(self, request: Any) -> bool:
+    def may_load_async(self, request: "Request") -> bool:
         return isinstance(self.scheduler, PoolScheduler) and self.scheduler.loads_async
 
     @classmethod

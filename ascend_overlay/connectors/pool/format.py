@@ -1,4 +1,4 @@
-"""Runs of layers that travel together, as Mooncake is slow with small pieces."""
+"""The pool's keys and objects. docs/pool.md specifies them: a change needs a new VERSION."""
 
 import hashlib
 import json
@@ -11,6 +11,7 @@ import numpy as np
 
 from ascend_overlay.connectors.cache_groups import CacheGroup
 from ascend_overlay.kv_cache.block_layout import BlockBytes, in_model_order
+from ascend_overlay.math_utils import round_up
 
 VERSION = 1
 _WORD = 8
@@ -26,9 +27,9 @@ class Section(NamedTuple):
 
 
 class ObjectFormat(NamedTuple):
-    """One worker's share of one block, in all layers that have the same kind of cache.
+    """The layout of one worker's part of a block, in all layers with the same kind of cache.
 
-    Not by vLLM's groups, which differ with its release and with --max-model-len.
+    It does not follow vLLM's groups, which differ with its release and with --max-model-len.
     """
 
     group: CacheGroup
@@ -46,15 +47,22 @@ class ObjectFormat(NamedTuple):
 def formats_of(
     model: str, dtype: str, groups: Sequence[CacheGroup], shard: Sequence[BlockBytes]
 ) -> list[ObjectFormat]:
+    """Return one format for each kind of cache that a worker's `shard` holds."""
     formats = []
     for group in dict.fromkeys(groups):
         if tensors := in_model_order(each for each in shard if groups[each.group] == group):
-            layout = [dtype, [[*each[:2], *each[3:]] for each in tensors]]  # but for the group
+            layout = [dtype, [_hashed_layout(each) for each in tensors]]
             text = json.dumps(layout, separators=(",", ":"))
             digest = hashlib.sha256(text.encode()).hexdigest()[:16]
             prefix = f"ascend-overlay:{VERSION}:{model}:{digest}:{group.kind}:{group.block_size}"
             formats.append(ObjectFormat(group, prefix, tuple(_sections(tensors))))
     return formats
+
+
+def _hashed_layout(tensor: BlockBytes) -> list[object]:
+    """Return the fields of `tensor` that keys hash. Format 1 fixes them and their order."""
+    segments = [[each.total, each.first, each.held, each.nbytes] for each in tensor.segments]
+    return [tensor.layer, tensor.part, tensor.dtype, tensor.order, tensor.rows, segments]
 
 
 def _sections(tensors: list[BlockBytes]) -> Iterator[Section]:
@@ -63,19 +71,22 @@ def _sections(tensors: list[BlockBytes]) -> Iterator[Section]:
         start, placed = end, []
         for tensor in own:
             placed.append((end, tensor))
-            end += -(-tensor.nbytes // _WORD) * _WORD
+            end += round_up(tensor.nbytes, _WORD)
         end += _WORD
         yield Section(layer, start, end, tuple(placed))
 
 
 def write_checksums(rows: np.ndarray, keys: Sequence[str], sections: Sequence[Section]) -> None:
-    """`rows` has those sections of each key's object, as bytes."""
+    """Write each section's check word. Each row holds those sections of one key's object."""
     for words, check in _checks(rows, keys, sections):
         words[:, -1] = check
 
 
 def is_intact(rows: np.ndarray, keys: Sequence[str], sections: Sequence[Section]) -> bool:
-    """Mooncake publishes half-written objects, and lets a failed write land in another's place."""
+    """Return whether every check word is right.
+
+    Mooncake publishes half-written objects, and lets a failed write land in another's place.
+    """
     return all(
         np.array_equal(words[:, -1], check) for words, check in _checks(rows, keys, sections)
     )
@@ -97,7 +108,11 @@ _EFFICIENT_BYTES = 256 * 2**10
 
 
 def divide_into_layer_chunks(formats: Iterable[ObjectFormat]) -> list[frozenset[str]]:
-    """The first is one layer, so that computing starts soon. Each next is twice as large."""
+    """Group the layers that move together, as Mooncake is slow with small pieces.
+
+    The first chunk is one layer, so that computing starts soon. Each next one is twice as large, up
+    to _EFFICIENT_BYTES.
+    """
     sections = [section for each in formats for section in each.sections]
     sizes = Counter({section.layer: section.stop - section.start for section in sections})
     layer_chunks: list[frozenset[str]] = []

@@ -1,43 +1,57 @@
-"""A worker's thread that saves to the pool, behind the layers. No step waits for it."""
+"""Loads objects from the pool and saves them, in two threads of each worker."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ascend_overlay.connectors.errors import CANCELLED, TransferError, describe
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
+from ascend_overlay.connectors.errors import (
+    CANCELLED,
+    Failure,
+    FailureKind,
+    TransferError,
+    failure_of,
+)
 from ascend_overlay.connectors.jobs import TransferJob
 from ascend_overlay.connectors.pool.format import ObjectFormat, Section, is_intact, write_checksums
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.transport.staging import Slot, Staging
 from ascend_overlay.kv_cache.copier import BlockCopier, Span
 
+_T = TypeVar("_T")
+
 _SLOT_BYTES = 8 * 2**20
 _MAX_KEYS = 512  # in one call, well below Mooncake's queue for a peer
 
 
 class CorruptObjectError(TransferError):
-    pass
+    """An object's check word is wrong."""
 
 
 class Objects(NamedTuple):
-    """Of one format."""
+    """Some objects of one format, with the positions of their blocks."""
 
     format: ObjectFormat
     positions: Mapping[str, Sequence[int]]  # by key. A state may be loaded into two.
 
 
 class ObjectIO:
-    """`band` is some layers, or None for whole objects."""
+    """Copies objects between a job's blocks and the store, through staging slots.
 
-    def __init__(self, store: Store, copier: BlockCopier, largest_part: int) -> None:
+    A `layer_chunk` names the layers to copy, and None means whole objects.
+    """
+
+    def __init__(
+        self, store: Store, copier: BlockCopier, largest_part: int, clock: Clock = REAL_CLOCK
+    ) -> None:
+        self._clock = clock
         self._store, self._copier = store, copier
-        self.fetching_since: float | None = None
+        self._fetching_since: float | None = None
         slot_bytes = max(_SLOT_BYTES, largest_part)
         self._staging = Staging(2, slot_bytes, store.register, store.unregister)  # one each way
 
@@ -69,13 +83,18 @@ class ObjectIO:
                 else:
                     self._store.write(keys, places, rows.shape[1], sections[0].start)
 
+    def is_stalled(self) -> bool:
+        """Return whether a read from the pool has gone on for too long."""
+        since = self._fetching_since
+        return since is not None and self._clock.now() > since + _STALL_SECONDS
+
     @contextmanager
     def _fetching(self) -> Iterator[None]:
-        self.fetching_since = time.monotonic()
+        self._fetching_since = self._clock.now()
         try:
             yield
         finally:
-            self.fetching_since = None
+            self._fetching_since = None
 
     def _batches(
         self, job: TransferJob, wanted: Objects, sections: list[Section]
@@ -123,11 +142,11 @@ def _spans(
 
 
 _STALL_SECONDS = 5.0
-STALLED = f"the pool gave nothing for {_STALL_SECONDS:g} s"
+_STALLED = Failure(f"the pool gave nothing for {_STALL_SECONDS:g} s", FailureKind.STALLED)
 
 
 class LoadBatch:
-    """Loads that advance together, a band at a time, and fail together."""
+    """Loads that advance together, one layer chunk at a time, and fail together."""
 
     def __init__(
         self,
@@ -146,7 +165,7 @@ class LoadBatch:
                 self.end(None)
             self._changed.notify_all()
 
-    def end(self, error: str | None) -> None:
+    def end(self, error: Failure | None) -> None:
         with self._changed:
             self.has_failed |= self._chunks_done < len(self.layer_chunks)
             for job, _ in self.loads:
@@ -154,7 +173,7 @@ class LoadBatch:
             self._changed.notify_all()
 
     def has_reached(self, layer_chunks: int, seconds: float) -> bool:
-        """Or has failed."""
+        """Wait until so many chunks are loaded or the load fails. Return False on timeout."""
         with self._changed:
             return self._changed.wait_for(
                 lambda: self._chunks_done >= layer_chunks or self.has_failed, seconds
@@ -162,7 +181,7 @@ class LoadBatch:
 
 
 class Loader:
-    """One thread, as Mooncake keeps one read session for each key, whoever began it."""
+    """Loads ahead of the layers. It has one thread, as Mooncake keeps one read session a key."""
 
     def __init__(self, store: Store, object_io: ObjectIO) -> None:
         self._store, self._object_io = store, object_io
@@ -175,17 +194,17 @@ class Loader:
         self.fail_if_stalled()
 
     def wait_for(self, batch: LoadBatch, layer_chunks: int) -> None:
-        """Returns once so many are loaded, or the loading has failed and touches no block."""
+        """Wait until so many chunks are loaded, or the batch has failed and touches no block."""
         while not batch.has_reached(layer_chunks, 0.2):
             self.fail_if_stalled()
         for job, _ in batch.loads if batch.has_failed else ():
             job.wait_for_copies()
 
     def fail_if_stalled(self) -> None:
-        """Mooncake may wait a minute for a frozen server. Nothing waits behind it that long."""
-        if (since := self._object_io.fetching_since) and time.monotonic() > since + _STALL_SECONDS:
+        """Fail all queued loads if a read hangs. Mooncake may wait a minute for a frozen server."""
+        if self._object_io.is_stalled():
             for batch in self._queued.copy():
-                batch.end(STALLED)
+                batch.end(_STALLED)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -205,7 +224,7 @@ class Loader:
         except Exception as error:
             if isinstance(error, CorruptObjectError):  # or no save would ever replace it
                 self._store.remove(keys)
-            batch.end(describe(error))
+            batch.end(failure_of(error))
         self._queued.discard(batch)
         if None not in batch.layer_chunks:
             self._store.end_reading(keys)
@@ -220,28 +239,32 @@ class PendingSave:
 
 
 class Saver:
+    """Saves behind the layers, in a thread for which no step waits."""
+
     def __init__(self, store: Store, object_io: ObjectIO, layer_chunks: Sequence[Set[str]]) -> None:
-        """With no bands, objects are put whole."""
+        """With no `layer_chunks`, objects are written whole, when they are committed."""
         self._store, self._object_io, self._layer_chunks = store, object_io, layer_chunks
         self._thread = ThreadPoolExecutor(1, "kv-pool-save")
 
     def write_until(self, save: PendingSave, layer_chunks: int) -> None:
+        """Queue the writing of the first so many layer chunks."""
         self._thread.submit(self._attempt, self._write_until, save, layer_chunks)
 
     def commit(self, save: PendingSave, is_valid: bool) -> None:
+        """Queue the publishing of a save's objects, or their revoking if it is not valid."""
         self._thread.submit(self._attempt, self._commit, save, is_valid)
 
     def close(self) -> None:
         self._thread.shutdown()
 
     def _attempt(
-        self, work: Callable[[PendingSave, Any], None], save: PendingSave, argument: Any
+        self, work: Callable[[PendingSave, _T], None], save: PendingSave, argument: _T
     ) -> None:
         try:
             save.job.check_open()
             work(save, argument)
         except Exception as error:
-            save.job.end(describe(error))
+            save.job.end(failure_of(error))
             unpublished, save.unpublished = save.unpublished, []
             self._store.revoke(unpublished)
 

@@ -2,54 +2,51 @@
 
 import math
 import threading
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ascend_overlay.connectors.cache_groups import CacheGroup
-from ascend_overlay.connectors.errors import describe
+from ascend_overlay.connectors.clock import Clock
+from ascend_overlay.connectors.errors import Failure, failure_of
 from ascend_overlay.connectors.hashing import PrefixHashes
 from ascend_overlay.connectors.pool.format import ObjectFormat
 from ascend_overlay.connectors.pool.store import BACKOFF_SECONDS, Store
+from ascend_overlay.math_utils import round_up
 
 _DEADLINE_SECONDS = 1.0
 
 
 def alignment_of(groups: Sequence[CacheGroup]) -> int:
-    """A hit ends on a block of every group."""
+    """Return the token count at whose multiples a block of every group ends. Hits end there."""
     return math.lcm(*(group.block_size for group in groups))
 
 
-def worth_keeping(group: CacheGroup, positions: range, alignment: int) -> list[int]:
-    """Those that a hit can need. A short window sees only the last blocks before its end."""
+def usable_positions(group: CacheGroup, positions: range, alignment: int) -> list[int]:
+    """Return the positions that a hit can need. A short window needs only its last blocks."""
     size = group.block_size
-    return [
-        p for p in positions if p in group.needed(0, -(-(p + 1) * size // alignment) * alignment)
-    ]
+    return [p for p in positions if p in group.needed(0, round_up((p + 1) * size, alignment))]
 
 
 @dataclass
 class Lookup:
+    """One query for the blocks of tokens `start` to `stop`, which the lookup thread answers."""
+
     start: int
     stop: int
-    began: float = field(default_factory=time.monotonic)
+    deadline: float
     answered: threading.Event = field(default_factory=threading.Event)
     missing: dict[CacheGroup, set[int]] = field(default_factory=dict)  # positions, in any shard
-    error: str | None = None
-
-    @property
-    def is_overdue(self) -> bool:
-        return time.monotonic() > self.began + _DEADLINE_SECONDS
+    error: Failure | None = None
 
     def longest_hit(self, start: int, alignment: int) -> int:
-        """Where it ends. Every group must be able to serve it."""
+        """Return the end of the longest hit from `start` that every group can serve."""
         stop = self.stop
         for group, missing in self.missing.items():
             gaps = (p * group.block_size for p in missing if p >= start // group.block_size)
-            if group.window is None:
+            if group.lookback is None:
                 stop = min(stop, min(gaps, default=stop))
-        limited = [(g, missing) for g, missing in self.missing.items() if g.window is not None]
+        limited = [(g, missing) for g, missing in self.missing.items() if g.lookback is not None]
         for end in range(stop // alignment * alignment, start, -alignment):
             if all(missing.isdisjoint(group.needed(start, end)) for group, missing in limited):
                 return end
@@ -57,7 +54,12 @@ class Lookup:
 
 
 class LookupClient:
-    def __init__(self, store: Store, formats: Sequence[ObjectFormat], alignment: int) -> None:
+    """Asks the master which keys exist, in a thread."""
+
+    def __init__(
+        self, store: Store, formats: Sequence[ObjectFormat], alignment: int, clock: Clock
+    ) -> None:
+        self._clock = clock
         self._store, self._alignment = store, alignment
         self._formats = list({each.prefix: each for each in formats}.values())  # replicas share
         self._thread = ThreadPoolExecutor(1, "kv-pool-lookup")
@@ -65,16 +67,17 @@ class LookupClient:
 
     @property
     def is_backing_off(self) -> bool:
-        return time.monotonic() < self._backoff_until
+        return self._clock.now() < self._backoff_until
 
     def back_off(self) -> None:
-        self._backoff_until = time.monotonic() + BACKOFF_SECONDS
+        """Leave the pool alone for BACKOFF_SECONDS."""
+        self._backoff_until = self._clock.now() + BACKOFF_SECONDS
 
     def begin(self, hashes: PrefixHashes, start: int, stop: int) -> Lookup:
-        lookup, asked = Lookup(start, stop), []
+        lookup, asked = Lookup(start, stop, self._clock.now() + _DEADLINE_SECONDS), []
         for each in self._formats:
             size = each.group.block_size
-            positions = worth_keeping(
+            positions = usable_positions(
                 each.group, range(start // size, stop // size), self._alignment
             )
             asked += [(each.group, p, each.key(hashes[(p + 1) * size])) for p in positions]
@@ -92,5 +95,5 @@ class LookupClient:
                 if not is_there:
                     lookup.missing.setdefault(group, set()).add(position)
         except Exception as error:
-            lookup.error = describe(error)
+            lookup.error = failure_of(error)
         lookup.answered.set()

@@ -1,21 +1,25 @@
-"""The pool's scheduler side: what to load, and what to save."""
+"""The pool's scheduler half, which decides what to load and what to save."""
 
 import math
 import os
-import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.v1.request import RequestStatus
 
 from ascend_overlay.connectors.base import ConnectorScheduler, HandshakeMetadata
 from ascend_overlay.connectors.cache_groups import Blocks, CacheGroup, pick
-from ascend_overlay.connectors.errors import CANCELLED, logger
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
+from ascend_overlay.connectors.errors import Failure, FailureKind
 from ascend_overlay.connectors.hashing import PrefixHashes
 from ascend_overlay.connectors.pool.format import ObjectFormat, formats_of
-from ascend_overlay.connectors.pool.io import STALLED
-from ascend_overlay.connectors.pool.lookup import Lookup, LookupClient, alignment_of, worth_keeping
+from ascend_overlay.connectors.pool.lookup import (
+    Lookup,
+    LookupClient,
+    alignment_of,
+    usable_positions,
+)
 from ascend_overlay.connectors.pool.settings import read_pool_settings, read_store_settings
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.pool.worker import (
@@ -24,9 +28,18 @@ from ascend_overlay.connectors.pool.worker import (
     FormatAssignment,
     Hashes,
     Load,
+    PoolCommand,
     Save,
     Setup,
 )
+from ascend_overlay.logger import logger
+from ascend_overlay.math_utils import round_up
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
 
 BACKLOG = 8  # steps whose saves have not ended
 _CHECKPOINT_BLOCKS = 4
@@ -37,7 +50,7 @@ _INVALID_STATUSES = (RequestStatus.FINISHED_ERROR, RequestStatus.FINISHED_ABORTE
 
 @dataclass
 class _RequestState:
-    request: Any
+    request: "Request"
     hashes: PrefixHashes
     lookup: Lookup | None = None
     may_load: bool = True
@@ -48,14 +61,20 @@ class _RequestState:
 
 @dataclass
 class _UncommittedSave:
-    request: Any
+    request: "Request"
     stop: int
     preemptions: int
 
 
-class PoolScheduler(ConnectorScheduler):
-    def __init__(self, config: Any, manager: Any, workers: list[HandshakeMetadata]) -> None:
-        super().__init__(config, manager, workers)
+class PoolScheduler(ConnectorScheduler[PoolCommand]):
+    def __init__(
+        self,
+        config: "VllmConfig",
+        manager: "KVCacheManager",
+        workers: list[HandshakeMetadata],
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        super().__init__(config, manager, workers, clock)
         transfer = config.kv_transfer_config
         self._settings = settings = read_pool_settings(transfer)
         self._saves = transfer.is_kv_producer or settings.save_decode_cache
@@ -71,32 +90,37 @@ class PoolScheduler(ConnectorScheduler):
                 or config.cache_config.prefix_cache_retention_interval
                 or _CHECKPOINT_BLOCKS * alignment
             )
-            self.state_interval = -(-interval // alignment) * alignment
+            self.state_interval = round_up(interval, alignment)
         formats = [formats_of(self.model, self.dtype, self.groups, w.tensors) for w in workers]
         self.metadata.commands.append(Setup(_assignments(formats)))
-        store = Store(read_store_settings(os.environ)[0], segment_bytes=0)
-        self._lookups = LookupClient(store, [each for own in formats for each in own], alignment)
+        store_settings, _ = read_store_settings(os.environ)
+        store = Store(store_settings, segment_bytes=0, clock=clock)
+        self._lookups = LookupClient(
+            store, [each for own in formats for each in own], alignment, clock
+        )
         logger.info("Pool keys begin with %s.", formats[0][0].prefix)
         if config.model_config.multimodal_config:
             logger.warning(
-                "vLLM's hash of a picture includes the model's name. From a prompt's first picture "
+                "vLLM's hash of an image includes the model's name. From a prompt's first image "
                 "on, only servers that were also started with %s can share blocks.",
                 config.model_config.model,
             )
         self._entries: dict[str, _RequestState] = {}
         self._uncommitted: dict[int, _UncommittedSave] = {}
         self._backlog: dict[int, int] = {}  # each save's step
-        self._deadlines: dict[int, float] = {}  # of the saves that have been judged
+        self._deadlines: dict[int, float] = {}  # of the saves that have been committed
         self._steps = 0
-        self._quiet_until: dict[str, float] = {}  # for each cause
+        self._quiet_until: dict[Failure, float] = {}  # for each cause
 
-    def add(self, request: Any) -> None:
+    def add(self, request: "Request") -> None:
         if not request.resumable:  # whose tokens can be replaced
             self._entries[request.request_id] = _RequestState(
                 request, PrefixHashes(request, self._unit)
             )
 
-    def get_num_new_matched_tokens(self, request: Any, cached: int) -> tuple[int | None, bool]:
+    def get_num_new_matched_tokens(
+        self, request: "Request", cached: int
+    ) -> tuple[int | None, bool]:
         if (entry := self._entries.get(request.request_id)) is None:
             return 0, False
         entry.cached = cached
@@ -108,18 +132,18 @@ class PoolScheduler(ConnectorScheduler):
         # An old answer will do: were an object gone since, its load would fail, and be computed.
         if not (lookup and lookup.start <= cached and lookup.stop == stop):
             lookup = entry.lookup = self._lookups.begin(entry.hashes, cached, stop)
-        if not self.wait_briefly(lookup.answered) and not lookup.is_overdue:
+        if not self.wait_briefly(lookup.answered) and self.clock.now() <= lookup.deadline:
             return None, False
         if lookup.error or not lookup.answered.is_set():
             entry.may_load = False
             self._lookups.back_off()
             self.pinned_blocks.count_failure("in")
-            self._warn("A lookup", lookup.error or "the master does not answer")
+            self._warn("A lookup", lookup.error or Failure("the master does not answer"))
             return 0, False
         hit = lookup.longest_hit(cached, self._alignment) - cached
         return hit, hit > 0 and self.loads_async
 
-    def allocated(self, request: Any, to_load: int) -> None:
+    def allocated(self, request: "Request", to_load: int) -> None:
         if (entry := self._entries.get(request.request_id)) is None:
             return
         entry.lookup = None
@@ -128,11 +152,13 @@ class PoolScheduler(ConnectorScheduler):
             if self.loads_async:
                 self._load(entry, running_until=None)
 
-    def plan_step(self, step: Any) -> None:
+    def plan_step(self, step: "SchedulerOutput") -> None:
         self._steps += 1
         self._commit_saves()
-        overdue = (job for job, last in self._deadlines.items() if last < time.monotonic())
-        self.metadata.jobs_to_end |= dict.fromkeys(overdue, f"it took over {_SAVE_SECONDS:g} s")
+        overdue = (job_id for job_id, last in self._deadlines.items() if last < self.clock.now())
+        self.metadata.jobs_to_end |= dict.fromkeys(
+            overdue, Failure(f"it took over {_SAVE_SECONDS:g} s")
+        )
         new = [self._entries.get(each.req_id) for each in step.scheduled_new_reqs]
         if batch := [entry for entry in new if entry and entry.to_load]:
             for each in batch:
@@ -143,13 +169,14 @@ class PoolScheduler(ConnectorScheduler):
             if entry := self._entries.get(name):
                 self._save(entry, _end_of(entry.request, step))
 
-    def finish(self, request: Any) -> None:
+    def finish(self, request: "Request") -> None:
         self._entries.pop(request.request_id, None)
 
     def close(self) -> None:
         self._lookups.close()
 
     def _load(self, entry: _RequestState, running_until: int | None) -> None:
+        """Start a load: within the step that runs up to `running_until`, or else asynchronously."""
         stop, entry.to_load = entry.cached + entry.to_load, 0
         tables = self.tables(entry.request)
         blocks = pick(tables, (group.needed(entry.cached, stop) for group in self.groups))
@@ -163,15 +190,18 @@ class PoolScheduler(ConnectorScheduler):
         spec = self.pinned_blocks.pin(blocks, "in", partial(self._loaded, entry), waiting)
         self.metadata.commands.append(Load(spec, hashes))
 
-    def _loaded(self, entry: _RequestState, error: str | None) -> None:
+    def _loaded(self, entry: _RequestState, error: Failure | None) -> None:
         if error:
             entry.may_load, entry.saved = False, 0
             self._warn("A load", error)
-        if error == STALLED:
-            self._lookups.back_off()
+            if error.kind is FailureKind.STALLED:
+                self._lookups.back_off()
 
-    def _filled_for_new_requests(self, step: Any) -> set[int]:
-        """Only a new request can have had a hit on blocks that another loads in this step."""
+    def _filled_for_new_requests(self, step: "SchedulerOutput") -> set[int]:
+        """Return the blocks that new requests load or compute in this step.
+
+        Only a new request can have had a hit on blocks that another loads in the same step.
+        """
         filled = set()
         for new in step.scheduled_new_reqs:
             entry = self._entries.get(new.req_id)
@@ -181,6 +211,7 @@ class PoolScheduler(ConnectorScheduler):
         return filled - {0}
 
     def _save(self, entry: _RequestState, end: int) -> None:
+        """Start saving the blocks that are complete once `end` tokens are computed."""
         request = entry.request
         stop = end if self._settings.save_decode_cache else min(end, request.num_prompt_tokens)
         if stop // self._unit <= entry.saved // self._unit:
@@ -190,7 +221,7 @@ class PoolScheduler(ConnectorScheduler):
             full = range(entry.saved // group.block_size, stop // group.block_size)
             if group.is_state:  # which exists only where a step ends
                 full = full[-1:] if end == stop and end % group.block_size == 0 else full[:0]
-            positions.append(worth_keeping(group, full, self._alignment))
+            positions.append(usable_positions(group, full, self._alignment))
         entry.saved = stop
         blocks = _in_whole_kinds(self.groups, pick(self.tables(request), positions))
         if any(blocks):
@@ -202,8 +233,11 @@ class PoolScheduler(ConnectorScheduler):
             self.metadata.commands.append(Save(spec, self._hashes(entry, blocks)))
 
     def _commit_saves(self) -> None:
-        """An overflow or a failed load ends or preempts a request. An abort can hide either."""
-        for job, save in list(self._uncommitted.items()):
+        """Commit the saves whose step has ended, and revoke those whose blocks may be wrong.
+
+        An overflow or a failed load ends or preempts a request. An abort can hide either.
+        """
+        for job_id, save in list(self._uncommitted.items()):
             request = save.request
             is_invalid = (
                 request.status in _INVALID_STATUSES or request.num_preemptions != save.preemptions
@@ -212,16 +246,16 @@ class PoolScheduler(ConnectorScheduler):
                 is_invalid
                 or request.num_computed_tokens - request.num_in_flight_tokens >= save.stop
             ):
-                del self._uncommitted[job]
-                if job in self._backlog:  # else it has failed already
-                    self._deadlines[job] = time.monotonic() + _SAVE_SECONDS
-                self.metadata.commands.append(CommitSave(job, not is_invalid))
+                del self._uncommitted[job_id]
+                if job_id in self._backlog:  # else it has failed already
+                    self._deadlines[job_id] = self.clock.now() + _SAVE_SECONDS
+                self.metadata.commands.append(CommitSave(job_id, not is_invalid))
                 if is_invalid and (entry := self._entries.get(request.request_id)):
                     entry.saved = 0
 
-    def _saved(self, job: int, error: str | None) -> None:
-        del self._backlog[job]
-        self._deadlines.pop(job, None)
+    def _saved(self, job_id: int, error: Failure | None) -> None:
+        del self._backlog[job_id]
+        self._deadlines.pop(job_id, None)
         if error:
             self._warn("A save", error)
 
@@ -231,20 +265,20 @@ class PoolScheduler(ConnectorScheduler):
             for group, ids in zip(self.groups, blocks, strict=True)
         }
 
-    def _warn(self, subject: str, error: str) -> None:
-        now = time.monotonic()
+    def _warn(self, subject: str, error: Failure) -> None:
+        now = self.clock.now()
         self._quiet_until = {cause: end for cause, end in self._quiet_until.items() if end > now}
-        if error != CANCELLED and error not in self._quiet_until:
+        if not error.is_cancelled and error not in self._quiet_until:
             self._quiet_until[error] = now + _WARNING_SECONDS
             logger.warning("%s in the KV pool failed, as %s. No answer changes.", subject, error)
 
 
-def _end_of(request: Any, step: Any) -> int:
+def _end_of(request: "Request", step: "SchedulerOutput") -> int:
     return request.num_computed_tokens + step.num_scheduled_tokens[request.request_id]
 
 
 def _in_whole_kinds(groups: list[CacheGroup], blocks: Blocks) -> Blocks:
-    """An object has the layers of all equal groups."""
+    """Keep only the positions that all equal groups have, as an object holds all their layers."""
     pairs = list(zip(groups, blocks, strict=True))
     return tuple(
         {p: block for p, block in ids.items() if all(p in i for g, i in pairs if g == group)}

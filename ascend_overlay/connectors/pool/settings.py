@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,6 +12,9 @@ from msgspec import Meta, Struct
 from ascend_overlay.connectors.parsing import Size, ignored, read_settings
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.errors import OverlayError
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig
 
 POOL, POOL_ALIAS = "AscendStoreConnector", "MooncakeConnectorStoreV1"
 MAX_FILE_BYTES = 2**20
@@ -42,12 +45,12 @@ class StoreSettings(Struct):
 
     @property
     def master(self) -> Address | None:
-        """None for a URL of etcd or the like, through which Mooncake finds one of several."""
+        """Return the master's address, or None for a URL of etcd or the like."""
         found = _HOST_AND_PORT.fullmatch(self.master_server_address)
         return Address(found["host"], int(found["port"])) if found else None
 
 
-def read_pool_settings(transfer_config: Any) -> PoolSettings:
+def read_pool_settings(transfer_config: "KVTransferConfig") -> PoolSettings:
     where = f"kv_connector_extra_config of {transfer_config.kv_connector}"
     settings = read_settings(PoolSettings, transfer_config.kv_connector_extra_config, where)
     if settings.backend.lower() != "mooncake":
@@ -58,7 +61,7 @@ def read_pool_settings(transfer_config: Any) -> PoolSettings:
 
 
 def read_store_settings(environ: Mapping[str, str]) -> tuple[StoreSettings, list[str]]:
-    """With warnings."""
+    """Return Mooncake's settings, and a warning for each ignored key."""
     path = environ.get(_FILE, "").strip()
     given, where = (_read_file(Path(path).expanduser()), path) if path else ({}, _FILE)
     if isinstance(given, dict) and isinstance(given.get("protocol"), str):

@@ -1,11 +1,10 @@
-"""Mooncake Store's calls, with their results as Python's."""
+"""Wraps Mooncake Store's client, and raises TransferError for its error codes."""
 
 import socket
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
 from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.pool.settings import StoreSettings
 from ascend_overlay.connectors.transport import mooncake
@@ -31,7 +30,7 @@ Places = Sequence[int]  # an address for each key
 
 
 def check_master(settings: StoreSettings) -> None:
-    """Mooncake would try for 90 s, and let no other thread run meanwhile."""
+    """Raise at once if no master listens. Mooncake would try for 90 s, holding the GIL."""
     if master := settings.master:
         try:
             socket.create_connection(master, _CONNECT_SECONDS).close()
@@ -43,7 +42,10 @@ def check_master(settings: StoreSettings) -> None:
 
 
 class Store:
-    def __init__(self, settings: StoreSettings, segment_bytes: int) -> None:
+    def __init__(
+        self, settings: StoreSettings, segment_bytes: int, clock: Clock = REAL_CLOCK
+    ) -> None:
+        self._clock = clock
         check_master(settings)
         self._client = client = mooncake.load("store").MooncakeDistributedStore()
         self._backoff_until = 0.0
@@ -74,14 +76,14 @@ class Store:
         return [code == 1 for code in self._call(self._client.batch_is_exist, keys)]
 
     def get(self, keys: list[str], places: Places, nbytes: int) -> None:
-        """No key may repeat: Mooncake would fill only its last place, and report success."""
+        """Read whole objects. No key may repeat: Mooncake would fill only its last place."""
         self._call(self._client.batch_get_into_multi_buffers, keys, *_each(places, nbytes))
 
     def put(self, keys: list[str], places: Places, nbytes: int) -> None:
         self._call(self._client.batch_put_from_multi_buffers, keys, *_each(places, nbytes))
 
     def begin_reading(self, keys: list[str]) -> None:
-        """Also renews the leases."""
+        """Open read sessions on `keys`, which also renews Mooncake's leases on them."""
         self._call(self._client.batch_get_session_start, keys)
 
     def read(self, keys: list[str], places: Places, nbytes: int, offset: int) -> None:
@@ -93,7 +95,7 @@ class Store:
         self._client.batch_get_session_end(keys)
 
     def begin_writing(self, keys: list[str], nbytes: int) -> list[str]:
-        """Gives the keys that are ours to write."""
+        """Reserve objects, and return the keys that nobody else has written or is writing."""
         self.revoke([])
         self._check_backoff()
         codes = self._client.batch_put_session_start(keys, [nbytes] * len(keys))
@@ -114,7 +116,7 @@ class Store:
         self._call(self._client.batch_put_session_end, keys)
 
     def revoke(self, keys: list[str]) -> None:
-        """With no master it is put off: until it succeeds, the client refuses to write the keys."""
+        """Drop unpublished objects. With no master it is retried, as the keys stay locked."""
         self._unrevoked += keys
         with suppress(TransferError):
             self._check_backoff()
@@ -127,20 +129,22 @@ class Store:
         with suppress(TransferError):
             self._call(self._client.batch_remove, keys, True)  # whoever has leased them
 
-    def _call(self, function: Callable[..., list[int]], keys: list[str], *args: Any) -> list[int]:
+    def _call(
+        self, function: Callable[..., list[int]], keys: list[str], *args: object
+    ) -> list[int]:
         self._check_backoff()
         codes = function(keys, *args) if keys else []
         self._check(codes)
         return codes
 
     def _check_backoff(self) -> None:
-        if time.monotonic() < self._backoff_until:
+        if self._clock.now() < self._backoff_until:
             raise TransferError("the master failed a moment ago")
 
     def _check(self, codes: list[int]) -> None:
         if (worst := min(codes, default=0)) < 0:
             if worst in _NO_MASTER:
-                self._backoff_until = time.monotonic() + BACKOFF_SECONDS
+                self._backoff_until = self._clock.now() + BACKOFF_SECONDS
             raise TransferError(f"{_MEANINGS.get(worst, 'Mooncake failed')} (error {worst})")
 
 

@@ -1,12 +1,12 @@
-"""The pool's worker side: when each layer waits for its load, and when it is saved."""
+"""The pool's worker half, which makes layers wait for their loads and starts their saves."""
 
 import os
-from collections.abc import Set
-from typing import Any, NamedTuple
+from collections.abc import Sequence, Set
+from typing import TYPE_CHECKING, NamedTuple
 
-from ascend_overlay.connectors.base import ConnectorWorker
+from ascend_overlay.connectors.base import ConnectorWorker, WorkerContext
 from ascend_overlay.connectors.cache_groups import CacheGroup
-from ascend_overlay.connectors.errors import logger
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
 from ascend_overlay.connectors.jobs import TransferSpec
 from ascend_overlay.connectors.pool.format import ObjectFormat, divide_into_layer_chunks
 from ascend_overlay.connectors.pool.io import (
@@ -21,13 +21,17 @@ from ascend_overlay.connectors.pool.io import (
 )
 from ascend_overlay.connectors.pool.settings import read_pool_settings, read_store_settings
 from ascend_overlay.connectors.pool.store import Store
+from ascend_overlay.logger import logger
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig
 
 # For each kind of cache, block hashes by position.
 Hashes = dict[CacheGroup, dict[int, str]]
 
 
 class FormatAssignment(NamedTuple):
-    """Workers that hold the same heads have the same keys, and take turns to write them."""
+    """One of a worker's formats. Workers with the same heads take turns to write its objects."""
 
     format: ObjectFormat
     turn: int
@@ -35,7 +39,7 @@ class FormatAssignment(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """Comes once. Workers take their keys from it, so cannot disagree with the scheduler."""
+    """Gives the workers their formats, once, so that their keys are the scheduler's."""
 
     assignments: list[list[FormatAssignment]]  # each worker's
 
@@ -51,37 +55,43 @@ class Save(NamedTuple):
 
 
 class CommitSave(NamedTuple):
-    """Whether the step that computed a save's blocks was sound on every worker."""
+    """Says whether the step that computed a save's blocks ended without error on every worker."""
 
-    job: int
+    job_id: int
     is_valid: bool
 
 
 class BlocksToInvalidate(NamedTuple):
-    """The blocks that are wrong if one of this step's loads fails."""
+    """Names the blocks that are wrong if one of this step's loads fails."""
 
     ids: set[int]
 
 
-class PoolWorker(ConnectorWorker):
-    def __init__(self, transfer_config: Any, *args: Any) -> None:
-        super().__init__(*args)
+PoolCommand = Setup | Load | Save | CommitSave | BlocksToInvalidate
+
+
+class PoolWorker(ConnectorWorker[PoolCommand]):
+    def __init__(
+        self, transfer_config: "KVTransferConfig", context: WorkerContext, clock: Clock = REAL_CLOCK
+    ) -> None:
+        super().__init__(transfer_config, context)
+        self._clock = clock
         self._is_layerwise = read_pool_settings(transfer_config).use_layerwise
         settings, _ = read_store_settings(os.environ)
-        self._store = Store(settings, settings.global_segment_size)
+        self._store = Store(settings, settings.global_segment_size, clock)
         if size := settings.global_segment_size:
             logger.info(
                 "This worker's memory grows by up to %d MiB as the pool fills "
                 "(global_segment_size).",
                 size // 2**20,
             )
-        self._saves: dict[int, PendingSave] = {}  # until their verdicts
+        self._saves: dict[int, PendingSave] = {}  # by job id, until they are committed
         # These are the current step's.
         self._batch: LoadBatch | None = None
         self._blocks_to_invalidate: set[int] = set()
         self._new_saves: list[PendingSave] = []
-        self._uncomputed: list[set[str]] = []  # of each band
-        self._assignments: list[FormatAssignment] = []  # with which the threads begin
+        self._uncomputed: list[set[str]] = []  # the layers left in each chunk
+        self._assignments: list[FormatAssignment] = []  # empty until Setup has come
 
     def _set_up(self, assignments: list[FormatAssignment]) -> None:
         self._assignments, formats = assignments, [assignment.format for assignment in assignments]
@@ -95,23 +105,19 @@ class PoolWorker(ConnectorWorker):
             for each in formats
             for layer_chunk in self._parts
         ]
-        object_io = ObjectIO(self._store, self.copier, max(sizes, default=0))
-        self._loader, self._saver = (
-            Loader(self._store, object_io),
-            Saver(self._store, object_io, self._layer_chunks),
-        )
+        object_io = ObjectIO(self._store, self.copier, max(sizes, default=0), self._clock)
+        self._loader = Loader(self._store, object_io)
+        self._saver = Saver(self._store, object_io, self._layer_chunks)
 
-    def handle_commands(
-        self, items: list[Setup | Load | Save | CommitSave | BlocksToInvalidate]
-    ) -> None:
+    def handle_commands(self, commands: Sequence[PoolCommand]) -> None:
         needed_now = []
-        for command in items:
+        for command in commands:
             if isinstance(command, Setup):
-                self._set_up(command.assignments[self.index])
+                self._set_up(command.assignments[self.context.worker_index])
             elif isinstance(command, BlocksToInvalidate):
                 self._blocks_to_invalidate = command.ids
             elif isinstance(command, CommitSave):
-                self._saver.commit(self._saves.pop(command.job), command.is_valid)
+                self._saver.commit(self._saves.pop(command.job_id), command.is_valid)
             elif isinstance(command, Save):
                 save = PendingSave(
                     self.start_job(command.spec), self._objects(command.hashes, for_saving=True)

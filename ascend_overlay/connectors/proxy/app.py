@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from ascend_overlay.connectors.proxy.answers import Answer, ClientDisconnected, ClientStream
 from ascend_overlay.connectors.proxy.backends import BackendGroup, logger
-from ascend_overlay.connectors.proxy.clock import Clock
+from ascend_overlay.connectors.proxy.clock import AsyncClock
 from ascend_overlay.connectors.proxy.errors import RequestError
 from ascend_overlay.connectors.proxy.forwarding import Forwarder
 from ascend_overlay.connectors.proxy.layerwise import LayerwiseProtocol
@@ -100,7 +100,7 @@ async def run_proxy(
     stop = asyncio.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(address, prefill, decode, callbacks, Clock()):
+    async with serving(address, prefill, decode, callbacks, AsyncClock()):
         await stop.wait()
 
 
@@ -110,7 +110,7 @@ async def serving(
     prefill: Sequence[str],
     decode: Sequence[str],
     callbacks: Mapping[str, Address] | None,
-    clock: Clock,
+    clock: AsyncClock,
 ) -> AsyncIterator[None]:
     """Serve on `address` while the context is open."""
     async with AsyncExitStack() as stack:

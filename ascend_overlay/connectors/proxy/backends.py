@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from ascend_overlay.connectors.proxy.clock import Clock
+from ascend_overlay.connectors.proxy.clock import AsyncClock
 from ascend_overlay.connectors.proxy.errors import BackendError, RequestError
 
 logger = logging.getLogger("ascend_overlay.proxy")
@@ -49,12 +49,12 @@ class Backend:
             reason = str(error) or type(error).__name__
             raise BackendError(f"{self.url} failed: {reason}") from None
 
-    async def monitor_health(self, session: aiohttp.ClientSession, clock: Clock) -> None:
+    async def monitor_health(self, session: aiohttp.ClientSession, clock: AsyncClock) -> None:
         while True:
             await self.check_health(session, clock)
             await clock.sleep(HEALTH_INTERVAL_SECONDS)
 
-    async def check_health(self, session: aiohttp.ClientSession, clock: Clock) -> None:
+    async def check_health(self, session: aiohttp.ClientSession, clock: AsyncClock) -> None:
         """Update `is_healthy` from /health, and abort the open requests if that times out."""
         was_healthy = self.is_healthy
         try:

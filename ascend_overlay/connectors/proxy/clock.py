@@ -1,15 +1,13 @@
 """The proxy's source of time."""
 
 import asyncio
-import time
 from contextlib import AbstractAsyncContextManager
 
+from ascend_overlay.connectors.clock import Clock
 
-class Clock:
-    """Measures real time. Tests pass a subclass that they advance by hand."""
 
-    def now(self) -> float:
-        return time.monotonic()
+class AsyncClock(Clock):
+    """Adds sleeps and timeouts for coroutines."""
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

@@ -5,7 +5,7 @@ import secrets
 
 from ascend_overlay.connectors.proxy.answers import Answer, ChunkHandler, ClientStream
 from ascend_overlay.connectors.proxy.backends import Backend, logger
-from ascend_overlay.connectors.proxy.clock import Clock
+from ascend_overlay.connectors.proxy.clock import AsyncClock
 from ascend_overlay.connectors.proxy.errors import RequestError
 from ascend_overlay.connectors.proxy.forwarding import Forwarder
 from ascend_overlay.connectors.proxy.merging import CompletionMerger
@@ -18,7 +18,7 @@ MAX_CONCURRENT_PROMPTS = 128
 
 
 class PullProtocol:
-    def __init__(self, forwarder: Forwarder, clock: Clock) -> None:
+    def __init__(self, forwarder: Forwarder, clock: AsyncClock) -> None:
         self._forwarder = forwarder
         self._releasers = {each: BlockReleaser(clock) for each in forwarder.prefillers.backends}
 
@@ -34,7 +34,7 @@ class PullProtocol:
     async def _complete_prompt(
         self, request: ProxyRequest, on_chunk: ChunkHandler
     ) -> Answer | None:
-        # The proxy names the ticket, so that it can release it even if the answer is lost.
+        # The proxy names the lease, so that it can release it even if the answer is lost.
         lease_id = secrets.token_hex(16)
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": lease_id}
         attempted: list[Backend] = []

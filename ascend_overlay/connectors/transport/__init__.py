@@ -1,1 +1,1 @@
-"""What carries bytes and messages between processes."""
+"""Moves bytes and control messages between processes."""

@@ -1,4 +1,4 @@
-"""One Mooncake transfer engine, with the staging memory that it moves."""
+"""Moves staging slots between workers with Mooncake."""
 
 import threading
 import time
@@ -18,6 +18,8 @@ _POLL_SECONDS = 0.0005
 
 
 class TransferChannel:
+    """One Mooncake transfer engine, with the staging memory that it reads and writes."""
+
     def __init__(
         self,
         host: str,
@@ -38,7 +40,7 @@ class TransferChannel:
         self._polls = protocol == "tcp"
         self._naming = threading.Lock()
         self._workers_at: dict[Address, list[Address]] = {}
-        # Apart, or two servers that each wait for the other's slot could hold all their own.
+        # Two sets, or two servers that each wait for a slot of the other could deadlock.
         self.client_staging, self.server_staging = (
             Staging(IN_FLIGHT, slot_bytes, engine.register_memory, engine.unregister_memory, device)
             for _ in range(2)
@@ -49,8 +51,10 @@ class TransferChannel:
         return self.client_staging.is_unusable or self.server_staging.is_unusable
 
     def name_of(self, peer: Address, worker: Address) -> str:
-        """Mooncake remembers a name's ports and keys for good, and a worker that restarts may get
-        the same name. So each further `worker` is called by it with one more leading zero.
+        """Return Mooncake's name for the engine at `peer`, which belongs to `worker`.
+
+        Mooncake caches a name's ports and keys for good, and a restarted worker may get the same
+        address. So each further worker there gets one more leading zero in its port.
         """
         with self._naming:
             seen = self._workers_at.setdefault(peer, [])

@@ -1,10 +1,15 @@
-"""All that prefillers and decoders say to each other."""
+"""The messages between prefillers and decoders, in wire version 1.
+
+Tags, the encoded names of struct fields and the order of tuple fields are all on the wire, and must
+not change within a version.
+"""
 
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from ascend_overlay.connectors.cache_groups import CacheGroup
+from ascend_overlay.connectors.errors import CANCELLED, Failure
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 
@@ -17,14 +22,16 @@ ChannelKind = Literal["host", "device"]
 
 
 class Message(Struct, frozen=True, tag_field="type"):
-    pass
+    """The base of all messages."""
 
 
 class Heartbeat(Message, frozen=True, tag="Alive"):
-    """The answer is still being worked on."""
+    """Says that the answer is still being worked on."""
 
 
 class Refused(Message, frozen=True, tag="Refused"):
+    """Answers any request that failed."""
+
     reason: str
 
 
@@ -32,7 +39,7 @@ class Refused(Message, frozen=True, tag="Refused"):
 
 
 class Endpoint(Struct, frozen=True, rename={"channels": "lanes"}):
-    """How to reach a worker."""
+    """The addresses of one worker's transfer server and channels."""
 
     address: Address
     channels: dict[ChannelKind, Address]
@@ -40,10 +47,14 @@ class Endpoint(Struct, frozen=True, rename={"channels": "lanes"}):
 
 
 class DescribeRequest(Message, frozen=True, tag="Hello"):
+    """Asks an engine for its EngineDescription."""
+
     engine: Name  # new at each start, so that a restart shows
 
 
 class EngineDescription(Message, frozen=True, tag="Description"):
+    """An engine's model and cache layout, with one shard and one endpoint for each worker."""
+
     connector: str
     protocol: str
     model: str
@@ -54,39 +65,49 @@ class EngineDescription(Message, frozen=True, tag="Description"):
 
 
 class ClaimRequest(NamedTuple):
+    """Makes or renews a claim on a lease."""
+
     lease_id: Name
-    claim: Name
+    claim_id: Name
     prompt: Name
 
 
 class ClaimRelease(NamedTuple):
+    """Gives up a claim on a lease."""
+
     lease_id: Name
-    claim: Name
+    claim_id: Name
     error: str | None  # None says that every byte was pushed
 
 
 class LeaseUpdate(Message, frozen=True, tag="Update", rename={"claims": "holds"}):
+    """Carries all of one engine's claims and releases to one peer."""
+
     claims: list[ClaimRequest]  # new claims, and those to keep alive
     releases: list[ClaimRelease]
 
 
 class Granted(Message, frozen=True, tag="Granted"):
-    start: Count  # the issuer has the tokens before
+    """Accepts a claim."""
+
+    start: Count  # the first token to transfer, as the issuer has the earlier ones
 
 
 class AlreadyUsed(Message, frozen=True, tag="Spent"):
-    """The ticket has served another request."""
+    """Declines a claim, without an error, as the lease has served another request."""
 
 
 class ClaimReplies(Message, frozen=True, tag="Verdicts"):
-    items: list[Granted | AlreadyUsed | Refused]  # one for each hold
+    """Answers a LeaseUpdate."""
+
+    items: list[Granted | AlreadyUsed | Refused]  # one for each claim
 
 
-# Between workers: Carry, Staged, Moved, Done.
+# Between workers, in this order: TransferRequest, Staged, Moved, Done.
 
 
 class Chunk(NamedTuple):
-    """The same bytes of each row of some blocks, as the worker that is asked lays them out."""
+    """A byte range of each row of consecutive blocks, in the layout of the worker that is asked."""
 
     tensor: str
     first: Count
@@ -98,21 +119,30 @@ class Chunk(NamedTuple):
 class TransferRequest(
     Message, frozen=True, tag="Carry", rename={"lease_id": "ticket", "channel": "lane"}
 ):
+    """Asks a worker for a staging slot: filled with `pieces` for a pull, or empty for a push."""
+
     lease_id: Name
     channel: ChannelKind
-    pieces: list[Chunk]  # with none, the test pattern
+    pieces: list[Chunk]  # none asks for the probe payload
 
 
 class Staged(Message, frozen=True, tag="Staged"):
+    """Gives the address of that slot."""
+
     address: Annotated[int, Meta(ge=0)]
 
 
 class Moved(Message, frozen=True, tag="Moved"):
-    pass
+    """Says that Mooncake has read or written the slot."""
 
 
 class Done(Message, frozen=True, tag="Done"):
-    """To a reader, this says that the slot was not given to another meanwhile."""
+    """Confirms the transfer. To a reader, it says that the slot was not reused meanwhile."""
+
+
+def decode_failure(reason: str) -> Failure:
+    """Convert a peer's text to a Failure. Version 1 has no field for its kind."""
+    return CANCELLED if reason == CANCELLED.reason else Failure(reason)
 
 
 AnyMessage = (

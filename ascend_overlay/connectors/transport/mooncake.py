@@ -24,6 +24,7 @@ _DEFAULTS = {
 
 
 def load(module: str) -> Any:
+    """Import `mooncake.<module>`, with our defaults in the environment."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Mooncake speaks one IP version in a process, and takes any value of this for a yes.
@@ -67,7 +68,7 @@ def check_protocol(protocol: str, adapters: str, where: str) -> Iterator[str]:
 
 @contextmanager
 def forced_protocol(protocol: str) -> Iterator[None]:
-    """Around starting an engine, which goes by its build and the hardware unless it is forced."""
+    """Force TCP, if asked for, while an engine starts. Mooncake would choose by its hardware."""
     forced = protocol == "tcp" and "MC_FORCE_TCP" not in os.environ
     if forced:
         os.environ["MC_FORCE_TCP"] = "1"

@@ -1,4 +1,4 @@
-"""This host's address, and the peers that it may connect to."""
+"""Finds this host's address, and decides which peers it may connect to."""
 
 import ipaddress
 import socket
@@ -17,6 +17,8 @@ _WAIT_SECONDS = 0.2  # for a later look-up, as a request or an engine step is wa
 
 
 class HostName:
+    """The addresses of a name in allowed_peers, which change when a peer is replaced."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._addresses: frozenset[IPv4Address | IPv6Address] = frozenset()
@@ -52,6 +54,7 @@ _LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
 
 @cache
 def own_host() -> str:
+    """Return the address at which peers reach this server."""
     from vllm.utils.network_utils import get_ip
 
     name = get_ip()

@@ -2,24 +2,31 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from ascend_overlay.connectors.clock import Clock
 from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import ClaimRelease, ClaimReplies, LeaseUpdate
 from ascend_overlay.connectors.transport.rpc import ConnectionPool
 
 _RETRY_SECONDS = 1.0
-_GIVE_UP_SECONDS = 600.0  # of failures in a row: beyond the default timeout of unclaimed blocks
 _MAX_PEERS = 256
 _MAX_WAITING = 16384  # for each peer
 _MAX_BATCH = 1024
 
 
 class ReleaseSender:
-    """Has a thread for each peer that is owed a release. To send one twice does no harm."""
+    """Retries releases in a thread for each peer. A release that arrives twice does no harm."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        give_up_seconds: float,
+        on_give_up: Callable[[Address, Exception], None] | None = None,
+    ) -> None:
+        """Drop a peer's releases once it has failed for `give_up_seconds` in a row."""
+        self._clock, self._give_up_seconds, self._on_give_up = clock, give_up_seconds, on_give_up
         self._connections = ConnectionPool()
         self._lock = threading.Lock()
         self._waiting: dict[Address, list[ClaimRelease]] = {}
@@ -27,7 +34,7 @@ class ReleaseSender:
         self._closing = threading.Event()
 
     def send(self, peer: Address, releases: Iterable[ClaimRelease]) -> None:
-        """Returns at once. Releases beyond the limits are left to the peer's timeout."""
+        """Queue `releases`. Those beyond the limits are dropped, and left to the peer's timeout."""
         with self._lock:
             if peer not in self._waiting:
                 if len(self._waiting) >= _MAX_PEERS or self._closing.is_set():
@@ -39,6 +46,12 @@ class ReleaseSender:
             self._waiting[peer] += releases
             del self._waiting[peer][_MAX_WAITING:]
 
+    def flush(self, seconds: float) -> None:
+        """Wait up to `seconds` of real time for the queued releases to arrive."""
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
     def close(self) -> None:
         with self._lock:
             self._closing.set()
@@ -47,19 +60,28 @@ class ReleaseSender:
             thread.join()
 
     def _deliver(self, peer: Address) -> None:
-        answered = time.monotonic()
+        answered = self._clock.now()
         while not self._closing.is_set():
             with self._lock:
                 batch = self._waiting[peer][:_MAX_BATCH]
-                if not batch or time.monotonic() > answered + _GIVE_UP_SECONDS:
+                if not batch:
                     del self._waiting[peer]
                     return
             try:
                 with self._connections.connection(peer) as connection:
                     connection.ask(LeaseUpdate([], batch), ClaimReplies)
-            except (TransferError, UnicodeError):  # the second for a host that is no name
-                self._closing.wait(_RETRY_SECONDS)
+            except (TransferError, UnicodeError) as error:  # the second for a host that is no name
+                if self._clock.now() - answered >= self._give_up_seconds:
+                    self._give_up(peer, error)
+                    return
+                self._clock.wait(self._closing, _RETRY_SECONDS)
                 continue
-            answered = time.monotonic()
+            answered = self._clock.now()
             with self._lock:
                 del self._waiting[peer][: len(batch)]
+
+    def _give_up(self, peer: Address, error: Exception) -> None:
+        with self._lock:
+            del self._waiting[peer]
+        if self._on_give_up:
+            self._on_give_up(peer, error)

@@ -1,4 +1,7 @@
-"""Answers peers, with a thread for each connection."""
+"""Sends and answers typed messages over TCP.
+
+Only silence times out: a peer that is still working sends a heartbeat every second.
+"""
 
 import socket
 import struct
@@ -10,7 +13,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ascend_overlay.connectors.errors import CANCELLED, TransferError, describe
+from ascend_overlay.connectors.errors import CANCELLED, Failure, TransferError, failure_of
 from ascend_overlay.connectors.transport import messages
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import Heartbeat, Message, Refused
@@ -25,10 +28,12 @@ _DECODER = msgspec.msgpack.Decoder(messages.AnyMessage)
 
 
 class PeerTimeoutError(TransferError):
-    pass
+    """The peer has sent nothing for SILENCE_SECONDS."""
 
 
 class Connection:
+    """One TCP connection, on which requests and answers alternate."""
+
     def __init__(self, link: socket.socket, peer: Address) -> None:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link.settimeout(SILENCE_SECONDS)
@@ -54,17 +59,19 @@ class Connection:
         while isinstance(message := self._next(), Heartbeat):
             pass
         if isinstance(message, Refused):
-            raise TransferError(self.quote(message))
+            raise TransferError(self.failure_in(message))
         if not isinstance(message, expected):
             raise TransferError(f"{self.peer} sent {type(message).__name__} out of turn")
         self._owes_answer = True
         return message
 
-    def quote(self, refusal: Refused) -> str:
-        reason = refusal.reason
-        return reason if reason == CANCELLED else f"{self.peer} answered that {reason}"
+    def failure_in(self, refusal: Refused) -> Failure:
+        """Return the failure that a refusal reports, naming the peer."""
+        failure = messages.decode_failure(refusal.reason)
+        return failure if failure.is_cancelled else Failure(f"{self.peer} answered that {failure}")
 
     def send_heartbeat(self) -> None:
+        """Tell the peer that its answer is still being worked on, if one is owed."""
         # Never waits, as one thread does this for all connections.
         if self._sending.acquire(blocking=False):
             with suppress(TransferError):
@@ -73,7 +80,7 @@ class Connection:
             self._sending.release()
 
     def is_idle(self) -> bool:
-        """False once the peer has hung up."""
+        """Return whether the connection can be reused: it is open, and has nothing unread."""
         self._link.setblocking(False)
         try:
             self._link.recv(1, socket.MSG_PEEK)
@@ -84,7 +91,7 @@ class Connection:
         return False
 
     def interrupt(self) -> None:
-        """From another thread, which wakes whoever waits on it."""
+        """Break the connection from another thread, which wakes the one that waits on it."""
         self.is_broken = True
         with suppress(OSError):
             self._link.shutdown(socket.SHUT_RDWR)
@@ -123,10 +130,10 @@ class Connection:
 
     def _broken(self, error: OSError) -> TransferError:
         self.is_broken = True
-        return lost(self.peer, error)
+        return _connection_error(self.peer, error)
 
 
-def lost(peer: Address, error: OSError) -> TransferError:
+def _connection_error(peer: Address, error: OSError) -> TransferError:
     if isinstance(error, TimeoutError):
         return PeerTimeoutError(f"{peer} has not answered for {SILENCE_SECONDS:.0f} s")
     return TransferError(f"{peer} cannot be reached: {error.strerror or error}")
@@ -138,6 +145,8 @@ _BACKOFF_SECONDS = 1.0
 
 
 class ConnectionPool:
+    """Opens connections to peers, and keeps idle ones for a few seconds."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[tuple[float, Connection]] = []
@@ -153,7 +162,7 @@ class ConnectionPool:
             if peer in self._silent:
                 raise TransferError(self._silent[peer][1])
         try:
-            with self._using(self._kept(peer) or _connect(peer)) as connection:
+            with self._using(self._take_idle(peer) or _connect(peer)) as connection:
                 yield connection
         except PeerTimeoutError as error:
             with self._lock:
@@ -187,7 +196,7 @@ class ConnectionPool:
                 else:
                     self._idle.append((time.monotonic() + _KEPT_SECONDS, connection))
 
-    def _kept(self, peer: Address) -> Connection | None:
+    def _take_idle(self, peer: Address) -> Connection | None:
         with self._lock:
             while self._idle and self._idle[0][0] < time.monotonic():
                 self._idle.pop(0)[1].close()
@@ -203,7 +212,7 @@ def _connect(peer: Address) -> Connection:
     try:
         return Connection(socket.create_connection(peer, SILENCE_SECONDS), peer)
     except OSError as error:
-        raise lost(peer, error) from None
+        raise _connection_error(peer, error) from None
 
 
 MAX_CONNECTIONS = 512
@@ -211,6 +220,8 @@ _HEARTBEAT_SECONDS = 1.0
 
 
 class Listener:
+    """Answers peers' messages, with a thread for each connection."""
+
     def __init__(self, address: Address, answer: Callable[[Connection, Message], Message]) -> None:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
@@ -261,7 +272,7 @@ class Listener:
             while True:
                 connection.send(self._answer(connection, connection.receive(Message)))
         except Exception as error:
-            _refuse(connection, describe(error))
+            _refuse(connection, failure_of(error).reason)
 
 
 def _refuse(connection: Connection, reason: str) -> None:
@@ -271,7 +282,7 @@ def _refuse(connection: Connection, reason: str) -> None:
     connection.close()
 
 
-def _started(work: Callable[..., None], *args: object) -> threading.Thread:
+def _started(work: Callable[..., None], *args: Connection) -> threading.Thread:
     thread = threading.Thread(target=work, args=args, name="kv-listener", daemon=True)
     thread.start()
     return thread

@@ -1,4 +1,4 @@
-"""Buffers that Mooncake may read and write. It never sees the cache, so cannot harm it."""
+"""Staging buffers, the only memory that Mooncake sees. So a late write cannot harm the cache."""
 
 import mmap
 import queue
@@ -28,6 +28,8 @@ class Slot:
 
 
 class Staging:
+    """A fixed number of slots that are registered with Mooncake."""
+
     def __init__(
         self,
         slots: int,
@@ -36,7 +38,7 @@ class Staging:
         unregister: Callable[[int], int],
         device: torch.device | None = None,
     ) -> None:
-        """On the host, unless `device` is given."""
+        """Allocate the slots on the host, or on `device` if it is given."""
         self.slot_bytes = slot_bytes
         self.is_unusable = False
         self._register, self._unregister, self._device = register, unregister, device
@@ -48,6 +50,7 @@ class Staging:
 
     @contextmanager
     def slot(self) -> Iterator[Slot]:
+        """Yield a free slot, waiting for one if need be."""
         slot = self._free.get()
         try:
             if self.is_unusable:
@@ -58,7 +61,7 @@ class Staging:
 
     @contextmanager
     def receiving(self, slot: Slot) -> Iterator[None]:
-        """Around the network's writing. After a failure bytes can still arrive, at any time."""
+        """Guard a network write into `slot`. On failure, replace its memory: bytes may yet come."""
         try:
             yield
         except BaseException:
