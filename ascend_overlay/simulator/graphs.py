@@ -1,7 +1,7 @@
-"""Plays `torch.npu.NPUGraph`: launches are recorded once, and repeated on the same addresses.
+"""Simulates `torch.npu.NPUGraph`: records launches once, and repeats them on the same addresses.
 
 A card runs nothing while it captures. Here each launch must run, to size its results, so those
-are overwritten with poison when the capture ends.
+are overwritten with NaN (or -1) when the capture ends.
 """
 
 import functools
@@ -26,19 +26,22 @@ from ascend_overlay.simulator.settings import MISSING_OPS
 
 @dataclass(eq=False)
 class _Buffer:
-    """A stretch of device memory. The graph knows its address, and does not keep it alive."""
+    """Refers to a device allocation that a graph uses, without keeping it alive."""
 
     allocation: weakref.ref[memory.Allocation]
     nbytes: int
-    in_pool: bool  # allocated during the capture, so the graph's to use for good
+    in_pool: bool  # allocated during the capture, so reserved for the graph's replays
     last_use: int = 0
 
 
 @dataclass
-class _Place:
+class _TensorRef:
+    """Records where a tensor lies in a buffer, so that a replay can rebuild it."""
+
     buffer: _Buffer
     dtype: torch.dtype
-    geometry: tuple[Any, ...]  # offset, shape and strides
+    # The offset, the shape and the strides.
+    geometry: tuple[int | torch.SymInt, tuple[int, ...], tuple[int, ...]]
 
     def within(self, allocation: memory.Allocation) -> torch.Tensor:
         return memory.view_of(allocation, self.dtype, *self.geometry)
@@ -46,16 +49,17 @@ class _Place:
 
 class _Launch(NamedTuple):
     function: Callable[..., Any]
-    arguments: Any
-    results: list[_Place]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with a _TensorRef for each device tensor
+    results: list[_TensorRef]
 
 
 class Pool:
-    """Holds what the largest of its graphs needed for temporaries."""
+    """Reserves the memory that the largest of its graphs needs for temporaries."""
 
     nbytes = 0
 
     def hold(self, nbytes: int) -> None:
+        """Change the reservation to `nbytes`."""
         CARD.allocated -= self.nbytes
         self.nbytes = 0
         memory.charge(nbytes)
@@ -72,15 +76,21 @@ class _Recording:
     buffers: dict[int, _Buffer] = field(default_factory=dict)  # by serial
     within_launch: bool = False
 
-    def place(self, tensor: torch.Tensor) -> _Place:
+    def place(self, tensor: torch.Tensor) -> _TensorRef:
+        """Return a reference to a device tensor, and note that the current launch uses it."""
         found = memory.allocation_of(tensor)
-        new = _Buffer(weakref.ref(found), found.host.nbytes(), found.serial >= self.first_serial)
+        new = _Buffer(
+            allocation=weakref.ref(found),
+            nbytes=found.host.nbytes(),
+            in_pool=found.serial >= self.first_serial,
+        )
         buffer = self.buffers.setdefault(found.serial, new)
         buffer.last_use = len(self.launches)
         geometry = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _Place(buffer, tensor.dtype, geometry)
+        return _TensorRef(buffer, tensor.dtype, geometry)
 
-    def freeze(self, tensor: torch.Tensor) -> Any:
+    def freeze(self, tensor: torch.Tensor) -> torch.Tensor | _TensorRef:
+        """Return what a graph keeps of an argument: a host tensor's copy, or a reference."""
         return tensor.clone() if tensor.is_cpu else self.place(tensor)
 
 
@@ -88,7 +98,7 @@ _recording: _Recording | None = None
 
 
 def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For whatever queues work on the card."""
+    """Wrap a function that queues work on the card, so that a capture records its calls."""
 
     @functools.wraps(function)
     def launch(*args: Any, **kwargs: Any) -> Any:
@@ -109,6 +119,8 @@ def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class NPUGraph:
+    """Holds the launches of one capture, and replays them."""
+
     def __init__(self) -> None:
         self._launches: list[_Launch] | None = None
         self._pool = Pool()
@@ -122,7 +134,7 @@ class NPUGraph:
         if GRAPHS in CARD.settings.wrong_ops:
             launches = launches[:-1]
         held = self._pool.nbytes
-        self._pool.hold(0)  # the temporaries pay for themselves while they live
+        self._pool.hold(0)  # during the replay, each temporary is charged as it is allocated
         try:
             with _counting_into(TALLY.replayed), torch.inference_mode():
                 _run(launches)
@@ -135,12 +147,15 @@ class NPUGraph:
 def graph(
     npu_graph: NPUGraph, pool: Pool | None = None, capture_error_mode: str = "global"
 ) -> Iterator[None]:
+    """Capture the launches of the `with` block into `npu_graph`."""
     global _recording
-    stream, CARD.stream = CARD.stream, "capture"  # as in torch_npu, it stays if this is refused
+    stream = CARD.stream
+    CARD.stream = "capture"  # as in torch_npu, it stays current if the next check fails
     named(GRAPHS, _require_graphs)()
     in_flight.deliver()
     TALLY.waited()
-    peak, CARD.peak = CARD.peak, CARD.allocated
+    peak = CARD.peak
+    CARD.peak = CARD.allocated
     _recording = recording = _Recording(next(memory.SERIALS))
     CARD.capturing_thread = threading.get_ident()
     try:
@@ -149,15 +164,18 @@ def graph(
     finally:
         _recording = CARD.capturing_thread = None
         CARD.stream = stream
-        temporaries, CARD.peak = CARD.peak - CARD.allocated, max(peak, CARD.peak)
+        temporaries = CARD.peak - CARD.allocated
+        CARD.peak = max(peak, CARD.peak)
     for buffer in recording.buffers.values():
         if buffer.in_pool and (kept := buffer.allocation()):
             kept.host.fill_(0xFF)  # NaN in any float, and -1 in any integer
-    npu_graph._launches, npu_graph._pool = recording.launches, pool or npu_graph._pool
+    npu_graph._launches = recording.launches
+    npu_graph._pool = pool or npu_graph._pool
     npu_graph._pool.hold(max(npu_graph._pool.nbytes, temporaries))
 
 
 def graph_pool_handle() -> Pool:
+    """Return a new memory pool, which several graphs may share."""
     return Pool()
 
 
@@ -168,6 +186,7 @@ def _require_graphs() -> None:
 
 
 def _run(launches: list[_Launch]) -> None:
+    """Repeat the launches, and free each temporary after its last use."""
     temporaries: dict[_Buffer, memory.Allocation] = {}
 
     def find(buffer: _Buffer) -> memory.Allocation:
@@ -179,16 +198,16 @@ def _run(launches: list[_Launch]) -> None:
 
     for number, launch in enumerate(launches):
         args, kwargs = tree_map_only(
-            _Place, lambda place: place.within(find(place.buffer)), launch.arguments
+            _TensorRef, lambda place: place.within(find(place.buffer)), launch.arguments
         )
         results = _device_tensors(launch.function(*args, **kwargs))
         for place, tensor in zip(launch.results, results, strict=True):
             made = memory.allocation_of(tensor)
-            home = temporaries.get(place.buffer) or place.buffer.allocation()
-            if home is None:
+            captured = temporaries.get(place.buffer) or place.buffer.allocation()
+            if captured is None:
                 temporaries[place.buffer] = made
-            elif home is not made:
-                memory.host_alias(place.within(home)).copy_(memory.host_alias(tensor))
+            elif captured is not made:
+                memory.host_alias(place.within(captured)).copy_(memory.host_alias(tensor))
         for buffer in [buffer for buffer in temporaries if buffer.last_use <= number]:
             del temporaries[buffer]
 
@@ -199,7 +218,8 @@ def _device_tensors(result: Any) -> list[torch.Tensor]:
 
 @contextmanager
 def _counting_into(counter: Counter[str]) -> Iterator[None]:
-    launches, TALLY.launches = TALLY.launches, counter
+    launches = TALLY.launches
+    TALLY.launches = counter
     try:
         yield
     finally:

@@ -1,15 +1,17 @@
-"""The A2's operators for DeepSeek: attention over latents, dense or sparse, and the indexer."""
+"""Implements the A2's operators for DeepSeek: dense MLA, sparse MLA and the indexer."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from ascend_overlay.simulator import memory
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.kernels.cache import blocks_in_use
 from ascend_overlay.simulator.refusals import require
 
-RANK, ROPE = 512, 64
+RANK = 512
+ROPE = 64
 _HEAD_COUNTS = (32, 64, 128)
 _BLOCK_SIZES = (16, 128)
 _INDEXER_HEAD_SIZE = 128
@@ -26,19 +28,20 @@ def decode(
     heads: int,
     scale: float,
 ) -> torch.Tensor:
-    """The fused operator, given `query_rope`. `caches` holds key, key_rope and value."""
+    """Run MLA's decode step for the fused operator. `caches` holds key, key_rope and value."""
     require(heads in _HEAD_COUNTS, f"`num_heads` must be one of {_HEAD_COUNTS}, not {heads}")
     require(block_size in _BLOCK_SIZES, f"`block_size` must be one of {_BLOCK_SIZES}")
     query = _joined_query(*queries, [len(lengths), 1, heads])
     tensors = _latent_caches(*caches, [block_size], queries[0].dtype)
     table = arguments.read("block_table", block_table, [len(lengths), "blocks"], torch.int32)
     rows = [
-        _mix(token[0], [_context(cache, row, length) for cache in tensors], scale)
+        _attend_latents(token[0], [_context(cache, row, length) for cache in tensors], scale)
         for token, row, length in zip(query, table, lengths, strict=True)
     ]
     return memory.adopt(torch.stack(rows)[:, None].to(queries[0].dtype))
 
 
+@kernel("a2", misreads="query")
 def npu_sparse_flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -56,6 +59,7 @@ def npu_sparse_flash_attention(
     sparse_mode: int = _CAUSAL,
     attention_mode: int = 0,
 ) -> tuple[torch.Tensor, ...]:
+    """Attend causally over the cached latents that `sparse_indices` selects for each token."""
     _require_paged_and_causal(layout_query, layout_kv, sparse_mode)
     require(attention_mode == 2, "only `attention_mode` 2, over latents, is simulated")
     queries = _joined_query(query, query_rope, [len(query), query.shape[1]])
@@ -70,10 +74,13 @@ def npu_sparse_flash_attention(
             seen = chosen[token, 0, :count]
             require(count and seen.min() >= 0, "`sparse_indices` must have its valid entries first")
             seen = seen[seen <= position]
-            out[token] = _mix(queries[token], [x[seen] for x in context], scale_value)
-    return memory.adopt(out), *(memory.adopt(torch.empty(0, dtype=torch.float32)) for _ in "ms")
+            out[token] = _attend_latents(queries[token], [x[seen] for x in context], scale_value)
+    softmax_max = memory.adopt(torch.empty(0, dtype=torch.float32))
+    softmax_sum = memory.adopt(torch.empty(0, dtype=torch.float32))
+    return memory.adopt(out), softmax_max, softmax_sum
 
 
+@kernel("a2", misreads="query")
 def npu_lightning_indexer(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -87,18 +94,19 @@ def npu_lightning_indexer(
     sparse_count: int = _MAX_SELECTED,
     sparse_mode: int = _CAUSAL,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the `sparse_count` best-scoring positions for each token, padded with -1."""
     _require_paged_and_causal(layout_query, layout_key, sparse_mode)
     require(0 < sparse_count <= _MAX_SELECTED, f"`sparse_count` must be 1 to {_MAX_SELECTED}")
     dtype = arguments.read_half("query", query, query.shape).dtype
     queries = arguments.output("query", query, ["tokens", "heads", _INDEXER_HEAD_SIZE], dtype)
-    shares = arguments.output("weights", weights, query.shape[:2], dtype)
+    head_weights = arguments.output("weights", weights, query.shape[:2], dtype)
     cache = arguments.output("key", key, ["blocks", "block size", 1, _INDEXER_HEAD_SIZE], dtype)
     out = torch.full((len(query), 1, sparse_count), -1, dtype=torch.int32)
     lengths = actual_seq_lengths_query, actual_seq_lengths_key
     for tokens, row, length in _requests(len(query), block_table, *lengths):
         keys = _context(cache, row, length)
         for seen, token in enumerate(tokens, length - len(tokens) + 1):
-            scores = (keys[:seen] @ queries[token].float().T).relu() @ shares[token].float()
+            scores = (keys[:seen] @ queries[token].float().T).relu() @ head_weights[token].float()
             best = scores.argsort(descending=True)[:sparse_count]
             out[token, 0, : len(best)] = best
     return memory.adopt(out), memory.adopt(torch.empty(0, dtype=dtype))
@@ -112,7 +120,10 @@ def _require_paged_and_causal(query_layout: str, key_layout: str, mode: int) -> 
 def _requests(
     tokens: int, block_table: torch.Tensor, query_ends: torch.Tensor, key_lengths: torch.Tensor
 ) -> Iterator[tuple[range, torch.Tensor, int]]:
-    """These operators take their lengths on the device."""
+    """Return each request's query tokens, block table row and context length.
+
+    These operators take their lengths on the device.
+    """
     table = arguments.read("block_table", block_table, ["requests", "blocks"], torch.int32)
     ends = arguments.read(
         "actual_seq_lengths_query", query_ends, [len(table)], torch.int32
@@ -151,6 +162,8 @@ def _context(cache: torch.Tensor, table_row: torch.Tensor, length: int) -> torch
     return cache[blocks].reshape(-1, cache.shape[-1])[:length].float()
 
 
-def _mix(query: torch.Tensor, context: Sequence[torch.Tensor], scale: float) -> torch.Tensor:
+def _attend_latents(
+    query: torch.Tensor, context: Sequence[torch.Tensor], scale: float
+) -> torch.Tensor:
     latent, rotated, value = context
     return (scale * query @ torch.cat((latent, rotated), -1).T).softmax(-1) @ value

@@ -1,24 +1,29 @@
-"""Norms, activation and rotary embedding."""
+"""Implements the RMS norms, SwiGLU and the rotary embedding."""
 
 import torch
 
 from ascend_overlay.simulator import memory
 from ascend_overlay.simulator.arithmetic import round_to, saturate
 from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
 
 
+@kernel("310p", "a2", misreads="input")
 def npu_rms_norm(
     input: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the normalized input, and the reciprocal of each row's RMS."""
     normed, rstd = _rms_norm(_read_floats("input", input).float(), gamma, input.dtype, epsilon)
     return memory.adopt(normed), memory.adopt(rstd)
 
 
+@kernel("310p", "a2", misreads="x1")
 def npu_add_rms_norm(
     x1: torch.Tensor, x2: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the norm of `x1 + x2`, an unusable `rstd`, and the sum."""
     total = _read_floats("x1", x1).float() + arguments.read("x2", x2, x1.shape, x1.dtype)
     normed, rstd = _rms_norm(total, gamma, x1.dtype, epsilon)
     # On the 310P this operator's rstd means nothing, so nothing may rely on it.
@@ -26,15 +31,19 @@ def npu_add_rms_norm(
     return memory.adopt(normed), memory.adopt(rstd), memory.adopt(round_to(total, x1.dtype))
 
 
+@kernel("310p", "a2", misreads="input")
 def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    """Return the SiLU of the first half along `dim`, times the second half."""
     values = _read_floats("input", input)
-    width, alignment = values.shape[-1], CARD.chip.swiglu_alignment
+    width = values.shape[-1]
+    alignment = CARD.chip.swiglu_alignment
     require(width % alignment == 0, f"{alignment} must divide the last dimension, which is {width}")
     require(values.shape[dim] % 2 == 0, f"dimension {dim} must have two equal halves")
     gate, up = values.float().chunk(2, dim)
     return memory.adopt(round_to(torch.nn.functional.silu(gate) * up, input.dtype))
 
 
+@kernel("310p", "a2", misreads="sin")
 def npu_apply_rotary_pos_emb(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -72,7 +81,8 @@ def _read_floats(name: str, tensor: torch.Tensor) -> torch.Tensor:
 def _rms_norm(
     values: torch.Tensor, gamma: torch.Tensor, dtype: torch.dtype, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    width, least = values.shape[-1], CARD.chip.min_norm_bytes
+    width = values.shape[-1]
+    least = CARD.chip.min_norm_bytes
     require(width * dtype.itemsize >= least, f"the last dimension must be at least {least} bytes")
     weights = arguments.read("gamma", gamma, [width], dtype)
     rstd = (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()
