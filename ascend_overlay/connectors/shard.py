@@ -12,7 +12,11 @@ from ascend_overlay.version_gates.adapter import specs_of
 
 
 def describe_shard(
-    config: VllmConfig, groups: list[Any], caches: Mapping[str, LayerCache], device: Device, rank: int
+    config: VllmConfig,
+    groups: list[Any],
+    caches: Mapping[str, LayerCache],
+    device: Device,
+    rank: int,
 ) -> list[BlockBytes]:
     """Describe a block of each tensor that tensor-parallel rank `rank` holds."""
     ranks = config.parallel_config.tensor_parallel_size

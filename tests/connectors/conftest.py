@@ -2,6 +2,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.connectors.pairs import pair, pair_of  # noqa: F401
 from tests.support.checkpoints import checkpoint, export  # noqa: F401
 from tests.support.deployment import Deployment, interpreters
 from tests.support.network import require_isolation

@@ -1,5 +1,7 @@
 """A prefiller, a decoder and their proxy, which must be sound again after each test."""
 
+from contextlib import ExitStack
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,7 @@ from tests.connectors.asking import (
     fresh,
     tokens,
 )
-from tests.support.deployment import PULL, PUSH
+from tests.support.deployment import PULL
 from tests.support.server import wait_until
 
 full = pytest.mark.full
@@ -18,27 +20,32 @@ UNCLAIMED_SECONDS = 20
 FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
-@pytest.fixture(scope="module", params=[PULL, PUSH])
-def running(request, deploy, checkpoint):
+@pytest.fixture(scope="session")
+def pair_of(deploy, checkpoint):
+    """Yield a function from a connector's name to its pair, which all test files share."""
     options = {
         "extra": {"staging_size": "1MB", "allowed_peers": "127.0.0.1, localhost"},
         "env": {"VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(UNCLAIMED_SECONDS)},
         "prepare": gates.install,
     }
-    with deploy() as deployment:
-        name, model = request.param, checkpoint("qwen3")
+
+    @cache
+    def start(name):
+        deployment = stack.enter_context(deploy())
         prefiller, decoder, proxy = deployment.pair(
-            name, "cpu", model, "--num-gpu-blocks-override=70", **options
+            name, "cpu", checkpoint("qwen3"), "--num-gpu-blocks-override=70", **options
         )
-        mover = decoder if name == PULL else prefiller
-        yield SimpleNamespace(
+        return SimpleNamespace(
             name=name,
             deployment=deployment,
             prefiller=prefiller,
             decoder=decoder,
             proxy=proxy,
-            mover=mover,
+            mover=decoder if name == PULL else prefiller,
         )
+
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture

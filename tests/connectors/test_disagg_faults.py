@@ -14,7 +14,7 @@ import pytest
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import ClaimRelease, ClaimReplies, LeaseUpdate
 from ascend_overlay.connectors.transport.rpc import ConnectionPool
-from tests.connectors import gates, pairs
+from tests.connectors import gates
 from tests.connectors.asking import (
     abandoned,
     at_once,
@@ -31,9 +31,12 @@ from tests.support.deployment import POOL, PULL, PUSH, connector
 from tests.support.pool_client import PoolClient
 from tests.support.server import wait_until
 
-# Each test file has a pair of its own.
-running, pair = pairs.running, pairs.pair
 MOVES = "TransferChannel.read", "TransferChannel.write"
+
+
+@pytest.fixture(params=[PULL, PUSH])
+def running(request, pair_of):
+    return pair_of(request.param)
 
 
 def _held(server):
@@ -48,6 +51,7 @@ def test_a_transfer_that_fails_halfway(pair):
     pair.decoder.settle()
     assert pair.decoder.metric("vllm:ascend_kv_transfer_failures_total") == failures + 1
     assert tokens(pair.decoder, prompt) == cold(pair.decoder, prompt)  # nothing bad was cached
+    assert pair.prefiller.metric("vllm:ascend_kv_transfer_bytes_total", 'direction="out"') > 0
 
 
 def test_an_abort_during_a_transfer_frees_blocks_that_late_bytes_then_miss(pair):

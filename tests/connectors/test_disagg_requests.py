@@ -7,7 +7,6 @@ from contextlib import ExitStack
 import pytest
 import requests
 
-from tests.connectors import pairs
 from tests.connectors.asking import (
     abandoned,
     at_once,
@@ -22,8 +21,10 @@ from tests.connectors.pairs import FOR_PREFILL, prefilled, pull_only
 from tests.support.deployment import PULL, PUSH, next_port
 from tests.support.processes import BIN
 
-# Each test file has a pair of its own.
-running, pair = pairs.running, pairs.pair
+
+@pytest.fixture(params=[PULL, pytest.param(PUSH, marks=pytest.mark.full)])
+def running(request, pair_of):
+    return pair_of(request.param)
 
 
 def _valid_params(pair, prompt, stack):
