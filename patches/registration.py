@@ -35,7 +35,11 @@ CONNECTOR_RELIES_ON = (
         "status",
     ),
 )
-# A prefiller drops the last token of a prompt, and both sides cut the suffix off a request id.
+DISAGG_CHANGES = (
+    "On a prefiller this connector also changes vLLM's Request: it removes the prompt's last "
+    "token, which the decoder computes, from the token lists, the count and the block hashes. It "
+    "finds the client's request id by cutting off vLLM's sample prefix and 9-character suffix."
+)
 DISAGG_RELIES_ON = (
     *CONNECTOR_RELIES_ON,
     *members(
@@ -48,6 +52,7 @@ DISAGG_RELIES_ON = (
     ),
     f"{BLOCK_POOL}.hash_block_size",
     "vllm.v1.engine.input_processor:InputProcessor.assign_request_id",
+    "vllm.v1.engine.parallel_sampling:ParentRequest.get_child_info",
 )
 
 

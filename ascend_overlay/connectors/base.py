@@ -20,7 +20,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from ascend_overlay.connectors.cache_groups import Blocks, CacheGroup
 from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
-from ascend_overlay.connectors.errors import CANCELLED, Failure
+from ascend_overlay.connectors.errors import CANCELLED, TransferFailure
 from ascend_overlay.connectors.hashing import identify_model
 from ascend_overlay.connectors.jobs import (
     PinnedBlockTracker,
@@ -64,7 +64,7 @@ class ConnectorMetadata(KVConnectorMetadata, Generic[Command]):
     """What the scheduler sends to every worker with each step."""
 
     commands: list[Command] = field(default_factory=list)
-    jobs_to_end: dict[int, Failure | None] = field(default_factory=dict)  # by job id
+    jobs_to_end: dict[int, TransferFailure | None] = field(default_factory=dict)  # by job id
 
 
 @dataclass
@@ -170,7 +170,7 @@ class ConnectorWorker(ABC, Generic[Command]):
     def start_job(self, spec: TransferSpec) -> TransferJob:
         return self._jobs.setdefault(spec.job_id, TransferJob(spec))
 
-    def end(self, job: TransferJob, error: Failure | None) -> None:
+    def end(self, job: TransferJob, error: TransferFailure | None) -> None:
         job.end(error)
 
     def collect_finished(self) -> list[tuple[TransferSpec, TransferResult]]:

@@ -44,7 +44,7 @@ def check_connectors(arguments: "EngineArgs", device: Device) -> Iterator[str]:
         if name in _DISAGG:
             _keep_policy(fields, vars(config))
     # vLLM's own "fail" gives no reason, and would apply to the pool too. So we apply it ourselves.
-    # The `early-refusals` patch records this change.
+    # The `transfer-errors` patch records this change.
     config.kv_load_failure_policy = "recompute"
     children = connectors_in(config)
     for name in config.kv_connector_extra_config if config.kv_connector == _MULTI else ():

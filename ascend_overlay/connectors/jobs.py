@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ascend_overlay.connectors.cache_groups import Blocks, ids_in
-from ascend_overlay.connectors.errors import CANCELLED, Failure, TransferError
+from ascend_overlay.connectors.errors import CANCELLED, TransferError, TransferFailure
 from ascend_overlay.connectors.metrics import Direction, TransferStats
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import Span
@@ -30,7 +30,7 @@ class TransferResult(NamedTuple):
     """A worker's report that a job has ended, and that it will not touch the blocks again."""
 
     job_id: int
-    error: Failure | None
+    error: TransferFailure | None
     nbytes: int
     seconds: float
 
@@ -43,7 +43,7 @@ class TransferJob:
 
     def __init__(self, spec: TransferSpec) -> None:
         self.spec = spec
-        self.error: Failure | None = None
+        self.error: TransferFailure | None = None
         self.is_finished = False
         self.nbytes = 0
         self._changed = threading.Condition()
@@ -78,7 +78,7 @@ class TransferJob:
                 self.nbytes += nbytes
                 self._changed.notify_all()
 
-    def end(self, error: Failure | None = None) -> None:
+    def end(self, error: TransferFailure | None = None) -> None:
         """End the job. Later calls are ignored, so the first error is kept."""
         with self._changed:
             if not self.is_finished:
@@ -102,7 +102,7 @@ class TransferJob:
 class _PinnedJob:
     pinned: list["KVCacheBlock"]
     direction: Direction
-    on_finished: Callable[[Failure | None], None]
+    on_finished: Callable[[TransferFailure | None], None]
     results: list[TransferResult] = field(default_factory=list)
 
 
@@ -123,7 +123,7 @@ class PinnedBlockTracker:
         self,
         blocks: Blocks,
         direction: Direction,
-        on_finished: Callable[[Failure | None], None],
+        on_finished: Callable[[TransferFailure | None], None],
         waiting: str | None = None,
     ) -> TransferSpec:
         """Pin `blocks` for a new job.

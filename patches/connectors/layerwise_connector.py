@@ -1,4 +1,9 @@
-from ascend_overlay.patches.registration import DISAGG_RELIES_ON, connector_targets, has_connector
+from ascend_overlay.patches.registration import (
+    DISAGG_CHANGES,
+    DISAGG_RELIES_ON,
+    connector_targets,
+    has_connector,
+)
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _NAME = "MooncakeLayerwiseConnector"
@@ -16,7 +21,7 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "A layerwise deployment for Ascend stops with 'Unsupported connector type'. vLLM's own "
-        "Mooncake connector sends nothing until the whole prefill has ended."
+        "Mooncake connector sends nothing until the whole prefill has ended. " + DISAGG_CHANGES
     ),
     remove_when="vLLM has a connector of this name that pushes split and NZ caches by layer.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own connectors."),

@@ -9,9 +9,9 @@ def _fail_requests_too(original: Callable[..., Any]) -> Callable[..., Any]:
     def _build_kv_connector_meta(self: Any, *args: Any, **kwargs: Any) -> Any:
         from ascend_overlay.runner.scheduler.transfer_failures import fail_requests
 
-        orders = original(self, *args, **kwargs)
+        metadata = original(self, *args, **kwargs)
         fail_requests(self)
-        return orders
+        return metadata
 
     return _build_kv_connector_meta
 
@@ -33,10 +33,23 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "When a prefiller is gone or does not fit, the client reads only 'Internal server error'. "
-        "A connector can give no reason, and cannot fail a request that has no blocks yet."
+        "A connector can give no reason, and cannot fail a request that has no blocks yet. "
+        "So the connectors apply kv_load_failure_policy themselves: at start-up the user's value "
+        "is copied into the prefill/decode connector's settings, and vLLM's own is overwritten "
+        "with 'recompute'."
     ),
     remove_when="vLLM lets a connector end a request with a message.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "Connectors report only request and block ids."),
     probe=_probe,
-    relies_on=members(SCHEDULER, "connector", "grammar_compile_error_reqs"),
+    relies_on=(
+        *members(
+            SCHEDULER, "connector", "grammar_compile_error_reqs", "recompute_kv_load_failures"
+        ),
+        *members(
+            "vllm.config.kv_transfer:KVTransferConfig",
+            "kv_connector_extra_config",
+            "kv_connector_module_path",
+            "kv_load_failure_policy",
+        ),
+    ),
 )

@@ -13,7 +13,7 @@ from ascend_overlay.connectors.disagg.leases import (
     LeaseTable,
 )
 from ascend_overlay.connectors.disagg.params import Offer
-from ascend_overlay.connectors.errors import CANCELLED, Failure
+from ascend_overlay.connectors.errors import CANCELLED, TransferFailure
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import (
     AlreadyUsed,
@@ -94,7 +94,7 @@ def test_only_a_claimant_can_say_that_all_was_pushed(clock):
     leases = _issued(clock, is_pushed=True)
     assert _release(leases, "stranger") == {}  # another prefiller may still come
     leases.expect_claim("lease")
-    assert leases.take_ended() == {"lease": Failure("nothing was pushed")}
+    assert leases.take_ended() == {"lease": TransferFailure("nothing was pushed")}
 
 
 def test_a_prefiller_that_answers_and_never_claims_is_not_waited_for(clock):
@@ -161,7 +161,9 @@ def test_both_sides_notice_when_a_renewal_cannot_arrive(peers, clock):
     assert "cannot be reached" in peers.claim.error.reason
 
 
-@pytest.mark.parametrize("failure", [CANCELLED, Failure("it broke")], ids=["cancelled", "failed"])
+@pytest.mark.parametrize(
+    "failure", [CANCELLED, TransferFailure("it broke")], ids=["cancelled", "failed"]
+)
 def test_a_cancellation_reaches_the_claimant_as_one(peers, clock, failure):
     peers.leases.end("lease", failure)
     clock.seconds += RENEWAL_SECONDS

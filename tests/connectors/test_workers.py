@@ -12,7 +12,7 @@ import torch
 
 from ascend_overlay.connectors.base import ConnectorMetadata
 from ascend_overlay.connectors.disagg.worker import ServeBlocks, TransferBlocks
-from ascend_overlay.connectors.errors import Failure, TransferError
+from ascend_overlay.connectors.errors import TransferError, TransferFailure
 from ascend_overlay.connectors.jobs import TransferSpec
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.addresses import Address
@@ -95,7 +95,7 @@ def test_bytes_that_arrive_after_a_failure_reach_no_later_transfer(connect, cpu,
             channel._engine.write_bytes_to_buffer(address, b"late", 4)
 
     monkeypatch.setattr(TransferChannel, "_move", fail)
-    assert _error_of(_begin(pair)) == Failure("it failed, and goes on")
+    assert _error_of(_begin(pair)) == TransferFailure("it failed, and goes on")
     time.sleep(0.2)  # for the other slots to fail
     monkeypatch.setattr(TransferChannel, "_move", move_and_land_late)
     assert (_error_of(_begin(pair)), _arrived(pair)) == (None, [True] * 3)

@@ -13,7 +13,7 @@ from ascend_overlay.connectors.disagg.scheduler import (
     has_succeeded,
 )
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
-from ascend_overlay.connectors.errors import CANCELLED, Failure
+from ascend_overlay.connectors.errors import CANCELLED, TransferFailure
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -65,7 +65,7 @@ class PushScheduler(DisaggScheduler):
             params["request_id"] = external_id(request.request_id)
             self._metaserver.post(lease_id, str(transfer.params.metaserver), params)
 
-    def _received(self, transfer: Transfer, error: Failure | None) -> None:
+    def _received(self, transfer: Transfer, error: TransferFailure | None) -> None:
         if error:
             self._metaserver.cancel(str(transfer.lease_id))
         self.fail(transfer, error)
@@ -100,7 +100,7 @@ class PushScheduler(DisaggScheduler):
                 transfer, self.pin(transfer, self.blocks(transfer, positions), self._pushed)
             )
 
-    def _pushed(self, transfer: Transfer, error: Failure | None) -> None:
+    def _pushed(self, transfer: Transfer, error: TransferFailure | None) -> None:
         if error:
             self.fail(transfer, error)
             transfer.is_pending = False
@@ -117,7 +117,7 @@ class PushScheduler(DisaggScheduler):
                 self.leases.end(transfer.lease_id, CANCELLED)
         elif not (transfer.is_pending and has_succeeded(request)):
             # This is no failure of the prefiller, but the decoder must learn why nothing comes.
-            self.release(transfer, Failure(_why_not_pushed(transfer)))
+            self.release(transfer, TransferFailure(_why_not_pushed(transfer)))
             self.give_up(transfer, None)
         elif not transfer.jobs:
             self.release(transfer, None)

@@ -12,7 +12,7 @@ from ascend_overlay.connectors.clock import Clock
 from ascend_overlay.connectors.disagg.params import Offer
 from ascend_overlay.connectors.disagg.reshard import check_compatible, plan
 from ascend_overlay.connectors.disagg.transfer_client import PeerRoute
-from ascend_overlay.connectors.errors import Failure, TransferError, failure_of
+from ascend_overlay.connectors.errors import TransferError, TransferFailure, failure_of
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import (
     AlreadyUsed,
@@ -40,10 +40,10 @@ class _Lease:
     prompt: str
     start: int
     deadline: float  # for the first claim
-    overdue: Failure  # if that deadline passes
+    overdue: TransferFailure  # if that deadline passes
     claims: dict[str, float] = field(default_factory=dict)  # each one's expiry, by its id
     may_be_retried: bool = False  # the proxy can still try another prefiller
-    error: Failure | None = None  # of the last prefiller
+    error: TransferFailure | None = None  # of the last prefiller
 
 
 class LeaseTable:
@@ -57,8 +57,8 @@ class LeaseTable:
         self._unclaimed_seconds, self._is_pushed = unclaimed_seconds, is_pushed
         self._lock = threading.Condition()
         self._open: dict[str, _Lease] = {}
-        self._ended: dict[str, Failure | None] = {}
-        self._past: FIFOCache[str, Failure | None] = FIFOCache(16384)
+        self._ended: dict[str, TransferFailure | None] = {}
+        self._past: FIFOCache[str, TransferFailure | None] = FIFOCache(16384)
 
     def is_open(self, lease_id: str) -> bool:
         with self._lock:
@@ -67,7 +67,7 @@ class LeaseTable:
     def issue(self, lease_id: str, prompt: str, start: int) -> bool:
         """Open a lease, and return False if a proxy has already released that id."""
         seconds = self._unclaimed_seconds
-        overdue = Failure(
+        overdue = TransferFailure(
             f"nobody claimed the blocks in {seconds:g} s (VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT)"
         )
         with self._lock:
@@ -89,11 +89,11 @@ class LeaseTable:
                 if lease.error and not lease.claims:
                     self._end(lease_id, lease.error)
                 lease.deadline = min(lease.deadline, self._clock.now() + LEASE_SECONDS)
-                lease.overdue = Failure(
+                lease.overdue = TransferFailure(
                     "the prefiller answered, and sent nothing. Check its kv_connector"
                 )
 
-    def end(self, lease_id: str, error: Failure | None) -> None:
+    def end(self, lease_id: str, error: TransferFailure | None) -> None:
         with self._lock:
             self._end(lease_id, error)
 
@@ -103,14 +103,15 @@ class LeaseTable:
             if self._open:
                 self._lock.wait_for(lambda: self._ended, seconds)
 
-    def take_ended(self) -> dict[str, Failure | None]:
+    def take_ended(self) -> dict[str, TransferFailure | None]:
         """Expire overdue leases, and return all that ended since the last call, with any error."""
         now = self._clock.now()
         with self._lock:
             for lease_id, lease in list(self._open.items()):
                 if lease.claims and max(lease.claims.values()) < now:
                     self._end(
-                        lease_id, Failure(f"the peer has been silent for {LEASE_SECONDS:g} s")
+                        lease_id,
+                        TransferFailure(f"the peer has been silent for {LEASE_SECONDS:g} s"),
                     )
                 elif not lease.claims and lease.deadline < now:
                     self._end(lease_id, lease.overdue)
@@ -128,7 +129,9 @@ class LeaseTable:
     def _grant(self, request: ClaimRequest) -> Granted | AlreadyUsed | Refused:
         lease = self._open.get(request.lease_id)
         if lease is None:
-            error = self._past.get(request.lease_id, Failure("it knows no such remote_request_id"))
+            error = self._past.get(
+                request.lease_id, TransferFailure("it knows no such remote_request_id")
+            )
             return Refused(error.reason) if error else AlreadyUsed()
         if lease.prompt != request.prompt:
             return Refused("that remote_request_id is for another prompt")
@@ -147,11 +150,13 @@ class LeaseTable:
         if held and error is None and self._is_pushed:
             self._end(lease_id, None)
         elif not lease.claims:
-            lease.error = (error or Failure("nothing was pushed")) if self._is_pushed else None
+            lease.error = (
+                (error or TransferFailure("nothing was pushed")) if self._is_pushed else None
+            )
             if not lease.may_be_retried:
                 self._end(lease_id, lease.error)
 
-    def _end(self, lease_id: str, error: Failure | None) -> None:
+    def _end(self, lease_id: str, error: TransferFailure | None) -> None:
         if self._open.pop(lease_id, None):
             self._ended[lease_id] = self._past[lease_id] = error
             self._lock.notify_all()
@@ -171,7 +176,7 @@ class Claim:
     answered: threading.Event = field(default_factory=threading.Event)
     start: int | None = None  # once granted
     routes: list[bytes] = field(default_factory=list)
-    error: Failure | None = None
+    error: TransferFailure | None = None
 
 
 @dataclass
@@ -209,7 +214,7 @@ class LeaseClient:
         with self._lock:
             self._peer(claim.engine).claims.add(claim)
 
-    def release(self, claim: Claim, error: Failure | None) -> None:
+    def release(self, claim: Claim, error: TransferFailure | None) -> None:
         with self._lock:
             peer = self._peer(claim.engine)
             peer.claims.discard(claim)

@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 
 from ascend_overlay.connectors.disagg.leases import LeaseTable
-from ascend_overlay.connectors.errors import Failure
+from ascend_overlay.connectors.errors import TransferFailure
 from ascend_overlay.connectors.transport.rpc import SILENCE_SECONDS
 
 _MAX_QUOTE = 1000
@@ -58,4 +58,4 @@ class MetaserverClient:
                 error = f"the metaserver answered {response.status}: {text.strip().rstrip('.')}"
         except (aiohttp.ClientError, TimeoutError, ValueError) as cause:
             error = f"the metaserver cannot be reached: {str(cause) or type(cause).__name__}"
-        self._leases.end(lease_id, Failure(error))
+        self._leases.end(lease_id, TransferFailure(error))

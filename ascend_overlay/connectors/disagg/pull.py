@@ -14,7 +14,7 @@ from ascend_overlay.connectors.disagg.scheduler import (
     has_succeeded,
 )
 from ascend_overlay.connectors.disagg.worker import DisaggWorker
-from ascend_overlay.connectors.errors import Failure
+from ascend_overlay.connectors.errors import TransferFailure
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -56,7 +56,7 @@ class PullScheduler(DisaggScheduler):
         else:
             self.give_up(transfer, None)
 
-    def _pulled(self, transfer: Transfer, error: Failure | None) -> None:
+    def _pulled(self, transfer: Transfer, error: TransferFailure | None) -> None:
         self.release(transfer, error)
         self.fail(transfer, error)
 

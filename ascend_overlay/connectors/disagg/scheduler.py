@@ -21,7 +21,7 @@ from ascend_overlay.connectors.disagg.worker import (
     TransferBlocks,
     issues_leases,
 )
-from ascend_overlay.connectors.errors import CANCELLED, Failure, TransferError
+from ascend_overlay.connectors.errors import CANCELLED, TransferError, TransferFailure
 from ascend_overlay.connectors.hashing import PrefixHashes
 from ascend_overlay.connectors.jobs import TransferSpec
 from ascend_overlay.connectors.transport.addresses import Address
@@ -139,11 +139,11 @@ class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
         self,
         transfer: Transfer,
         blocks: Blocks,
-        on_finished: Callable[[Transfer, Failure | None], None],
+        on_finished: Callable[[Transfer, TransferFailure | None], None],
     ) -> TransferSpec:
         """Pin `blocks` for a new job of `transfer`."""
 
-        def finish_job(error: Failure | None) -> None:
+        def finish_job(error: TransferFailure | None) -> None:
             transfer.jobs.remove(spec.job_id)
             on_finished(transfer, error)
 
@@ -181,13 +181,13 @@ class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
             self.give_up(transfer, claim.error)
         return transfer.request.request_id in self.failures
 
-    def release(self, transfer: Transfer, error: Failure | None) -> None:
+    def release(self, transfer: Transfer, error: TransferFailure | None) -> None:
         claim, transfer.claim = transfer.claim, None
         self.claimants.discard(transfer)
         if claim:
             self.claims.release(claim, error)
 
-    def give_up(self, transfer: Transfer, error: Failure | None) -> None:
+    def give_up(self, transfer: Transfer, error: TransferFailure | None) -> None:
         """Release a claim and end its jobs. Without an error, the request is computed locally."""
         if error and transfer.is_pending and not transfer.jobs:  # else the job's end reports it
             self.pinned_blocks.count_failure("out" if self._pushes else "in")
@@ -196,7 +196,7 @@ class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
         self.release(transfer, error or CANCELLED)
         self.metadata.jobs_to_end |= dict.fromkeys(transfer.jobs, error or CANCELLED)
 
-    def fail(self, transfer: Transfer, error: Failure | None) -> None:
+    def fail(self, transfer: Transfer, error: TransferFailure | None) -> None:
         """Log a failure, and fail the request unless the decoder is to recompute it."""
         if error is None or error.is_cancelled:
             return

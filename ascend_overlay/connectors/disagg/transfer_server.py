@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from cachetools import FIFOCache
 
 from ascend_overlay.connectors.disagg.payload import BlockPayload, Payload, ProbePayload
-from ascend_overlay.connectors.errors import CANCELLED, Failure, TransferError
+from ascend_overlay.connectors.errors import CANCELLED, TransferError, TransferFailure
 from ascend_overlay.connectors.jobs import TransferJob
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.channel import TransferChannel
@@ -43,7 +43,7 @@ class TransferServer:
         self._channels, self._is_pushed = channels, is_pushed
         self._changed = threading.Condition()
         self._open: dict[str, TransferJob] = {}
-        self._finished: FIFOCache[str, Failure] = FIFOCache(4096)
+        self._finished: FIFOCache[str, TransferFailure] = FIFOCache(4096)
         self._listener = Listener(Address(host, 0), self._answer)
         self.address = self._listener.address
 

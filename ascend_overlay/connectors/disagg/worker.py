@@ -11,7 +11,7 @@ from ascend_overlay.connectors.disagg.payload import padded
 from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
 from ascend_overlay.connectors.disagg.transfer_client import ChunkQueue, PeerRoute, TransferClient
 from ascend_overlay.connectors.disagg.transfer_server import TransferServer
-from ascend_overlay.connectors.errors import Failure
+from ascend_overlay.connectors.errors import TransferFailure
 from ascend_overlay.connectors.jobs import TransferJob, TransferSpec
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.channel import IN_FLIGHT, TransferChannel
@@ -91,13 +91,13 @@ class DisaggWorker(ConnectorWorker[DisaggCommand]):
             elif self._server:
                 self._server.open(command.lease_id, job)
 
-    def end(self, job: TransferJob, error: Failure | None) -> None:
+    def end(self, job: TransferJob, error: TransferFailure | None) -> None:
         if (
             error is None and job.spec.waiting_request_id
         ):  # a prefiller says that it has pushed it all
             blocks = job.spec.blocks
             if job.nbytes < sum(len(blocks[each.group]) * each.nbytes for each in self.tensors):
-                error = Failure("the prefiller sent only a part of the blocks")
+                error = TransferFailure("the prefiller sent only a part of the blocks")
         job.end(error)
 
     def before_layer(self, layer: str) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor
 from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
 from ascend_overlay.connectors.errors import (
     CANCELLED,
-    Failure,
-    FailureKind,
     TransferError,
+    TransferFailure,
+    TransferFailureKind,
     failure_of,
 )
 from ascend_overlay.connectors.jobs import TransferJob
@@ -142,7 +142,9 @@ def _spans(
 
 
 _STALL_SECONDS = 5.0
-_STALLED = Failure(f"the pool gave nothing for {_STALL_SECONDS:g} s", FailureKind.STALLED)
+_STALLED = TransferFailure(
+    f"the pool gave nothing for {_STALL_SECONDS:g} s", TransferFailureKind.STALLED
+)
 
 
 class LoadBatch:
@@ -165,7 +167,7 @@ class LoadBatch:
                 self.end(None)
             self._changed.notify_all()
 
-    def end(self, error: Failure | None) -> None:
+    def end(self, error: TransferFailure | None) -> None:
         with self._changed:
             self.has_failed |= self._chunks_done < len(self.layer_chunks)
             for job, _ in self.loads:

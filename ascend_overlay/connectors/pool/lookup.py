@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ascend_overlay.connectors.cache_groups import CacheGroup
 from ascend_overlay.connectors.clock import Clock
-from ascend_overlay.connectors.errors import Failure, failure_of
+from ascend_overlay.connectors.errors import TransferFailure, failure_of
 from ascend_overlay.connectors.hashing import PrefixHashes
 from ascend_overlay.connectors.pool.format import ObjectFormat
 from ascend_overlay.connectors.pool.store import BACKOFF_SECONDS, Store
@@ -37,7 +37,7 @@ class Lookup:
     deadline: float
     answered: threading.Event = field(default_factory=threading.Event)
     missing: dict[CacheGroup, set[int]] = field(default_factory=dict)  # positions, in any shard
-    error: Failure | None = None
+    error: TransferFailure | None = None
 
     def longest_hit(self, start: int, alignment: int) -> int:
         """Return the end of the longest hit from `start` that every group can serve."""

@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 from ascend_overlay.connectors.base import ConnectorScheduler, HandshakeMetadata
 from ascend_overlay.connectors.cache_groups import Blocks, CacheGroup, pick
 from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
-from ascend_overlay.connectors.errors import Failure, FailureKind
+from ascend_overlay.connectors.errors import TransferFailure, TransferFailureKind
 from ascend_overlay.connectors.hashing import PrefixHashes
 from ascend_overlay.connectors.pool.format import ObjectFormat, formats_of
 from ascend_overlay.connectors.pool.lookup import (
@@ -110,7 +110,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
         self._backlog: dict[int, int] = {}  # each save's step
         self._deadlines: dict[int, float] = {}  # of the saves that have been committed
         self._steps = 0
-        self._quiet_until: dict[Failure, float] = {}  # for each cause
+        self._quiet_until: dict[TransferFailure, float] = {}  # for each cause
 
     def add(self, request: "Request") -> None:
         if not request.resumable:  # whose tokens can be replaced
@@ -138,7 +138,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
             entry.may_load = False
             self._lookups.back_off()
             self.pinned_blocks.count_failure("in")
-            self._warn("A lookup", lookup.error or Failure("the master does not answer"))
+            self._warn("A lookup", lookup.error or TransferFailure("the master does not answer"))
             return 0, False
         hit = lookup.longest_hit(cached, self._alignment) - cached
         return hit, hit > 0 and self.loads_async
@@ -157,7 +157,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
         self._commit_saves()
         overdue = (job_id for job_id, last in self._deadlines.items() if last < self.clock.now())
         self.metadata.jobs_to_end |= dict.fromkeys(
-            overdue, Failure(f"it took over {_SAVE_SECONDS:g} s")
+            overdue, TransferFailure(f"it took over {_SAVE_SECONDS:g} s")
         )
         new = [self._entries.get(each.req_id) for each in step.scheduled_new_reqs]
         if batch := [entry for entry in new if entry and entry.to_load]:
@@ -190,11 +190,11 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
         spec = self.pinned_blocks.pin(blocks, "in", partial(self._loaded, entry), waiting)
         self.metadata.commands.append(Load(spec, hashes))
 
-    def _loaded(self, entry: _RequestState, error: Failure | None) -> None:
+    def _loaded(self, entry: _RequestState, error: TransferFailure | None) -> None:
         if error:
             entry.may_load, entry.saved = False, 0
             self._warn("A load", error)
-            if error.kind is FailureKind.STALLED:
+            if error.kind is TransferFailureKind.STALLED:
                 self._lookups.back_off()
 
     def _filled_for_new_requests(self, step: "SchedulerOutput") -> set[int]:
@@ -253,7 +253,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
                 if is_invalid and (entry := self._entries.get(request.request_id)):
                     entry.saved = 0
 
-    def _saved(self, job_id: int, error: Failure | None) -> None:
+    def _saved(self, job_id: int, error: TransferFailure | None) -> None:
         del self._backlog[job_id]
         self._deadlines.pop(job_id, None)
         if error:
@@ -265,7 +265,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
             for group, ids in zip(self.groups, blocks, strict=True)
         }
 
-    def _warn(self, subject: str, error: Failure) -> None:
+    def _warn(self, subject: str, error: TransferFailure) -> None:
         now = self.clock.now()
         self._quiet_until = {cause: end for cause, end in self._quiet_until.items() if end > now}
         if not error.is_cancelled and error not in self._quiet_until:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from ascend_overlay.connectors.cache_groups import CacheGroup
-from ascend_overlay.connectors.errors import CANCELLED, Failure
+from ascend_overlay.connectors.errors import CANCELLED, TransferFailure
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 
@@ -140,9 +140,9 @@ class Done(Message, frozen=True, tag="Done"):
     """Confirms the transfer. To a reader, it says that the slot was not reused meanwhile."""
 
 
-def decode_failure(reason: str) -> Failure:
-    """Convert a peer's text to a Failure. Version 1 has no field for its kind."""
-    return CANCELLED if reason == CANCELLED.reason else Failure(reason)
+def decode_failure(reason: str) -> TransferFailure:
+    """Convert a peer's text to a TransferFailure. Version 1 has no field for its kind."""
+    return CANCELLED if reason == CANCELLED.reason else TransferFailure(reason)
 
 
 AnyMessage = (

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ascend_overlay.connectors.errors import CANCELLED, Failure, TransferError, failure_of
+from ascend_overlay.connectors.errors import CANCELLED, TransferError, TransferFailure, failure_of
 from ascend_overlay.connectors.transport import messages
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.messages import Heartbeat, Message, Refused
@@ -65,10 +65,14 @@ class Connection:
         self._owes_answer = True
         return message
 
-    def failure_in(self, refusal: Refused) -> Failure:
+    def failure_in(self, refusal: Refused) -> TransferFailure:
         """Return the failure that a refusal reports, naming the peer."""
         failure = messages.decode_failure(refusal.reason)
-        return failure if failure.is_cancelled else Failure(f"{self.peer} answered that {failure}")
+        return (
+            failure
+            if failure.is_cancelled
+            else TransferFailure(f"{self.peer} answered that {failure}")
+        )
 
     def send_heartbeat(self) -> None:
         """Tell the peer that its answer is still being worked on, if one is owed."""

@@ -76,9 +76,7 @@ def rows_of_pages(layout: Layout, total_heads: int) -> list[BlockRows]:
     """Describe pages that hold a part of the model's `total_heads`, in the device's format."""
     pages = [page for page in layout if isinstance(page, Page)]
     if current_device().tiles_blocks:
-        return [
-            BlockRows("NZ tiles", 1, [(total_heads, x.block_size * x.head_size)]) for x in pages
-        ]
+        return [BlockRows("NZ tiles", 1, [(total_heads, x.block_size * x.head_size)]) for x in pages]
     return [BlockRows("rows", x.block_size, [(total_heads, x.head_size)]) for x in pages]
 
 

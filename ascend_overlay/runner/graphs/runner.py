@@ -97,13 +97,9 @@ class GraphRunner(ABC):
             input_ids=input_ids, positions=positions, inputs_embeds=None, intermediate_tensors=None
         )
 
-    def _call_outside_a_step(
-        self, metadata: object, input_ids: Tensor, positions: Tensor
-    ) -> Tensor:
+    def _call_outside_a_step(self, metadata: object, input_ids: Tensor, positions: Tensor) -> Tensor:
         by_layer = dict.fromkeys(self._layer_names, metadata)
-        with set_forward_context(
-            by_layer, self._config, num_tokens=len(input_ids), slot_mapping={}
-        ):
+        with set_forward_context(by_layer, self._config, num_tokens=len(input_ids), slot_mapping={}):
             return self._call_model(input_ids, positions)
 
     def _example(self, num_tokens: int) -> tuple[np.ndarray, ExampleStep]:

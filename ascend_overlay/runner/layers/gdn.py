@@ -15,16 +15,7 @@ _NORM_EPSILON = 1e-6
 
 class DeviceGatedDeltaNet(MambaLayer, QwenGatedDeltaNetAttention):
     def shape(self) -> MambaShape:
-        return MambaShape(
-            dtype=self.conv1d.weight.dtype,
-            key_heads=self.num_k_heads // self.tp_size,
-            value_heads=self.num_v_heads // self.tp_size,
-            key_size=self.head_k_dim,
-            value_size=self.head_v_dim,
-            conv_width=self.conv_kernel_size,
-            delta_rule=True,
-            state_dtype=self.get_state_dtype()[1],
-        )
+        return MambaShape(dtype=self.conv1d.weight.dtype, key_heads=self.num_k_heads // self.tp_size, value_heads=self.num_v_heads // self.tp_size, key_size=self.head_k_dim, value_size=self.head_v_dim, conv_width=self.conv_kernel_size, delta_rule=True, state_dtype=self.get_state_dtype()[1])
 
     def convolved_heads(self) -> list[tuple[int, int]]:
         keys = self.num_k_heads, self.head_k_dim
@@ -38,9 +29,7 @@ class DeviceGatedDeltaNet(MambaLayer, QwenGatedDeltaNetAttention):
             scanned = self._mix(metadata, mixed, strength, decay)
         return self._output_projection(scanned, gate)
 
-    def _mix(
-        self, metadata: MambaMetadata, mixed: Tensor, strength: Tensor, decay: Tensor
-    ) -> Tensor:
+    def _mix(self, metadata: MambaMetadata, mixed: Tensor, strength: Tensor, decay: Tensor) -> Tensor:
         key_width = self.key_dim // self.tp_size
         directions, value = self.convolved(metadata, mixed).tensor_split([2 * key_width], -1)
         directions = directions.unflatten(1, (2, -1, self.head_k_dim)).float()

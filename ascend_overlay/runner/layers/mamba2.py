@@ -12,16 +12,7 @@ from ascend_overlay.runner.attention.mamba import MambaLayer, MambaMetadata
 
 class DeviceMambaMixer2(MambaLayer, MambaMixer2):
     def shape(self) -> MambaShape:
-        return MambaShape(
-            dtype=self.conv1d.weight.dtype,
-            key_heads=self.n_groups // self.tp_size,
-            value_heads=self.num_heads // self.tp_size,
-            key_size=self.ssm_state_size,
-            value_size=self.head_dim,
-            conv_width=self.conv_kernel_size,
-            delta_rule=False,
-            state_dtype=self.get_state_dtype()[1],
-        )
+        return MambaShape(dtype=self.conv1d.weight.dtype, key_heads=self.n_groups // self.tp_size, value_heads=self.num_heads // self.tp_size, key_size=self.ssm_state_size, value_size=self.head_dim, conv_width=self.conv_kernel_size, delta_rule=False, state_dtype=self.get_state_dtype()[1])
 
     def convolved_heads(self) -> list[tuple[int, int]]:
         groups = self.norm.n_groups, self.ssm_state_size  # the layer's own count has replicas
@@ -41,13 +32,6 @@ class DeviceMambaMixer2(MambaLayer, MambaMixer2):
         x = x.unflatten(1, (-1, self.head_dim)).float()
         key, query = (part.unflatten(1, (-1, self.ssm_state_size)) for part in (key, query))
         time_step = functional.softplus(time_step.float() + self.dt_bias)
-        inputs = ScanInputs(
-            query=query,
-            key=key,
-            value=x * time_step[..., None],
-            log_decay=time_step * self.A,
-            beta=None,
-            states=self.kv_cache[1],
-        )
+        inputs = ScanInputs(query=query, key=key, value=x * time_step[..., None], log_decay=time_step * self.A, beta=None, states=self.kv_cache[1])
         scanned = metadata.scan(self.kernels, inputs)
         return (scanned + x * self.D[:, None]).flatten(1)

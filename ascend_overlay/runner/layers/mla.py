@@ -87,20 +87,12 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
                 self._select(positions, hidden_states, query_latent) if self.is_sparse else None
             )
             tokens = MLATokens(query, query_rope, latent, key_rope, selected)
-            weights = MLAWeights(
-                key_up=inner.W_UK_T,
-                value_up=inner.W_UV,
-                cache=inner.kv_cache,
-                scale=inner.scale,
-                latent_scale=self._latent_scale,
-            )
+            weights = MLAWeights(key_up=inner.W_UK_T, value_up=inner.W_UV, cache=inner.kv_cache, scale=inner.scale, latent_scale=self._latent_scale)
             with kv_connector_layer_hooks([inner.layer_name]):
                 out = metadata.attend(inner.impl.kernels, tokens, weights)
         return self.o_proj(out.flatten(1))[0]
 
-    def _select(
-        self, positions: Tensor, hidden_states: Tensor, query_latent: Tensor | None
-    ) -> Tensor:
+    def _select(self, positions: Tensor, hidden_states: Tensor, query_latent: Tensor | None) -> Tensor:
         """Run the indexer. The scores' constant factors are left out, as they change no ranking."""
         indexer = self.indexer
         size = self.qk_rope_head_dim
