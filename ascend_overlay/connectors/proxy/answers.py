@@ -17,7 +17,7 @@ ChunkHandler = Callable[[Headers, bytes], Awaitable[None]]
 
 
 @dataclass
-class Answer:
+class BufferedResponse:
     """An HTTP response that was read in full."""
 
     status: int
@@ -69,9 +69,9 @@ class ClientStream:
         except ConnectionError:
             raise ClientDisconnected from None
 
-    async def write_error(self, error: Answer, is_named: bool) -> None:
+    async def write_error(self, error: BufferedResponse, is_named: bool) -> None:
         """Report an error as the last event, since the status has been sent."""
-        data = Answer.error(error.status, error.error_message()).body
+        data = BufferedResponse.error(error.status, error.error_message()).body
         event = (b"event: error\n" if is_named else b"") + b"data: " + data
         with suppress(ClientDisconnected):
             # The blank line ends an event that the decoder may have left incomplete.

@@ -10,7 +10,11 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ascend_overlay.connectors.proxy.answers import Answer, ClientDisconnected, ClientStream
+from ascend_overlay.connectors.proxy.answers import (
+    BufferedResponse,
+    ClientDisconnected,
+    ClientStream,
+)
 from ascend_overlay.connectors.proxy.backends import BackendGroup, logger
 from ascend_overlay.connectors.proxy.clock import AsyncClock
 from ascend_overlay.connectors.proxy.errors import RequestError
@@ -87,7 +91,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return error.answer.to_response()
     except web.HTTPNotFound:
         message = f"The proxy does not serve {request.method} {request.path}. Ask a server itself."
-        return Answer.error(404, message).to_response()
+        return BufferedResponse.error(404, message).to_response()
 
 
 async def run_proxy(

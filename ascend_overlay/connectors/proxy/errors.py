@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from ascend_overlay.connectors.proxy.answers import Answer
+from ascend_overlay.connectors.proxy.answers import BufferedResponse
 
 
 class BackendError(Exception):
@@ -12,9 +12,9 @@ class BackendError(Exception):
 class RequestError(Exception):
     """Ends a request with an HTTP error: the proxy's own, or one that a server gave."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: BufferedResponse) -> None:
         self.answer = answer
 
     @classmethod
     def from_message(cls, status: int, message: str) -> Self:
-        return cls(Answer.error(status, message))
+        return cls(BufferedResponse.error(status, message))

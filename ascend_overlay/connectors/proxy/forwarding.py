@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from ascend_overlay.connectors.proxy.answers import Answer, ChunkHandler, Headers, Json
+from ascend_overlay.connectors.proxy.answers import BufferedResponse, ChunkHandler, Headers, Json
 from ascend_overlay.connectors.proxy.backends import Backend, BackendGroup, logger
 from ascend_overlay.connectors.proxy.errors import BackendError, RequestError
 from ascend_overlay.connectors.proxy.headers import end_to_end_headers
@@ -42,7 +42,9 @@ class Forwarder:
                     prefiller.track_request(),
                     self._send(prefiller, request, headers, body) as reply,
                 ):
-                    answer = Answer(reply.status, _headers_of(reply, request), await reply.read())
+                    answer = BufferedResponse(
+                        reply.status, _headers_of(reply, request), await reply.read()
+                    )
                 return prefiller, _transfer_params(prefiller, answer)
             except BackendError as error:
                 logger.warning("A prefill failed: %s", error)
@@ -54,13 +56,13 @@ class Forwarder:
         request: ProxyRequest,
         on_chunk: ChunkHandler,
         params_for: Callable[[Backend], Json | None] = lambda decoder: None,
-    ) -> Answer | None:
+    ) -> BufferedResponse | None:
         """Return a decoder's answer, or None after passing a streamed one to `on_chunk`.
 
         `params_for` gives the kv_transfer_params for the decoder that was picked.
         """
         failures: dict[Backend, str] = {}
-        not_found: dict[Backend, Answer] = {}
+        not_found: dict[Backend, BufferedResponse] = {}
         has_streamed = False
         while decoder := self.decoders.select(exclude=failures.keys() | not_found.keys()):
             body = request.body
@@ -79,7 +81,7 @@ class Forwarder:
                         if not has_streamed:
                             raise BackendError(f"{decoder.url} sent an empty stream")
                         return None
-                    answer = Answer(reply.status, headers, await reply.read())
+                    answer = BufferedResponse(reply.status, headers, await reply.read())
                 if not (answer.status == 404 and request.uses_stored_response):
                     return answer
                 not_found[decoder] = answer
@@ -111,7 +113,7 @@ def _headers_of(reply: aiohttp.ClientResponse, request: ProxyRequest) -> Headers
     return headers
 
 
-def _transfer_params(prefiller: Backend, answer: Answer) -> Json | None:
+def _transfer_params(prefiller: Backend, answer: BufferedResponse) -> Json | None:
     """Read a prefiller's answer. An error that the request caused is not worth another try."""
     if 400 <= answer.status < 500 and answer.status != 429:
         raise RequestError(answer)

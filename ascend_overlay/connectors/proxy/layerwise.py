@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from ascend_overlay.connectors.proxy.answers import Answer, ClientStream, Headers, Json
+from ascend_overlay.connectors.proxy.answers import BufferedResponse, ClientStream, Headers, Json
 from ascend_overlay.connectors.proxy.backends import Backend
 from ascend_overlay.connectors.proxy.errors import RequestError
 from ascend_overlay.connectors.proxy.forwarding import Forwarder
@@ -31,7 +31,9 @@ class LayerwiseProtocol:
         self._callbacks = callbacks  # by the decoder's URL
         self._open_requests: dict[str, _OpenRequest] = {}
 
-    async def complete(self, request: ProxyRequest, stream: ClientStream) -> Answer | None:
+    async def complete(
+        self, request: ProxyRequest, stream: ClientStream
+    ) -> BufferedResponse | None:
         """Return the answer, or None after writing it to `stream`.
 
         When a prefill fails, the decoder either computes the prompt itself or reports an internal

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from multidict import CIMultiDict
 
 from ascend_overlay.connectors.proxy.answers import (
-    Answer,
+    BufferedResponse,
     ChunkHandler,
     ClientStream,
     Headers,
@@ -27,12 +27,12 @@ class CompletionMerger:
         self._usage_chunks: list[Json] = []
         self._complete_streams: set[int] = set()
 
-    def merge(self, answers: Sequence[Answer]) -> Answer:
+    def merge(self, answers: Sequence[BufferedResponse]) -> BufferedResponse:
         """Merge whole answers, given in the order of their prompts."""
         parts = [self._relabel(index, _parse(each.body)) for index, each in enumerate(answers)]
         merged = _with_total_usage(parts)
         merged["choices"] = [choice for part in parts for choice in part["choices"]]
-        return Answer(200, answers[0].headers, _encode(merged))
+        return BufferedResponse(200, answers[0].headers, _encode(merged))
 
     def chunk_handler(self, index: int) -> ChunkHandler:
         """Return the handler that passes on the events of the prompt at `index`."""

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 
-from ascend_overlay.connectors.proxy.answers import Answer, ChunkHandler, ClientStream
+from ascend_overlay.connectors.proxy.answers import BufferedResponse, ChunkHandler, ClientStream
 from ascend_overlay.connectors.proxy.backends import Backend, logger
 from ascend_overlay.connectors.proxy.clock import AsyncClock
 from ascend_overlay.connectors.proxy.errors import RequestError
@@ -22,7 +22,9 @@ class PullProtocol:
         self._forwarder = forwarder
         self._releasers = {each: BlockReleaser(clock) for each in forwarder.prefillers.backends}
 
-    async def complete(self, request: ProxyRequest, stream: ClientStream) -> Answer | None:
+    async def complete(
+        self, request: ProxyRequest, stream: ClientStream
+    ) -> BufferedResponse | None:
         """Return the answer, or None after writing it to `stream`."""
         if len(request.prompt_list) > 1:
             return await self._complete_list(request, stream)
@@ -33,7 +35,7 @@ class PullProtocol:
 
     async def _complete_prompt(
         self, request: ProxyRequest, on_chunk: ChunkHandler
-    ) -> Answer | None:
+    ) -> BufferedResponse | None:
         # The proxy names the lease, so that it can release it even if the answer is lost.
         lease_id = secrets.token_hex(16)
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": lease_id}
@@ -50,7 +52,9 @@ class PullProtocol:
             for prefiller in attempted:
                 self._releasers[prefiller].release(lease_id)
 
-    async def _complete_list(self, request: ProxyRequest, stream: ClientStream) -> Answer | None:
+    async def _complete_list(
+        self, request: ProxyRequest, stream: ClientStream
+    ) -> BufferedResponse | None:
         """Serve each prompt as a request of its own, and merge the answers.
 
         A finished prefill holds its blocks until a decoder has loaded them. If it had to wait for
@@ -59,7 +63,7 @@ class PullProtocol:
         merger = CompletionMerger(request, stream)
         limit = asyncio.Semaphore(MAX_CONCURRENT_PROMPTS)
 
-        async def complete(index: int) -> Answer | None:
+        async def complete(index: int) -> BufferedResponse | None:
             async with limit:
                 part = request.for_prompt(index)
                 answer = await self._complete_prompt(part, merger.chunk_handler(index))
