@@ -14,7 +14,6 @@ from ascend_overlay.connectors.base import HandshakeMetadata, WorkerContext
 from ascend_overlay.connectors.pool.scheduler import BACKLOG, PoolScheduler
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.pool.worker import PoolWorker
-from ascend_overlay.connectors.shard import describe_shard
 from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.kv_cache.copier import BlockCopier
 from ascend_overlay.patches.cache_probing import cache_manager, request
@@ -22,6 +21,7 @@ from ascend_overlay.version_gates.adapter import specs_of
 from tests.support.clock import ManualClock
 from tests.support.deployment import POOL, connector
 from tests.support.server import wait_until
+from tests.support.tagged_caches import Whole
 
 BLOCKS, HIT = 600, 512
 # The block size, tokens for each state, window, dtype, and the widths of K and V.
@@ -60,14 +60,16 @@ class _Engine:
             self.caches[name] = LayerCache(*(fill(shape).to(spec.dtype) for shape in shapes))
         config = SimpleNamespace(
             kv_transfer_config=KVTransferConfig(**connector(POOL, "both", **extra)),
-            parallel_config=SimpleNamespace(tensor_parallel_size=1, pipeline_parallel_size=1),
-            model_config=SimpleNamespace(
-                dtype=torch.bfloat16, get_total_num_kv_heads=lambda: 1, multimodal_config=None
-            ),
+            parallel_config=SimpleNamespace(pipeline_parallel_size=1),
+            model_config=SimpleNamespace(dtype=torch.bfloat16, multimodal_config=None),
         )
         sizes = {"scheduler_block_size": 256, "hash_block_size": 4, "enable_caching": False}
         self.manager = cache_manager(groups, BLOCKS - 1, **sizes)
-        shard = describe_shard(config, groups, self.caches, device, 0)
+        shard = [
+            Whole(name, part, blocks.shape[1], [(1, blocks[0, 0].nbytes)]).share(0, 1, group)
+            for group, (name, cache) in enumerate(self.caches.items())
+            for part, blocks in enumerate(cache)
+        ]
         self.clock = ManualClock()
         context = WorkerContext(device, BlockCopier(device, self.caches), shard, 0)
         self.worker = PoolWorker(config.kv_transfer_config, context, self.clock)
