@@ -90,7 +90,6 @@ def test_each_layout_reaches_the_decoder(
 
         assert all(_total([each], "bytes", "out") for each in prefillers)
         assert _total(decoders, "bytes", "in") == _total(prefillers, "bytes", "out")
-        assert _total(decoders, "seconds", "in") > 0
         assert _total(decoders, "failures", "in") == _total(prefillers, "failures", "out") == 0
         assert_agrees(checkpoint(model), answers, exact=device == "cpu")
 

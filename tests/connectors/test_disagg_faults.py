@@ -43,6 +43,24 @@ def _held(server):
     return server.metric("vllm:ascend_kv_transfer_blocks_held")
 
 
+def test_both_servers_report_a_transfer_in_their_metrics(pair):
+    def totals():
+        for server in pair.prefiller, pair.decoder:
+            server.settle()
+        return [
+            server.metric(f"vllm:ascend_kv_transfer_{name}_total", f'direction="{direction}"')
+            for server, direction in ((pair.prefiller, "out"), (pair.decoder, "in"))
+            for name in ("bytes", "seconds")
+        ]
+
+    before = totals()
+    tokens(pair.proxy, *fresh(33))
+    sent, sending, received, receiving = (b - a for a, b in zip(before, totals(), strict=True))
+    # Two blocks of 16 tokens, in K and V of two layers, with two heads of 128 float32 values.
+    assert sent == received == 2 * 16 * 2 * 2 * 2 * 128 * 4
+    assert min(sending, receiving) > 0
+
+
 def test_a_transfer_that_fails_halfway(pair):
     (prompt,) = fresh(500)
     failures = pair.decoder.metric("vllm:ascend_kv_transfer_failures_total")
@@ -51,7 +69,6 @@ def test_a_transfer_that_fails_halfway(pair):
     pair.decoder.settle()
     assert pair.decoder.metric("vllm:ascend_kv_transfer_failures_total") == failures + 1
     assert tokens(pair.decoder, prompt) == cold(pair.decoder, prompt)  # nothing bad was cached
-    assert pair.prefiller.metric("vllm:ascend_kv_transfer_bytes_total", 'direction="out"') > 0
 
 
 def test_an_abort_during_a_transfer_frees_blocks_that_late_bytes_then_miss(pair):
