@@ -92,9 +92,8 @@ class DisaggWorker(ConnectorWorker[DisaggCommand]):
                 self._server.open(command.lease_id, job)
 
     def end(self, job: TransferJob, error: TransferFailure | None) -> None:
-        if (
-            error is None and job.spec.waiting_request_id
-        ):  # a prefiller says that it has pushed it all
+        """End a job, checking a prefiller's claim that it has pushed every byte."""
+        if error is None and job.spec.waiting_request_id:
             blocks = job.spec.blocks
             if job.nbytes < sum(len(blocks[each.group]) * each.nbytes for each in self.tensors):
                 error = TransferFailure("the prefiller sent only a part of the blocks")
