@@ -10,50 +10,97 @@ from tests.connectors.asking import NEW_TOKENS, at_once, cold
 from tests.support import vision
 from tests.support.agreement import assert_agrees
 from tests.support.deployment import POOL, PULL, PUSH, connector
+from tests.support.engines import disaggregate
 from tests.support.models import random_prompts
 
 TP, PP, DP = (f"--{kind}-parallel-size=2" for kind in ("tensor", "pipeline", "data"))
+NO_PREFIX_CACHING = "--no-enable-prefix-caching"
+OPTIONS = {
+    "": {},
+    TP: {"tensor_parallel_size": 2},
+    PP: {"pipeline_parallel_size": 2},
+    NO_PREFIX_CACHING: {"enable_prefix_caching": False},
+}
 MODELS = {
     "cpu": ("qwen3", "ministral", "qwen3.5", "deepseek-v3.2"),
     "sim-310p": ("qwen3", "ministral", "qwen3.5", "deepseek-v3"),
 }
-IN_CI = {
-    (PUSH, "cpu", "deepseek-v3.2", "", ""),
-    (PUSH, "sim-310p", "qwen3.5", "", TP),
-    (PULL, "sim-310p", "ministral", TP, ""),
-}
-CASES = [
-    (name, *rest)
-    for name in (PULL, PUSH)
-    for rest in (
-        *((device, model, "", "") for device, models in MODELS.items() for model in models),
-        ("sim-310p", "ministral", TP, ""),
-        ("sim-310p", "qwen3.5", "", TP),
-        ("cpu", "granite", TP, ""),
-        ("cpu", "qwen3-one-kv", "", TP),
+BOTH = PULL, PUSH
+# The device, the model, the prefiller's flag and the decoder's, and the connectors.
+LAYOUTS = [
+    *((device, model, "", "", BOTH) for device, models in MODELS.items() for model in models),
+    ("sim-310p", "ministral", TP, "", BOTH),
+    ("sim-310p", "qwen3.5", "", TP, BOTH),
+    ("cpu", "granite", TP, "", BOTH),
+    ("cpu", "qwen3-one-kv", "", TP, BOTH),
+    ("cpu", "qwen3-next", PP, NO_PREFIX_CACHING, (PULL,)),
+    ("cpu", "ministral", "", PP, (PULL,)),
+    ("cpu", "deepseek-v3", PP, TP, (PUSH,)),
+    ("cpu", "qwen3", DP, DP, BOTH),
+]
+CASES = [(name, *layout) for *layout, names in LAYOUTS for name in names]
+
+
+def _label(values):
+    return "-".join(value.strip("-").split("-parallel")[0] or "1" for value in values)
+
+
+def _layout(*layout):
+    *labelled, _ = layout
+    is_serving = labelled == ["sim-310p", "qwen3.5", "", TP]
+    return pytest.param(*layout, id=_label(labelled), marks=[pytest.mark.serving] * is_serving)
+
+
+def _engines(deployment, device, model, transfer, flag):
+    """Start the engines that `vllm serve` would start with `flag`."""
+    if flag == DP:
+        return [deployment.engine(device, model, transfer, dp_rank=rank) for rank in range(2)]
+    return [deployment.engine(device, model, transfer, **OPTIONS[flag])]
+
+
+def _total(engines, name, direction):
+    return sum(each.metric(f"ascend_kv_transfer_{name}", direction=direction) for each in engines)
+
+
+@pytest.mark.parametrize(
+    ("device", "model", "prefill", "decode", "names"), [_layout(*each) for each in LAYOUTS]
+)
+def test_each_layout_reaches_the_decoder(
+    deployment, checkpoint, device, model, prefill, decode, names
+):
+    prefillers, decoders = (
+        _engines(deployment, device, checkpoint(model), connector(names[0], role), flag)
+        for role, flag in (("producer", prefill), ("consumer", decode))
     )
-]
-CASES += [
-    (PULL, "cpu", "qwen3-next", PP, "--no-enable-prefix-caching"),
-    (PULL, "cpu", "ministral", "", PP),
-    (PUSH, "cpu", "deepseek-v3", PP, TP),
-    (PULL, "cpu", "qwen3", DP, DP),
-    (PUSH, "cpu", "qwen3", DP, DP),
-]
 
+    def answer(name, prompts, loaded):
+        before = sum(decoder.loaded_tokens() for decoder in decoders)
+        answers = disaggregate(name, prefillers, decoders, prompts, 3)
+        assert sum(decoder.loaded_tokens() for decoder in decoders) - before == loaded, name
+        return answers
 
-def _case(values):
-    label = "-".join(value.strip("-").split("-parallel")[0] or "1" for value in values)
-    marks = [pytest.mark.serving] * ("qwen3.5" in values) if values in IN_CI else [pytest.mark.full]
-    return pytest.param(*values, id=label, marks=marks)
+    for seed, name in enumerate(names):
+        for engine in *prefillers, *decoders:
+            engine.switch_connector(name)
+        # Whole blocks in two steps, a part of a block, and nothing to transfer.
+        whole, partial, single, ending = random_prompts([257, 18, 1, 30], seed)
+        answers = answer(name, [whole, partial, single], loaded=256 + 17)
+        # The first decoder now holds the first 256 tokens of this one.
+        answers += answer(name, [whole + ending], 286 if decode == NO_PREFIX_CACHING else 30)
+
+        assert all(_total([each], "bytes", "out") for each in prefillers)
+        assert _total(decoders, "bytes", "in") == _total(prefillers, "bytes", "out")
+        assert _total(decoders, "failures", "in") == _total(prefillers, "failures", "out") == 0
+        assert_agrees(checkpoint(model), answers, exact=device == "cpu")
 
 
 def _counted(server, name, direction):
     return server.metric(f"vllm:ascend_kv_transfer_{name}_total", f'direction="{direction}"')
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "device", "model", "prefill", "decode"), [_case(each) for each in CASES]
+    ("name", "device", "model", "prefill", "decode"), CASES, ids=map(_label, CASES)
 )
 def test_a_pair_gives_one_servers_tokens(
     deployment, checkpoint, name, device, model, prefill, decode

@@ -12,9 +12,9 @@ from contextlib import ExitStack
 import pytest
 
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.dialer import Dialer
-from ascend_overlay.connectors.transport.messages import Release, Update, Verdicts
-from tests.connectors import gates, pairs
+from ascend_overlay.connectors.transport.messages import ClaimRelease, ClaimReplies, LeaseUpdate
+from ascend_overlay.connectors.transport.rpc import ConnectionPool
+from tests.connectors import gates
 from tests.connectors.asking import (
     abandoned,
     at_once,
@@ -31,13 +31,34 @@ from tests.support.deployment import POOL, PULL, PUSH, connector
 from tests.support.pool_client import PoolClient
 from tests.support.server import wait_until
 
-# Each test file has a pair of its own.
-running, pair = pairs.running, pairs.pair
-MOVES = "Lane.read", "Lane.write"
+MOVES = "TransferChannel.read", "TransferChannel.write"
+
+
+@pytest.fixture(params=[PULL, PUSH])
+def running(request, pair_of):
+    return pair_of(request.param)
 
 
 def _held(server):
     return server.metric("vllm:ascend_kv_transfer_blocks_held")
+
+
+def test_both_servers_report_a_transfer_in_their_metrics(pair):
+    def totals():
+        for server in pair.prefiller, pair.decoder:
+            server.settle()
+        return [
+            server.metric(f"vllm:ascend_kv_transfer_{name}_total", f'direction="{direction}"')
+            for server, direction in ((pair.prefiller, "out"), (pair.decoder, "in"))
+            for name in ("bytes", "seconds")
+        ]
+
+    before = totals()
+    tokens(pair.proxy, *fresh(33))
+    sent, sending, received, receiving = (b - a for a, b in zip(before, totals(), strict=True))
+    # Two blocks of 16 tokens, in K and V of two layers, with two heads of 128 float32 values.
+    assert sent == received == 2 * 16 * 2 * 2 * 2 * 128 * 4
+    assert min(sending, receiving) > 0
 
 
 def test_a_transfer_that_fails_halfway(pair):
@@ -147,7 +168,10 @@ def test_a_killed_decoder(pair):
 def test_a_live_peers_long_step_and_queue_never_time_out(pair):
     """The transfer waits for the peer's device, and those behind it for room."""
     prompts, peer = fresh(500, 300, 300), pair.prefiller if pair.name == PULL else pair.decoder
-    with gate(peer, "hold", "Mover.gather", "Mover.scatter") as reached, ExitStack() as stack:
+    with (
+        gate(peer, "hold", "BlockCopier.gather", "BlockCopier.scatter") as reached,
+        ExitStack() as stack,
+    ):
         replies = [stack.enter_context(meanwhile(pair.proxy, prompt)) for prompt in prompts]
         reached()
         time.sleep(UNCLAIMED_SECONDS + 5)
@@ -181,13 +205,15 @@ def test_late_and_repeated_acknowledgements_free_nothing_else(pair):
     first, second = fresh(100, 100)
     used, waiting = (prefilled(pair.prefiller, prompt) for prompt in (first, second))
     expected = [cold(pair.decoder, prompt) for prompt in (first, second)]
-    for _ in range(2):  # the second time, the ticket is spent
+    for _ in range(2):  # the second time, the lease is already used
         assert tokens(pair.decoder, first, kv_transfer_params=used) == expected[0]
-    dialer = Dialer()
-    with dialer.connection(Address(used["remote_host"], used["remote_port"])) as connection:
-        late = Release(used["remote_request_id"], "late", None)
-        connection.ask(Update([], [late, late, Release("unknown", "late", None)]), Verdicts)
-    dialer.close()
+    connections = ConnectionPool()
+    with connections.connection(Address(used["remote_host"], used["remote_port"])) as connection:
+        late = ClaimRelease(used["remote_request_id"], "late", None)
+        connection.ask(
+            LeaseUpdate([], [late, late, ClaimRelease("unknown", "late", None)]), ClaimReplies
+        )
+    connections.close()
     wait_until(lambda: _held(pair.prefiller) == 7, 30)
     assert tokens(pair.decoder, second, kv_transfer_params=waiting) == expected[1]
 

@@ -1,35 +1,30 @@
-"""Messages, tickets, and whom a server will talk to."""
+"""Messages, and whom a server will talk to."""
 
 import pickle
 import socket
 import struct
 import time
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import msgspec
 import psutil
 import pytest
 
-from ascend_overlay.connectors.disagg import tickets as ticket_module
-from ascend_overlay.connectors.disagg.claims import Claim, Claims
+from ascend_overlay.connectors.clock import REAL_CLOCK
+from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable, PeerEngine
 from ascend_overlay.connectors.disagg.params import ParamsReader
-from ascend_overlay.connectors.disagg.tickets import Tickets
-from ascend_overlay.connectors.failure import TransferError
-from ascend_overlay.connectors.transport import connection, messages, peers
+from ascend_overlay.connectors.errors import TransferError
+from ascend_overlay.connectors.transport import messages, peers, rpc
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.dialer import Dialer
-from ascend_overlay.connectors.transport.listener import Listener
 from ascend_overlay.connectors.transport.messages import (
-    Description,
+    ClaimRequest,
+    DescribeRequest,
     Done,
     Endpoint,
-    Granted,
-    Hello,
-    Hold,
-    Release,
-    Update,
+    EngineDescription,
 )
+from ascend_overlay.connectors.transport.rpc import ConnectionPool, Listener
 from ascend_overlay.errors import OverlayError
 from tests.support.deployment import PUSH, next_port
 from tests.support.server import wait_until
@@ -55,7 +50,7 @@ def _frame(body, version=messages.VERSION, length=None):
         (b"GET / HTTP", b"no KV connector"),
         (_frame(b"", version=2), b"speaks version 2"),
         (_frame(b"", length=messages.MAX_BYTES + 1), b"at most 16,777,216"),
-        (_frame(pickle.dumps(Hello("0"))), b"malformed"),
+        (_frame(pickle.dumps(DescribeRequest("0"))), b"malformed"),
         (_frame(msgspec.msgpack.encode({"type": "Hello", "engine": 1})), b"Expected `str`"),
     ],
     ids=["http", "version", "size", "pickle", "type"],
@@ -64,20 +59,43 @@ def test_a_bad_message_is_refused_and_the_listener_goes_on(listener, sent, reaso
     with socket.create_connection(listener.address, 30) as link:
         link.sendall(sent)
         assert reason in link.recv(1000)
-    with closing(Dialer()) as dialer, dialer.connection(listener.address) as own:
-        assert own.ask(Hello("0"), Done) == Done()
+    with closing(ConnectionPool()) as connections, connections.connection(listener.address) as own:
+        assert own.ask(DescribeRequest("0"), Done) == Done()
+
+
+def test_the_names_on_the_wire_are_those_of_version_1():
+    names = {
+        kind.__struct_config__.tag: kind.__struct_encode_fields__
+        for kind in (*messages.Message.__subclasses__(), Endpoint)
+    }
+    assert names == {
+        "Alive": (),
+        "Refused": ("reason",),
+        "Hello": ("engine",),
+        "Description": ("connector", "protocol", "model", "dtype", "groups", "shards", "endpoints"),
+        "Update": ("holds", "releases"),
+        "Granted": ("start",),
+        "Spent": (),
+        "Verdicts": ("items",),
+        "Carry": ("ticket", "lane", "pieces"),
+        "Staged": ("address",),
+        "Moved": (),
+        "Done": (),
+        None: ("address", "lanes", "slot_bytes"),
+    }
+    assert messages.decode_failure("the request ended first").is_cancelled
 
 
 def test_only_silence_times_out(listener, monkeypatch):
-    monkeypatch.setattr(connection, "SILENCE_SECONDS", 2.5)
-    with closing(Dialer()) as dialer, socket.create_server(("127.0.0.1", 0)) as frozen:
-        with dialer.connection(listener.address) as own:
-            assert own.ask(Hello("3"), Done) == Done()
+    monkeypatch.setattr(rpc, "SILENCE_SECONDS", 2.5)
+    with closing(ConnectionPool()) as connections, socket.create_server(("127.0.0.1", 0)) as frozen:
+        with connections.connection(listener.address) as own:
+            assert own.ask(DescribeRequest("3"), Done) == Done()
         with (
             pytest.raises(TransferError, match="has not answered"),
-            dialer.connection(Address(*frozen.getsockname())) as own,
+            connections.connection(Address(*frozen.getsockname())) as own,
         ):
-            own.ask(Hello("0"), Done)
+            own.ask(DescribeRequest("0"), Done)
 
 
 def test_a_port_in_use_is_named(listener):
@@ -85,82 +103,43 @@ def test_a_port_in_use_is_named(listener):
         Listener(listener.address, None)
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    now = SimpleNamespace(seconds=0)
-    monkeypatch.setattr(ticket_module, "time", SimpleNamespace(monotonic=lambda: now.seconds))
-    return now
-
-
-def _hold(tickets, claim):
-    return tickets.update(Update([Hold("t", claim, "prompt")], [])).items[0]
-
-
-def _release(tickets, claim, error=None):
-    tickets.update(Update([], [Release("t", claim, error)]))
-    return tickets.take_ended()
-
-
-def test_a_ticket_lives_for_as_long_as_a_claim_is_renewed(clock):
-    tickets = Tickets(480, is_pushed=False)
-    tickets.issue("t", "prompt", 32)
-    for clock.seconds in range(470, 2000, 10):
-        assert (tickets.take_ended(), _hold(tickets, "a")) == ({}, Granted(32))
-    clock.seconds += 16
-    assert "silent" in tickets.take_ended()["t"]
-    assert "silent" in _hold(tickets, "a").reason
-
-
-def test_a_ticket_ends_with_its_last_claim_and_once():
-    tickets = Tickets(480, is_pushed=False)
-    tickets.issue("t", "prompt", 0)
-    assert _hold(tickets, "a") == _hold(tickets, "b") == Granted(0)
-    assert [_release(tickets, claim) for claim in "aaxbb"] == [{}, {}, {}, {"t": None}, {}]
-
-
-def test_only_a_claimant_can_say_that_all_was_pushed():
-    tickets = Tickets(480, is_pushed=True)
-    tickets.issue("t", "prompt", 0)
-    assert _release(tickets, "stranger") == {}  # another prefiller may still come
-    tickets.expect_claim("t")
-    assert tickets.take_ended() == {"t": "nothing was pushed"}
-
-
-def test_a_ticket_that_was_given_up_early_is_never_issued():
-    tickets = Tickets(480, is_pushed=False)
-    _release(tickets, "proxy")
-    assert not tickets.issue("t", "prompt", 0)
-
-
 def _claims():
-    return Claims(Description("", "", "", "", [], [], []), peers.AllowedPeers(["::/127"]), False)
+    return LeaseClient(
+        EngineDescription("", "", "", "", [], [], []),
+        peers.AllowedPeers(["::/127"]),
+        False,
+        REAL_CLOCK,
+    )
 
 
-@pytest.mark.parametrize("fault", ["frozen", "unreachable"])
-def test_a_release_that_could_not_be_sent_is_sent_later(monkeypatch, fault):
-    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.2)
-    tickets, address = Tickets(480, is_pushed=False), Address("127.0.0.1", next_port())
-    tickets.issue("t", "prompt", 0)
+def test_a_release_that_a_frozen_peer_missed_is_sent_later(monkeypatch):
+    monkeypatch.setattr(rpc, "SILENCE_SECONDS", 0.2)
+    leases, address = LeaseTable(480, False, REAL_CLOCK), Address("127.0.0.1", next_port())
+    leases.issue("t", "prompt", 0)
     with closing(_claims()) as claims:
-        with socket.create_server(address) if fault == "frozen" else nullcontext():
-            claims.make(claim := Claim((address, "engine"), Hold("t", "a", "prompt")))
+        with socket.create_server(address):
+            claims.make(
+                claim := Claim(PeerEngine(address, "engine"), ClaimRequest("t", "a", "prompt"))
+            )
             assert claim.answered.wait(30)
             claims.release(claim, claim.error)
             time.sleep(0.5)
-        with closing(Listener(address, lambda _, update: tickets.update(update))):
-            wait_until(lambda: not tickets.is_open("t"), 10)
+        with closing(Listener(address, lambda _, update: leases.update(update))):
+            wait_until(lambda: not leases.is_open("t"), 10)
 
 
 def test_a_peer_of_the_other_ip_version_is_named():
-    lane = Address("::1", 1)
-    theirs = Description("", "", "", "", [], [], [Endpoint(lane, {"host": lane}, 8)])
+    channel = Address("::1", 1)
+    theirs = EngineDescription("", "", "", "", [], [], [Endpoint(channel, {"host": channel}, 8)])
     with (
         closing(Listener(Address("127.0.0.1", 0), lambda *_: theirs)) as own,
         closing(_claims()) as claims,
     ):
-        claims.make(claim := Claim((own.address, "engine"), Hold("t", "a", "prompt")))
+        claims.make(
+            claim := Claim(PeerEngine(own.address, "engine"), ClaimRequest("t", "a", "prompt"))
+        )
         assert claim.answered.wait(30)
-    assert "one of IPv4 and IPv6" in claim.error
+    assert "one of IPv4 and IPv6" in claim.error.reason
 
 
 def test_a_host_name_admits_its_addresses_and_follows_them(monkeypatch):
@@ -184,7 +163,7 @@ def test_a_host_name_admits_its_addresses_and_follows_them(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     allowed = peers.AllowedPeers(["Prefill.invalid"])
     assert admitted() == ["127.0.0.2", "::1", "prefill.invalid"]
-    monkeypatch.setattr("ascend_overlay.connectors.transport.host_names.FRESH_SECONDS", 0)
+    monkeypatch.setattr("ascend_overlay.connectors.transport.peers.FRESH_SECONDS", 0)
     addresses[:] = ["127.0.0.3"]
     wait_until(lambda: admitted() == ["127.0.0.3", "prefill.invalid"], 10)
     addresses.clear()  # the name server fails

@@ -1,53 +1,80 @@
-"""What the scheduler sides of both prefill/decode connectors share."""
+"""What the scheduler halves of both prefill/decode connectors share."""
 
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from vllm import envs
 from vllm.v1.request import RequestStatus
 
-from ascend_overlay.connectors.disagg.claims import Claim, Claims
-from ascend_overlay.connectors.disagg.params import Offer, Params, ParamsReader
+from ascend_overlay.connectors.base import ConnectorScheduler, HandshakeMetadata
+from ascend_overlay.connectors.cache_groups import Blocks, pick
+from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
+from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable
+from ascend_overlay.connectors.disagg.params import Offer, ParamsReader, TransferParams
 from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
-from ascend_overlay.connectors.disagg.tickets import Tickets
-from ascend_overlay.connectors.disagg.worker import Serve, Ship, issues_tickets
-from ascend_overlay.connectors.failure import CALLED_OFF, TransferError, logger
-from ascend_overlay.connectors.groups import Blocks, pick
-from ascend_overlay.connectors.loan import Terms
-from ascend_overlay.connectors.prompt_hash import PrefixHashes
-from ascend_overlay.connectors.sides import Introduction, SchedulerSide
+from ascend_overlay.connectors.disagg.worker import (
+    DisaggCommand,
+    ServeBlocks,
+    TransferBlocks,
+    issues_leases,
+)
+from ascend_overlay.connectors.errors import CANCELLED, TransferError, TransferFailure
+from ascend_overlay.connectors.hashing import PrefixHashes
+from ascend_overlay.connectors.jobs import TransferSpec
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.connection import Connection
-from ascend_overlay.connectors.transport.listener import Listener
-from ascend_overlay.connectors.transport.messages import Description, Hello, Message, Update
+from ascend_overlay.connectors.transport.messages import (
+    DescribeRequest,
+    EngineDescription,
+    LeaseUpdate,
+    Message,
+)
 from ascend_overlay.connectors.transport.peers import own_host
+from ascend_overlay.connectors.transport.rpc import Connection, Listener
+from ascend_overlay.logger import logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
+
+
+_ID_SUFFIX_LENGTH = 9  # vLLM's InputProcessor.assign_request_id appends "-" and 8 random characters
 
 
 @dataclass(eq=False)
 class Transfer:
-    """One request's part in a handover. The decoder computes the prompt's last token itself."""
+    """The state of one request's transfer. The decoder computes the prompt's last token itself."""
 
-    request: Any
-    params: Params
-    tokens: int  # the others
-    prompt: str  # their digest; empty if they cannot be handed over
-    is_due: bool  # the handover is still to come
+    request: "Request"
+    params: TransferParams
+    tokens: int  # to transfer: all but the last
+    prompt: str  # their digest; empty if they cannot be transferred
+    is_pending: bool  # the transfer is still to come
     cached: int = 0  # tokens that the decoder has, or that the prefiller has pushed
     claim: Claim | None = None
-    ticket: str | None = None
-    loans: set[int] = field(default_factory=set)
+    lease_id: str | None = None
+    jobs: set[int] = field(default_factory=set)
 
 
-class DisaggScheduler(SchedulerSide):
-    def __init__(self, config: Any, manager: Any, workers: list[Introduction]) -> None:
-        super().__init__(config, manager, workers)
+class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
+    """Issues or claims a lease for each request that has kv_transfer_params."""
+
+    def __init__(
+        self,
+        config: "VllmConfig",
+        manager: "KVCacheManager",
+        workers: list[HandshakeMetadata],
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        super().__init__(config, manager, workers, clock)
         transfer, parallel = config.kv_transfer_config, config.parallel_config
         self.settings, self._reader = read_disagg_settings(transfer), ParamsReader(transfer)
         self._pushes = transfer.kv_connector == PUSH
-        self._description = Description(
+        self._description = EngineDescription(
             transfer.kv_connector,
             self.settings.protocol,
             self.model,
@@ -58,15 +85,15 @@ class DisaggScheduler(SchedulerSide):
         )
         self.transfers: dict[str, Transfer] = {}
         self.claimants: set[Transfer] = set()
-        self.claims = Claims(self._description, self._reader.peers, self._pushes)
-        self.tickets = Tickets(envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT, self._pushes)
-        self._lent: dict[str, int] = {}  # by ticket
+        self.claims = LeaseClient(self._description, self._reader.peers, self._pushes, clock)
+        self.leases = LeaseTable(envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT, self._pushes, clock)
+        self._job_ids: dict[str, int] = {}  # by lease id
         self._engine, self._listener = secrets.token_hex(16), None
-        if issues_tickets(transfer):
+        if issues_leases(transfer):
             port = transfer.kv_port + parallel.data_parallel_index * len(workers)
             self._listener = Listener(Address(own_host(), port), self._answer)
 
-    def add(self, request: Any) -> None:
+    def add(self, request: "Request") -> None:
         try:
             params = self._reader.read(request.kv_transfer_params, request.max_tokens)
         except TransferError as error:  # only a request that went past the front end's check
@@ -75,19 +102,19 @@ class DisaggScheduler(SchedulerSide):
         if params is None:
             return
         tokens = request.num_prompt_tokens - 1
-        # vLLM's names for a picture may differ between the two servers.
-        hashes = PrefixHashes(request, tokens, with_pictures=False)
-        prompt = hashes[tokens] if _can_hand_over(request, tokens) else ""
-        transfer = Transfer(request, params, tokens, prompt, is_due=bool(prompt))
+        # vLLM's identifiers for an image may differ between the two servers.
+        hashes = PrefixHashes(request, tokens, with_mm_features=False)
+        prompt = hashes[tokens] if _can_transfer(request, tokens) else ""
+        transfer = Transfer(request, params, tokens, prompt, is_pending=bool(prompt))
         self.transfers[request.request_id] = transfer
         if params.do_remote_decode == self._pushes:
             self._claim(transfer)
-        if params.do_remote_decode and transfer.is_due:
+        if params.do_remote_decode and transfer.is_pending:
             self._drop_last_token(request)
 
-    def plan(self, step: Any) -> None:
-        for ticket, error in self.tickets.take_ended().items():
-            self.orders.ends[self._lent.pop(ticket)] = error
+    def plan_step(self, step: "SchedulerOutput") -> None:
+        for lease_id, error in self.leases.take_ended().items():
+            self.metadata.jobs_to_end[self._job_ids.pop(lease_id)] = error
         for transfer in list(self.claimants):
             if transfer.claim and transfer.claim.error:
                 self.give_up(transfer, transfer.claim.error)
@@ -98,7 +125,7 @@ class DisaggScheduler(SchedulerSide):
             self._listener.close()
 
     def blocks(self, transfer: Transfer, positions: list[range]) -> Blocks:
-        """A state's position is 0 to peers, whose blocks for it may be of another size."""
+        """Return the blocks at `positions`. A state gets position 0, as peers' sizes may differ."""
         picked = pick(self.tables(transfer.request), positions)
         return tuple(
             dict(enumerate(ids.values())) if group.is_state else ids
@@ -108,59 +135,70 @@ class DisaggScheduler(SchedulerSide):
     def needed(self, transfer: Transfer, start: int) -> list[range]:
         return [group.needed(start, transfer.tokens) for group in self.groups]
 
-    def lend(self, transfer: Transfer, blocks: Blocks, settled: Callable[..., None]) -> Terms:
-        def settle(error: str | None) -> None:
-            transfer.loans.remove(terms.number)
-            settled(transfer, error)
+    def pin(
+        self,
+        transfer: Transfer,
+        blocks: Blocks,
+        on_finished: Callable[[Transfer, TransferFailure | None], None],
+    ) -> TransferSpec:
+        """Pin `blocks` for a new job of `transfer`."""
+
+        def finish_job(error: TransferFailure | None) -> None:
+            transfer.jobs.remove(spec.job_id)
+            on_finished(transfer, error)
 
         if transfer.params.do_remote_decode:
-            terms = self.ledger.lend(blocks, "out", settle)
+            spec = self.pinned_blocks.pin(blocks, "out", finish_job)
         else:
-            terms = self.ledger.lend(blocks, "in", settle, transfer.request.request_id)
-        transfer.loans.add(terms.number)
-        return terms
+            spec = self.pinned_blocks.pin(blocks, "in", finish_job, transfer.request.request_id)
+        transfer.jobs.add(spec.job_id)
+        return spec
 
-    def serve(self, transfer: Transfer, ticket: str, terms: Terms) -> dict[str, Any]:
-        """Gives the kv_transfer_params for the peer."""
+    def serve(self, transfer: Transfer, lease_id: str, spec: TransferSpec) -> dict[str, Any]:
+        """Have the workers serve a lease, and return the kv_transfer_params for the peer."""
         assert self._listener
-        transfer.ticket, self._lent[ticket] = ticket, terms.number
-        self.orders.items.append(Serve(terms, ticket))
-        offer = Offer(self._engine, *self._listener.address, ticket, transfer.prompt)
+        transfer.lease_id, self._job_ids[lease_id] = lease_id, spec.job_id
+        self.metadata.commands.append(ServeBlocks(spec, lease_id))
+        offer = Offer(self._engine, *self._listener.address, lease_id, transfer.prompt)
         flags = {"do_remote_prefill": not self._pushes, "do_remote_decode": self._pushes}
         return flags | msgspec.structs.asdict(offer)
 
-    def ship(self, transfer: Transfer, terms: Terms) -> None:
+    def start_transfer(self, transfer: Transfer, spec: TransferSpec) -> None:
+        """Have the workers pull or push the blocks of `spec`."""
         assert transfer.claim
-        self.orders.items.append(Ship(terms, transfer.claim.hold.ticket, transfer.claim.routes))
+        self.metadata.commands.append(
+            TransferBlocks(spec, transfer.claim.request.lease_id, transfer.claim.routes)
+        )
 
     def is_claim_pending(self, transfer: Transfer) -> bool:
-        """Afterwards the handover is still due only if the claim was granted."""
+        """Return whether the request must wait for its claim. Give up on one that was declined."""
         claim = transfer.claim
-        if not (claim and transfer.is_due):
+        if not (claim and transfer.is_pending):
             return False
-        if not self.has_come(claim.answered):
+        if not self.wait_briefly(claim.answered):
             return True
         if claim.error or claim.start is None:
             self.give_up(transfer, claim.error)
         return transfer.request.request_id in self.failures
 
-    def release(self, transfer: Transfer, error: str | None) -> None:
+    def release(self, transfer: Transfer, error: TransferFailure | None) -> None:
         claim, transfer.claim = transfer.claim, None
         self.claimants.discard(transfer)
         if claim:
             self.claims.release(claim, error)
 
-    def give_up(self, transfer: Transfer, error: str | None) -> None:
-        """Of a claimant. Without an error, the request just goes on by itself."""
-        if error and transfer.is_due and not transfer.loans:  # else settling a loan reports it
-            self.ledger.count_failure("out" if self._pushes else "in")
+    def give_up(self, transfer: Transfer, error: TransferFailure | None) -> None:
+        """Release a claim and end its jobs. Without an error, the request is computed locally."""
+        if error and transfer.is_pending and not transfer.jobs:  # else the job's end reports it
+            self.pinned_blocks.count_failure("out" if self._pushes else "in")
             self.fail(transfer, error)
-        transfer.is_due = False
-        self.release(transfer, error or CALLED_OFF)
-        self.orders.ends |= dict.fromkeys(transfer.loans, error or CALLED_OFF)
+        transfer.is_pending = False
+        self.release(transfer, error or CANCELLED)
+        self.metadata.jobs_to_end |= dict.fromkeys(transfer.jobs, error or CANCELLED)
 
-    def fail(self, transfer: Transfer, error: str | None) -> None:
-        if error in (None, CALLED_OFF):
+    def fail(self, transfer: Transfer, error: TransferFailure | None) -> None:
+        """Log a failure, and fail the request unless the decoder is to recompute it."""
+        if error is None or error.is_cancelled:
             return
         request = transfer.request
         message = f"The KV transfer failed, as {error}."
@@ -172,6 +210,7 @@ class DisaggScheduler(SchedulerSide):
         logger.warning("Request %s: %s", request.request_id, message)
 
     def _claim(self, transfer: Transfer) -> None:
+        """Claim the offer that is for this request's prompt, if there is one."""
         offers = transfer.params.offers
         own = offers.get(external_id(transfer.request.request_id))
         fitting = (
@@ -182,7 +221,7 @@ class DisaggScheduler(SchedulerSide):
             self.claimants.add(transfer)
             self.claims.make(transfer.claim)
             return
-        if transfer.is_due:
+        if transfer.is_pending:
             logger.warning(
                 "Request %s has the kv_transfer_params of another prompt, and goes on without. "
                 "Do both servers have the same tokenizer and chat template?",
@@ -190,37 +229,45 @@ class DisaggScheduler(SchedulerSide):
             )
         # Not claimed, and only released when the request ends: a sibling may want it.
         transfer.claim = self.claims.prepare(own or next(iter(offers.values())))
-        transfer.is_due = False
+        transfer.is_pending = False
 
-    def _drop_last_token(self, request: Any) -> None:
-        """So that states and windows are left as the decoder needs them."""
+    def _drop_last_token(self, request: "Request") -> None:
+        """Remove the prompt's last token from vLLM's request.
+
+        The decoder computes that token, so recurrent states and windows must be left as they are
+        before it. The records of the connectors' patches name the fields that this changes.
+        """
         del request.prompt_token_ids[-1], request._all_token_ids[-1]
         request.num_prompt_tokens -= 1
         del request.block_hashes[request.num_tokens // self.manager.block_pool.hash_block_size :]
 
     def _answer(self, connection: Connection, message: Message) -> Message:
-        if isinstance(message, Update):
-            return self.tickets.update(message)
-        if not isinstance(message, Hello):
-            raise TransferError("this port takes only tickets")
+        if isinstance(message, LeaseUpdate):
+            return self.leases.update(message)
+        if not isinstance(message, DescribeRequest):
+            raise TransferError("this port takes only leases")
         if message.engine != self._engine:
             raise TransferError("it has another remote_engine_id, so it may have restarted")
         return self._description
 
 
-def has_succeeded(request: Any) -> bool:
+def has_succeeded(request: "Request") -> bool:
     return request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
 def external_id(request_id: str) -> str:
-    """vLLM puts a sample's number before it, and a random part after."""
+    """Return the client's id for a request, without vLLM's sample number and random suffix."""
     sample, _, rest = request_id.partition("_")
     name = rest if sample.isdigit() and rest else request_id
-    return name if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION else name[:-9]
+    return name if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION else name[:-_ID_SUFFIX_LENGTH]
 
 
-def _can_hand_over(request: Any, tokens: int) -> bool:
-    """Not with prompt logprobs, for which the decoder must compute it all."""
+def _can_transfer(request: "Request", tokens: int) -> bool:
+    """Return whether the first `tokens` can be transferred.
+
+    They cannot with prompt logprobs, for which the decoder computes them all, or if an image runs
+    past them.
+    """
     if tokens < 1 or request.skip_reading_external_kv or request.resumable:
         return False
     places = (item.mm_position for item in request.mm_features)

@@ -10,9 +10,13 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ascend_overlay.connectors.proxy.answers import Answer, ClientDisconnected, ClientStream
+from ascend_overlay.connectors.proxy.answers import (
+    BufferedResponse,
+    ClientDisconnected,
+    ClientStream,
+)
 from ascend_overlay.connectors.proxy.backends import BackendGroup, logger
-from ascend_overlay.connectors.proxy.clock import Clock
+from ascend_overlay.connectors.proxy.clock import AsyncClock
 from ascend_overlay.connectors.proxy.errors import RequestError
 from ascend_overlay.connectors.proxy.forwarding import Forwarder
 from ascend_overlay.connectors.proxy.layerwise import LayerwiseProtocol
@@ -87,7 +91,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return error.answer.to_response()
     except web.HTTPNotFound:
         message = f"The proxy does not serve {request.method} {request.path}. Ask a server itself."
-        return Answer.error(404, message).to_response()
+        return BufferedResponse.error(404, message).to_response()
 
 
 async def run_proxy(
@@ -100,7 +104,7 @@ async def run_proxy(
     stop = asyncio.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(address, prefill, decode, callbacks, Clock()):
+    async with serving(address, prefill, decode, callbacks, AsyncClock()):
         await stop.wait()
 
 
@@ -110,7 +114,7 @@ async def serving(
     prefill: Sequence[str],
     decode: Sequence[str],
     callbacks: Mapping[str, Address] | None,
-    clock: Clock,
+    clock: AsyncClock,
 ) -> AsyncIterator[None]:
     """Serve on `address` while the context is open."""
     async with AsyncExitStack() as stack:

@@ -24,6 +24,7 @@ _DEFAULTS = {
 
 
 def load(module: str) -> Any:
+    """Import `mooncake.<module>`, with our defaults in the environment."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Mooncake speaks one IP version in a process, and takes any value of this for a yes.
@@ -45,7 +46,7 @@ def has_ascend_transport() -> bool:
     return any(metadata.distributions(name=NPU_WHEEL))
 
 
-def admit_protocol(protocol: str, adapters: str, where: str) -> Iterator[str]:
+def check_protocol(protocol: str, adapters: str, where: str) -> Iterator[str]:
     """Warns or refuses where rdma would not be RDMA, as Mooncake chooses the transport itself."""
     if protocol != "rdma":
         return
@@ -66,8 +67,8 @@ def admit_protocol(protocol: str, adapters: str, where: str) -> Iterator[str]:
 
 
 @contextmanager
-def speaking(protocol: str) -> Iterator[None]:
-    """Around starting an engine, which goes by its build and the hardware unless it is forced."""
+def forced_protocol(protocol: str) -> Iterator[None]:
+    """Force TCP, if asked for, while an engine starts. Mooncake would choose by its hardware."""
     forced = protocol == "tcp" and "MC_FORCE_TCP" not in os.environ
     if forced:
         os.environ["MC_FORCE_TCP"] = "1"

@@ -1,4 +1,4 @@
-"""Buffers that Mooncake may read and write. It never sees the cache, so cannot harm it."""
+"""Staging buffers, the only memory that Mooncake sees. So a late write cannot harm the cache."""
 
 import mmap
 import queue
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.errors import OverlayError
 
 _DEVICE_ALIGNMENT = 2 * 2**20  # of memory that the Ascend transport registers
@@ -28,6 +28,8 @@ class Slot:
 
 
 class Staging:
+    """A fixed number of slots that are registered with Mooncake."""
+
     def __init__(
         self,
         slots: int,
@@ -36,9 +38,9 @@ class Staging:
         unregister: Callable[[int], int],
         device: torch.device | None = None,
     ) -> None:
-        """On the host, unless `device` is given."""
+        """Allocate the slots on the host, or on `device` if it is given."""
         self.slot_bytes = slot_bytes
-        self.is_spoiled = False
+        self.is_unusable = False
         self._register, self._unregister, self._device = register, unregister, device
         self._free: queue.LifoQueue[Slot] = queue.LifoQueue()  # the last used is the warmest
         self._retired: list[Tensor] = []
@@ -48,9 +50,10 @@ class Staging:
 
     @contextmanager
     def slot(self) -> Iterator[Slot]:
+        """Yield a free slot, waiting for one if need be."""
         slot = self._free.get()
         try:
-            if self.is_spoiled:
+            if self.is_unusable:
                 raise TransferError("an earlier transfer into device memory failed")
             yield slot
         finally:
@@ -58,7 +61,7 @@ class Staging:
 
     @contextmanager
     def receiving(self, slot: Slot) -> Iterator[None]:
-        """Around the network's writing. After a failure bytes can still arrive, at any time."""
+        """Guard a network write into `slot`. On failure, replace its memory: bytes may yet come."""
         try:
             yield
         except BaseException:
@@ -67,7 +70,7 @@ class Staging:
 
     def _retire(self, slot: Slot) -> None:
         if slot.mapping is None:  # a card's memory cannot be given back and kept
-            self.is_spoiled = True
+            self.is_unusable = True
             return
         # Its addresses stay ours for good, and its pages go back to the system.
         self._unregister(slot.address)
@@ -78,7 +81,7 @@ class Staging:
         try:
             fresh = self._allocate()
         except (OSError, OverlayError):
-            self.is_spoiled = True
+            self.is_unusable = True
             raise
         slot.buffer, slot.mapping = fresh.buffer, fresh.mapping
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from vllm.outputs import RequestError
 
-from ascend_overlay.connectors.base import scheduler_sides
+from ascend_overlay.connectors.base import connector_schedulers
 from ascend_overlay.runner.scheduler.internals import fail_request, recompute_holders
 
 if TYPE_CHECKING:
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 def fail_requests(scheduler: "Scheduler") -> None:
     """Fail each request for which a connector has reported an error, with that message."""
-    for side in scheduler_sides(scheduler.connector):
-        for request_id, message in side.failures.items():
+    for each in connector_schedulers(scheduler.connector):
+        for request_id, message in each.failures.items():
             fail_request(scheduler, request_id, RequestError("kv_transfer", message))
 
 

@@ -1,4 +1,4 @@
-"""What one slot carries."""
+"""Packs blocks, or a probe, into a staging slot, and unpacks them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -6,16 +6,19 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ascend_overlay.connectors.failure import TransferError
-from ascend_overlay.connectors.loan import Loan
-from ascend_overlay.connectors.transport.messages import Piece
+from ascend_overlay.connectors.errors import TransferError
+from ascend_overlay.connectors.jobs import TransferJob
+from ascend_overlay.connectors.transport.messages import Chunk
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import BlockCopier, Span
+from ascend_overlay.math_utils import round_up
 
 ALIGNMENT = 8  # of each piece, so that it can be viewed as any dtype
 
 
-class Cargo(Protocol):
+class Payload(Protocol):
+    """The contents of one staging slot."""
+
     nbytes: int
 
     def pack(self, buffer: Tensor) -> None: ...
@@ -24,35 +27,35 @@ class Cargo(Protocol):
 
 
 def padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
 
 
-class Parcel:
-    """Pieces of a loan's blocks, end to end. They may have come from a peer, so are checked."""
+class BlockPayload:
+    """Chunks of a job's blocks, packed end to end. They may be a peer's, so are checked."""
 
     def __init__(
         self,
-        mover: BlockCopier,
+        copier: BlockCopier,
         tensors: Mapping[str, BlockBytes],
-        loan: Loan,
-        pieces: Sequence[Piece],
+        job: TransferJob,
+        pieces: Sequence[Chunk],
     ) -> None:
-        self._mover, self._loan = mover, loan
+        self._copier, self._job = copier, job
         self._places = []
         self.nbytes = 0
         for piece in pieces:
             tensor = tensors.get(piece.tensor)
             if not (tensor and piece.blocks and 0 < piece.width <= tensor.width - piece.column):
                 raise TransferError(f"{piece} lies outside this worker's cache")
-            ids = loan.ids(tensor, range(piece.first, piece.first + piece.blocks))
+            ids = job.ids(tensor, range(piece.first, piece.first + piece.blocks))
             self._places.append((tensor, ids, piece, self.nbytes))
             self.nbytes += padded(piece.blocks * tensor.rows * piece.width)
 
     def pack(self, buffer: Tensor) -> None:
-        self._loan.copy(self._mover.gather, self._spans(buffer))
+        self._job.copy(self._copier.gather, self._spans(buffer))
 
     def unpack(self, buffer: Tensor) -> None:
-        self._loan.copy(self._mover.scatter, self._spans(buffer))
+        self._job.copy(self._copier.scatter, self._spans(buffer))
 
     def _spans(self, buffer: Tensor) -> list[Span]:
         spans = []
@@ -63,8 +66,8 @@ class Parcel:
         return spans
 
 
-class Pattern:
-    """Proves a lane. The seed is new each time, so that what a slot held before cannot pass."""
+class ProbePayload:
+    """Random bytes that test a channel. Each has a new seed, so stale bytes cannot pass."""
 
     nbytes = 2**16
 

@@ -1,14 +1,14 @@
-"""One Mooncake transfer engine, with the staging memory that it moves."""
+"""Moves staging slots between workers with Mooncake."""
 
 import threading
 import time
 
 import torch
 
-from ascend_overlay.connectors.failure import TransferError
+from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.connection import SILENCE_SECONDS
+from ascend_overlay.connectors.transport.rpc import SILENCE_SECONDS
 from ascend_overlay.connectors.transport.staging import Slot, Staging
 from ascend_overlay.errors import OverlayError
 
@@ -17,7 +17,9 @@ IN_FLIGHT = 4
 _POLL_SECONDS = 0.0005
 
 
-class Lane:
+class TransferChannel:
+    """One Mooncake transfer engine, with the staging memory that it reads and writes."""
+
     def __init__(
         self,
         host: str,
@@ -27,7 +29,7 @@ class Lane:
         device: torch.device | None = None,
     ) -> None:
         self._engine = engine = mooncake.load("engine").TransferEngine()
-        with mooncake.speaking(protocol):
+        with mooncake.forced_protocol(protocol):
             if code := engine.initialize(host, "P2PHANDSHAKE", protocol, adapters):
                 raise OverlayError(
                     f"Mooncake cannot start its {protocol} transport on {host} (error {code}). Its "
@@ -38,19 +40,21 @@ class Lane:
         self._polls = protocol == "tcp"
         self._naming = threading.Lock()
         self._workers_at: dict[Address, list[Address]] = {}
-        # Apart, or two servers that each wait for the other's slot could hold all their own.
-        self.for_us, self.for_peers = (
+        # Two sets, or two servers that each wait for a slot of the other could deadlock.
+        self.client_staging, self.server_staging = (
             Staging(IN_FLIGHT, slot_bytes, engine.register_memory, engine.unregister_memory, device)
             for _ in range(2)
         )
 
     @property
-    def is_spoiled(self) -> bool:
-        return self.for_us.is_spoiled or self.for_peers.is_spoiled
+    def is_unusable(self) -> bool:
+        return self.client_staging.is_unusable or self.server_staging.is_unusable
 
     def name_of(self, peer: Address, worker: Address) -> str:
-        """Mooncake remembers a name's ports and keys for good, and a worker that restarts may get
-        the same name. So each further `worker` is called by it with one more leading zero.
+        """Return Mooncake's name for the engine at `peer`, which belongs to `worker`.
+
+        Mooncake caches a name's ports and keys for good, and a restarted worker may get the same
+        address. So each further worker there gets one more leading zero in its port.
         """
         with self._naming:
             seen = self._workers_at.setdefault(peer, [])
@@ -59,7 +63,7 @@ class Lane:
             return f"{str(peer).rpartition(':')[0]}:{'0' * seen.index(worker)}{peer.port}"
 
     def read(self, peer: str, theirs: int, slot: Slot, nbytes: int) -> None:
-        with self.for_us.receiving(slot):
+        with self.client_staging.receiving(slot):
             self._move("read", peer, theirs, slot, nbytes)
 
     def write(self, peer: str, theirs: int, slot: Slot, nbytes: int) -> None:

@@ -1,43 +1,48 @@
-"""Which bytes go from which worker to which, whatever the two sides' parallel sizes."""
+"""Plans which bytes go from which worker to which, for any parallel sizes on the two sides."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ascend_overlay.connectors.failure import TransferError
-from ascend_overlay.connectors.transport.messages import Description
+from ascend_overlay.connectors.errors import TransferError
+from ascend_overlay.connectors.transport.messages import EngineDescription
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 
 Shards = Sequence[Sequence[BlockBytes]]
 
 
-class Cut(NamedTuple):
-    """Bytes that lie together in each row of a block, on both sides."""
+class ByteRange(NamedTuple):
+    """Bytes that are contiguous in each row of a block, on both workers."""
 
     tensor: str
-    source: int  # the column
-    target: int
+    ours: int  # the column at which it starts on this worker
+    theirs: int
     width: int
 
 
-def plan(senders: Shards, receivers: Shards) -> dict[tuple[int, int], list[Cut]]:
-    """By (sender, receiver). Every byte of every receiver comes exactly once."""
+def plan(senders: Shards, receivers: Shards) -> dict[tuple[int, int], list[ByteRange]]:
+    """Return the byte ranges for each (sender, receiver), in which `ours` is the sender's column.
+
+    Every byte of every receiver comes exactly once. With 4 heads of 8 bytes, from 1 rank to 2,
+    receiver 1 gets the 16 bytes at the sender's column 16 into its own column 0.
+    """
     holders: dict[str, list[tuple[int, BlockBytes]]] = {}
     for sender, shard in enumerate(senders):
         for tensor in shard:
             holders.setdefault(tensor.name, []).append((sender, tensor))
-    routes: dict[tuple[int, int], list[Cut]] = {}
+    routes: dict[tuple[int, int], list[ByteRange]] = {}
     for receiver, shard in enumerate(receivers):
         for tensor in shard:
-            for sender, cut in _sources(tensor, holders[tensor.name], receiver):
-                _append(routes.setdefault((sender, receiver), []), cut)
+            for sender, byte_range in _sources(tensor, holders[tensor.name], receiver):
+                _append(routes.setdefault((sender, receiver), []), byte_range)
     return routes
 
 
 def _sources(
     wanted: BlockBytes, holders: list[tuple[int, BlockBytes]], receiver: int
-) -> Iterator[tuple[int, Cut]]:
-    for number, run in enumerate(wanted.segments):
-        head, stop = run.first, run.first + run.held
+) -> Iterator[tuple[int, ByteRange]]:
+    """Yield a sender and a byte range for all the heads of `wanted`."""
+    for number, segment in enumerate(wanted.segments):
+        head, stop = segment.first, segment.first + segment.held
         while head < stop:
             having = [
                 (sender, tensor)
@@ -49,24 +54,30 @@ def _sources(
             sender, tensor = having[receiver % len(having)]  # replicas share the work
             end = min(stop, tensor.segments[number].first + tensor.segments[number].held)
             columns = _column(tensor, number, head), _column(wanted, number, head)
-            yield sender, Cut(wanted.name, *columns, (end - head) * run.nbytes)
+            yield sender, ByteRange(wanted.name, *columns, (end - head) * segment.nbytes)
             head = end
 
 
 def _column(tensor: BlockBytes, number: int, head: int) -> int:
-    before, run = tensor.segments[:number], tensor.segments[number]
-    return sum(each.held * each.nbytes for each in before) + (head - run.first) * run.nbytes
+    before, segment = tensor.segments[:number], tensor.segments[number]
+    return sum(each.held * each.nbytes for each in before) + (head - segment.first) * segment.nbytes
 
 
-def _append(cuts: list[Cut], cut: Cut) -> None:
-    last = cuts[-1] if cuts else None
-    if last and cut[:3] == (last.tensor, last.source + last.width, last.target + last.width):
-        cuts[-1] = last._replace(width=last.width + cut.width)
+def _append(byte_ranges: list[ByteRange], byte_range: ByteRange) -> None:
+    """Add a byte range, and merge it with the last one if they are adjacent on both sides."""
+    last = byte_ranges[-1] if byte_ranges else None
+    if last and (byte_range.tensor, byte_range.ours, byte_range.theirs) == (
+        last.tensor,
+        last.ours + last.width,
+        last.theirs + last.width,
+    ):
+        byte_ranges[-1] = last._replace(width=last.width + byte_range.width)
     else:
-        cuts.append(cut)
+        byte_ranges.append(byte_range)
 
 
-def check_fit(ours: Description, theirs: Description) -> None:
+def check_compatible(ours: EngineDescription, theirs: EngineDescription) -> None:
+    """Raise, naming the first difference, unless the two engines' caches are interchangeable."""
     here, there = _facts(ours), _facts(theirs)
     for name in here | there:
         if here.get(name) != there.get(name):
@@ -77,7 +88,7 @@ def check_fit(ours: Description, theirs: Description) -> None:
             )
 
 
-def _facts(engine: Description) -> dict[str, object]:
+def _facts(engine: EngineDescription) -> dict[str, object]:
     facts: dict[str, object] = {
         "their connector": engine.connector,
         "their protocol": engine.protocol,
@@ -92,7 +103,7 @@ def _facts(engine: Description) -> dict[str, object]:
             f"the dtype of {tensor.name}": tensor.dtype,
             f"the layout of {tensor.name}": tensor.order,
             f"the rows, heads and bytes of {tensor.name}": [
-                (tensor.rows, run.total, run.nbytes) for run in tensor.segments
+                (tensor.rows, segment.total, segment.nbytes) for segment in tensor.segments
             ],
         }
     return facts
