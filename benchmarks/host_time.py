@@ -54,8 +54,7 @@ def _instrument(worker: Any) -> None:
     from ascend_overlay.devices.selection import current_device
     from ascend_overlay.runner import host_ops
     from ascend_overlay.runner.attention.paged import PagedMetadataBuilder
-    from ascend_overlay.runner.sample import device_sampler as card_sampler
-    from ascend_overlay.runner.sample import sampler
+    from ascend_overlay.runner.sample import device_sampler, sampler
 
     runner, timers, worker.steps = worker.model_runner, _Timers(), []
 
@@ -67,11 +66,11 @@ def _instrument(worker: Any) -> None:
 
         return timers.around(MODEL, finished)
 
-    for graphs in runner.model.decoder._graphs, runner.sampler.card._graphs:
+    for graphs in runner.graph_runner.graphs, runner.sampler.card.graphs:
         graphs.update({key: x._replace(replay=on_card(x.replay)) for key, x in graphs.items()})
     logits_of = runner.get_model().compute_logits
     runner.get_model().compute_logits = on_card(lambda states: logits_of(states).float())
-    for name in "screen", "choose", "report":
+    for name in "mask_non_finite", "choose", "report":
         setattr(sampling, name, on_card(getattr(sampling, name)))
 
     timers.put(VLLMS, type(runner).__base__, "execute_model", "prepare_inputs", "sample_tokens")
@@ -79,11 +78,11 @@ def _instrument(worker: Any) -> None:
     timers.put(VLLMS, sampler, "get_num_sampled_and_rejected")
     timers.put(OURS, _cpu_ops, *host_ops.__all__)
     timers.put(OURS, PagedMetadataBuilder, "build")
-    timers.put(OURS, runner.model, "forward")
+    timers.put(OURS, runner.graph_runner, "run")
     timers.put(OURS, runner, "prepare_attn")
-    timers.put(OURS, runner.sampler.card, "prepare", "draw")  # its copies
+    timers.put(OURS, runner.sampler.card, "prepare", "sample")  # its copies
     timers.put(SAMPLERS, runner, "prepare_inputs", "sample", "sample_tokens")
-    timers.put(SAMPLERS, card_sampler, "_read")
+    timers.put(SAMPLERS, device_sampler, "_read")
     timers.put(SAMPLERS, sampling, "mode_for")
     execute, sample = runner.execute_model, runner.sample_tokens
 

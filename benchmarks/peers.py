@@ -60,17 +60,19 @@ def token_times(prompts: list[list[int]], new_tokens: int) -> list[float]:
 @cache
 def _matrices() -> tuple[Any, list[torch.Tensor]]:
     """Fused as vLLM fuses them, and laid out for the device's first choice of kernel."""
-    from ascend_overlay.devices.shapes import ModelShape
+    from ascend_overlay.devices.ops.linear import LINEAR
+    from ascend_overlay.devices.shapes import RowShape
+    from ascend_overlay.devices.verification.confirm import FirstCandidates
 
     model = _model()
     groups = [[model.lm_head]]
     for attention, mlp in ((layer.self_attn, layer.mlp) for layer in model.model.layers):
         groups += [attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]
         groups += [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]
-    shape = ModelShape(model.dtype, 576, 1536, 9, 3, 64, _device().default_block_size(64))
-    kernel = _device().candidates(shape)["linear"][0].kernel
+    shape = RowShape(model.dtype, model.config.hidden_size)
+    kernel = FirstCandidates(_device()).resolve(LINEAR, shape)
     fused = (torch.cat([part.weight.detach() for part in group]) for group in groups)
-    return kernel, [kernel.prepare(weight) for weight in fused]
+    return kernel, [kernel.prepack(weight) for weight in fused]
 
 
 @torch.inference_mode()

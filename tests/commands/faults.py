@@ -11,21 +11,22 @@ def install(shapes, faults):
     sys.modules["vllm"] = None  # so that importing it fails
 
     def alter(selftest):
-        wanted = selftest._wanted_shapes
-        selftest._wanted_shapes = lambda dtype: wanted(dtype)[:shapes]
+        wanted = selftest._wanted_models
+        selftest._wanted_models = lambda dtype: wanted(dtype)[:shapes]
         if faults:
-            _give_the_host(faults)
+            _give_the_host(selftest, faults)
 
     import_hooks.after_import("ascend_overlay.devices.verification.selftest", alter)
 
 
-def _give_the_host(faults):
+def _give_the_host(selftest, faults):
     """One role is left, with a candidate for each fault ahead of the sound one."""
     import torch
 
     from ascend_overlay.devices.cpu.device import Cpu
-    from ascend_overlay.devices.kernels import Candidate
-    from ascend_overlay.devices.native.layers import swiglu
+    from ascend_overlay.devices.op import Candidate, Op
+    from ascend_overlay.devices.ops.activation import SWIGLU
+    from ascend_overlay.devices.ops.activation import native_swiglu as swiglu
 
     def poisons(x):
         Cpu.synchronize = raises
@@ -49,4 +50,5 @@ def _give_the_host(faults):
     }
     chosen = [Candidate(name, kernels[name], name != "undocumented") for name in (*faults, "sound")]
     Cpu.dtypes = (torch.float32,)
-    Cpu.candidates = lambda self, shape: {"swiglu": chosen}
+    selftest.all_ops = lambda: [SWIGLU]
+    Op.candidates = lambda self, resolver, shape: chosen

@@ -9,13 +9,21 @@ from pathlib import Path
 import pytest
 
 from ascend_overlay.checks.report import anonymous
-from ascend_overlay.devices.kernels import Kernels
 from tests.support.processes import BIN, ROOT, command, refusal
 from tests.support.real_torch_npu import stand_in_cann
 
 REPORT = "ascend-overlay-selftest.json"
 MLA = {"latent_decode", "latent_prefill", "expanded_prefill", "select_tokens", "sparse_attention"}
 INT8_CACHE = {"int8_attention", "int8_latent_attention"}
+# The names are released, so they are written out here.
+ROLES = {
+    *("linear", "rms_norm", "add_rms_norm", "swiglu", "rotary", "row_max_abs", "experts"),
+    *("static_linear", "dynamic_linear", "weight_only_linear", "int4_linear", "dynamic_experts"),
+    *("blocks", "write_cache", "decode", "prefill", "long_prefill", "chunked_prefill"),
+    *("windowed", "bidirectional", "convolve", "scan_decode", "scan_prefill"),
+    *MLA,
+    *INT8_CACHE,
+}
 
 
 @pytest.fixture
@@ -65,8 +73,7 @@ def test_every_kernel_agrees(selftest, device, chip, dtypes, kernel):
     assert report["chip"].startswith(chip)
     assert all(row["max_error"] <= row["tolerance"] for row in rows if row["documented"])
     assert (kernel, "agrees") in _outcomes(report)
-    roles = set(Kernels._fields)
-    assert {row["role"] for row in rows} == roles - (
+    assert {row["role"] for row in rows} == ROLES - (
         MLA | INT8_CACHE if report["device"] == "sim-310p" else set()
     )
     assert {row["shape"]["dtype"] for row in rows} == dtypes

@@ -4,24 +4,23 @@ import torch
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.kernels import AttentionInputs
-from ascend_overlay.devices.ops import Trials
-from ascend_overlay.devices.shapes import Scheme
-from ascend_overlay.devices.verification.confirm import confirm_kernels, largest_error, tolerance
+from ascend_overlay.devices.shapes import RowShape, Scheme
+from ascend_overlay.devices.verification.confirm import KernelResolver, largest_error, run_trial
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.kv_cache.allocation import allocate_layer
 from ascend_overlay.kv_cache.layout import block_bytes
-from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata
+from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata, PagedKernels
 from ascend_overlay.simulator import counters
-from tests.devices.shapes import shape_for
+from tests.devices.shapes import HIDDEN_SIZE, OPS, candidates, confirm, shape_for
 
 
 @pytest.mark.parametrize("head_size", range(16, 257, 16))
 def test_the_default_block_size_suits_every_kernel(npu, head_size):
     block_size = npu.default_block_size(head_size)
-    shape = shape_for(npu, head_size=head_size, block_size=block_size, num_heads=2)
-    npu.check_shape(shape)
+    sizes = {"head_size": head_size, "block_size": block_size, "num_heads": 2}
+    npu.check_attention(shape_for(npu, **sizes))
     assert block_size == (128 if head_size <= 128 else 64)
-    assert confirm_kernels(npu, shape).warnings == []
+    assert confirm(npu, **sizes).warnings == []
 
 
 def test_the_cache_is_born_nz_and_never_held_twice(npu, torch_npu):
@@ -43,12 +42,13 @@ def test_plain_torch_converts_no_cache_unless_the_block_copy_fails_too(npu, torc
     shape = shape_for(npu)
 
     def conversions():
-        npu.kernels = confirm_kernels(npu, shape).kernels
-        cache, rows = allocate_layer(npu, (shape.page,) * 2, 4), torch.ones(1, 2, 64).half().npu()
+        kernels = PagedKernels(KernelResolver(npu), shape)
+        cache = allocate_layer(npu, (shape.page,) * 2, 4, kernels.blocks)
+        rows = torch.ones(1, 2, 64).half().npu()
         batch = Batch(np.array([1]), np.array([18]), np.array([[3, 1]]), shape.block_size)
         counters.reset()
         inputs = AttentionInputs(rows, rows, rows, rows.clone(), cache, 1.0)
-        AttentionMetadata(npu, batch, np.array([17])).run(inputs)
+        AttentionMetadata(npu, batch, np.array([17])).run(kernels, inputs)
         return counters.snapshot()["format_conversions"]
 
     assert conversions() == 0
@@ -70,19 +70,19 @@ def test_a_refused_capture_leaves_the_model_on_its_stream(npu, change_settings):
     change_settings(missing_ops={"NPUGraph"})
     before = torch.npu.current_stream()
     with pytest.raises(RuntimeError, match="cannot capture"):
-        npu.recorder()(lambda: torch.ones(1, device="npu"))
+        npu.graph_capturer()(lambda: torch.ones(1, device="npu"))
     assert torch.npu.current_stream() == before
 
 
 @pytest.mark.parametrize("scheme", [Scheme.STATIC, Scheme.DYNAMIC, Scheme.WEIGHT_ONLY, Scheme.INT4])
 def test_a_graph_holds_every_quantized_linear_layer(npu, scheme):
-    shape = shape_for(npu, schemes=frozenset([scheme]))
-    kernel = npu.candidates(shape)[scheme][0].kernel
+    op, shape = OPS[scheme], RowShape(torch.float16, HIDDEN_SIZE)
+    kernel = candidates(npu, scheme, shape)[0].kernel
 
     def replayed(x, matrix):
-        graph = npu.recorder()(lambda: kernel.apply(x, matrix))
+        graph = npu.graph_capturer()(lambda: kernel.apply(x, matrix))
         graph.replay()
         return graph.result
 
-    outcome = getattr(Trials(npu, shape), scheme)(kernel._replace(apply=replayed))
-    assert largest_error(outcome) <= tolerance(shape, scheme)
+    outcome = run_trial(npu, op, shape, kernel._replace(apply=replayed))
+    assert largest_error(outcome) <= op.tolerance(shape)

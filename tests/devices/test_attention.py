@@ -1,6 +1,7 @@
 """Every attention candidate against attention written out in full, over random batches."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,19 +13,29 @@ from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.cpu import attention as host_attention
 from ascend_overlay.devices.kernels import AttentionInputs
 from ascend_overlay.devices.native import grouping
-from ascend_overlay.devices.ops import Trials
-from ascend_overlay.devices.verification.confirm import TOLERANCE, confirm_kernels, largest_error
+from ascend_overlay.devices.op import TOLERANCE
+from ascend_overlay.devices.ops.attention import compare_paged
+from ascend_overlay.devices.ops.samples import Samples
+from ascend_overlay.devices.verification.confirm import KernelResolver, largest_error
 from ascend_overlay.kv_cache.allocation import allocate_layer
-from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata
+from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata, PagedKernels
 from ascend_overlay.simulator.card import CARD
-from tests.devices.shapes import shape_for
+from tests.devices.shapes import candidates, shape_for
+
+
+def _compare(device, shape, kernel, query_lens, context_lens):
+    return compare_paged(Samples(device, shape.dtype), shape, kernel, query_lens, context_lens)
+
+
+def _confirmed(device, shape):
+    return PagedKernels(KernelResolver(device), shape)
 
 
 def _assert_all_agree(device, shape, role, query_lens, context_lens):
-    for candidate in device.candidates(shape)[role]:
+    for candidate in candidates(device, role, shape):
         if not candidate.documented:  # the simulator refuses it
             continue
-        outcome = Trials(device, shape).attention(candidate.kernel, query_lens, context_lens)
+        outcome = _compare(device, shape, candidate.kernel, query_lens, context_lens)
         assert largest_error(outcome) <= TOLERANCE[shape.dtype], candidate.name
 
 
@@ -76,12 +87,12 @@ class _Operators(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _decode(device, shape, contexts, stale=0.0):
+def _decode(kernels, contexts, stale=0.0):
     """The output of one layer's decode step, and how many torch operators it took."""
-    count = len(contexts)
+    device, shape, count = kernels.device, kernels.shape, len(contexts)
     table = np.arange(count * 8, dtype=np.int32).reshape(count, 8)
     batch = Batch(np.ones(count, int), np.array(contexts), table, shape.block_size)
-    cache = allocate_layer(device, (shape.page,) * 2, count * 8)
+    cache = allocate_layer(device, (shape.page,) * 2, count * 8, kernels.blocks)
     used = np.concatenate([128 * row + np.arange(n) for row, n in enumerate(contexts)])
     query, key, rows = (
         torch.ones(size, dtype=shape.dtype, device=device.torch_device)
@@ -94,42 +105,39 @@ def _decode(device, shape, contexts, stale=0.0):
         step = AttentionMetadata(
             device, batch, batch.slots(batch.context_lens[:, None] - 1).ravel()
         )
-        step.run(AttentionInputs(query, key, key, out, cache, 0.125))
+        step.run(kernels, AttentionInputs(query, key, key, out, cache, 0.125))
     return out.cpu().float(), operators.count
 
 
 def test_a_decode_step_does_not_loop_over_requests(cpu):
-    shape = shape_for(cpu)
-    cpu.kernels = confirm_kernels(cpu, shape).kernels
-    assert _decode(cpu, shape, range(65, 67))[1] == _decode(cpu, shape, range(65, 128))[1]
+    kernels = _confirmed(cpu, shape_for(cpu))
+    assert _decode(kernels, range(65, 67))[1] == _decode(kernels, range(65, 128))[1]
 
 
 def test_a_decode_step_is_one_kernel_on_the_310p(npu):
     from ascend_overlay.simulator import counters
 
-    shape = shape_for(npu)
-    npu.kernels = confirm_kernels(npu, shape).kernels
+    kernels = _confirmed(npu, shape_for(npu))
     counters.reset()
-    _decode(npu, shape, range(1, 128))
+    _decode(kernels, range(1, 128))
     assert counters.snapshot()["launches"]["_npu_paged_attention"] == 1
 
 
 def test_more_requests_than_an_operator_takes(npu):
     shape = shape_for(npu, num_heads=1, num_kv_heads=1, head_size=16)
-    npu.kernels = confirm_kernels(npu, shape).kernels
+    kernels = _confirmed(npu, shape)
 
     def whole_step(batch):
         positions = batch.positions().reshape(-1, 2)
-        return AttentionMetadata(npu, batch, batch.slots(positions).ravel()).run
+        return partial(AttentionMetadata(npu, batch, batch.slots(positions).ravel()).run, kernels)
 
-    outcome = Trials(npu, shape).attention(whole_step, [2] * 2003, [3] * 2003)
+    outcome = _compare(npu, shape, whole_step, [2] * 2003, [3] * 2003)
     assert largest_error(outcome) <= TOLERANCE[shape.dtype]
 
 
 def test_stale_nan_beyond_the_context_is_never_read(device):
-    shape = shape_for(device)
-    device.kernels = confirm_kernels(device, shape).kernels
-    out, _ = _decode(device, shape, [1, 17, 60], stale=torch.nan)
+    kernels = _confirmed(device, shape_for(device))
+    out, _ = _decode(kernels, [1, 17, 60], stale=torch.nan)
     torch.testing.assert_close(out, torch.ones_like(out))
 
 
@@ -140,7 +148,7 @@ def test_chunks_beyond_the_310ps_fixed_mask_are_causal(npu, head_size, block_siz
     random = np.random.default_rng(seed)
     queries, contexts = random.integers(1, 300, 3).tolist(), random.integers(2000, 2400, 3).tolist()
     _assert_all_agree(npu, shape, "chunked_prefill", queries, contexts)
-    best = npu.candidates(shape)["chunked_prefill"][0].name
+    best = candidates(npu, "chunked_prefill", shape)[0].name
     assert best.endswith("_v2") == ((head_size, block_size) in [(64, 128), (256, 64)])
 
 
@@ -157,15 +165,15 @@ def test_a_long_fresh_prompt_takes_flash_v3_beside_any_other(npu):
     from ascend_overlay.simulator import counters
 
     shape = shape_for(npu, num_heads=1, num_kv_heads=1, block_size=128)
-    npu.kernels = confirm_kernels(npu, shape).kernels
+    kernels = _confirmed(npu, shape)
     queries, contexts = [1, 30, 2100], [9, 50, 2100]
 
     def whole_step(batch):
         slots = batch.block_table.repeat(queries, 0)[range(2131), batch.positions() // 128] * 128
         counters.reset()
-        return AttentionMetadata(npu, batch, slots + batch.positions() % 128).run
+        return partial(AttentionMetadata(npu, batch, slots + batch.positions() % 128).run, kernels)
 
-    outcome = Trials(npu, shape).attention(whole_step, queries, contexts)
+    outcome = _compare(npu, shape, whole_step, queries, contexts)
     assert largest_error(outcome) <= TOLERANCE[shape.dtype]
     assert [name for name in counters.snapshot()["launches"] if "attention" in name] == [
         "_npu_paged_attention",

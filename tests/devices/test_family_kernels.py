@@ -1,5 +1,7 @@
 """Every candidate for windows, encoders, experts, MLA and recurrent layers, on random batches."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,28 +10,39 @@ from ascend_overlay.devices.batch import Batch, StateBatch
 from ascend_overlay.devices.kernels import ScanInputs
 from ascend_overlay.devices.native import mamba as native_mamba
 from ascend_overlay.devices.native.moe import Routing, route
-from ascend_overlay.devices.ops import Trials
+from ascend_overlay.devices.ops.attention import compare_packed, compare_paged
+from ascend_overlay.devices.ops.mamba import compare_convolution, compare_scan
+from ascend_overlay.devices.ops.mla import compare_mla, compare_selection
+from ascend_overlay.devices.ops.samples import Samples
 from ascend_overlay.devices.shapes import (
-    EncoderShape,
-    ExpertShape,
+    AttentionShape,
     IndexerShape,
     MambaShape,
     MLAShape,
+    MoEShape,
 )
-from ascend_overlay.devices.verification.confirm import confirm_kernels, largest_error, tolerance
+from ascend_overlay.devices.verification.confirm import largest_error
 from ascend_overlay.simulator import counters
-from tests.devices.shapes import shape_for
+from tests.devices.shapes import HIDDEN_SIZE, OPS, candidates, confirm, shape_for
 
 SEEDS = range(4)
-LATENT = {"paged": False, "head_size": 192, "num_kv_heads": 4, "latent": MLAShape(512, 64)}
+MLA = MLAShape(torch.bfloat16, num_heads=4, rank=512, rope_size=64, nope_size=128, block_size=128)
+LATENT = {"head_size": 192, "num_kv_heads": 4, "mla": MLA}
+SPARSE = LATENT | {
+    "mla": MLA._replace(top_k=16),
+    "indexer": IndexerShape(torch.bfloat16, num_heads=2, head_size=128, top_k=16, block_size=128),
+}
+ENCODER = {"encoder": AttentionShape(torch.float16, num_heads=2, num_kv_heads=2, head_size=64)}
+EXPERTS = {
+    "moe": MoEShape(torch.float16, HIDDEN_SIZE, num_experts=4, top_k=2, intermediate_size=32)
+}
 
 
-def _assert_all_agree(device, sizes, role, trial):
-    shape = shape_for(device, **{"block_size": 128, "head_size": 128} | sizes)
-    for candidate in device.candidates(shape)[role]:
+def _assert_all_agree(device, role, shape, compare, *args):
+    for candidate in candidates(device, role, shape):
         if candidate.documented or device.name != "Ascend A2/A3":  # which refuses the others
-            outcome = trial(Trials(device, shape), candidate.kernel)
-            assert largest_error(outcome) <= tolerance(shape, role), candidate.name
+            outcome = compare(Samples(device, shape.dtype), shape, candidate.kernel, *args)
+            assert largest_error(outcome) <= OPS[role].tolerance(shape), candidate.name
 
 
 def _lengths(seed):
@@ -40,8 +53,9 @@ def _lengths(seed):
 
 @pytest.mark.parametrize(("seed", "window"), list(enumerate([1, 7, 128, 129, 300])))
 def test_windows(device, seed, window):
+    shape = shape_for(device, block_size=128, head_size=128, window=window)
     _assert_all_agree(
-        device, {"window": window}, "windowed", lambda t, k: t.attention(k, *_lengths(seed), window)
+        device, "windowed", shape, partial(compare_paged, window=window), *_lengths(seed)
     )
 
 
@@ -53,9 +67,9 @@ def test_blocks_behind_a_window_are_never_named():
 
 @pytest.mark.parametrize(("seed", "size"), list(enumerate([32, 64, 72, 80])))
 def test_encoders(device, seed, size):
-    sizes, lengths = {"encoder": EncoderShape(2, size)}, _lengths(seed)[1]
+    shape, lengths = AttentionShape(device.dtypes[0], 2, 2, size), _lengths(seed)[1]
     _assert_all_agree(
-        device, sizes, "bidirectional", lambda t, k: t.packed(k, lengths, 2, size, False)
+        device, "bidirectional", shape, partial(compare_packed, causal=False), lengths
     )
 
 
@@ -63,16 +77,17 @@ def test_encoders(device, seed, size):
     "layer", [(1, 1, 16), (24, 8, 48), (5, 2, 24), (4, 3, 32, True), (2, 1, 16, True)]
 )
 def test_experts(device, layer):
-    _assert_all_agree(device, {"experts": ExpertShape(*layer)}, "experts", Trials.experts)
+    shape = MoEShape(device.dtypes[0], HIDDEN_SIZE, *layer)
+    _assert_all_agree(device, "experts", shape, OPS["experts"].trial)
 
 
 def test_an_overflow_or_an_idle_worker_spoils_no_other_token(a2):
-    shape = shape_for(a2, experts=ExpertShape(2, 2, 16, use_ep=True))
+    shape = MoEShape(torch.bfloat16, HIDDEN_SIZE, 2, 2, 16, use_ep=True)
     x = torch.tensor([[torch.inf], [1], [1]]).expand(3, 128).bfloat16().npu()
     weights = torch.ones(2, 32, 128), torch.ones(2, 128, 16)
     shares = torch.ones(3, 2).npu()
-    for candidate in a2.candidates(shape)["experts"]:
-        prepared = [candidate.kernel.prepare(w.bfloat16().npu()) for w in weights]
+    for candidate in candidates(a2, "experts", shape):
+        prepared = [candidate.kernel.prepack(w.bfloat16().npu()) for w in weights]
         for experts, expected in ([[0, 2], [2, 1], [2, 2]], [2**18, 0]), ([[2, 2]] * 3, [0, 0]):
             out = candidate.kernel.apply(x, *prepared, shares, torch.tensor(experts).int().npu())
             assert out[1:, 0].tolist() == expected, candidate.name
@@ -95,26 +110,29 @@ def test_routing_keeps_to_the_best_groups_and_leaves_the_bias_out_of_the_shares(
 def test_mla_dense_and_sparse(request, name, seed):
     device, (queries, contexts) = request.getfixturevalue(name), _lengths(seed)
     queries, ones = [min(length, 40) for length in queries], [1] * len(queries)
-    sparse = LATENT | {"indexer": IndexerShape(8, 128, 48)}
-    for sizes, role, trial in (
-        (LATENT, "latent_decode", lambda t, k: t.latent_attention(k, ones, contexts)),
-        (LATENT, "latent_prefill", lambda t, k: t.latent_attention(k, queries, contexts)),
-        (LATENT, "expanded_prefill", lambda t, k: t.packed(k, contexts, 2, 192, True)),
-        (sparse, "sparse_attention", lambda t, k: t.latent_attention(k, queries, contexts, 48)),
-        (sparse, "select_tokens", lambda t, k: t.selection(k, queries, contexts)),
+    dense = MLA._replace(dtype=device.dtypes[0])
+    sparse, indexer = dense._replace(top_k=48), IndexerShape(dense.dtype, 8, 128, 48, 128)
+    expanded = dense._replace(num_heads=2).expanded
+    for case in (
+        ("latent_decode", dense, compare_mla, ones, contexts),
+        ("latent_prefill", dense, compare_mla, queries, contexts),
+        ("expanded_prefill", expanded, partial(compare_packed, causal=True), contexts),
+        ("sparse_attention", sparse, partial(compare_mla, sparse=True), queries, contexts),
+        ("select_tokens", indexer, compare_selection, queries, contexts),
     ):
-        _assert_all_agree(device, sizes, role, trial)
+        _assert_all_agree(device, *case)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("delta_rule", [True, False])
 def test_recurrent_layers(device, monkeypatch, delta_rule, seed):
     monkeypatch.setattr(native_mamba, "_MAX_CHUNKS", 3)  # so that a batch takes several runs
-    sizes = {"recurrent": MambaShape(2, 4, 32, 16, 2 + seed, delta_rule, device.dtypes[0])}
+    dtype = device.dtypes[0]
+    shape = MambaShape(dtype, 2, 4, 32, 16, 2 + seed, delta_rule, dtype)
     lengths = [*_lengths(seed)[0], 64, 65]
-    _assert_all_agree(device, sizes, "convolve", lambda t, k: t.convolution(k, lengths))
-    _assert_all_agree(device, sizes, "scan_prefill", lambda t, k: t.scan(k, lengths))
-    _assert_all_agree(device, sizes, "scan_decode", lambda t, k: t.scan(k, [1] * 7))
+    _assert_all_agree(device, "convolve", shape, compare_convolution, lengths)
+    _assert_all_agree(device, "scan_prefill", shape, compare_scan, lengths)
+    _assert_all_agree(device, "scan_decode", shape, compare_scan, [1] * 7)
 
 
 def _scan_equal_keys(device, tokens):
@@ -150,32 +168,22 @@ def test_a_prefill_scan_goes_chunk_by_chunk_not_token_by_token(npu):
     ("chip", "sizes", "operator", "role"),
     [
         ("npu", {"window": 64}, "_npu_paged_attention_splitfuse", "windowed"),
-        ("npu", {"encoder": EncoderShape(2, 64)}, "_npu_flash_attention_unpad", "bidirectional"),
-        ("npu", {"experts": ExpertShape(4, 2, 32)}, "npu_moe_init_routing_v2", "experts"),
-        ("npu", {"experts": ExpertShape(4, 2, 32)}, "npu_grouped_matmul", "experts"),
+        ("npu", ENCODER, "_npu_flash_attention_unpad", "bidirectional"),
+        ("npu", EXPERTS, "npu_moe_init_routing_v2", "experts"),
+        ("npu", EXPERTS, "npu_grouped_matmul", "experts"),
         ("a2", LATENT, "npu_fused_infer_attention_score", "latent_decode"),
-        (
-            "a2",
-            LATENT | {"indexer": IndexerShape(2, 128, 16)},
-            "npu_lightning_indexer",
-            "select_tokens",
-        ),
-        (
-            "a2",
-            LATENT | {"indexer": IndexerShape(2, 128, 16)},
-            "npu_sparse_flash_attention",
-            "sparse_attention",
-        ),
+        ("a2", SPARSE, "npu_lightning_indexer", "select_tokens"),
+        ("a2", SPARSE, "npu_sparse_flash_attention", "sparse_attention"),
     ],
 )
 def test_a_missing_operator_gives_way(request, change_settings, chip, sizes, operator, role):
     device = request.getfixturevalue(chip)
-    shape = shape_for(device, **{"block_size": 128, "head_size": 128} | sizes)
-    sound = confirm_kernels(device, shape)
+    sizes = {"block_size": 128, "head_size": 128} | sizes
+    sound = confirm(device, **sizes)
     change_settings(missing_ops=frozenset([operator]))
-    broken = confirm_kernels(device, shape)
+    broken = confirm(device, **sizes)
     assert sound.warnings == []
-    assert broken.names[role] != sound.names[role]
+    assert broken.names()[role] != sound.names()[role]
     assert any(f"for {role}, because" in warning for warning in broken.warnings)
 
 
@@ -186,5 +194,5 @@ def test_a_window_one_token_too_wide_is_caught(a2, torch_npu, monkeypatch):
         return sound(*args, pre_tokens=pre_tokens + 1, **kwargs)
 
     monkeypatch.setattr(torch_npu, "npu_fused_infer_attention_score", wider)
-    names = confirm_kernels(a2, shape_for(a2, block_size=128, head_size=128, window=4096)).names
+    names = confirm(a2, block_size=128, head_size=128, window=4096).names()
     assert (names["chunked_prefill"], names["windowed"]) == (sound.__name__, "torch")

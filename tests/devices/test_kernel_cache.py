@@ -7,7 +7,8 @@ def test_onednn_keeps_only_recent_kernels():
     """In a fresh interpreter, as the sizes of the caches are read once."""
     grown = last_line("""
         import os, psutil, torch
-        from ascend_overlay.devices.cpu.device import Cpu, _pack, _packed_linear
+        from ascend_overlay.devices.cpu.device import Cpu
+        from ascend_overlay.devices.cpu.layers import _pack, _packed_linear
 
         for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
             os.environ.pop(name, None)

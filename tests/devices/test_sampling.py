@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ascend_overlay.devices import sampling
-from ascend_overlay.devices.native import layers as plain
+from ascend_overlay.devices.ops.row_max_abs import native_row_max_abs
 from ascend_overlay.devices.sampling import SamplingMode
 from ascend_overlay.runner.sample import noise
 
@@ -95,7 +95,7 @@ def test_what_its_neighbours_need_does_not_change_a_requests_token(npu):
 def test_the_report_holds_ids_scores_and_ranks(npu, top, normalize):
     logits = torch.tensor([[1.0, 4, 2, 3], [0, 65504, 1, 2]])
     on_card, chosen = logits.npu(), torch.tensor([[2], [0]]).npu()
-    max_abs = plain.row_max_abs(on_card)
+    max_abs = native_row_max_abs(on_card)
     sampling.mask_non_finite(on_card, max_abs, 65504)
     found = sampling.report(on_card, max_abs, chosen, top, normalize).cpu()
     ids = [2, 1, 3, 2][: top + 1]

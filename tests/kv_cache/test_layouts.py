@@ -6,10 +6,11 @@ from collections import Counter
 import pytest
 import torch
 
+from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
 from ascend_overlay.devices.shapes import Page
 from ascend_overlay.kv_cache.allocation import (
     StateCache,
-    allocate_shared_tensors,
+    allocate_layer,
     copy_blocks,
     zero_blocks,
 )
@@ -20,6 +21,7 @@ from ascend_overlay.kv_cache.layout import (
     group_shared_tensors,
 )
 from ascend_overlay.simulator import counters
+from tests.devices.shapes import block_kernel
 
 BLOCKS = 12
 SEEDS = range(12)
@@ -45,12 +47,20 @@ def _groups(seed, device):
     ]
 
 
+def _allocate(device, tensor_groups, num_blocks):
+    caches = {}
+    for layout, names in tensor_groups:
+        kernel = block_kernel(device) if isinstance(layout[0], Page) else NATIVE_BLOCKS
+        caches |= dict.fromkeys(names, allocate_layer(device, layout, num_blocks, kernel))
+    return caches
+
+
 class Filled:
     """A cache whose block ids are dealt out to its groups, beside what each layer should hold."""
 
     def __init__(self, seed, device):
         self.device, self.groups, self.random = device, _groups(seed, device), random.Random(seed)
-        self.caches = allocate_shared_tensors(device, group_shared_tensors(self.groups), BLOCKS)
+        self.caches = _allocate(device, group_shared_tensors(self.groups), BLOCKS)
         ids = self.random.sample(range(BLOCKS), BLOCKS)
         self.owned = [ids[number :: len(self.groups)] for number in range(len(self.groups))]
         self.expected = {}
@@ -86,7 +96,7 @@ class Filled:
 def test_memory_taken_is_memory_planned(npu, seed):
     groups, before = _groups(seed, npu), counters.snapshot()["memory_allocated"]
     shelves = group_shared_tensors(groups)
-    caches = allocate_shared_tensors(npu, shelves, BLOCKS)
+    caches = _allocate(npu, shelves, BLOCKS)
     taken = counters.snapshot()["memory_allocated"] - before
     assert taken == BLOCKS * sum(block_bytes(shelf.layout) for shelf in shelves)
     assert caches.keys() == {name for group in groups for name in group}
@@ -111,7 +121,7 @@ def test_copying_blocks_touches_no_other(device, seed):
     cache = Filled(seed, device)
     # A chain within each group, which a copy made twice or in turn would get wrong.
     copies = [pair for ids in cache.owned for pair in ((ids[0], ids[1]), (ids[1], ids[2]))]
-    copy_blocks(device, cache.caches.values(), copies)
+    copy_blocks(cache.caches.values(), copies)
     assert counters.snapshot()["format_conversions"] == 0
     source = {destination: source for source, destination in copies}
     cache.expected = {
@@ -125,7 +135,7 @@ def test_copying_blocks_touches_no_other(device, seed):
 def test_zeroing_blocks_touches_no_other(device, seed):
     cache = Filled(seed, device)
     ids = cache.random.choices(range(BLOCKS), k=4)
-    zero_blocks(device, cache.caches.values(), ids)
+    zero_blocks(cache.caches.values(), ids)
     assert counters.snapshot()["format_conversions"] == 0
     cache.expected |= {place: 0 for place in cache.expected if place[2] in ids}
     cache.assert_as_expected()

@@ -8,6 +8,7 @@ from ascend_overlay.kv_cache.allocation import allocate_layer
 from ascend_overlay.kv_cache.block_layout import BlockBytes, HeadShard
 from ascend_overlay.kv_cache.copier import BlockCopier, Span
 from ascend_overlay.simulator import counters
+from tests.devices.shapes import block_kernel
 
 PAGE = Page(16, 4, 32, torch.float16)
 BLOCKS = 9
@@ -15,7 +16,7 @@ BLOCKS = 9
 
 def _filled(device):
     """A cache, its description, and its values as [block, token, head, value]."""
-    cache = allocate_layer(device, (PAGE,), BLOCKS)
+    cache = allocate_layer(device, (PAGE,), BLOCKS, block_kernel(device))
     values = torch.randn(BLOCKS, *PAGE[:3]).half()
     slots = torch.arange(BLOCKS * PAGE.block_size).to(device.torch_device)
     device.write_slots(cache[0], slots, values.flatten(2).flatten(0, 1).to(device.torch_device))

@@ -2,29 +2,23 @@
 
 import torch
 
-from ascend_overlay.devices.ops import Trials
-from ascend_overlay.devices.verification.selftest import shapes_for
+from ascend_overlay.devices.verification.selftest import cases_for
 
 
 @torch.inference_mode()
 def exercise(device):
     """Each candidate runs its trial at the selftest's shapes, so a new one is covered."""
     done = set()
-    for shape in shapes_for(device):
-        _run_trials(device, shape, done)
-
-
-def _run_trials(device, shape, done):
-    trials = Trials(device, shape)
-    for role, candidates in device.candidates(shape).items():
-        for candidate in candidates:
-            if (role, candidate.name, shape.experts) in done:
-                continue
-            try:
-                getattr(trials, role)(candidate.kernel)
-            except RuntimeError as error:
-                # The simulator takes only the sizes that are documented.
-                if candidate.documented or "simulated NPU" not in str(error):
-                    raise
-            else:
-                done.add((role, candidate.name, shape.experts))
+    for case in cases_for(device):
+        experts = case.model.moe and case.model.moe._replace(dtype=None)
+        key = case.op.role, case.candidate.name, experts
+        if key in done:
+            continue
+        try:
+            case.run(device)
+        except RuntimeError as error:
+            # The simulator takes only the sizes that are documented.
+            if case.candidate.documented or "simulated NPU" not in str(error):
+                raise
+        else:
+            done.add(key)

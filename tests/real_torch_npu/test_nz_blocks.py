@@ -11,9 +11,9 @@ import torch
 
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.kv_cache.allocation import LayerCache
-from ascend_overlay.kv_cache.block_layout import BlockBytes, Heads
+from ascend_overlay.kv_cache.block_layout import BlockBytes, HeadShard
 from ascend_overlay.kv_cache.copier import BlockCopier, Span
-from tests.devices.shapes import shape_for
+from tests.devices.shapes import block_kernel, shape_for
 from tests.real_torch_npu.cann import take_notes
 
 BLOCKS, BLOCK_SHAPE = 64, (8, 16, 16)
@@ -22,10 +22,10 @@ ONE_BLOCK = ("memcpy", BLOCK_BYTES)
 NZ = 29
 
 WAYS = {
-    "read": lambda npu, blocks, data: npu.blocks.read(blocks, [63, 3]),
-    "write": lambda npu, blocks, data: npu.blocks.write(blocks, [63, 3], data),
-    "copy": lambda npu, blocks, data: npu.blocks.copy(blocks, [63, 3, 3], [3, 63, 0]),
-    "zero": lambda npu, blocks, data: npu.blocks.zero(blocks, [63, 3]),
+    "read": lambda npu, blocks, data: block_kernel(npu).read(blocks, [63, 3]),
+    "write": lambda npu, blocks, data: block_kernel(npu).write(blocks, [63, 3], data),
+    "copy": lambda npu, blocks, data: block_kernel(npu).copy(blocks, [63, 3, 3], [3, 63, 0]),
+    "zero": lambda npu, blocks, data: block_kernel(npu).zero(blocks, [63, 3]),
     "transfer": lambda npu, blocks, data: _transfer(npu, blocks, heads=2),
     "transfer_a_head": lambda npu, blocks, data: _transfer(npu, blocks, heads=1),
     "index": lambda npu, blocks, data: blocks[[63, 3]],
@@ -42,8 +42,10 @@ def values(count):
 def _transfer(npu, blocks, heads):
     """Through the host, from a thread, as a connector does."""
     size = BLOCK_BYTES // 2
-    tensor = BlockBytes("layer", 0, 0, "float16", "NZ tiles", 1, (Heads.of(2, size, 0, 1),))
-    mover = BlockCopier(npu, {"layer": LayerCache(blocks)})
+    tensor = BlockBytes("layer", 0, 0, "float16", "NZ tiles", 1, (HeadShard.of(2, size, 0, 1),))
+    cache = LayerCache(blocks)
+    cache.block_kernel = block_kernel(npu)
+    mover = BlockCopier(npu, {"layer": cache})
     span = Span(tensor, [63, 3], 0, heads * size, torch.zeros(2, heads * size, dtype=torch.uint8))
     with ThreadPoolExecutor(1) as thread:
         thread.submit(mover.gather, [span]).result()

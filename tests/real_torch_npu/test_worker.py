@@ -29,7 +29,7 @@ def test_every_candidate_serves_with_no_error_and_no_cpu_fallback(with_card, che
         steps = report["steps"] + ["decode"] * report["replays"]
         assert set(steps) == {"prefill", "chunked_prefill", "decode"}
         assert host.take_fallbacks() == [], report["chosen"]
-        tried |= report["chosen"].items()
+        tried |= report["chosen"]
         if tried == report["offered"]:
             break
 
