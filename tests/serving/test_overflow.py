@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts, tiny_config, unsettle
 
@@ -28,13 +28,15 @@ NEURON = 1277  # silu(10 * x) * x, where x is the square root of 128, which a no
 @torch.no_grad()
 def model(tmp_path_factory):
     torch.manual_seed(0)
-    config = tiny_config("qwen3-moe", mlp_only_layers=[0], hidden_size=128)
+    config = tiny_config("qwen3-moe", mlp_only_layers=[0], hidden_size=128, num_hidden_layers=4)
     tiny = unsettle(AutoModelForCausalLM.from_config(config))
     embedding, layers = tiny.model.embed_tokens.weight, tiny.model.layers
     dense, moe = layers[0].mlp, layers[1].mlp
     gate_up, down = moe.experts.gate_up_proj, moe.experts.down_proj
     for weight in embedding.T, dense.down_proj.weight, *down, tiny.lm_head.weight:
         weight[RESERVED] = 0
+    for layer in layers[2:]:  # so that each of two pipeline stages has experts
+        layer.mlp.experts.down_proj[:, RESERVED] = 0
     for layer in layers:
         layer.self_attn.o_proj.weight[RESERVED] = 0
         layer.post_attention_layernorm.weight[RESERVED] = 1
@@ -110,3 +112,18 @@ def test_an_overflow_in_the_logits_counts_where_they_are_used(llm):
 def test_a_large_value_that_fits_is_served(llm, model):
     answers = llm.call(offline.generate, [[20, LARGE_BUT_IN_RANGE, 21], [LARGE_BUT_IN_RANGE]], 3)
     assert_agrees(model, answers, exact=False)
+
+
+def test_requests_that_share_an_overflowed_block_within_one_step_all_fail(driver, model):
+    prefix, *ends = random_prompts([140, 3, 5], seed=0)
+    bad = [*prefix[:50], 1, *prefix[50:]]
+    prompts = [bad + end for end in ends]
+    # These share a sound block, and the first overflows after it.
+    prompts += [[*prefix, 1], prefix + ends[0]]
+    options = {"max_model_len": 256, "kv_cache_memory_bytes": 2**23, "enforce_eager": True}
+    with harness.load(driver("sim-310p"), model, max_num_batched_tokens=512, **options) as call:
+        answers = call(offline.generate, prompts, 2)
+        (again,) = call(offline.generate, prompts[1:2], 2)
+    assert [answer.finish_reason for answer in answers] == [*["error"] * 3, "length"]
+    assert again.finish_reason == "error"
+    assert_agrees(model, answers[3:], exact=False)

@@ -2,6 +2,7 @@
 
 from torch import nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from ascend_overlay.devices.op import KernelUser, Resolver
 from ascend_overlay.errors import OverlayError
@@ -25,6 +26,8 @@ def bind_kernel_users(model: nn.Module, resolver: Resolver) -> None:
     It goes one layer at a time, so that no more than one weight is ever held twice.
     """
     for layer in list(model.modules()):
+        if isinstance(layer, QuantizeMethodBase):  # some are modules too, and their layer's child
+            continue
         # vLLM's layers leave their work to one of these two.
         for part in layer, getattr(layer, "impl", None), getattr(layer, "quant_method", None):
             if isinstance(part, KernelUser):
