@@ -78,7 +78,7 @@ def _instrument(worker: Any) -> None:
     timers.put(VLLMS, sampler, "get_num_sampled_and_rejected")
     timers.put(OURS, _cpu_ops, *host_ops.__all__)
     timers.put(OURS, PagedMetadataBuilder, "build")
-    timers.put(OURS, runner.graph_runner, "run")
+    timers.put(OURS, runner.model, "forward")
     timers.put(OURS, runner, "prepare_attn")
     timers.put(OURS, runner.sampler.card, "prepare", "sample")  # its copies
     timers.put(SAMPLERS, runner, "prepare_inputs", "sample", "sample_tokens")

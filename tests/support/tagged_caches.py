@@ -8,6 +8,7 @@ import torch
 from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.kv_cache.block_layout import BlockBytes, HeadShard
 from ascend_overlay.kv_cache.copier import BlockCopier
+from tests.devices.shapes import block_kernel
 
 
 class Whole(NamedTuple):
@@ -51,4 +52,6 @@ def empty_worker(device, shard, blocks):
         zeros = torch.zeros(blocks, tensor.rows, tensor.width, dtype=torch.uint8)
         parts.setdefault(tensor.layer, []).append(zeros.to(device.torch_device))
     caches = {layer: LayerCache(*tensors) for layer, tensors in parts.items()}
+    for cache in caches.values():
+        cache.block_kernel = block_kernel(device)
     return caches, BlockCopier(device, caches)

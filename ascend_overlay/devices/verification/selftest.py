@@ -127,21 +127,24 @@ class Case(NamedTuple):
 
 
 def _describe_model(model: SampleModel) -> dict[str, object]:
+    attention = model.attention
     described: dict[str, object] = {
-        name: size for name, size in model.attention._asdict().items() if size is not None
-    }
-    described |= {
-        "dtype": _as_text(model.attention.dtype),
+        "dtype": _as_text(attention.dtype),
         "hidden_size": model.hidden_size,
         "intermediate_size": model.intermediate_size,
+        "num_heads": attention.num_heads,
+        "num_kv_heads": attention.num_kv_heads,
+        "head_size": attention.head_size,
+        "block_size": attention.block_size,
         "paged": model.mla is None,
-        "schemes": " ".join(sorted(Scheme)) if model.quantized else "",
-        "int8_cache": model.int8_cache,
     }
+    if attention.window:
+        described["window"] = attention.window
     for key, (kind, fields) in _REPORTED.items():
         if layer := getattr(model, kind):
             described[key] = " ".join(_as_text(getattr(layer, name)) for name in fields.split())
-    return described
+    schemes = " ".join(sorted(Scheme)) if model.quantized else ""
+    return described | {"schemes": schemes, "int8_cache": model.int8_cache}
 
 
 def _as_text(value: object) -> str:
