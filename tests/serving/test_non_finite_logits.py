@@ -70,3 +70,32 @@ def test_the_client_is_told_of_float16_overflow(driver, model, tmp_path):
     assert whole.status_code == 500
     assert "float16 overflow" in whole.json()["error"]["message"]
     assert "float16 overflow" in first_event["error"]["message"]
+
+
+def _abort_a_request_within_its_overflowing_step():
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import RequestStatus
+
+    from ascend_overlay.patches.cache_probing import request
+    from ascend_overlay.patches.probing import tiny_scheduler
+    from ascend_overlay.runner.sample.request_failures import NonFiniteReport
+    from ascend_overlay.runner.scheduler.internals import blocks_of
+
+    scheduler, first, second = tiny_scheduler(), request("first", 40), request("second", 41)
+    scheduler.add_request(first)
+    scheduler.add_request(second)
+    step = scheduler.schedule()
+    assert step.num_scheduled_tokens == {"first": 40, "second": 41 - 32}
+    report = NonFiniteReport(first=1)
+    report.written_blocks = frozenset(blocks_of(scheduler, "first"))
+    scheduler.finish_requests("first", RequestStatus.FINISHED_ABORTED)
+    rows = {"first": 0, "second": 1}
+    output = ModelRunnerOutput(list(rows), rows, [[1], [1]], num_nans_in_logits=report)
+    scheduler.update_from_output(step, output)
+    return list(second.output_token_ids), scheduler.schedule().num_scheduled_tokens
+
+
+def test_an_aborted_requests_overflow_reaches_no_other_through_the_prefix_cache(driver):
+    with driver("cpu").borrow() as call:
+        tokens, next_step = call(_abort_a_request_within_its_overflowing_step)
+    assert (tokens, next_step) == ([], {"second": 41})

@@ -1,6 +1,7 @@
 """A float16 overflow fails its request wherever it happens, also on a chip that saturates."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -127,3 +128,39 @@ def test_requests_that_share_an_overflowed_block_within_one_step_all_fail(driver
     assert [answer.finish_reason for answer in answers] == [*["error"] * 3, "length"]
     assert again.finish_reason == "error"
     assert_agrees(model, answers[3:], exact=False)
+
+
+class _ScalesInPlace(torch.nn.Module):
+    """Overflows and then scales the result down in place, as DeepSeek's float16 code does."""
+
+    class SaturatedNorm(torch.nn.RMSNorm):
+        def forward(self, x):
+            return x * 0
+
+    def __init__(self):
+        super().__init__()
+        self.norm = self.SaturatedNorm(128)
+
+    def forward(self, num_tokens):
+        x = torch.full((num_tokens, 128), 65504, dtype=torch.float16)
+        output = self.norm(x)
+        x *= 0.01
+        return output
+
+
+def _marks_after_a_first_pass_of(num_tokens):
+    from ascend_overlay.devices.selection import current_device
+    from ascend_overlay.devices.verification.confirm import FirstCandidates
+    from ascend_overlay.runner import overflow
+
+    model, config = _ScalesInPlace(), SimpleNamespace(multimodal_config=None)
+    config.get_hidden_size = lambda: 128
+    detector = overflow.OverflowDetector(model, config, FirstCandidates(current_device()))
+    with mock.patch.object(overflow, "get_tp_group", lambda: SimpleNamespace(world_size=1)):
+        detector.forward(lambda: model(num_tokens))
+        return overflow.is_marked(detector.forward(lambda: model(2))).flatten().tolist()
+
+
+@pytest.mark.parametrize("num_tokens", [2, 20_000], ids=["small", "too large to defer"])
+def test_a_write_in_place_hides_no_overflow_whatever_the_first_pass(driver, num_tokens):
+    assert driver("cpu")(_marks_after_a_first_pass_of, num_tokens) == [True, True]
