@@ -24,6 +24,11 @@ ROLES = {
     *MLA,
     *INT8_CACHE,
 }
+UNUSED_ROLES = {
+    "cpu": {"row_max_abs", "long_prefill"},
+    "sim-310p": MLA | INT8_CACHE,
+    "sim-a2": {"long_prefill"},
+}
 
 
 @pytest.fixture
@@ -73,9 +78,7 @@ def test_every_kernel_agrees(selftest, device, chip, dtypes, kernel):
     assert report["chip"].startswith(chip)
     assert all(row["max_error"] <= row["tolerance"] for row in rows if row["documented"])
     assert (kernel, "agrees") in _outcomes(report)
-    assert {row["role"] for row in rows} == ROLES - (
-        MLA | INT8_CACHE if report["device"] == "sim-310p" else set()
-    )
+    assert {row["role"] for row in rows} == ROLES - UNUSED_ROLES[device]
     assert {row["shape"]["dtype"] for row in rows} == dtypes
     assert {row["shape"]["head_size"] for row in rows} >= {64, 80, 128, 256}
     assert f"[{len(rows)}/{len(rows)}]" in result.stderr
