@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ascend_overlay.math_utils import round_up
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.refusals import Refusal
@@ -69,10 +70,6 @@ class Allocation:
 
     def __del__(self) -> None:
         CARD.allocated -= self.nbytes
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def charge(nbytes: int) -> None:
