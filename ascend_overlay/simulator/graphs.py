@@ -132,7 +132,7 @@ class NPUGraph:
         require(self._launches is not None, "nothing was captured")
         launches = self._launches or []
         if GRAPHS in CARD.settings.wrong_ops:
-            launches = launches[:-1]
+            launches = launches[: len(launches) // 2]
         held = self._pool.nbytes
         self._pool.hold(0)  # during the replay, each temporary is charged as it is allocated
         try:

@@ -2,6 +2,7 @@
 
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -95,7 +96,7 @@ def test_weights_stay_quantized_and_the_chips_operators_run(llm):
     if llm.device == "cpu":
         return
     llm.call(offline.in_worker, offline.take_counters)
-    llm.call(offline.generate, random_prompts([20], seed=2), 2)
+    unpacked = llm.call(_generate_and_count_unpacked_weights)
     counts = llm.call(offline.in_worker, offline.take_counters)
     expected = {"npu_quant_matmul"}
     if llm.name == "qwen3-mixed":
@@ -105,7 +106,16 @@ def test_weights_stay_quantized_and_the_chips_operators_run(llm):
             "npu_grouped_matmul" if llm.device == "sim-a2" else "npu_quant_grouped_matmul_dequant"
         )
     assert expected <= counts["kernels"].keys()
-    assert counts["format_conversions"] == 0
+    # The 310P's operator tiles an int4 weight each time that it has been unpacked.
+    assert counts["format_conversions"] == (unpacked if llm.device == "sim-310p" else 0)
+
+
+def _generate_and_count_unpacked_weights():
+    from ascend_overlay.devices.native import quantized
+
+    with mock.patch.object(quantized, "unpack", wraps=quantized.unpack) as unpack:
+        offline.generate(random_prompts([20], seed=2), 2)
+    return unpack.call_count
 
 
 def _int8_weight_bytes(worker):
