@@ -153,6 +153,7 @@ def _marks_after_a_first_pass_of(num_tokens):
     from ascend_overlay.devices.verification.confirm import FirstCandidates
     from ascend_overlay.runner import overflow
 
+    current_device().open(0)
     model, config = _ScalesInPlace(), SimpleNamespace(multimodal_config=None)
     config.get_hidden_size = lambda: 128
     detector = overflow.OverflowDetector(model, config, FirstCandidates(current_device()))
@@ -163,4 +164,5 @@ def _marks_after_a_first_pass_of(num_tokens):
 
 @pytest.mark.parametrize("num_tokens", [2, 20_000], ids=["small", "too large to defer"])
 def test_a_write_in_place_hides_no_overflow_whatever_the_first_pass(driver, num_tokens):
-    assert driver("cpu")(_marks_after_a_first_pass_of, num_tokens) == [True, True]
+    with driver("cpu").borrow() as call:
+        assert call(_marks_after_a_first_pass_of, num_tokens) == [True, True]

@@ -50,9 +50,13 @@ class MLATokens(NamedTuple):
     selected: Tensor | None
 
     def take(self, tokens: slice) -> "MLATokens":
-        selected = None if self.selected is None else self.selected[tokens]
-        query, query_rope, latent, key_rope = (x[tokens] for x in self[:4])
-        return MLATokens(query, query_rope, latent, key_rope, selected)
+        return MLATokens(
+            query=self.query[tokens],
+            query_rope=self.query_rope[tokens],
+            latent=self.latent[tokens],
+            key_rope=self.key_rope[tokens],
+            selected=None if self.selected is None else self.selected[tokens],
+        )
 
 
 class MLAWeights(NamedTuple):

@@ -1,9 +1,12 @@
-"""Tells vLLM's layers how a ModelSlim export has quantized each of them."""
+"""Tells vLLM's layers how a ModelSlim checkpoint has quantized each of them."""
 
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
 
 from ascend_overlay.weights.description import (
     COMPRESSED,
@@ -50,7 +53,7 @@ class ModelSlimConfig(QuantizationConfig):
         folder = folder_of(model_name, revision, [*FILE_NAMES, "config.json"])
         self.description = read_description(folder, self._settings)
 
-    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
 
@@ -58,7 +61,7 @@ class ModelSlimConfig(QuantizationConfig):
             return self._for_linear(prefix)
         return self._for_experts(layer, prefix) if isinstance(layer, RoutedExperts) else None
 
-    def _for_linear(self, prefix: str) -> Any:
+    def _for_linear(self, prefix: str) -> QuantizeMethodBase:
         from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
         from ascend_overlay.weights.linear import QuantizedLinear
@@ -70,7 +73,7 @@ class ModelSlimConfig(QuantizationConfig):
             return UnquantizedLinearMethod()
         return CompressedLinear(prefix) if label == COMPRESSED else QuantizedLinear(label, sources)
 
-    def _for_experts(self, layer: Any, prefix: str) -> Any:
+    def _for_experts(self, layer: Any, prefix: str) -> QuantizeMethodBase | None:
         from ascend_overlay.runner.layers.fused_moe import QuantizedExperts
 
         name, parts = normalize(prefix), [part for parts in STACKED.values() for part in parts]
