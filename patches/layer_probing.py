@@ -93,6 +93,38 @@ def on_our_platform(hf_config: Any = None, **model_options: Any) -> Iterator[Any
         yield config
 
 
+def qwen3() -> Any:
+    """Return the Hugging Face configuration of a tiny dense model."""
+    from transformers import Qwen3Config
+
+    return Qwen3Config(architectures=["Qwen3ForCausalLM"], **SIZES)
+
+
+def loaded_runner(config: Any, **attributes: object) -> Any:
+    """Return vLLM's model runner, which was given these attributes and loaded dummy weights."""
+    import torch
+    from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+    runner = StandaloneCPUModelRunner(config, torch.device("cpu"))
+    vars(runner).update(attributes)
+    runner.load_model(load_dummy_weights=True)
+    return runner
+
+
+@contextmanager
+def sparse_mla_layer() -> Iterator[tuple[Any, Any]]:
+    """Yield the current VllmConfig and one decoder layer of DeepSeek-V3.2."""
+    import torch
+    from transformers import DeepseekV32Config
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer
+
+    sizes = {"q_lora_rank": 128, "index_topk": 8, "index_n_heads": 2, "first_k_dense_replace": 1}
+    deepseek = DeepseekV32Config(architectures=["DeepseekV32ForCausalLM"], **sizes, **SIZES)
+    with on_our_platform(deepseek) as config:
+        top_k = torch.zeros(TOKENS, deepseek.index_topk, dtype=torch.int32)
+        yield config, DeepseekV2DecoderLayer(config, "model.layers.0", topk_indices_buffer=top_k)
+
+
 def _load_model_class(architecture: str) -> None:
     """Import a model's class here, or vLLM would take seconds to inspect it in a new process."""
     from vllm.model_executor.models.registry import ModelRegistry

@@ -1,5 +1,6 @@
 """Names the vLLM classes whose members several patches rely on."""
 
+ATTENTION = "vllm.model_executor.layers.attention.attention:Attention"
 BLOCK = "vllm.v1.core.kv_cache_utils:KVCacheBlock"
 BLOCK_POOL = "vllm.v1.core.block_pool:BlockPool"
 COORDINATOR = "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator"

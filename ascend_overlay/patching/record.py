@@ -29,7 +29,7 @@ class Family(StrEnum):
 class Kind(StrEnum):
     WRAP = "wrap"  # the replacement calls the original
     REPLACE = "replace"  # it does not
-    REGISTER = "register"  # through a public hook; nothing is overwritten
+    REGISTER = "register"  # through a public hook; none of vLLM's code is overwritten
     PRECEDE = "precede"  # runs before a submodule is loaded
     INSTANCE = "instance"  # changes an object that its target has made
 

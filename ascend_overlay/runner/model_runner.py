@@ -4,7 +4,6 @@ vLLM's `execute_model` calls `prepare_inputs`, `prepare_attn`, the attention bac
 then `forward`. Its `sample_tokens` calls `sample`. They stand below in that order.
 """
 
-from collections import deque
 from dataclasses import dataclass, field
 from itertools import compress
 
@@ -12,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
@@ -27,8 +25,6 @@ from ascend_overlay.runner.graphs.capture import capture_sizes
 from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
 from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
 from ascend_overlay.runner.graphs.runner import GraphRunner, find_graph_support
-from ascend_overlay.runner.layers.linear import use_device_linear_methods
-from ascend_overlay.runner.layers.pooler import move_poolers_to_host
 from ascend_overlay.runner.model_wrapper import ModelWrapper
 from ascend_overlay.runner.overflow import mark_last_tokens, marked_requests
 from ascend_overlay.runner.sample.request_failures import (
@@ -57,6 +53,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     sampler: CPUSampler | SplitSampler | None
     largest_step_bytes: int  # set by the worker, once profiled
     _step: _StepState
+    _barred: BarredTokensCheck
+    _late_interaction: LateInteractionByRequest
 
     def __init__(self, vllm_config: VllmConfig, resolver: KernelResolver) -> None:
         # The base class reads its buffers through numpy, so they must be the host's.
@@ -64,34 +62,22 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         self.resolver = resolver
         self.compute_device: Device = resolver.device
         self.graph_runner: GraphRunner | None = None
-        self._barred = BarredTokensCheck()
-        self._late_interaction = LateInteractionByRequest()
-        if self.pp_handler is not None:  # it passes sampled tokens on, which are the host's
-            self.pp_handler.broadcast_group = get_pp_group().cpu_group
-            # vLLM holds them back a step for each stage, which only its asynchronous scheduler
-            # waits for. They have arrived by the next step.
-            self.pp_handler.queue = deque([None])
 
     # Start-up, in the order in which the worker calls.
 
     def load_model(self, *args: object, **kwargs: object) -> None:
         super().load_model(*args, **kwargs)
-        model, device = self.model, self.compute_device.torch_device
+        # The patch `request-failures` has installed these two.
         if self.sampler is not None:
-            self.sampler.logits_processors.append(self._barred)  # type: ignore[union-attr]
+            self._barred = self.sampler.logits_processors[-1]  # type: ignore[union-attr]
         if self.pooling_runner is not None:
-            self.pooling_runner.late_interaction_runner = self._late_interaction
-        if self.is_pooling_model:
-            move_poolers_to_host(model)
-        use_device_linear_methods(model, self.model_config, device)
-        self.model = ModelWrapper(model, device, self.forward)
+            self._late_interaction = self.pooling_runner.late_interaction_runner
+        device = self.compute_device.torch_device
+        self.model = ModelWrapper(self.model, device, self.forward)
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.inner.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=device
             )
-        if encoder := getattr(self.model_state, "encoder_runner", None):
-            encoder.model = self.model
-            encoder.inputs_embeds = encoder.inputs_embeds.to(device)
 
     def move_sampling_to_card(self) -> None:
         """Sample on the card from now on, if the server's flags and the card's trial allow it."""

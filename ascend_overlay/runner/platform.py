@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 # Now, not in the worker: vLLM parses the device's name while it builds its configuration.
 _device = current_device()
 stop_openmp_before_forks()
-if not _device.has_latent_cache:  # vLLM reads this before it shows the platform any model
+# vLLM reads this before it shows the platform any model. The patch `platform-plugin` records it.
+if not _device.has_latent_cache:
     os.environ["VLLM_MLA_DISABLE"] = "1"
 
 

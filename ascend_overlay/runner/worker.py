@@ -18,7 +18,7 @@ from ascend_overlay.activation import active_overlay
 from ascend_overlay.devices.selection import current_device, current_selection
 from ascend_overlay.devices.verification.confirm import KernelResolver
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.logger import logger, without_cast_warnings
+from ascend_overlay.logger import logger
 from ascend_overlay.refusal_relay import sending
 from ascend_overlay.runner.config.defaults import check_same_as_driver
 from ascend_overlay.runner.distributed.placement import claim_card
@@ -68,8 +68,7 @@ class OverlayWorker(Worker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         threads = torch.get_num_threads()
         try:
-            with without_cast_warnings():
-                super().load_model(load_dummy_weights=load_dummy_weights)
+            super().load_model(load_dummy_weights=load_dummy_weights)
             runner = self.model_runner
             self._weights = PlainWeights(self.get_model())
             runner.model.bind_kernels(self.model_config, runner.resolver)

@@ -4,7 +4,13 @@ import sys
 from typing import Any
 
 from ascend_overlay.environment import PLUGIN_NAME
-from ascend_overlay.patches.vllm_classes import INPUT_BATCH, LINEAR, STATIC_FORWARD_CONTEXT, members
+from ascend_overlay.patches.vllm_classes import (
+    ATTENTION,
+    INPUT_BATCH,
+    LINEAR,
+    STATIC_FORWARD_CONTEXT,
+    members,
+)
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 from ascend_overlay.settings import DEVICE
 
@@ -44,7 +50,8 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "Without it vLLM stops with 'Failed to infer device type' on an Ascend host. The platform "
-        "brings the worker, the model runner, attention and the NZ weight layout with it."
+        "brings the worker, the model runner and attention with it. On a device without MLA "
+        "kernels, loading it also sets vLLM's switch `VLLM_MLA_DISABLE=1`."
     ),
     remove_when="vLLM ships a platform for Ascend NPUs.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "vLLM takes further hardware as plugins."),
@@ -53,11 +60,32 @@ PATCH = Patch(
     relies_on=(
         "vllm.platforms:_current_platform",
         STATIC_FORWARD_CONTEXT,
-        *members("vllm.v1.worker.cpu.pp_utils:PPHandler", "broadcast_group", "queue"),
-        "vllm.v1.worker.cpu.model_states.interface:ModelState.encoder_runner",
-        *members("vllm.v1.worker.cpu.encoder_runner:EncoderRunner", "inputs_embeds", "model"),
+        # These two read VLLM_MLA_DISABLE.
+        "vllm.config.model:ModelConfig.use_mla",
+        "vllm.transformers_utils.model_arch_config_convertor:"
+        "ModelArchConfigConvertorBase.get_head_size",
+        "vllm.v1.worker.cpu.standalone_model_runner:ExecuteModelState",
+        "vllm.v1.worker.utils:AttentionGroup.get_metadata_builder",
+        "vllm.v1.worker.cpu.utils:CPUKVBlockZeroer.zero_block_ids",
+        *members("vllm.v1.kv_cache_interface:KVCacheConfig", "kv_cache_groups", "num_blocks"),
+        *members(ATTENTION, "impl", "kv_cache", "num_kv_heads"),
+        *members(
+            "vllm.v1.attention.backend:CommonAttentionMetadata",
+            "block_table_tensor",
+            "causal",
+            "query_start_loc",
+            "seq_lens",
+            "slot_mapping",
+        ),
+        *members(
+            "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",
+            "has_connector_metadata",
+            "save_kv_layer",
+            "wait_for_layer_load",
+        ),
         *members(
             "vllm.v1.worker.cpu.block_table:CPUBlockTables",
+            "block_sizes",
             "compute_slot_mappings",
             "gather_block_tables",
             "num_blocks_np",
@@ -89,6 +117,6 @@ PATCH = Patch(
         ),
         INPUT_BATCH,
         f"{LINEAR}.quant_method",
-        "vllm.forward_context:ForwardContext.attn_metadata",
+        *members("vllm.forward_context:ForwardContext", "attn_metadata", "batch_descriptor"),
     ),
 )

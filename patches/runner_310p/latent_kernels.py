@@ -1,6 +1,6 @@
 from typing import Any
 
-from ascend_overlay.patches.vllm_classes import STATIC_FORWARD_CONTEXT, members
+from ascend_overlay.patches.vllm_classes import members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -12,18 +12,15 @@ def _register(register_oot: Any) -> None:
 
 def _probe() -> Evidence:
     import torch
-    from transformers import DeepseekV32Config
-    from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer
 
     from ascend_overlay.patches import layer_probing as probing
 
-    sizes = {"q_lora_rank": 128, "index_topk": 8, "index_n_heads": 2, "first_k_dense_replace": 1}
-    deepseek = DeepseekV32Config(architectures=["DeepseekV32ForCausalLM"], **sizes, **probing.SIZES)
-    with probing.on_our_platform(deepseek) as config:
-        top_k = torch.zeros(probing.TOKENS, deepseek.index_topk, dtype=torch.int32)
-        layer = DeepseekV2DecoderLayer(config, "model.layers.0", topk_indices_buffer=top_k)
+    with probing.sparse_mla_layer() as (config, layer):
         probing.load_dummy_weights(config, layer)
-        inputs = torch.arange(probing.TOKENS), torch.ones(probing.TOKENS, deepseek.hidden_size)
+        inputs = (
+            torch.arange(probing.TOKENS),
+            torch.ones(probing.TOKENS, probing.SIZES["hidden_size"]),
+        )
         places = "model_executor/layers/sparse_attn_indexer", "model_executor/layers/quantization/"
         with probing.forward_context(config):
             return probing.fails_in(
@@ -48,11 +45,10 @@ PATCH = Patch(
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Platforms register their own layers."),
     probe=_probe,
     relies_on=(
-        STATIC_FORWARD_CONTEXT,
         *members(
             "vllm.model_executor.layers.attention.mla_attention:MLAAttention",
+            "impl",
             "kv_cache",
-            "kv_cache_dtype",
             "layer_name",
             "process_weights_after_loading",  # sets W_UK_T and W_UV by name
             "scale",
@@ -61,7 +57,6 @@ PATCH = Patch(
             "vllm.model_executor.models.deepseek_v2:Indexer",
             "forward",  # calls wk_weights_proj, which a helper sets
             "head_dim",
-            "indexer_op",
             "k_cache",
             "k_norm",
             "n_head",

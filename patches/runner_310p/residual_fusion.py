@@ -17,18 +17,19 @@ def _probe() -> Evidence:
     from transformers import LlamaConfig
     from transformers.models.llama import modeling_llama
     from vllm.ir import ops
-    from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
     from ascend_overlay.patches import layer_probing as probing
+    from ascend_overlay.runner.layers.linear import DeviceLinearMethod
 
     llama = LlamaConfig(architectures=["LlamaForCausalLM"], **probing.SIZES)
     with probing.on_our_platform(llama, model_impl="transformers") as config:
-        runner = StandaloneCPUModelRunner(config, torch.device("cpu"))
-        runner.load_model(load_dummy_weights=True)
+        runner = probing.loaded_runner(config)
         fused = ops.fused_add_rms_norm
         with (
             probing.forward_context(config),
-            # It comes before the norm, and would end the pass at the device's kernel.
+            # These come before the norm, and would end the pass at the device's kernel.
+            mock.patch.object(DeviceLinearMethod, "apply", UnquantizedLinearMethod.apply),
             mock.patch.object(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)),
             mock.patch.object(fused, "dispatch", wraps=fused.dispatch) as dispatch,
         ):

@@ -1,6 +1,6 @@
 from typing import Any
 
-from ascend_overlay.patches.vllm_classes import LINEAR, members
+from ascend_overlay.patches.vllm_classes import ATTENTION, LINEAR, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _NAME = "modelslim"
@@ -28,7 +28,10 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "Loading stops at ModelSlim's names for cache scales and indexer rotations, and ignores "
-        "its index file. With quantization on, vLLM also does not notice a tensor that is missing."
+        "its index file. With quantization on, vLLM also does not notice a tensor that is missing. "
+        "The loader also changes the vLLM layers that it fills, as the checkpoint's tensors "
+        "require: it gives linear layers a bias, adds a norm's bias in a forward hook, and sets "
+        "the cache dtype of attention and MLA layers to int8."
     ),
     remove_when="vLLM's loader maps ModelSlim's names in every model, and accounts for each.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Formats register their own loaders."),
@@ -39,6 +42,7 @@ PATCH = Patch(
             "vllm.model_executor.layers.linear:ColumnParallelLinear",
             "bias",
             "output_partition_sizes",
+            "weight_loader",
         ),
         "vllm.model_executor.layers.linear:MergedColumnParallelLinear.output_sizes",
         *members(
@@ -48,7 +52,20 @@ PATCH = Patch(
             "total_num_kv_heads",
         ),
         *members(
-            "vllm.model_executor.layers.attention.attention:Attention",
+            "vllm.model_executor.layers.linear:RowParallelLinear",
+            "bias",
+            "output_partition_sizes",
+            "weight_loader",
+        ),
+        *members("vllm.model_executor.layers.layernorm:RMSNorm", "forward_native", "weight"),
+        *members(
+            "vllm.model_executor.layers.attention.mla_attention:MLAAttention",
+            "get_kv_cache_spec",
+            "kv_cache_dtype",
+        ),
+        *members(
+            ATTENTION,
+            "get_kv_cache_spec",
             "head_size",
             "impl",
             "kv_cache_torch_dtype",

@@ -108,7 +108,7 @@ def test_renaming_a_private_attribute_that_a_patch_relies_on_fails(vllm_copy):
         "Request._all_token_ids": "Request._token_ids",
     }
     assert {name for name, verdict in affected(report).items() if verdict == "removed"} == {
-        "platform-plugin",
+        "pipeline-tokens",
         "non-finite-logits",
         "transfer-errors",
         "pull-connector",
@@ -116,7 +116,7 @@ def test_renaming_a_private_attribute_that_a_patch_relies_on_fails(vllm_copy):
     }
     vllm_copy.set_version("0.99.0")
     refused = refusal(command("list-patches", env={"PYTHONPATH": vllm_copy.path}))
-    assert "platform-plugin" in refused
+    assert "pipeline-tokens" in refused
 
 
 def test_an_edited_installation_is_judged_even_with_no_source_to_diff(vllm_copy, tmp_path):

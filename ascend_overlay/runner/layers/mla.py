@@ -36,10 +36,6 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
             block_size=config.cache_config.block_size,
             top_k=0 if self.indexer is None else self.indexer.topk_tokens,
         )
-        if self.indexer is not None:
-            from ascend_overlay.runner.layers.indexer_cache import give_float_cache
-
-            give_float_cache(self.indexer)
 
     def use_int8_cache(self, latent_scale: QuantParams) -> None:
         """Keep the latents in int8, with this scale."""

@@ -1,0 +1,60 @@
+from collections import deque
+from typing import Any
+
+from ascend_overlay.patches.vllm_classes import members
+from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
+
+_HANDLER = "vllm.v1.worker.cpu.pp_utils:PPHandler"
+
+
+def _pass_on_the_host(handler: Any) -> None:
+    from vllm.distributed import get_pp_group
+
+    handler.broadcast_group = get_pp_group().cpu_group
+    handler.queue = deque([None])  # the tokens have arrived by the next step
+
+
+def _probe() -> Evidence:
+    from types import SimpleNamespace
+
+    import torch
+    from vllm.distributed import parallel_state
+    from vllm.v1.worker.cpu.pp_utils import PPHandler
+
+    from ascend_overlay.patches.probing import replaced
+
+    first_of_two = SimpleNamespace(
+        is_last_rank=False,
+        last_rank=1,
+        world_size=2,
+        cpu_group="host",
+        make_sibling_device_group=lambda **_: "device",
+    )
+    with replaced(parallel_state, "_PP", first_of_two):
+        handler = PPHandler(max_num_reqs=1, device=torch.device("cpu"))
+    group, steps = handler.broadcast_group, len(handler.queue)
+    return Evidence(
+        group != "host" or steps > 1,
+        f"host tokens cross two stages on the {group}'s group; steps until they count: {steps}",
+    )
+
+
+PATCH = Patch(
+    id="pipeline-tokens",
+    family=Family.RUNNER_310P,
+    kind=Kind.INSTANCE,
+    targets={f"{_HANDLER}.__init__[tokens]": _pass_on_the_host},
+    versions=">=0.34.0",
+    reason=(
+        "Pipeline parallelism fails at the first sampled token. vLLM broadcasts the host's tensors "
+        "on the card's process group, and holds them back a step for each stage, which only its "
+        "asynchronous scheduler waits for. The patch replaces the handler's group and queue."
+    ),
+    remove_when="vLLM's handler uses the host's group, and serves the synchronous scheduler.",
+    upstream=Upstream(UpstreamState.NOT_REPORTED, "On a CPU, the device's group is the host's."),
+    probe=_probe,
+    relies_on=(
+        *members(_HANDLER, "broadcast_group", "get_prev_sampled_outputs", "queue", "receive"),
+        "vllm.distributed.parallel_state:GroupCoordinator.cpu_group",
+    ),
+)
