@@ -19,6 +19,8 @@ def _score_by_request(runner: Any) -> None:
 
 
 def _misses_barred_tokens() -> bool:
+    from unittest import mock
+
     import numpy as np
     import torch
     from vllm import SamplingParams
@@ -31,9 +33,11 @@ def _misses_barred_tokens() -> bool:
         sampler.add_request(0, SamplingParams(allowed_token_ids=[1]))
         logits = torch.full((1, config.model_config.get_vocab_size()), -torch.inf)
         zero = torch.zeros(1, dtype=torch.int64)
-        logits = sampler.apply_sampling_params(
-            logits, zero, zero, zero.numpy(), zero, zero, zero, np.ones(1, np.int32)
-        )
+        # Stock vLLM may lack these operators, which would only bar and scale in place.
+        with mock.patch.object(torch.ops, "_C"):
+            logits = sampler.apply_sampling_params(
+                logits, zero, zero, zero.numpy(), zero, zero, zero, np.ones(1, np.int32)
+            )
     is_checked = isinstance(sampler.logits_processors[-1], BarredTokensCheck)
     return not (is_checked or logits.isfinite().any())
 

@@ -58,14 +58,9 @@ PATCH = Patch(
             "weight_loader",
         ),
         *members("vllm.model_executor.layers.layernorm:RMSNorm", "forward_native", "weight"),
-        *members(
-            "vllm.model_executor.layers.attention.mla_attention:MLAAttention",
-            "get_kv_cache_spec",
-            "kv_cache_dtype",
-        ),
+        "vllm.model_executor.layers.attention.mla_attention:MLAAttention.kv_cache_dtype",
         *members(
             ATTENTION,
-            "get_kv_cache_spec",
             "head_size",
             "impl",
             "kv_cache_torch_dtype",
