@@ -1,7 +1,6 @@
 """The pool with vLLM's real cache manager and no model, on a layout like DeepSeek-V4's."""
 
 import threading
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +17,7 @@ from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.kv_cache.copier import BlockCopier
 from ascend_overlay.patches.cache_probing import cache_manager, request
 from ascend_overlay.version_gates.adapter import specs_of
+from tests.connectors.asking import at_once
 from tests.support.clock import ManualClock
 from tests.support.deployment import POOL, connector
 from tests.support.server import wait_until
@@ -114,17 +114,21 @@ class _Engine:
         step = SimpleNamespace(scheduled_new_reqs=new, num_scheduled_tokens=tokens)
         self.worker.begin_step(self.scheduler.build_connector_meta(step))
 
-    def close(self):
-        self.worker.close()
-        self.scheduler.close()
-
 
 @pytest.fixture
 def start(deployment, cpu, monkeypatch):
     for name, value in deployment.master().env.items():
         monkeypatch.setenv(name, value)
     threads = set(threading.enumerate())
-    yield lambda fill, **extra: deployment.enter_context(closing(_Engine(cpu, fill, **extra)))
+    halves = []
+
+    def start_engine(fill, **extra):
+        engine = _Engine(cpu, fill, **extra)
+        halves.extend((engine.worker, engine.scheduler))
+        return engine
+
+    yield start_engine
+    at_once(lambda half: half.close(), halves)  # Mooncake takes a second to close each
     deployment.close()
     assert set(threading.enumerate()) <= threads  # closing has joined every one
 

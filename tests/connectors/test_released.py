@@ -1,6 +1,8 @@
 """Today's connectors work with those of the last release, so servers can be upgraded one by one."""
 
+import atexit
 import io
+import os
 import subprocess
 import tarfile
 from pathlib import Path
@@ -27,7 +29,12 @@ def released(tmp_path_factory):
         files.extractall(folder, filter="data")
     with child(overlay_on("cpu", PYTHONPATH=str(folder))) as call:
         assert call(_connectors_folder).is_relative_to(folder)
+        call(_exit_quickly)
         yield call
+
+
+def _exit_quickly():
+    atexit.register(os._exit, 0)  # unloading torch and vLLM takes seconds
 
 
 def _connectors_folder():

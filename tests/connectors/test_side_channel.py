@@ -86,11 +86,13 @@ def test_the_names_on_the_wire_are_those_of_version_1():
     assert messages.decode_failure("the request ended first").is_cancelled
 
 
-def test_only_silence_times_out(listener, monkeypatch):
-    monkeypatch.setattr(rpc, "SILENCE_SECONDS", 2.5)
+def test_only_silence_times_out(request, monkeypatch):
+    monkeypatch.setattr(rpc, "SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(rpc, "_HEARTBEAT_SECONDS", 0.1)
+    listener = request.getfixturevalue("listener")
     with closing(ConnectionPool()) as connections, socket.create_server(("127.0.0.1", 0)) as frozen:
         with connections.connection(listener.address) as own:
-            assert own.ask(DescribeRequest("3"), Done) == Done()
+            assert own.ask(DescribeRequest("1.2"), Done) == Done()
         with (
             pytest.raises(TransferError, match="has not answered"),
             connections.connection(Address(*frozen.getsockname())) as own,

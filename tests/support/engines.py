@@ -8,12 +8,14 @@ import json
 import multiprocessing
 import os
 import queue
+import sys
 import threading
 import time
 from collections import ChainMap
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
 from pathlib import Path
 
 from tests.support import offline
@@ -143,6 +145,7 @@ def _metaserver():
 
 # In the interpreter.
 
+_SHARED_PACKAGES = "torch.", "transformers.", "vllm."
 _forks = {}  # each one's executor and the future of its start, by process id
 
 
@@ -150,6 +153,7 @@ def _fork(model, *arguments):
     from vllm import LLMEngine, ModelRegistry  # noqa: F401
 
     offline.import_what_workers_need()
+    import_module("vllm.renderers.hf")
     (architecture,) = json.loads(Path(model, "config.json").read_text())["architectures"]
     ModelRegistry._try_load_model_cls(architecture)  # imported once, and not in each fork
     fork = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), os.setsid)
@@ -165,8 +169,13 @@ def _call_in_fork(pid, function, args):
 
 
 def _forget(pid):
-    fork, _ = _forks.pop(pid)
+    fork, start = _forks.pop(pid)
     fork.shutdown()
+    # Imports are most of a start. Later forks, servers too, inherit those that this one needed.
+    for name in [] if start.exception() else start.result():
+        if name not in sys.modules and name.startswith(_SHARED_PACKAGES):
+            with suppress(ImportError):  # not every module comes from a file
+                import_module(name)
 
 
 # In a fork.
@@ -184,6 +193,7 @@ def _start(model, transfer, env, dp_rank, options):
     os.environ.update(env, VLLM_WORKER_MULTIPROC_METHOD="fork")
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # compiling vLLM's sampler takes seconds
     arguments = EngineArgs(
         model, kv_transfer_config=KVTransferConfig(**transfer), **_SMALL | options
     )
@@ -191,6 +201,7 @@ def _start(model, transfer, env, dp_rank, options):
     # vLLM runs a dense model's data-parallel ranks as separate engines that differ only in this.
     config.parallel_config.data_parallel_index = dp_rank
     _engine = LLMEngine(config, Executor.get_class(config), True)
+    return list(sys.modules)
 
 
 def _add(request_id, tokens, max_tokens, params, salt):
