@@ -1,12 +1,13 @@
 """A float16 overflow fails its request wherever it happens, also on a chip that saturates."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support import offline
+from tests.support import harness, offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts, tiny_config, unsettle
 
@@ -28,13 +29,15 @@ NEURON = 1277  # silu(10 * x) * x, where x is the square root of 128, which a no
 @torch.no_grad()
 def model(tmp_path_factory):
     torch.manual_seed(0)
-    config = tiny_config("qwen3-moe", mlp_only_layers=[0], hidden_size=128)
+    config = tiny_config("qwen3-moe", mlp_only_layers=[0], hidden_size=128, num_hidden_layers=4)
     tiny = unsettle(AutoModelForCausalLM.from_config(config))
     embedding, layers = tiny.model.embed_tokens.weight, tiny.model.layers
     dense, moe = layers[0].mlp, layers[1].mlp
     gate_up, down = moe.experts.gate_up_proj, moe.experts.down_proj
     for weight in embedding.T, dense.down_proj.weight, *down, tiny.lm_head.weight:
         weight[RESERVED] = 0
+    for layer in layers[2:]:  # so that each of two pipeline stages has experts
+        layer.mlp.experts.down_proj[:, RESERVED] = 0
     for layer in layers:
         layer.self_attn.o_proj.weight[RESERVED] = 0
         layer.post_attention_layernorm.weight[RESERVED] = 1
@@ -110,3 +113,54 @@ def test_an_overflow_in_the_logits_counts_where_they_are_used(llm):
 def test_a_large_value_that_fits_is_served(llm, model):
     answers = llm.call(offline.generate, [[20, LARGE_BUT_IN_RANGE, 21], [LARGE_BUT_IN_RANGE]], 3)
     assert_agrees(model, answers, exact=False)
+
+
+def test_requests_that_share_an_overflowed_block_within_one_step_all_fail(driver, model):
+    prefix, *ends = random_prompts([140, 3, 5], seed=0)
+    bad = [*prefix[:50], 1, *prefix[50:]]
+    prompts = [bad + end for end in ends]
+    # These share a sound block, and the first overflows after it.
+    prompts += [[*prefix, 1], prefix + ends[0]]
+    options = {"max_model_len": 256, "kv_cache_memory_bytes": 2**23, "enforce_eager": True}
+    with harness.load(driver("sim-310p"), model, max_num_batched_tokens=512, **options) as call:
+        answers = call(offline.generate, prompts, 2)
+        (again,) = call(offline.generate, prompts[1:2], 2)
+    assert [answer.finish_reason for answer in answers] == [*["error"] * 3, "length"]
+    assert again.finish_reason == "error"
+    assert_agrees(model, answers[3:], exact=False)
+
+
+class _ScalesInPlace(torch.nn.Module):
+    """Overflows and then scales the result down in place, as DeepSeek's float16 code does."""
+
+    class SaturatedNorm(torch.nn.RMSNorm):
+        def forward(self, x):
+            return x * 0
+
+    def __init__(self):
+        super().__init__()
+        self.norm = self.SaturatedNorm(128)
+
+    def forward(self, num_tokens):
+        x = torch.full((num_tokens, 128), 65504, dtype=torch.float16)
+        output = self.norm(x)
+        x *= 0.01
+        return output
+
+
+def _marks_after_a_first_pass_of(num_tokens):
+    from ascend_overlay.devices.selection import current_device
+    from ascend_overlay.devices.verification.confirm import FirstCandidates
+    from ascend_overlay.runner import overflow
+
+    model, config = _ScalesInPlace(), SimpleNamespace(multimodal_config=None)
+    config.get_hidden_size = lambda: 128
+    detector = overflow.OverflowDetector(model, config, FirstCandidates(current_device()))
+    with mock.patch.object(overflow, "get_tp_group", lambda: SimpleNamespace(world_size=1)):
+        detector.forward(lambda: model(num_tokens))
+        return overflow.is_marked(detector.forward(lambda: model(2))).flatten().tolist()
+
+
+@pytest.mark.parametrize("num_tokens", [2, 20_000], ids=["small", "too large to defer"])
+def test_a_write_in_place_hides_no_overflow_whatever_the_first_pass(driver, num_tokens):
+    assert driver("cpu")(_marks_after_a_first_pass_of, num_tokens) == [True, True]
