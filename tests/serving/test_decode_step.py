@@ -231,7 +231,7 @@ def test_steps_of_two_tokens_a_request_are_replayed(driver, checkpoint, device):
     model = checkpoint("qwen3")
     with harness.load(driver(device), model, max_model_len=256, **options) as call:
         call(offline.in_worker, _capture_for_two_tokens_a_request)
-        answers = call(offline.generate, random_prompts([132, 6, 10], seed=0), 1)
+        answers = call(offline.generate, random_prompts([132, 6, 132], seed=0), 1)
         replayed = call(offline.in_worker, _replayed)
     assert_agrees(model, answers, exact=device == "cpu")
-    assert replayed == [6] * 3 + [4] * 2 + [2] * 61
+    assert replayed == [6] * 3 + [4] * 63

@@ -85,8 +85,9 @@ def _needs(layer: nn.Module) -> Iterator[tuple[Op, int]]:
     # A model on the Transformers backend rotates in its own code, before vLLM's attention layer.
     if isinstance(layer, RotaryEmbeddingBase | Attention):
         yield ROTARY, layer.head_size
-    children = list(layer.children())
-    if any(isinstance(child, SiluAndMul) for child in children):
-        for child in children:
-            if isinstance(child, MergedColumnParallelLinear):
-                yield SWIGLU, child.output_size_per_partition
+    for child in layer.children():
+        # The Transformers backend puts the activation within a wrapper.
+        if isinstance(child, MergedColumnParallelLinear) and any(
+            isinstance(each, SiluAndMul) for each in layer.modules()
+        ):
+            yield SWIGLU, child.output_size_per_partition
