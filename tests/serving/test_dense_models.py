@@ -5,6 +5,7 @@ from transformers import AutoConfig
 
 from tests.serving.scenarios import CHUNK, DEVICES, Scenarios, case, running
 from tests.support import harness, offline
+from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
 
 CACHE_TOKENS = 1152
@@ -109,3 +110,25 @@ def _take_count(worker):
 def _linear_layouts(worker):
     weights = worker.get_model().named_parameters()
     return sorted({str(w.layout) for name, w in weights if w.dim() == 2 and "embed" not in name})
+
+
+def _alternate_with_a_second_model(model, options, prompts):
+    """Return the answers of the second model, of the first, and of the second again."""
+    offline.start(model, **options)
+    second = offline.generate(prompts[:1], 4)
+    held = offline.take_newest()
+    first = offline.generate(prompts[:1], 4)
+    offline.restore(held)
+    second += offline.generate(prompts[1:], 4)
+    offline.take_newest()
+    return first, second
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim-310p"])
+def test_two_models_of_other_sizes_take_turns_in_one_process(driver, checkpoint, device):
+    options = {"max_model_len": 256, "kv_cache_memory_bytes": 2**23, "cudagraph_capture_sizes": [1]}
+    models, prompts = [checkpoint("qwen3"), checkpoint("qwen2")], random_prompts([140, 9], seed=0)
+    with harness.load(driver(device), models[0], **options) as call:
+        answers = call(_alternate_with_a_second_model, str(models[1]), options, prompts)
+    for model, own in zip(models, answers, strict=True):
+        assert_agrees(model, own, exact=device == "cpu")

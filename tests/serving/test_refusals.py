@@ -153,18 +153,18 @@ def _configure(model, **options):
 
 def test_a_layer_that_no_kernel_of_ours_serves(driver):
     with pytest.raises(OverlayError, match="Layer 0 is a ShortConv, which is not supported yet"):
-        driver("sim-310p")(_survey_short_convolution)
+        driver("sim-310p")(_bind_short_convolution)
 
 
-def _survey_short_convolution():
+def _bind_short_convolution():
     import torch
     from vllm.model_executor.layers.mamba.short_conv import ShortConv
 
-    from ascend_overlay.runner.layers.binding import survey
+    from ascend_overlay.runner.layers.binding import bind_layers
 
     layer = object.__new__(ShortConv)
     torch.nn.Module.__init__(layer)
-    survey(torch.nn.Sequential(layer), None)
+    bind_layers(torch.nn.Sequential(layer), None)
 
 
 def test_a_worker_with_other_patches_than_its_driver(driver, checkpoint):

@@ -80,6 +80,10 @@ def take_newest():
     return _engines.pop()
 
 
+def restore(llm):
+    _engines.append(llm)
+
+
 def generate(prompts, max_tokens, **options):
     from vllm import SamplingParams
 
