@@ -190,6 +190,4 @@ def test_a_report_that_cannot_be_written_is_refused_before_the_run(tmp_path):
 def test_kernels_that_compute_nothing_fail_on_the_real_torch_npu(selftest, chip, name):
     _, report = selftest("auto", env=stand_in_cann(chip))
     assert (report["ok"], report["device"], report["chip"]) == (False, "npu", name)
-    # The indexer's garbage is used as positions, which may be out of range.
-    outcomes = set(_outcomes(report)) - {("npu_lightning_indexer", "raised")}
-    assert {outcome for _, outcome in outcomes} == {"wrong"}
+    assert {outcome for _, outcome in _outcomes(report)} == {"wrong"}

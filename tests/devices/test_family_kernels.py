@@ -196,3 +196,15 @@ def test_a_window_one_token_too_wide_is_caught(a2, torch_npu, monkeypatch):
     monkeypatch.setattr(torch_npu, "npu_fused_infer_attention_score", wider)
     names = confirm(a2, block_size=128, head_size=128, window=4096).names()
     assert (names["chunked_prefill"], names["windowed"]) == (sound.__name__, "torch")
+
+
+@pytest.mark.parametrize("outside", [-(2**30), -2, 2**30])
+def test_an_indexer_that_names_no_position_is_wrong(cpu, outside):
+    shape = IndexerShape(torch.float32, num_heads=2, head_size=16, top_k=16, block_size=16)
+    sound = candidates(cpu, "select_tokens", shape)[-1].kernel
+
+    def kernel(batch):
+        return lambda *inputs: (found := sound(batch)(*inputs)).masked_fill(found < 0, outside)
+
+    outcome = compare_selection(Samples(cpu, shape.dtype), shape, kernel, [1], [7])
+    assert largest_error(outcome) >= 1

@@ -66,7 +66,10 @@ def compare_selection(
         scores = torch.einsum("qh,qhk->qk", w, (q @ k[:, 0].T).relu())
         seen = visible(len(q), len(k))
         best, positions = _best(scores, seen, shape.top_k)
-        outcome.append((_best(scores, _as_mask(chosen, len(k)) & seen, shape.top_k)[0], best))
+        in_range = (chosen >= -1) & (chosen < len(k))
+        is_chosen = _as_mask(chosen.where(in_range, -1), len(k))
+        outcome.append((in_range, torch.ones(positions.shape)))
+        outcome.append((_best(scores, is_chosen & seen, shape.top_k)[0], best))
         outcome.append((chosen >= 0, (positions >= 0).float()))
     return outcome
 
