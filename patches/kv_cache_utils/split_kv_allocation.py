@@ -14,14 +14,23 @@ def _allocate_apart(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _probe() -> Evidence:
+    from types import SimpleNamespace
+
     import torch
     from vllm.config import set_current_vllm_config
     from vllm.v1.kv_cache_layout import KVCacheLayout
     from vllm.v1.worker.utils import allocate_kv_cache
 
+    from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
     from ascend_overlay.patches.probing import tiny_cache_plan, tiny_config
+    from ascend_overlay.runner.attention.paged import PagedBackend
 
     config = tiny_config()
+    config.compilation_config.static_forward_context["layers.0.attn"] = SimpleNamespace(
+        get_attn_backend=lambda: PagedBackend,
+        impl=SimpleNamespace(kernels=SimpleNamespace(blocks=NATIVE_BLOCKS)),
+        num_kv_heads=1,
+    )
     with set_current_vllm_config(config):
         caches = allocate_kv_cache(
             tiny_cache_plan(config), torch.device("cpu"), KVCacheLayout.LBNHC

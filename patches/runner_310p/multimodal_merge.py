@@ -31,10 +31,12 @@ def _probe() -> Evidence:
         ) -> Any:
             if func.__name__ == "__setitem__" and args[1] is mask:
                 masked_calls.append(func.__name__)
+                return None
             return func(*args, **kwargs or {})
 
+    embeds = torch.zeros(2, 4, device="meta")  # for a card: the host keeps vLLM's way
     with Watch():
-        _merge_multimodal_embeddings(torch.zeros(2, 4), [torch.ones(1, 4)], mask)
+        _merge_multimodal_embeddings(embeds, [embeds.new_ones(1, 4)], mask)
     return Evidence(bool(masked_calls), f"writes through a boolean mask: {len(masked_calls)}")
 
 

@@ -70,7 +70,7 @@ def test_editing_a_target_flags_exactly_its_patch(vllm_copy):
 def test_each_way_of_resting_on_vllm_is_covered(vllm_copy):
     vllm_copy.edit("v1/worker/gpu_worker.py", "def _make_model_runner(", "def _new_model_runner(")
     vllm_copy.edit("utils/torch_utils.py", "def set_random_seed(", "def set_random_seed(rank, ")
-    vllm_copy.edit("forward_context.py", "return _forward_context is not None", "return True")
+    vllm_copy.edit("forward_context.py", "Forward context is not set.", "No context.")
     vllm_copy.edit("config/model.py", "def _is_valid_dtype(", "def _takes_dtype(")
     for caller in "utils/system_utils.py", "v1/executor/multiproc_executor.py":
         vllm_copy.edit(caller, "    _maybe_force_spawn()", "    pass  # _maybe_force_spawn()")
@@ -85,7 +85,7 @@ def test_each_way_of_resting_on_vllm_is_covered(vllm_copy):
         "Worker._make_model_runner": ("removed", False),  # overridden
         "set_random_seed": ("signature", False),  # imported
         "_is_valid_dtype": ("removed", False),  # imported inside a function
-        "is_forward_context_available": ("body", True),  # imported, and called as before
+        "get_forward_context": ("body", True),  # imported, and called as before
         "_maybe_force_spawn": ("uncalled", False),
         "get_driver_env_vars": ("moved", False),  # a patch on the re-export would come too late
     }
