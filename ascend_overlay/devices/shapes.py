@@ -18,7 +18,7 @@ class Scheme(StrEnum):
 
 
 class RowShape(NamedTuple):
-    """Describes an operator's input rows: those of a linear layer, a norm, or one head."""
+    """Describes an operator's input rows: those of a linear layer or a norm."""
 
     dtype: torch.dtype
     width: int

@@ -12,7 +12,7 @@ def _prefer_kernel(original: Callable[..., Any]) -> Callable[..., Any]:
             transformers_rotary,
         )
 
-        if not args and not kwargs and takes_transformers_rotary(q, cos):
+        if not args and not kwargs and takes_transformers_rotary(q, k, cos):
             return transformers_rotary(q, k, cos, sin)
         return original(q, k, cos, sin, *args, **kwargs)
 

@@ -157,7 +157,7 @@ def _marks_after_a_first_pass_of(num_tokens):
     model, config = _ScalesInPlace(), SimpleNamespace(multimodal_config=None)
     config.get_hidden_size = lambda: 128
     detector = overflow.OverflowDetector(model, config, FirstCandidates(current_device()))
-    with mock.patch.object(overflow, "get_tp_group", lambda: SimpleNamespace(world_size=1)):
+    with mock.patch.object(overflow, "get_tp_group", return_value=SimpleNamespace(world_size=1)):
         detector.forward(lambda: model(num_tokens))
         return overflow.is_marked(detector.forward(lambda: model(2))).flatten().tolist()
 

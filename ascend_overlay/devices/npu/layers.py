@@ -11,7 +11,7 @@ from ascend_overlay.devices.ops.activation import SWIGLU, SwiGLUKernel
 from ascend_overlay.devices.ops.norm import ADD_RMS_NORM, RMS_NORM, AddRMSNormKernel, RMSNormKernel
 from ascend_overlay.devices.ops.rotary import ROTARY, RotaryKernel
 from ascend_overlay.devices.ops.row_max_abs import ROW_MAX_ABS, RowMaxAbsKernel
-from ascend_overlay.devices.shapes import RowShape
+from ascend_overlay.devices.shapes import AttentionShape, RowShape
 
 CANDIDATES = CandidateTable()
 SWIGLU_ALIGNMENT = 32
@@ -50,7 +50,7 @@ def _swiglu(device: Device, shape: RowShape) -> list[Candidate[SwiGLUKernel]]:
 
 
 @CANDIDATES.offer(ROTARY)
-def _rotary(device: Device, shape: RowShape) -> list[Candidate[RotaryKernel]]:
+def _rotary(device: Device, shape: AttentionShape) -> list[Candidate[RotaryKernel]]:
     # Not _npu_rotary_embedding: it keeps the first cos/sin table that it sees for good.
     def kernel(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
         query, key = query.contiguous(), key.contiguous()
@@ -58,7 +58,7 @@ def _rotary(device: Device, shape: RowShape) -> list[Candidate[RotaryKernel]]:
         torch_npu.npu_apply_rotary_pos_emb(query[None], key[None], cos, sin)
         return query, key
 
-    usable = shape.width in _ROTARY_HEAD_SIZES
+    usable = shape.head_size in _ROTARY_HEAD_SIZES
     return [Candidate("npu_apply_rotary_pos_emb", kernel)] if usable else []
 
 

@@ -15,6 +15,7 @@ RMSNormKernel = Callable[[Tensor, Tensor, float], Tensor]
 AddRMSNormKernel = Callable[[Tensor, Tensor, Tensor, float], Pair]
 
 _EPSILON = 0.25  # large enough that ignoring it shows
+_LARGEST_HEAD = 256
 
 
 def _native(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -33,14 +34,15 @@ def _reference(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _trial(samples: Samples, shape: RowShape, kernel: RMSNormKernel) -> Outcome:
-    weight = samples.random(shape.width)
     by_token = samples.random(NUM_TOKENS, shape.width)
     # As in Qwen3's norm of each head. Its squares overflow float16.
-    by_head = samples.random(NUM_TOKENS, 2, shape.width) * 256
-    return [
-        (kernel(samples.put(x), samples.put(weight), _EPSILON), _reference(x, weight))
-        for x in (by_token, by_head)
-    ]
+    by_head = samples.random(NUM_TOKENS, 2, min(shape.width, _LARGEST_HEAD)) * 256
+    outcome = []
+    for x in by_token, by_head:
+        weight = samples.random(x.shape[-1])
+        found = kernel(samples.put(x), samples.put(weight), _EPSILON)
+        outcome.append((found, _reference(x, weight)))
+    return outcome
 
 
 def _trial_add(samples: Samples, shape: RowShape, kernel: AddRMSNormKernel) -> Outcome:

@@ -8,12 +8,10 @@ from torch import Tensor
 from ascend_overlay.devices.kernels import Pair
 from ascend_overlay.devices.op import Op, Outcome
 from ascend_overlay.devices.ops.samples import NUM_TOKENS, Samples
-from ascend_overlay.devices.shapes import RowShape
+from ascend_overlay.devices.shapes import AttentionShape
 
 # (query [T, H, D], key, cos [T, D], sin). It may overwrite query and key.
 RotaryKernel = Callable[[Tensor, Tensor, Tensor, Tensor], Pair]
-
-_NUM_HEADS, _NUM_KV_HEADS = 9, 3  # in the trial
 
 
 def _native(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
@@ -26,10 +24,10 @@ def _native(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     return rotate(query), rotate(key)
 
 
-def _trial(samples: Samples, shape: RowShape, kernel: RotaryKernel) -> Outcome:
-    query = samples.random(NUM_TOKENS, _NUM_HEADS, shape.width)
-    key = samples.random(NUM_TOKENS, _NUM_KV_HEADS, shape.width)
-    angles = samples.random(NUM_TOKENS, shape.width // 2)
+def _trial(samples: Samples, shape: AttentionShape, kernel: RotaryKernel) -> Outcome:
+    query = samples.random(NUM_TOKENS, shape.num_heads, shape.head_size)
+    key = samples.random(NUM_TOKENS, shape.num_kv_heads, shape.head_size)
+    angles = samples.random(NUM_TOKENS, shape.head_size // 2)
     turn = torch.polar(torch.ones_like(angles), angles)
     cos, sin = turn.real.repeat(1, 2), turn.imag.repeat(1, 2)
     found = kernel(*map(samples.put, (query, key, cos, sin)))
@@ -37,10 +35,10 @@ def _trial(samples: Samples, shape: RowShape, kernel: RotaryKernel) -> Outcome:
     return list(zip(found, (torch.cat((z.real, z.imag), -1) for z in turned), strict=True))
 
 
-ROTARY = Op[RowShape, RotaryKernel](
+ROTARY = Op[AttentionShape, RotaryKernel](
     role="rotary",
     native=lambda resolver, shape: _native,
     trial=_trial,
-    selftest_shape=lambda model: model.hidden._replace(width=model.attention.head_size),
+    selftest_shape=lambda model: model.attention._replace(block_size=0, window=None),
     native_allows_graphs=True,
 )

@@ -95,7 +95,13 @@ def _backends_by_spec_type() -> dict[type, type[OverlayBackend]]:
     names = (each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]))
     modules = (import_module(f"{__package__}.{name}") for name in names)
     classes = (x for module in modules for x in vars(module).values() if isinstance(x, type))
-    return {x.spec_type: x for x in classes if OverlayBackend in x.__bases__}  # type: ignore[attr-defined]
+    backends: dict[type, type[OverlayBackend]] = {}
+    for each in classes:
+        if issubclass(each, OverlayBackend) and "spec_type" in vars(each):
+            first = backends.setdefault(each.spec_type, each)
+            if first is not each:
+                raise TypeError(f"{each.__name__} and {first.__name__} have the same spec_type.")
+    return backends
 
 
 class ExampleStep(NamedTuple, Generic[Metadata]):

@@ -1,5 +1,6 @@
 """Binds the kernels of attention over full K and V, and runs a step's tokens through them."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -77,7 +78,13 @@ class PagedKernels:
             kv_scales=[QuantParams(zeros(1) + 1, zeros(1))] * 2 if self.int8_cache else (),
         )
         slots = np.arange(batch.num_tokens) % batch.block_size
-        AttentionMetadata(self.device, batch, slots).run(self, inputs)
+        metadata = AttentionMetadata(self.device, batch, slots)
+        if shape.window:  # other kernels serve the contexts that fit in it
+            unwindowed = copy.copy(self)
+            unwindowed.shape = shape._replace(window=None)
+            unwindowed.key = unwindowed.shape, self.int8_cache
+            metadata.run(unwindowed, inputs)
+        metadata.run(self, inputs)
 
 
 class AttentionMetadata:

@@ -4,11 +4,14 @@ vLLM compares each operator's parameter names and annotations with its own, so t
 calls an implementation only if the `takes_` function beside it agrees.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from ascend_overlay.devices.ops.norm import ADD_RMS_NORM, RMS_NORM
 from ascend_overlay.devices.ops.rotary import ROTARY
+from ascend_overlay.devices.shapes import AttentionShape, RowShape
 from ascend_overlay.runner.layers.model_kernels import find_kernel, once_per_forward_pass
 
 
@@ -16,7 +19,7 @@ def rms_norm(
     x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> Tensor:
     assert weight is not None
-    kernel = find_kernel(RMS_NORM, x.dtype, len(weight))
+    kernel = find_kernel(RMS_NORM, RowShape(x.dtype, len(weight)))
     assert kernel is not None
     return kernel(x, weight, epsilon)
 
@@ -26,7 +29,7 @@ def takes_rms_norm(
 ) -> bool:
     if weight is None or weight.dtype != x.dtype or variance_size is not None:
         return False
-    return find_kernel(RMS_NORM, x.dtype, len(weight)) is not None
+    return find_kernel(RMS_NORM, RowShape(x.dtype, len(weight))) is not None
 
 
 def add_rms_norm(
@@ -37,7 +40,7 @@ def add_rms_norm(
     variance_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     assert weight is not None
-    kernel = find_kernel(ADD_RMS_NORM, x.dtype, len(weight))
+    kernel = find_kernel(ADD_RMS_NORM, RowShape(x.dtype, len(weight)))
     assert kernel is not None
     return kernel(x, x_residual, weight, epsilon)
 
@@ -61,7 +64,7 @@ def rotary(
     is_neox: bool,
 ) -> tuple[Tensor, Tensor]:
     """Rotate `query` and `key`, which it may overwrite."""
-    kernel = find_kernel(ROTARY, query.dtype, head_size)
+    kernel = find_kernel(ROTARY, _flat_shape(query, key, head_size))
     assert kernel is not None
 
     def look_up() -> list[Tensor]:
@@ -86,21 +89,31 @@ def takes_rotary(
     rotates_whole_heads = cos_sin_cache.shape[-1] == head_size
     if not is_neox or not rotates_whole_heads or key is None or cos_sin_cache.dtype != query.dtype:
         return False
-    return find_kernel(ROTARY, query.dtype, head_size) is not None
+    return find_kernel(ROTARY, _flat_shape(query, key, head_size)) is not None
 
 
 def transformers_rotary(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Rotate `query` and `key` [1, H, T, D], which it may overwrite, by cos and sin [1, T, D]."""
-    kernel = find_kernel(ROTARY, query.dtype, int(query.shape[-1]))
+    kernel = find_kernel(ROTARY, _shape_by_head(query, key))
     assert kernel is not None
     new_query, new_key = kernel(query[0].transpose(0, 1), key[0].transpose(0, 1), cos[0], sin[0])
     return new_query.transpose(0, 1)[None], new_key.transpose(0, 1)[None]
 
 
-def takes_transformers_rotary(query: Tensor, cos: Tensor) -> bool:
+def takes_transformers_rotary(query: Tensor, key: Tensor, cos: Tensor) -> bool:
     # vLLM traces transformers' code with proxies. Transformers on its own finds no kernel.
-    if not isinstance(query, Tensor) or not find_kernel(ROTARY, query.dtype, int(query.shape[-1])):
+    if not isinstance(query, Tensor) or not find_kernel(ROTARY, _shape_by_head(query, key)):
         return False
     return len(query) == 1 and cos.shape == (1, *query.shape[2:]) and cos.dtype == query.dtype
+
+
+def _flat_shape(query: Tensor, key: Tensor, head_size: int) -> AttentionShape:
+    num_heads, num_kv_heads = (math.prod(map(int, x.shape[1:])) // head_size for x in (query, key))
+    return AttentionShape(query.dtype, num_heads, num_kv_heads, head_size)
+
+
+def _shape_by_head(query: Tensor, key: Tensor) -> AttentionShape:
+    # A size is a tensor while the host traces.
+    return AttentionShape(query.dtype, int(query.shape[1]), int(key.shape[1]), int(query.shape[-1]))

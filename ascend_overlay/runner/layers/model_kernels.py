@@ -7,29 +7,28 @@ several models share. So they are bound to the model, and found by their shape w
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from ascend_overlay.devices.op import Op, Resolver
+from ascend_overlay.devices.op import K, Op, Resolver, S, Shape
 from ascend_overlay.devices.ops.activation import SWIGLU
 from ascend_overlay.devices.ops.norm import ADD_RMS_NORM, RMS_NORM
 from ascend_overlay.devices.ops.rotary import ROTARY
-from ascend_overlay.devices.shapes import RowShape
+from ascend_overlay.devices.shapes import AttentionShape, RowShape
 
-K = TypeVar("K")
-Key = tuple[Op, torch.dtype, int]  # an operator, with the dtype and width of its input
+Key = tuple[Op, Shape]
 
 
 class ModelKernels:
-    """Resolves those operators at each width that one model's layers have."""
+    """Resolves those operators at each shape that one model's layers have."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, resolver: Resolver) -> None:
         self._kernels: dict[Key, object] = {
-            (op, dtype, width): resolver.resolve(op, RowShape(dtype, width))
+            (op, shape): resolver.resolve(op, shape)
             for layer in model.modules()
-            for op, width in _needs(layer)
+            for op, shape in _needs(layer, dtype)
         }
 
     def in_use(self) -> AbstractContextManager[None]:
@@ -55,10 +54,10 @@ def forward_pass(find: Callable[[Key], object]) -> Iterator[None]:
         _CURRENT.reset(token)
 
 
-def find_kernel(op: Op[RowShape, K], dtype: torch.dtype, width: int) -> K | None:
+def find_kernel(op: Op[S, K], shape: S) -> K | None:
     """Return the running model's kernel. With none for this shape, vLLM's own code must serve."""
     current = _CURRENT.get()
-    return current.find((op, dtype, width)) if current else None  # type: ignore[return-value]
+    return current.find((op, shape)) if current else None  # type: ignore[return-value]
 
 
 def once_per_forward_pass(key: Hashable, build: Callable[[], K]) -> K:
@@ -70,24 +69,22 @@ def once_per_forward_pass(key: Hashable, build: Callable[[], K]) -> K:
     return shared[key]  # type: ignore[return-value]
 
 
-def _needs(layer: nn.Module) -> Iterator[tuple[Op, int]]:
-    """Yield each operator that a layer calls, with the width of its input."""
+def _needs(layer: nn.Module, dtype: torch.dtype) -> Iterator[Key]:
+    """Yield each operator that a layer calls, with its shape."""
     # Not at the top: this module is imported while vLLM's layers are.
     from vllm.model_executor.layers.activation import SiluAndMul
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.linear import MergedColumnParallelLinear
-    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 
     weight = getattr(layer, "weight", None)
     if "RMSNorm" in type(layer).__name__ and weight is not None:  # they have no common base
-        yield RMS_NORM, len(weight)
-        yield ADD_RMS_NORM, len(weight)
-    # A model on the Transformers backend rotates in its own code, before vLLM's attention layer.
-    if isinstance(layer, RotaryEmbeddingBase | Attention):
-        yield ROTARY, layer.head_size
+        yield RMS_NORM, RowShape(dtype, len(weight))
+        yield ADD_RMS_NORM, RowShape(dtype, len(weight))
+    if isinstance(layer, Attention):  # the rotary layer before it does not know the head counts
+        yield ROTARY, AttentionShape(dtype, layer.num_heads, layer.num_kv_heads, layer.head_size)
     for child in layer.children():
         # The Transformers backend puts the activation within a wrapper.
         if isinstance(child, MergedColumnParallelLinear) and any(
             isinstance(each, SiluAndMul) for each in layer.modules()
         ):
-            yield SWIGLU, child.output_size_per_partition
+            yield SWIGLU, RowShape(dtype, child.output_size_per_partition)
