@@ -70,6 +70,7 @@ def _instrument(worker: Any) -> None:
         graphs.update({key: x._replace(replay=on_card(x.replay)) for key, x in graphs.items()})
     logits_of = runner.get_model().compute_logits
     runner.get_model().compute_logits = on_card(lambda states: logits_of(states).float())
+    runner.sampler.card._row_max_abs = on_card(runner.sampler.card._row_max_abs)
     for name in "mask_non_finite", "choose", "report":
         setattr(sampling, name, on_card(getattr(sampling, name)))
 
