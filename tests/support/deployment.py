@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.processes import BIN, child, overlay_on
-from tests.support.server import Server, background, wait_until
+from tests.support.server import Server, background, ignore_inherited_port, wait_until
 
 PULL, PUSH, POOL = "MooncakeConnectorV1", "MooncakeLayerwiseConnector", "AscendStoreConnector"
 SMALL = (
@@ -127,6 +127,7 @@ def _fork(arguments, env, folder, prepare):
         os.dup2(log, 2)
         os.environ.update(env, VLLM_WORKER_MULTIPROC_METHOD="fork")
         multiprocessing.set_start_method("fork", force=True)
+        ignore_inherited_port()
         if prepare:
             prepare()
         sys.argv = ["vllm", *arguments]

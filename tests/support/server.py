@@ -169,9 +169,20 @@ def _main(words, log_path):
     for stream in 1, 2:
         os.dup2(log, stream)
     os.environ.update(FORKING)
+    ignore_inherited_port()
     multiprocessing.set_start_method("fork", force=True)
     sys.argv = ["vllm", *words]
     main()
+
+
+def ignore_inherited_port():
+    """Stop a server from looking, as it shuts down, for another process that holds its port.
+
+    A forked engine has inherited the socket, and vLLM raises if that ends while it looks.
+    """
+    from vllm.entrypoints.launchers import launcher
+
+    launcher.find_process_using_port = lambda port: None
 
 
 def _exit_code(pid, seconds):
