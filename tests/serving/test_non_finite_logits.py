@@ -89,8 +89,9 @@ def _abort_a_request_within_its_overflowing_step():
     report = NonFiniteReport(first=1)
     report.written_blocks = frozenset(blocks_of(scheduler, "first"))
     scheduler.finish_requests("first", RequestStatus.FINISHED_ABORTED)
-    rows = {"first": 0, "second": 1}
-    output = ModelRunnerOutput(list(rows), rows, [[1], [1]], num_nans_in_logits=report)
+    output = ModelRunnerOutput(
+        req_ids=["first", "second"], sampled_token_ids=[[1], [1]], num_nans_in_logits=report
+    )
     scheduler.update_from_output(step, output)
     return list(second.output_token_ids), scheduler.schedule().num_scheduled_tokens
 
