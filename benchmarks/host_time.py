@@ -54,7 +54,7 @@ def _instrument(worker: Any) -> None:
     from ascend_overlay.devices.selection import current_device
     from ascend_overlay.runner import host_ops
     from ascend_overlay.runner.attention.paged import PagedMetadataBuilder
-    from ascend_overlay.runner.sample import device_sampler, sampler
+    from ascend_overlay.runner.sample import report
 
     runner, timers, worker.steps = worker.model_runner, _Timers(), []
 
@@ -76,14 +76,13 @@ def _instrument(worker: Any) -> None:
 
     timers.put(VLLMS, type(runner).__base__, "execute_model", "prepare_inputs", "sample_tokens")
     timers.put(VLLMS, runner.block_tables, "gather_block_tables", "compute_slot_mappings")
-    timers.put(VLLMS, sampler, "get_num_sampled_and_rejected")
     timers.put(OURS, _cpu_ops, *host_ops.__all__)
     timers.put(OURS, PagedMetadataBuilder, "build")
     timers.put(OURS, runner.model, "forward")
     timers.put(OURS, runner, "prepare_attn")
     timers.put(OURS, runner.sampler.card, "prepare", "sample")  # its copies
     timers.put(SAMPLERS, runner, "prepare_inputs", "sample", "sample_tokens")
-    timers.put(SAMPLERS, device_sampler, "_read")
+    timers.put(SAMPLERS, report.ReportReader, "__call__")
     timers.put(SAMPLERS, sampling, "mode_for")
     execute, sample = runner.execute_model, runner.sample_tokens
 

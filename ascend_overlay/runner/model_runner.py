@@ -122,8 +122,9 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         self._step = _StepState(batch)
         if isinstance(self.sampler, SplitSampler):
             self._step.sampling = self.sampler.prepare(batch)
-        if self.sampler and self.model.overflow_detector and batch.num_tokens > batch.num_reqs:
-            self._step.last_tokens = batch.logits_indices.to(self.compute_device.torch_device)
+        if self.sampler and not self.compute_device.is_host and batch.num_tokens > batch.num_reqs:
+            rows = batch.logits_indices.numpy()
+            self._step.last_tokens = self.compute_device.upload(rows, torch.int64)
         return batch
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -159,22 +160,24 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     ) -> tuple[SamplerOutput, Tensor, Tensor]:
         """Sample on the card for the requests that allow it, and through vLLM for the rest."""
         plan, sampler = self._step.sampling, self.sampler
-        if self._step.last_tokens is not None:
+        if self._step.last_tokens is not None and self.model.overflow_detector:
             mark_last_tokens(hidden_states, self._step.last_tokens)
         if plan is None or not isinstance(sampler, SplitSampler):
             output = self._sample_on_host(hidden_states, input_batch, grammar_output)
             return output, output.num_sampled, output.num_rejected
 
         last = hidden_states
-        if len(plan.card_rows) < len(hidden_states):
-            last = hidden_states[input_batch.logits_indices[plan.card_rows]]
-        from_card = sampler.card.sample(self.model.inner.compute_logits(last), last, plan.inputs)
-        self._note_non_finite(input_batch, plan.card_rows[~from_card.finite.numpy()].tolist())
-        from_host = None
+        if self._step.last_tokens is not None:
+            last = hidden_states.index_select(0, self._step.last_tokens)
+        launched = sampler.launch(plan, self.model.inner.compute_logits(last), last, grammar_output)
+        result = launched.read(launched.report.cpu())
         if len(plan.host_rows):
             part = plan.host_part(input_batch)
             from_host = self._sample_on_host(hidden_states, part, grammar_output)
-        output = sampler.merge(input_batch, plan, from_card, from_host)
+            result = sampler.merge(plan, result, from_host)
+        self._step.non_finite |= result.non_finite
+        self._barred.failures |= result.failures
+        output = plan.output(result.tokens, result.logprobs)
         return output, output.num_sampled, output.num_rejected
 
     def _sample_on_host(

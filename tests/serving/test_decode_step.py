@@ -52,12 +52,12 @@ def test_an_eager_layer_takes_at_most_16_launches(llm, batch):
 
 @pytest.mark.parametrize("sampling", SAMPLING.values(), ids=SAMPLING)
 @pytest.mark.parametrize("batch", [1, 5])
-def test_a_replayed_step_launches_at_most_20_things(llm, batch, sampling):
+def test_a_replayed_step_launches_at_most_25_things(llm, batch, sampling):
     for step in decode_steps(llm.call, batch, **sampling):
         assert_lean(step)
         assert step["bytes_to_host"] <= 64 * batch
         if llm.device == "sim-310p":
-            assert sum(step["launches"].values()) <= 20
+            assert sum(step["launches"].values()) <= 25
             assert step["replayed"]["_npu_paged_attention"] >= 2
         else:
             assert not step["replayed"]

@@ -36,14 +36,6 @@ class DeviceSamplerInputs(NamedTuple):
     settings: Tensor | None = None  # on the card, for a step that is not greedy and has no graph
 
 
-class DeviceSamplerOutput(NamedTuple):
-    """Holds one step's results, on the host."""
-
-    tokens: Tensor  # [rows, 1]
-    finite: Tensor
-    logprobs: tuple[Tensor, Tensor, Tensor] | None  # ids, their scores, and the chosen one's rank
-
-
 class DeviceSampler:
     """Applies temperature, top-k, top-p and min-p on the card."""
 
@@ -69,11 +61,10 @@ class DeviceSampler:
         return inputs._replace(settings=self._device.upload(settings, torch.float32))
 
     def sample(
-        self, logits: Tensor, hidden_states: Tensor, inputs: DeviceSamplerInputs
-    ) -> DeviceSamplerOutput:
-        """Sample a token from each row. `hidden_states` say which are marked as overflowed."""
+        self, logits: Tensor, hidden_states: Tensor, inputs: DeviceSamplerInputs, limit: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's token, and the report. `hidden_states` carry the overflow marks."""
         rows = len(logits)
-        limit = min(torch.finfo(x.dtype).max for x in (logits, hidden_states))
         logits = self._graph_logits[:rows].copy_(logits) if inputs.graph else logits.float()
         max_abs = self._row_max_abs(logits).maximum(hidden_states[:, :1])
         sampling.mask_non_finite(logits, max_abs, limit)
@@ -83,7 +74,7 @@ class DeviceSampler:
         else:
             chosen = sampling.choose(logits, inputs.settings, inputs.mode)
         report = sampling.report(logits, max_abs, chosen, inputs.num_logprobs, inputs.normalize)
-        return _read(report.cpu(), inputs.num_logprobs, limit)
+        return chosen.flatten().int(), report
 
     @torch.inference_mode()
     def confirm(self) -> None:
@@ -137,7 +128,7 @@ class DeviceSampler:
         settings = self._example_settings(len(logits), np.random.default_rng(0))
         num_logprobs = self.vocab_size if max_logprobs < 0 else min(max_logprobs, self.vocab_size)
         inputs = self.prepare(settings, num_logprobs, normalize=True)
-        self.sample(logits, logits, inputs._replace(mode=SamplingMode.RANK_ALL))
+        self.sample(logits, logits, inputs._replace(mode=SamplingMode.RANK_ALL), FLOAT16_MAX)
 
     def _example(self, rows: int) -> tuple[Tensor, Tensor]:
         """Return logits and settings. A few tokens stand out, so rounding decides nothing."""
@@ -155,12 +146,3 @@ class DeviceSampler:
         )
         exp_noise = 1 / generator.exponential(size=(rows, sampling.noise_size(self.vocab_size)))
         return sampling.pack_settings(temperature, top_k, top_p, min_p, exp_noise)
-
-
-def _read(report: Tensor, num_logprobs: int | None, limit: float) -> DeviceSamplerOutput:
-    width = 1 + (num_logprobs or 0)
-    ids = report[:, 1 : 1 + width].long()
-    logprobs = (
-        None if num_logprobs is None else (ids, report[:, 1 + width : -1], report[:, -1].long())
-    )
-    return DeviceSamplerOutput(ids[:, :1].contiguous(), report[:, 0] < limit, logprobs)

@@ -5,7 +5,6 @@ rest of the batch. The logits may, by rounding.
 """
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,21 +13,20 @@ import torch
 from torch import Tensor
 from vllm import SamplingParams
 from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.worker.cpu.input_batch import InputBatch, get_num_sampled_and_rejected
+from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import NO_LOGPROBS, CPUSampler, SamplerOutput
 
 from ascend_overlay.devices import sampling
+from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.op import Resolver
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
 from ascend_overlay.runner.graphs.capture import capture_sizes
 from ascend_overlay.runner.sample import noise
-from ascend_overlay.runner.sample.device_sampler import (
-    DeviceSampler,
-    DeviceSamplerInputs,
-    DeviceSamplerOutput,
-)
+from ascend_overlay.runner.sample.device_sampler import DeviceSampler, DeviceSamplerInputs
+from ascend_overlay.runner.sample.report import LaunchedSampling, ReportReader, SamplingResult
 
 # The fields of an `InputBatch` that vLLM's sampler reads, and that have a row for each request.
 _BY_REQUEST = (
@@ -43,11 +41,18 @@ _BY_REQUEST = (
 
 
 class SamplingPlan(NamedTuple):
-    """Says which rows of one step's batch the card samples, and which the host."""
+    """Says how to sample one step. The card samples every row, and the host some of them again."""
 
-    card_rows: np.ndarray
-    host_rows: np.ndarray
+    req_ids: list[str]
+    is_sampled: np.ndarray  # false for a row whose prefill does not end in this step
+    host_rows: np.ndarray  # if there are any, the step must wait for their logits
+    slots: Tensor  # on the card
     inputs: DeviceSamplerInputs
+
+    def output(self, tokens: Tensor, logprobs: LogprobsTensors | None = None) -> SamplerOutput:
+        """Return these [rows, 1] tokens of the host as vLLM's sampler would."""
+        num_sampled = torch.from_numpy(self.is_sampled.astype(np.int32))
+        return SamplerOutput(tokens, logprobs, None, num_sampled, torch.zeros_like(num_sampled))
 
     def host_part(self, batch: InputBatch) -> InputBatch:
         """Return the batch of `host_rows`, as far as vLLM's sampler reads it."""
@@ -65,9 +70,15 @@ class SamplingPlan(NamedTuple):
 class SplitSampler:
     """Takes the place of vLLM's sampler in the runner. Calling it samples on the host."""
 
-    def __init__(self, host: CPUSampler, card: DeviceSampler) -> None:
+    def __init__(self, host: CPUSampler, card: DeviceSampler, device: Device) -> None:
         self._host = host
         self.card = card
+        self._device = device
+        self._requests = np.empty(0)
+        # By slot: the token that each request drew last, wherever it was sampled.
+        self.newest_tokens = torch.zeros(
+            host.req_states.max_num_reqs, dtype=torch.int32, device=device.torch_device
+        )
         self.penalties_state = host.penalties_state
         self._on_host = np.zeros_like(host.needs_logits_processing)
         self._noise_ids = noise.scramble(np.arange(sampling.noise_size(card.vocab_size)))
@@ -87,47 +98,51 @@ class SplitSampler:
         )
         needs[index] |= self._host.sampling_states.add_request(index, params)
 
-    def prepare(self, batch: InputBatch) -> SamplingPlan | None:
-        """Divide the batch and copy the card's settings to it. Return None if it gets no row."""
-        on_host = self._on_host[batch.idx_mapping_np]
-        card_rows = np.flatnonzero(~on_host)
-        if not len(card_rows):
-            return None
-        requests = batch.idx_mapping_np[card_rows]
+    def prepare(self, batch: InputBatch) -> SamplingPlan:
+        """Copy a step's settings to the card. It needs no request's newest token."""
+        requests = batch.idx_mapping_np
+        if not np.array_equal(requests, self._requests):
+            self._requests, self._slots = requests, self._device.upload(requests, torch.int64)
         most = self._host.sampling_states.num_logprobs[requests].max()
         inputs = self.card.prepare(
-            self._settings(batch, card_rows),
+            self._settings(batch, np.arange(batch.num_reqs)),
             num_logprobs=None if most == NO_LOGPROBS else int(most),
             normalize=self._host.logprobs_mode == "raw_logprobs",
         )
-        return SamplingPlan(card_rows, np.flatnonzero(on_host), inputs)
+        return SamplingPlan(
+            batch.req_ids,
+            is_sampled=batch.seq_lens.numpy() >= batch.prefill_len_np,
+            host_rows=np.flatnonzero(self._on_host[requests]),
+            slots=self._slots,
+            inputs=inputs,
+        )
+
+    def launch(
+        self,
+        plan: SamplingPlan,
+        logits: Tensor,
+        hidden_states: Tensor,
+        grammar_output: GrammarOutput | None,
+    ) -> LaunchedSampling:
+        """Queue the sampling on the card, with no wait. The tensors have a row a request."""
+        limit = min(torch.finfo(x.dtype).max for x in (logits, hidden_states))
+        tokens, report = self.card.sample(logits, hidden_states, plan.inputs, limit)
+        self.newest_tokens.index_copy_(0, plan.slots, tokens)
+        read = ReportReader(plan.req_ids, plan.inputs.num_logprobs, limit)
+        return LaunchedSampling(tokens, report, read)
 
     def merge(
-        self,
-        batch: InputBatch,
-        plan: SamplingPlan,
-        from_card: DeviceSamplerOutput,
-        from_host: SamplerOutput | None,
-    ) -> SamplerOutput:
-        """Return both results as one, in the batch's order."""
-        tokens = from_card.tokens
-        logprobs = LogprobsTensors(*from_card.logprobs) if from_card.logprobs else None
-        if from_host:
-            order = torch.from_numpy(np.argsort(np.concatenate((plan.card_rows, plan.host_rows))))
-            tokens = torch.cat((tokens, from_host.sampled_token_ids))[order]
-            parts = (
-                (logprobs, len(plan.card_rows)),
-                (from_host.logprobs_tensors, len(plan.host_rows)),
-            )
-            logprobs = _merge_logprobs(parts, order)
-        counts = get_num_sampled_and_rejected(
-            batch.seq_lens.new_ones(batch.num_reqs),
-            batch.seq_lens,
-            batch.cu_num_logits,
-            batch.idx_mapping,
-            self._host.req_states.prefill_len,
-        )
-        return SamplerOutput(tokens, logprobs, None, *counts)
+        self, plan: SamplingPlan, from_card: SamplingResult, from_host: SamplerOutput
+    ) -> SamplingResult:
+        """Put the host's results in the plan's `host_rows`, and its tokens in `newest_tokens`."""
+        rows = torch.from_numpy(plan.host_rows)
+        tokens = from_card.tokens.index_copy(0, rows, from_host.sampled_token_ids)
+        newest = self._device.upload(tokens.numpy()[:, 0], torch.int32)
+        self.newest_tokens.index_copy_(0, plan.slots, newest)
+        logprobs = from_card.logprobs
+        if from_host.logprobs_tensors:
+            logprobs = _merge_logprobs(logprobs, from_host.logprobs_tensors, rows, len(tokens))
+        return from_card._replace(tokens=tokens, logprobs=logprobs)
 
     def _settings(self, batch: InputBatch, rows: np.ndarray) -> np.ndarray | None:
         """Return the packed settings of these rows, or None if all are greedy."""
@@ -156,7 +171,7 @@ def split_sampler(
         logger.warning("Sampling on the host, as the card's failed its trial: %s.", error)
         return host
     card.capture(capture_sizes(config, resolver.device))
-    return SplitSampler(host, card)
+    return SplitSampler(host, card, resolver.device)
 
 
 def _flags_need_the_host(host: CPUSampler, config: VllmConfig) -> bool:
@@ -172,25 +187,21 @@ def _flags_need_the_host(host: CPUSampler, config: VllmConfig) -> bool:
 
 
 def _merge_logprobs(
-    parts: Sequence[tuple[LogprobsTensors | None, int]], order: Tensor
-) -> LogprobsTensors | None:
-    """Join each part's logprobs, given beside its number of rows.
+    from_card: LogprobsTensors | None, from_host: LogprobsTensors, rows: Tensor, num_rows: int
+) -> LogprobsTensors:
+    """Return the card's logprobs, with the host's in `rows`.
 
     A request reads only as many columns as it asked for, so the others are padding.
     """
-    widths = [found.logprobs.shape[1] for found, _ in parts if found]
-    if not widths:
-        return None
-    token_ids = torch.zeros(len(order), max(widths), dtype=torch.int64)
+    parts = [(from_card, slice(None)), (from_host, rows)]
+    widest = max(found.logprobs.shape[1] for found, _ in parts if found)
+    token_ids = torch.zeros(num_rows, widest, dtype=torch.int64)
     logprobs = torch.full(token_ids.shape, -torch.inf)
-    ranks = torch.zeros_like(order)
-    start = 0
-    for found, num_rows in parts:
-        rows = slice(start, start + num_rows)
+    ranks = torch.zeros(num_rows, dtype=torch.int64)
+    for found, where in parts:
         if found:
             width = found.logprobs.shape[1]
-            token_ids[rows, :width] = found.logprob_token_ids
-            logprobs[rows, :width] = found.logprobs
-            ranks[rows] = found.selected_token_ranks
-        start += num_rows
-    return LogprobsTensors(token_ids[order], logprobs[order], ranks[order])
+            token_ids[where, :width] = found.logprob_token_ids
+            logprobs[where, :width] = found.logprobs
+            ranks[where] = found.selected_token_ranks
+    return LogprobsTensors(token_ids, logprobs, ranks)
