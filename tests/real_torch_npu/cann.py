@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.support.processes import succeed
 
@@ -27,6 +28,19 @@ _LEFT_OUT = re.compile(
 )
 
 
+class Counts(NamedTuple):
+    launches: int  # of kernels, outside graphs and their updates
+    replays: int
+    replayed: int  # the kernels in those graphs
+    updates: int
+    waits: int  # for a stream, an event or the card
+    uploads: int
+    uploaded_bytes: int
+    downloads: int
+    downloaded_bytes: int
+    card_copies: int
+
+
 def build(package, home):
     libraries = [*package.glob("lib/*.so"), *package.glob("_C*.so")]
     wanted = _linked(libraries) | _looked_up(libraries)
@@ -46,6 +60,18 @@ def take_notes():
     take = ctypes.CDLL("libascendcl.so").stand_in_take_notes
     take.restype = ctypes.c_char_p
     return [(name, int(size)) for name, size in map(str.split, take().decode().splitlines())]
+
+
+def take_counts():
+    """What has reached this process's runtime since the last call."""
+    counts = (ctypes.c_size_t * len(Counts._fields))()
+    ctypes.CDLL("libascendcl.so").stand_in_take_counts(counts)
+    return Counts(*counts)
+
+
+def idle_card():
+    """From now on copies within the card are skipped, and those to the host give zeros."""
+    ctypes.c_int.in_dll(ctypes.CDLL("libascendcl.so"), "stand_in_idle_card").value = 1
 
 
 def _linked(libraries):
@@ -72,9 +98,9 @@ def _written():
 
 def _stub(name):
     if name.startswith("aclnn") and not name.endswith("GetWorkspaceSize"):
-        return f'long {name}() {{ return note("{name}", 0); }}\n'
+        return f'long {name}() {{ return stand_in_launch("{name}", 0); }}\n'
     if name.startswith("_ZN3atb15CreateOperation"):
-        return f"long {name}(void *settings, void **made) {{ return make_object(made); }}\n"
+        return f"long {name}(void *settings, void **made) {{ *made = &operation; return 0; }}\n"
     if name.startswith(("aclCreate", "aclprofCreate")) or name == "aclopCreateAttr":
         return f"void *{name}() {{ return &object; }}\n"
     return f"long {name}() {{ return 0; }}\n"

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#define TOTAL_MEMORY (4UL << 30)
+#define TOTAL_MEMORY (32UL << 30)
 #define PAGE 4096
 
 /* What reached the runtime: a line of name and size for each kernel and copy, while tests listen. */
@@ -24,6 +24,27 @@ const char *stand_in_take_notes(void) {
     return notes;
 }
 
+/* The same in totals, in the order of cann.Counts. */
+static struct {
+    size_t launches, replays, replayed, updates, waits;
+    size_t uploads, uploaded_bytes, downloads, downloaded_bytes, card_copies;
+} counts;
+
+void stand_in_take_counts(void *to) {
+    memcpy(to, &counts, sizeof counts);
+    memset(&counts, 0, sizeof counts);
+}
+
+/* A graph is the number of kernels that it holds. */
+static size_t *captured;
+static __thread int updating;
+
+long stand_in_launch(const char *name, size_t bytes) {
+    if (captured) ++*captured;
+    else if (!updating) counts.launches++;
+    return note(name, bytes);
+}
+
 /* Stands for any handle, and for a C++ object whose every virtual method returns 0. */
 static long nothing(void) { return 0; }
 static long (*methods[32])(void) = {[0 ... 31] = nothing};
@@ -31,6 +52,11 @@ static void *object = methods;
 
 static long make_object(void **made) { *made = &object; return 0; }
 static long make_handle(void **made) { *made = malloc(1); return 0; }
+
+/* The eighth virtual method of an ATB operation is Execute. */
+static long execute_operation(void) { return stand_in_launch("atb", 0); }
+static long (*operation_methods[32])(void) = {[0 ... 31] = nothing, [7] = execute_operation};
+static void *operation = operation_methods;
 
 long _ZN3atb13CreateContextEPPNS_7ContextE(void **made) { return make_object(made); }
 long aclrtCreateStream(void **made) { return make_handle(made); }
@@ -61,17 +87,38 @@ long aclsysGetVersionStr(const char *package, char *version) { strcpy(version, "
 long aclsysGetCANNVersion(int package, char *text_first) { return aclsysGetVersionStr("", text_first); }
 
 /* Graphs. As on a card, nothing can wait during a capture. */
-static int capturing;
+static long wait_for_card(void) { counts.waits++; return captured != 0; }
 
-long aclmdlRICaptureBegin(void) { return !(capturing = 1); }
-long aclmdlRICaptureEnd(void *stream, void **graph) { capturing = 0; return make_object(graph); }
-long aclmdlRIExecuteAsync(void) { return note("replay", 0); }
-long aclrtSynchronizeStream(void) { return capturing; }
-long aclrtSynchronizeStreamWithTimeout(void) { return capturing; }
+long aclrtSynchronizeStream(void) { return wait_for_card(); }
+long aclrtSynchronizeStreamWithTimeout(void) { return wait_for_card(); }
+long aclrtSynchronizeEvent(void) { return wait_for_card(); }
+long aclrtSynchronizeDevice(void) { return wait_for_card(); }
+long aclrtSynchronizeDeviceWithTimeout(void) { return wait_for_card(); }
 
-long aclmdlRICaptureGetInfo(void *stream, int *status, void **graph) {
-    *status = capturing;
-    return graph ? make_object(graph) : 0;
+long aclmdlRICaptureBegin(void) { return !(captured = calloc(1, sizeof *captured)); }
+long aclmdlRICaptureEnd(void *stream, size_t **graph) { *graph = captured; captured = 0; return 0; }
+
+long aclmdlRICaptureGetInfo(void *stream, int *status, size_t **graph) {
+    *status = captured != 0;
+    if (graph) *graph = captured;
+    return 0;
+}
+
+long aclmdlRIExecuteAsync(size_t *graph) {
+    counts.replays++;
+    counts.replayed += *graph;
+    return note("replay", 0);
+}
+
+/* A task group is made during a capture, and updated outside one. */
+long aclmdlRICaptureTaskGrpBegin(void) { return !captured; }
+long aclmdlRICaptureTaskGrpEnd(void *stream, void **group) { return !captured || make_handle(group); }
+long aclmdlRICaptureTaskUpdateEnd(void) { return !updating--; }
+
+long aclmdlRICaptureTaskUpdateBegin(void *stream, void *group) {
+    if (captured || !group || updating++) return 1;
+    counts.updates++;
+    return note("update", 0);
 }
 
 /* Operators are never compiled at run time. */
@@ -89,7 +136,7 @@ void *aclCreateDataBuffer(void *address, size_t size) {
 }
 
 long aclopCompileAndExecute(const char *name) {
-    note(name, largest_buffer);
+    stand_in_launch(name, largest_buffer);
     return largest_buffer = 0;
 }
 
@@ -116,6 +163,21 @@ long aclrtFree(char *address) {
     return munmap(address - PAGE, PAGE + size);
 }
 
+/* Expandable segments. The range of addresses is the memory, and a physical handle is its size. */
+long aclrtReserveMemAddress(void **address, size_t size) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    *address = mmap(0, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    return *address == MAP_FAILED ? 207001 : note("reserve", size);
+}
+
+long aclrtMallocPhysical(size_t *handle, size_t size) {
+    if (used + size > TOTAL_MEMORY) return 207001;
+    used += *handle = size;
+    return 0;
+}
+
+long aclrtFreePhysical(size_t handle) { used -= handle; return 0; }
+
 long aclrtGetMemInfo(int kind, size_t *free, size_t *total) {
     *total = TOTAL_MEMORY;
     *free = TOTAL_MEMORY - used;
@@ -125,14 +187,23 @@ long aclrtGetMemInfo(int kind, size_t *free, size_t *total) {
 long aclrtMallocHost(void **address, size_t size) { return !(*address = calloc(1, size)); }
 long aclrtFreeHost(void *address) { free(address); return 0; }
 
-long aclrtMemcpy(void *to, size_t room, const void *from, size_t size) {
+/* For benchmarks: the host does none of the card's work, and every result reads as zero. */
+int stand_in_idle_card;
+
+enum { TO_CARD = 1, TO_HOST, WITHIN_CARD };
+
+long aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int kind) {
     if (size > room) return 1;
-    memmove(to, from, size);
+    if (kind == TO_CARD) counts.uploads++, counts.uploaded_bytes += size;
+    if (kind == TO_HOST) counts.downloads++, counts.downloaded_bytes += size;
+    if (kind == WITHIN_CARD && !captured) counts.card_copies++;
+    if (stand_in_idle_card && kind == TO_HOST) memset(to, 0, size);
+    else if (!stand_in_idle_card || kind != WITHIN_CARD) memmove(to, from, size);
     return note("memcpy", size);
 }
 
-long aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size) {
-    return aclrtMemcpy(to, room, from, size);
+long aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, int kind) {
+    return aclrtMemcpy(to, room, from, size, kind);
 }
 
 long aclrtMemset(void *to, size_t room, int value, size_t size) {

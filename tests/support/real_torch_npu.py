@@ -19,12 +19,14 @@ CACHE = ROOT / ".cache" / "real-torch-npu"
 def torch_npu_folder(version=None):
     """For PYTHONPATH. By default the version that the installed vLLM's gate names."""
     version = version or load_record(release_of(metadata.version("vllm"))).torch_npu
+    name = f"{version}-{sys.implementation.cache_tag}"
+    return made_once(name, lambda folder: install_apart(folder, f"torch-npu=={version}"))
 
-    def install(folder):
-        options = "--quiet", "--no-deps", "--compile-bytecode", "--python", sys.executable
-        succeed(BIN / "uv", "pip", "install", *options, "--target", folder, f"torch-npu=={version}")
 
-    return _made_once(f"{version}-{sys.implementation.cache_tag}", install)
+def install_apart(folder, *packages):
+    """Without their dependencies, and into no environment."""
+    options = "--quiet", "--no-deps", "--compile-bytecode", "--python", sys.executable
+    succeed(BIN / "uv", "pip", "install", *options, "--target", folder, *packages)
 
 
 def without_cann():
@@ -39,7 +41,7 @@ def stand_in_cann(chip):
     """
     package = torch_npu_folder()
     recipe = hashlib.sha256(b"".join(path.read_bytes() for path in cann.SOURCES)).hexdigest()[:12]
-    home = _made_once(
+    home = made_once(
         f"cann-{package.name}-{recipe}", lambda folder: cann.build(package / "torch_npu", folder)
     )
     return without_cann() | {
@@ -55,7 +57,7 @@ def _prepend(folder, variable):
     return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
 
 
-def _made_once(name, make):
+def made_once(name, make):
     folder, draft = CACHE / name, CACHE / f"{name}.draft"
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / f"{name}.lock", "w") as lock:
