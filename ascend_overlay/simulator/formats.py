@@ -14,6 +14,7 @@ from ascend_overlay.simulator.refusals import require
 
 ND = 2
 NZ = 29
+_TILED = (torch.float16, torch.bfloat16, torch.int8)
 _MOVABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -127,7 +128,7 @@ def _layout(shape: Sequence[int], dtype: torch.dtype, acl_format: int) -> NzLayo
         # torch_npu does not raise here either.
         warnings.warn("allow_internal_format is False, so the tensor stays ND", stacklevel=2)
         return None
-    require(dtype in (torch.float16, torch.int8), f"NZ holds float16 or int8, not {dtype}")
+    require(dtype in _TILED, f"NZ holds 16-bit floats or int8, not {dtype}")
     require(len(shape) >= 2, f"NZ needs two dimensions or more, not {list(shape)}")
     require(len(shape) > 2 or 1 not in shape, f"an NZ matrix has no side of 1, got {list(shape)}")
     return NzLayout(tuple(shape), dtype)

@@ -89,7 +89,7 @@ def test_only_a_plain_storage_can_be_seen_as_bytes(torch_npu, dtype):
 @pytest.mark.parametrize(
     ("change", "rule"),
     [
-        ({"dtype": torch.float32}, "float16 or int8"),
+        ({"dtype": torch.float32}, "16-bit floats or int8"),
         ({"dtype": torch.bfloat16}, "no bfloat16"),
         ({"size": (16,)}, "two dimensions"),
         ({"size": (1, 16)}, "no side of 1"),
@@ -104,7 +104,7 @@ def test_what_cannot_be_nz_is_refused(torch_npu, change, rule):
 
 
 def test_a_cast_refuses_float32_and_the_host(torch_npu):
-    with pytest.raises(RuntimeError, match="npu_format_cast: NZ holds float16 or int8"):
+    with pytest.raises(RuntimeError, match="npu_format_cast: NZ holds 16-bit floats or int8"):
         nz(torch.ones(16, 16))
     with pytest.raises(RuntimeError, match="npu_format_cast: the tensor must be on the device"):
         torch_npu.npu_format_cast(halves(16, 16), 29)

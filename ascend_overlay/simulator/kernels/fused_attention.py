@@ -43,8 +43,9 @@ def npu_fused_infer_attention_score(
     num_key_value_heads: int = 0,
     sparse_mode: int = _NO_MASK,
     block_size: int = 0,
+    softmax_lse_flag: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return attention over packed or paged keys and values, and an empty log-sum-exp.
+    """Return attention over packed or paged keys and values, and its log-sum-exp if asked for.
 
     With `query_rope` it is MLA's decode step.
     """
@@ -53,6 +54,7 @@ def npu_fused_infer_attention_score(
     if query_rope is not None or key_rope is not None:
         given = input_layout, num_key_value_heads, sparse_mode, atten_mask is None
         require(given == ("BSND", 1, _NO_MASK, True), "MLA takes 'BSND', one KV head and no mask")
+        require(not softmax_lse_flag, "MLA over latents gives no log-sum-exp")
         if query_rope is None or key_rope is None or block_table is None:
             raise Refusal("`query_rope`, `key_rope` and `block_table` go together")
         latents = latent_attention.decode(
@@ -81,21 +83,35 @@ def npu_fused_infer_attention_score(
     else:
         contexts = _paged_contexts(query, key, value, kv_heads, totals, block_table, block_size)
 
-    out = torch.empty(query.shape, dtype=query.dtype, device=memory.CPU)
+    value_size = value.shape[2] if block_table is None else size
+    out = torch.empty((*query.shape[:2], value_size), dtype=query.dtype, device=memory.CPU)
+    sums = []
     parts = zip(queries.split(lengths), contexts, out.split(lengths), strict=True)
     for part, (keys, values), target in parts:
         cached = keys.shape[1] - len(part)
         require(cached >= 0 or sparse_mode == _NO_MASK, "a query is longer than its context")
         rows = functools.partial(_window_mask, cached, keys.shape[1], behind, ahead)
         attend_masked(part, keys, values, scale, rows, target)
-    return memory.adopt(out), softmax_lse
+        if softmax_lse_flag:
+            sums.append(_log_sum_exp(part, keys, scale, rows(0, len(part))))
+    return memory.adopt(out), memory.adopt(torch.cat(sums)) if sums else softmax_lse
+
+
+def _log_sum_exp(
+    query: torch.Tensor, keys: torch.Tensor, scale: float, mask: torch.Tensor
+) -> torch.Tensor:
+    """Return [tokens, heads, 1]. It goes head by head, to bound the host's memory."""
+    keys = keys[:, : mask.shape[1]].repeat_interleave(query.shape[1] // len(keys), dim=0)
+    pairs = zip(query.float().unbind(1), keys, strict=True)
+    return torch.stack([(scale * q @ k.T + mask).logsumexp(1, keepdim=True) for q, k in pairs], 1)
 
 
 def _packed_contexts(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, kv_heads: int, ends: list[int]
 ) -> Iterator[Context]:
     keys = arguments.read("key", key, ["tokens", kv_heads, query.shape[2]], query.dtype)
-    values = arguments.read("value", value, key.shape, query.dtype)
+    values = arguments.read("value", value, [*key.shape[:2], "head size"], query.dtype)
+    require(value.shape[2] in (128, key.shape[2]), "a value's head size must be 128, or the key's")
     lengths = _lengths_from_cumulative("actual_seq_lengths_kv", ends, len(key))
     by_head = (x.float().transpose(0, 1).split(lengths, dim=1) for x in (keys, values))
     return zip(*by_head, strict=True)

@@ -12,7 +12,7 @@ from ascend_overlay.simulator.refusals import require
 
 RANK = 512
 ROPE = 64
-_HEAD_COUNTS = (32, 64, 128)
+HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
 _BLOCK_SIZES = (16, 128)
 _INDEXER_HEAD_SIZE = 128
 _MAX_SELECTED = 2048
@@ -29,7 +29,7 @@ def decode(
     scale: float,
 ) -> torch.Tensor:
     """Run MLA's decode step for the fused operator. `caches` holds key, key_rope and value."""
-    require(heads in _HEAD_COUNTS, f"`num_heads` must be one of {_HEAD_COUNTS}, not {heads}")
+    require(heads in HEAD_COUNTS, f"`num_heads` must be one of {HEAD_COUNTS}, not {heads}")
     require(block_size in _BLOCK_SIZES, f"`block_size` must be one of {_BLOCK_SIZES}")
     query = _joined_query(*queries, [len(lengths), 1, heads])
     tensors = _latent_caches(*caches, [block_size], queries[0].dtype)
@@ -62,6 +62,7 @@ def npu_sparse_flash_attention(
     """Attend causally over the cached latents that `sparse_indices` selects for each token."""
     _require_paged_and_causal(layout_query, layout_kv, sparse_mode)
     require(attention_mode == 2, "only `attention_mode` 2, over latents, is simulated")
+    require(query.shape[1] in HEAD_COUNTS, f"the number of heads must be one of {HEAD_COUNTS}")
     queries = _joined_query(query, query_rope, [len(query), query.shape[1]])
     tensors = _latent_caches(key, key_rope, value, ["block size", 1], query.dtype)
     chosen = arguments.output("sparse_indices", sparse_indices, [len(query), 1, "k"], torch.int32)
