@@ -20,8 +20,6 @@ class Card:
         self.peak = 0
         self.index = 0  # among the visible cards
         self.number = 0  # on the host
-        self.is_busy = False  # something was launched since the host last waited
-        self.stream = "default"  # streams are only names, and order nothing
         self.capturing_thread: int | None = None
         self._started_by: int | None = None
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 GRAPHS = "NPUGraph"  # named like an operator, so that it can be missing or wrong like one
+GRAPH_UPDATES = "graph_task_update"  # likewise
 # After the name of a splitfuse operator, this names only its code path for long queries.
 LONG_QUERIES = ":long"
 
@@ -24,6 +25,7 @@ class Chip:
     saturates: bool = False  # overflow gives the largest value, and NaN gives 0
     has_float32_matmul: bool = True  # else its inputs are rounded to float16
     has_masked_index_put: bool = True
+    has_graph_updates: bool = True
     max_block_table_columns: int | None = None
     max_head_size: int = 256
     max_block_elements: int | None = None  # block size times head size
@@ -52,6 +54,7 @@ _CHIPS = (
         saturates=True,
         has_float32_matmul=False,
         has_masked_index_put=False,
+        has_graph_updates=False,
         max_block_table_columns=5119,
         max_block_elements=16384,
         min_norm_bytes=32,

@@ -1,11 +1,21 @@
-"""Counts the launches, copies and synchronizations of this process on the simulated card."""
+"""Counts the launches, traffic, copies and waits of this process on the simulated card."""
 
+import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.refusals import require
+
+
+class _Thread(threading.local):
+    is_replaying = False
+
+
+_THREAD = _Thread()
 
 
 @dataclass
@@ -15,46 +25,65 @@ class Tally:
     launches: Counter[str] = field(default_factory=Counter)
     replayed: Counter[str] = field(default_factory=Counter)  # the kernels within graphs
     collectives: Counter[str] = field(default_factory=Counter)
+    bytes_read: Counter[str] = field(default_factory=Counter)
+    bytes_written: Counter[str] = field(default_factory=Counter)
+    flops: Counter[str] = field(default_factory=Counter)
+    graph_updates: int = 0
     nz_matmuls: int = 0
     copies_to_device: int = 0
     copies_to_host: int = 0
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     synchronizations: int = 0
+    waits: int = 0
+    drains: int = 0
+    fewest_queued: int | None = None
     format_conversions: int = 0
     peak_memory: int = 0
     largest_allocation: int = 0
     largest_mask: int = 0
 
-    def launched(self, name: str) -> None:
-        """Count a kernel launch, and mark the card as busy."""
-        self.launches[name] += 1
-        CARD.is_busy = True
+    @property
+    def is_replaying(self) -> bool:
+        return _THREAD.is_replaying
 
-    def waited(self) -> None:
-        """Count a synchronization, which is an error during a graph capture."""
-        require(not CARD.is_capturing, "the host cannot wait for the card during a capture")
-        self.synchronizations += 1
-        CARD.is_busy = False
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Count the calling thread's launches as replayed, within a `with` block."""
+        _THREAD.is_replaying = True
+        try:
+            yield
+        finally:
+            _THREAD.is_replaying = False
+
+    def launched(self, name: str) -> None:
+        """Count a kernel launch. A capture launches nothing."""
+        if not CARD.is_capturing:
+            (self.replayed if _THREAD.is_replaying else self.launches)[name] += 1
+
+    def moved(self, name: str, read: int, written: int, flops: int = 0) -> None:
+        """Count a kernel's bytes and arithmetic."""
+        if not CARD.is_capturing:
+            self.bytes_read[name] += read
+            self.bytes_written[name] += written
+            self.flops[name] += flops
+
+    def waited(self, kernels_left: int) -> None:
+        """Count a wait for unfinished work, after which the card still has `kernels_left`."""
+        self.waits += 1
+        self.drains += not kernels_left
+        if self.fewest_queued is None or kernels_left < self.fewest_queued:
+            self.fewest_queued = kernels_left
 
     def copied_to_device(self, nbytes: int) -> None:
-        """Count a copy from the host, and a synchronization if the card is busy.
-
-        torch_npu copies pageable memory only once the card has finished what is queued.
-        """
         require(not CARD.is_capturing, "nothing can be copied from the host during a capture")
         self.copies_to_device += 1
         self.bytes_to_device += nbytes
-        if CARD.is_busy:
-            self.waited()
 
-    def copied_to_host(self, nbytes: int, *, blocking: bool) -> None:
-        """Count a copy to the host, and a synchronization if it blocks."""
+    def copied_to_host(self, nbytes: int) -> None:
         require(not CARD.is_capturing, "nothing can be copied to the host during a capture")
         self.copies_to_host += 1
         self.bytes_to_host += nbytes
-        if blocking:
-            self.waited()
 
 
 TALLY = Tally()
@@ -62,11 +91,10 @@ TALLY = Tally()
 
 def snapshot() -> dict[str, Any]:
     """Return the counts since the last reset, as plain data."""
-    by_name = {name: dict(x) for name, x in vars(TALLY).items() if isinstance(x, Counter)}
+    by_name = {name: dict(+x) for name, x in vars(TALLY).items() if isinstance(x, Counter)}
     return vars(TALLY) | by_name | {"memory_allocated": CARD.allocated, "card": CARD.number}
 
 
 def reset() -> None:
     """Start counting afresh. Memory in use stays in use, and is the new peak."""
     vars(TALLY).update(vars(Tally(peak_memory=CARD.allocated)))
-    CARD.is_busy = False

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ascend_overlay.simulator import memory
+from ascend_overlay.simulator import memory, timeline, traffic
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.memory import NzLayout
@@ -31,7 +31,7 @@ def npu_format_cast(self: torch.Tensor, acl_format: int) -> torch.Tensor:
     layout = _layout(self.shape, self.dtype, acl_format)
     values = memory.host_alias(self).clone(memory_format=torch.contiguous_format)
     result = memory.adopt(values, layout)
-    TALLY.launched("npu_format_cast")
+    traffic.launched("npu_format_cast", [traffic.access(self, False), traffic.access(result, True)])
     return result
 
 
@@ -68,10 +68,8 @@ def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int
     start = index * dst.itemsize
     end = start + dst.nbytes
     require(start >= 0 and end <= source.host.nbytes(), f"index {index} is out of range")
-    part = source.host[start:end]
-    storage = memory._storage_at(part.data_ptr(), dst.device, dst.nbytes)
-    vars(storage)["allocation"] = memory.Allocation(part, None, charged=False)
-    memory.point_at(dst, storage, dst)
+    part = memory.Allocation(source.host[start:end], None, part_of=source.history)
+    memory.point_at(dst, part.device_storage(), dst)
     return 0
 
 
@@ -86,9 +84,9 @@ def copy_memory_(self: torch.Tensor, src: torch.Tensor, non_blocking: bool = Fal
     require(self.dtype == src.dtype, f"the dtypes must match, got {self.dtype} and {src.dtype}")
     require(self.nbytes == src.nbytes, f"the sizes must match, got {self.nbytes} and {src.nbytes}")
     memory.host_alias(self).view(-1).copy_(memory.host_alias(src).view(-1))
-    TALLY.launched("copy_memory_")
+    traffic.launched("copy_memory_", [traffic.access(src, False), traffic.access(self, True)])
     if not non_blocking:
-        TALLY.waited()
+        timeline.wait_for_stream()
     return self
 
 
@@ -115,8 +113,14 @@ def count_conversion(tensor: torch.Tensor) -> None:
 
     An operator that needs ND data converts such a tensor first, all of it.
     """
-    if memory.allocation_of(tensor).nz:
-        TALLY.format_conversions += 1
+    if layout := memory.allocation_of(tensor).nz:
+        count_conversion_of(layout.nbytes)
+
+
+def count_conversion_of(nbytes: int) -> None:
+    """Count an implicit format conversion, which reads and writes `nbytes`."""
+    TALLY.format_conversions += 1
+    TALLY.moved("TransData", nbytes, nbytes)
 
 
 def _layout(shape: Sequence[int], dtype: torch.dtype, acl_format: int) -> NzLayout | None:

@@ -6,51 +6,26 @@ are overwritten with NaN (or -1) when the capture ends.
 
 import functools
 import threading
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascend_overlay.simulator import in_flight, memory
+from ascend_overlay.simulator import memory, recording, streams, timeline, traffic
 from ascend_overlay.simulator.card import CARD
-from ascend_overlay.simulator.chips import GRAPHS
+from ascend_overlay.simulator.chips import GRAPH_UPDATES, GRAPHS
 from ascend_overlay.simulator.counters import TALLY
-from ascend_overlay.simulator.refusals import named, require
+from ascend_overlay.simulator.recording import (
+    Buffer,
+    Launch,
+    Recording,
+    TaskGroup,
+    TensorRef,
+    Update,
+)
+from ascend_overlay.simulator.refusals import Refusal, named, names_refusals, require
 from ascend_overlay.simulator.settings import MISSING_OPS
-
-
-@dataclass(eq=False)
-class _Buffer:
-    """Refers to a device allocation that a graph uses, without keeping it alive."""
-
-    allocation: weakref.ref[memory.Allocation]
-    nbytes: int
-    in_pool: bool  # allocated during the capture, so reserved for the graph's replays
-    last_use: int = 0
-
-
-@dataclass
-class _TensorRef:
-    """Records where a tensor lies in a buffer, so that a replay can rebuild it."""
-
-    buffer: _Buffer
-    dtype: torch.dtype
-    # The offset, the shape and the strides.
-    geometry: tuple[int | torch.SymInt, tuple[int, ...], tuple[int, ...]]
-
-    def within(self, allocation: memory.Allocation) -> torch.Tensor:
-        return memory.view_of(allocation, self.dtype, *self.geometry)
-
-
-class _Launch(NamedTuple):
-    function: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with a _TensorRef for each device tensor
-    results: list[_TensorRef]
+from ascend_overlay.simulator.streams import Stream
 
 
 class Pool:
@@ -69,107 +44,79 @@ class Pool:
         CARD.allocated -= self.nbytes
 
 
-@dataclass
-class _Recording:
-    first_serial: int
-    launches: list[_Launch] = field(default_factory=list)
-    buffers: dict[int, _Buffer] = field(default_factory=dict)  # by serial
-    within_launch: bool = False
-
-    def place(self, tensor: torch.Tensor) -> _TensorRef:
-        """Return a reference to a device tensor, and note that the current launch uses it."""
-        found = memory.allocation_of(tensor)
-        new = _Buffer(
-            allocation=weakref.ref(found),
-            nbytes=found.host.nbytes(),
-            in_pool=found.serial >= self.first_serial,
-        )
-        buffer = self.buffers.setdefault(found.serial, new)
-        buffer.last_use = len(self.launches)
-        geometry = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _TensorRef(buffer, tensor.dtype, geometry)
-
-    def freeze(self, tensor: torch.Tensor) -> torch.Tensor | _TensorRef:
-        """Return what a graph keeps of an argument: a host tensor's copy, or a reference."""
-        return tensor.clone() if tensor.is_cpu else self.place(tensor)
-
-
-_recording: _Recording | None = None
-
-
-def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a function that queues work on the card, so that a capture records its calls."""
-
-    @functools.wraps(function)
-    def launch(*args: Any, **kwargs: Any) -> Any:
-        recording = _recording
-        if recording is None or recording.within_launch or not CARD.is_capturing:
-            return function(*args, **kwargs)
-        recording.within_launch = True
-        try:
-            arguments = tree_map_only(torch.Tensor, recording.freeze, (args, kwargs))
-            result = function(*args, **kwargs)
-            places = [recording.place(tensor) for tensor in _device_tensors(result)]
-            recording.launches.append(_Launch(function, arguments, places))
-            return result
-        finally:
-            recording.within_launch = False
-
-    return launch
-
-
 class NPUGraph:
     """Holds the launches of one capture, and replays them."""
 
     def __init__(self) -> None:
-        self._launches: list[_Launch] | None = None
+        self._recording: Recording | None = None
         self._pool = Pool()
 
     def replay(self) -> None:
         named(GRAPHS, self._replay)()
 
     def _replay(self) -> None:
-        require(self._launches is not None, "nothing was captured")
-        launches = self._launches or []
-        if GRAPHS in CARD.settings.wrong_ops:
-            launches = launches[: len(launches) // 2]
+        if self._recording is None:
+            raise Refusal("nothing was captured")
+        queue = timeline.THREAD.queue
+        queue.require_running()
+        streams.run(queue, self._run(self._recording))
+        TALLY.launched(GRAPHS)
+
+    def _run(self, captured: Recording) -> Iterator[object]:
+        count = len(captured.steps) // (2 if GRAPHS in CARD.settings.wrong_ops else 1)
         held = self._pool.nbytes
         self._pool.hold(0)  # during the replay, each temporary is charged as it is allocated
+        temporaries: dict[Buffer, memory.Allocation] = {}
         try:
-            with _counting_into(TALLY.replayed), torch.inference_mode():
-                _run(launches)
+            for number in range(count):
+                step = captured.steps[number]  # an update may have replaced it during a stall
+                if not isinstance(step, Launch):
+                    yield from step()
+                    continue
+                if group := captured.groups.get(number):
+                    _require_update_done(group)
+                _repeat(step, temporaries)
+                if group:
+                    queue = timeline.THREAD.queue
+                    group.last_run = timeline.Mark(queue, queue.tick, GRAPHS)
+                for buffer in [buffer for buffer in temporaries if buffer.last_use <= number]:
+                    del temporaries[buffer]
         finally:
+            temporaries.clear()
             self._pool.hold(held)
-        TALLY.launched(GRAPHS)
 
 
 @contextmanager
 def graph(
-    npu_graph: NPUGraph, pool: Pool | None = None, capture_error_mode: str = "global"
+    npu_graph: NPUGraph,
+    pool: Pool | None = None,
+    stream: Stream | None = None,
+    auto_dispatch_capture: bool = False,
+    capture_error_mode: str = "global",
 ) -> Iterator[None]:
     """Capture the launches of the `with` block into `npu_graph`."""
-    global _recording
-    stream = CARD.stream
-    CARD.stream = "capture"  # as in torch_npu, it stays current if the next check fails
-    named(GRAPHS, _require_graphs)()
-    in_flight.deliver()
-    TALLY.waited()
+    before = streams.current_stream()
+    named(GRAPHS, timeline.wait_for_card)()
+    # As in torch_npu, this stream stays current if the next check fails.
+    streams.set_stream(stream or _capture_stream())
+    named(GRAPHS, _require_capture)(auto_dispatch_capture)
     peak = CARD.peak
     CARD.peak = CARD.allocated
-    _recording = recording = _Recording(next(memory.SERIALS))
+    recording.THREAD.taker = captured = Recording(next(memory.SERIALS))
     CARD.capturing_thread = threading.get_ident()
     try:
-        with _counting_into(Counter()):
-            yield
+        yield
     finally:
-        _recording = CARD.capturing_thread = None
-        CARD.stream = stream
+        recording.THREAD.taker = CARD.capturing_thread = None
+        streams.set_stream(before)
         temporaries = CARD.peak - CARD.allocated
         CARD.peak = max(peak, CARD.peak)
-    for buffer in recording.buffers.values():
+    named(GRAPHS, require)(captured.open_group is None, "a task group was not ended")
+    for buffer in captured.buffers.values():
         if buffer.in_pool and (kept := buffer.allocation()):
             kept.host.fill_(0xFF)  # NaN in any float, and -1 in any integer
-    npu_graph._launches = recording.launches
+    captured.is_complete = True
+    npu_graph._recording = captured
     npu_graph._pool = pool or npu_graph._pool
     npu_graph._pool.hold(max(npu_graph._pool.nbytes, temporaries))
 
@@ -179,48 +126,110 @@ def graph_pool_handle() -> Pool:
     return Pool()
 
 
-def _require_graphs() -> None:
+def is_current_stream_capturing() -> bool:
+    return CARD.is_capturing
+
+
+@names_refusals
+def graph_task_group_begin(stream: Stream) -> None:
+    """Begin a group of captured launches, whose arguments can be updated later."""
+    require(CARD.chip.has_graph_updates, f"the {CARD.chip.device_name} cannot update a graph")
+    missing = GRAPH_UPDATES in CARD.settings.missing_ops
+    require(not missing, f"the installed CANN cannot update a graph, as {MISSING_OPS} says")
+    captured = _capture_on(stream)
+    require(captured.open_group is None, "another task group is open")
+    captured.open_group = TaskGroup(captured)
+
+
+@names_refusals
+def graph_task_group_end(stream: Stream) -> TaskGroup:
+    """End the group, and return its handle."""
+    captured = _capture_on(stream)
+    group, captured.open_group = captured.open_group, None
+    if group is None:
+        raise Refusal("no task group is open")
+    return group
+
+
+@names_refusals
+def graph_task_update_begin(stream: Stream, handle: TaskGroup) -> None:
+    """Let the next calls on `stream` replace the group's launches, and not run."""
+    require(recording.THREAD.taker is None, "a capture or another update is under way")
+    require(handle.recording.is_complete, "the task group's capture did not succeed")
+    stream.queue.require_running()
+    require(
+        handle.last_run is None or stream.queue.follows(handle.last_run),
+        "an earlier replay may not have run this task yet. Make this stream wait for that one, "
+        "before the next replay",
+    )
+    recording.THREAD.taker = Update(handle, stream.queue)
+
+
+@names_refusals
+def graph_task_update_end(stream: Stream) -> None:
+    """End the update. The group keeps its new arguments until the next one."""
+    update = recording.THREAD.taker
+    if not isinstance(update, Update) or update.queue is not stream.queue:
+        raise Refusal("no update is under way on this stream")
+    recording.THREAD.taker = None
+    group = update.group
+    require(len(update.launches) == len(group.positions), "the update left out a launch")
+    if GRAPH_UPDATES not in CARD.settings.wrong_ops:
+        for position, launch in zip(group.positions, update.launches, strict=True):
+            group.recording.steps[position] = launch
+    with timeline.LOCK:
+        group.last_update = stream.queue.advance(GRAPH_UPDATES)
+        TALLY.graph_updates += 1
+
+
+@functools.cache
+def _capture_stream() -> Stream:
+    return Stream()
+
+
+def _capture_on(stream: Stream) -> Recording:
+    captured = recording.current()
+    if captured is None or stream.queue is not timeline.THREAD.queue:
+        raise Refusal("the stream is not capturing")
+    return captured
+
+
+def _require_capture(auto_dispatch_capture: bool) -> None:
     missing = GRAPHS in CARD.settings.missing_ops
     require(not missing, f"the installed CANN cannot capture, as {MISSING_OPS} says")
-    require(_recording is None, "another capture is under way")
+    require(CARD.capturing_thread is None, "another capture is under way")
+    require(timeline.THREAD.queue is not timeline.DEFAULT, "the default stream cannot capture")
+    require(not auto_dispatch_capture, "`auto_dispatch_capture` is not simulated")
 
 
-def _run(launches: list[_Launch]) -> None:
-    """Repeat the launches, and free each temporary after its last use."""
-    temporaries: dict[_Buffer, memory.Allocation] = {}
+def _require_update_done(group: TaskGroup) -> None:
+    require(
+        group.last_update is None or timeline.THREAD.queue.follows(group.last_update),
+        "a task may run before its update on another stream. Capture a wait for an ExternalEvent "
+        "in front of it, and record that after the update",
+    )
 
-    def find(buffer: _Buffer) -> memory.Allocation:
+
+def _repeat(launch: Launch, temporaries: dict[Buffer, memory.Allocation]) -> None:
+    """Run a launch again, and leave its results where the capture had them."""
+
+    def rebuild(place: TensorRef) -> torch.Tensor:
+        buffer = place.buffer
         if allocation := temporaries.get(buffer) or buffer.allocation():
-            return allocation
+            return place.within(allocation)
         require(buffer.in_pool, "a tensor that the graph uses has been freed since its capture")
         fresh = torch.full((buffer.nbytes,), 0xFF, dtype=torch.uint8, device=memory.CPU)
-        return temporaries.setdefault(buffer, memory.Allocation(fresh.untyped_storage(), None))
+        temporaries[buffer] = memory.Allocation(fresh.untyped_storage(), None)
+        return place.within(temporaries[buffer])
 
-    for number, launch in enumerate(launches):
-        args, kwargs = tree_map_only(
-            _TensorRef, lambda place: place.within(find(place.buffer)), launch.arguments
-        )
-        results = _device_tensors(launch.function(*args, **kwargs))
-        for place, tensor in zip(launch.results, results, strict=True):
-            made = memory.allocation_of(tensor)
-            captured = temporaries.get(place.buffer) or place.buffer.allocation()
-            if captured is None:
-                temporaries[place.buffer] = made
-            elif captured is not made:
-                memory.host_alias(place.within(captured)).copy_(memory.host_alias(tensor))
-        for buffer in [buffer for buffer in temporaries if buffer.last_use <= number]:
-            del temporaries[buffer]
-
-
-def _device_tensors(result: Any) -> list[torch.Tensor]:
-    return [x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and memory.on_device(x)]
-
-
-@contextmanager
-def _counting_into(counter: Counter[str]) -> Iterator[None]:
-    launches = TALLY.launches
-    TALLY.launches = counter
-    try:
-        yield
-    finally:
-        TALLY.launches = launches
+    args, kwargs = recording.map_only(TensorRef, rebuild, launch.arguments)
+    results = traffic.device_tensors(launch.function(*args, **kwargs))
+    for place, tensor in zip(launch.results, results, strict=True):
+        made = memory.allocation_of(tensor)
+        captured = temporaries.get(place.buffer) or place.buffer.allocation()
+        if captured is None:
+            temporaries[place.buffer] = made
+        elif captured is not made:
+            target = memory.host_alias(place.within(captured))
+            target.copy_(memory.host_alias(tensor))
+            traffic.touch(GRAPHS, [traffic.access(target, True)])

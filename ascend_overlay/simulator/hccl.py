@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator import formats, memory, traffic
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
-from ascend_overlay.simulator.graphs import recorded
+from ascend_overlay.simulator.recording import recorded
+from ascend_overlay.simulator.refusals import named
 
 NAME = "hccl"
 
@@ -39,15 +40,15 @@ class _Group(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
         if tensors[0].dtype is torch.int64:
             _require_all_collectives("an int64 all-reduce")
-        return _finished(self._gloo.allreduce(_buffers("all_reduce", tensors), options))
+        return _finished(self._gloo.allreduce(_buffers("all_reduce", tensors, tensors), options))
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
         _require_all_collectives("broadcast")
-        return self._gloo.broadcast(_buffers("broadcast", tensors), options)
+        return self._gloo.broadcast(_buffers("broadcast", tensors, tensors), options)
 
     @recorded
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any) -> Any:
-        sent, *received = _buffers("all_gather", inputs + outputs[0])
+        sent, *received = _buffers("all_gather", inputs + outputs[0], outputs[0])
         return _finished(self._gloo.allgather([received], [sent], options))
 
     def all_gather_single(self, output: Tensor, input: Tensor, options: Any) -> Any:  # type: ignore[override]
@@ -56,10 +57,10 @@ class _Group(dist.ProcessGroup):
         return self.allgather([parts], [input.contiguous()], options)
 
     def send(self, tensors: list[Tensor], destination: int, tag: int) -> Any:
-        return self._gloo.send(_buffers("send", tensors), destination, tag)
+        return self._gloo.send(_buffers("send", tensors, []), destination, tag)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> Any:
-        return self._gloo.recv(_buffers("recv", tensors), source, tag)
+        return self._gloo.recv(_buffers("recv", tensors, tensors), source, tag)
 
     def barrier(self, opts: Any = None) -> Any:
         return self._gloo.barrier()
@@ -71,7 +72,7 @@ def _finished(work: Any) -> Any:
     return work
 
 
-def _buffers(collective: str, tensors: list[Tensor]) -> list[Tensor]:
+def _buffers(collective: str, tensors: list[Tensor], written: list[Tensor]) -> list[Tensor]:
     """Check and count a collective, and return host aliases of its tensors."""
     for tensor in tensors:
         if not memory.on_device(tensor) or not tensor.is_contiguous():
@@ -80,6 +81,9 @@ def _buffers(collective: str, tensors: list[Tensor]) -> list[Tensor]:
             )
         formats.count_conversion(tensor)
     TALLY.collectives[collective] += 1
+    if not CARD.is_capturing:
+        accesses = [traffic.access(x, any(x is y for y in written)) for x in tensors]
+        named(f"hccl {collective}", traffic.enqueue)(collective, accesses)
     return [memory.host_alias(tensor) for tensor in tensors]
 
 

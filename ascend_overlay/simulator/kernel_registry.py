@@ -7,7 +7,7 @@ import ast
 import importlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,9 +24,12 @@ class KernelSpec:
     function: Callable[..., Any]
     chips: tuple[str, ...]
     misreads: str | None
+    launches: bool = True
+    out: Callable[..., Any] | None = None
 
 
 _KERNELS: dict[str, KernelSpec] = {}
+_DECORATORS = ("kernel(", "host_function(")
 
 
 def kernel(*chips: str, misreads: str | None) -> Callable[[Function], Function]:
@@ -43,6 +46,27 @@ def kernel(*chips: str, misreads: str | None) -> Callable[[Function], Function]:
         if misreads is not None and misreads not in inspect.signature(function).parameters:
             raise ValueError(f"{name} has no parameter {misreads!r} to misread.")
         _KERNELS[name] = KernelSpec(function, chips, misreads)
+        return function
+
+    return declare
+
+
+def out_overload(operator: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Declare a function as `operator.out`. It is counted, missing and wrong as `operator` is."""
+
+    def declare(function: Function) -> Function:
+        _KERNELS[operator.__name__] = replace(_KERNELS[operator.__name__], out=function)
+        return function
+
+    return declare
+
+
+def host_function(*chips: str) -> Callable[[Function], Function]:
+    """Declare a function of torch_npu's that launches nothing, so no graph records it."""
+
+    def declare(function: Function) -> Function:
+        name = kernel(*chips, misreads=None)(function).__name__
+        _KERNELS[name] = replace(_KERNELS[name], launches=False)
         return function
 
     return declare
@@ -66,7 +90,7 @@ def kernel_names() -> set[str]:
         for path in _kernel_files()
         for node in ast.parse(path.read_bytes()).body
         if isinstance(node, ast.FunctionDef)
-        and any(ast.unparse(each).startswith("kernel(") for each in node.decorator_list)
+        and any(ast.unparse(each).startswith(_DECORATORS) for each in node.decorator_list)
     }
 
 

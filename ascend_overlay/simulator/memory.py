@@ -16,7 +16,9 @@ import torch
 from ascend_overlay.math_utils import round_up
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.hazards import History
 from ascend_overlay.simulator.refusals import Refusal
+from ascend_overlay.simulator.timeline import THREAD
 
 CPU = torch.device("cpu")
 NPU = torch.device("npu", 0)
@@ -26,6 +28,7 @@ CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 SERIALS = itertools.count()  # tell allocations apart, and which came first
 
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+_empty = torch.empty  # as it is before `torch_gaps` wraps it
 _storage_at: Callable[..., Any] = torch._C._construct_storage_from_data_pointer
 
 
@@ -49,18 +52,20 @@ class NzLayout:
 class Allocation:
     """Owns the host memory behind one device storage, and counts it as used on the card."""
 
-    __slots__ = ("__weakref__", "host", "nbytes", "nz", "serial")
+    __slots__ = ("__weakref__", "history", "host", "nbytes", "nz", "serial")
 
     def __init__(
-        self, owner: torch.UntypedStorage, nz: NzLayout | None, *, charged: bool = True
+        self, owner: torch.UntypedStorage, nz: NzLayout | None, *, part_of: History | None = None
     ) -> None:
+        """Take over `owner`. With `part_of`, another allocation counts and frees the memory."""
         self.nbytes, self.serial = 0, next(SERIALS)
+        self.history = part_of or History(None if CARD.is_capturing else THREAD.queue)
         # A storage made from a pointer cannot grow, so no CPU kernel can move the memory away
         # from under the device's views of it.
         self.host = _storage_at(owner.data_ptr(), CPU, owner.nbytes())
-        vars(self.host)["owner"] = owner
+        vars(self.host).update(owner=owner, history=self.history)
         self.nz = nz
-        if charged:
+        if part_of is None:
             self._charge(nz.nbytes if nz else owner.nbytes())
 
     def _charge(self, nbytes: int) -> None:
@@ -70,6 +75,14 @@ class Allocation:
 
     def __del__(self) -> None:
         CARD.allocated -= self.nbytes
+        if self.nbytes:
+            self.history.release()
+
+    def device_storage(self) -> torch.UntypedStorage:
+        """Return a device storage over the memory, which keeps this allocation alive."""
+        storage = _storage_at(self.host.data_ptr(), NPU, self.host.nbytes())
+        vars(storage).update(allocation=self, history=self.history)
+        return storage
 
 
 def charge(nbytes: int) -> None:
@@ -118,12 +131,12 @@ def allocation_behind(storage: torch.UntypedStorage) -> Allocation:
         return storage.allocation  # type: ignore[attr-defined]
     except AttributeError:
         # Made from a device address, as torch does to pickle a tensor: another storage counts it.
-        return Allocation(storage, None, charged=False)
+        return Allocation(storage, None, part_of=History(None))
 
 
 def host_alias(tensor: torch.Tensor) -> torch.Tensor:
     """Return a host tensor over the same memory as a device tensor. Nothing is counted."""
-    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    alias = _empty(0, dtype=tensor.dtype, device=CPU)
     if tensor.is_conj() or tensor.is_neg():
         torch._C._set_conj(alias, tensor.is_conj())
         torch._C._set_neg(alias, tensor.is_neg())
@@ -133,9 +146,7 @@ def host_alias(tensor: torch.Tensor) -> torch.Tensor:
 
 def device_storage(owner: torch.UntypedStorage, nz: NzLayout | None = None) -> torch.UntypedStorage:
     """Return a device storage over the host storage `owner`, and count it as allocated."""
-    storage = _storage_at(owner.data_ptr(), NPU, owner.nbytes())
-    vars(storage)["allocation"] = Allocation(owner, nz)
-    return storage
+    return Allocation(owner, nz).device_storage()
 
 
 def point_at(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> None:
@@ -154,10 +165,8 @@ def adopt(host: torch.Tensor, nz: NzLayout | None = None) -> torch.Tensor:
 
 def view_of(allocation: Allocation, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
     """Return a device tensor over an allocation. `geometry` is its offset, shape and strides."""
-    storage = _storage_at(allocation.host.data_ptr(), NPU, allocation.host.nbytes())
-    vars(storage)["allocation"] = allocation
     tensor = torch._C._acc.create_empty_tensor((0,), dtype)
-    _set_storage.redispatch(CPU_KERNEL, tensor, storage, *geometry)
+    _set_storage.redispatch(CPU_KERNEL, tensor, allocation.device_storage(), *geometry)
     return tensor
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ascend_overlay.simulator import graphs, in_flight
+from ascend_overlay.simulator import graphs, streams, timeline
 from ascend_overlay.simulator.aten.compute import GENERATOR
 from ascend_overlay.simulator.card import CARD
-from ascend_overlay.simulator.counters import TALLY
+from ascend_overlay.simulator.refusals import named
 from ascend_overlay.simulator.settings import visible_cards
 
 _Device = torch.device | str | int | None
@@ -28,6 +28,18 @@ config = _Config()
 NPUGraph = graphs.NPUGraph
 graph = graphs.graph
 graph_pool_handle = graphs.graph_pool_handle
+graph_task_group_begin = graphs.graph_task_group_begin
+graph_task_group_end = graphs.graph_task_group_end
+graph_task_update_begin = graphs.graph_task_update_begin
+graph_task_update_end = graphs.graph_task_update_end
+is_current_stream_capturing = graphs.is_current_stream_capturing
+Event = streams.Event
+ExternalEvent = streams.ExternalEvent
+Stream = streams.Stream
+current_stream = streams.current_stream
+default_stream = streams.default_stream
+set_stream = streams.set_stream
+stream = streams.stream
 
 
 def get_soc_version() -> int:
@@ -80,31 +92,7 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 def synchronize(device: _Device = None) -> None:
     _require_this_card(device)
-    in_flight.deliver()
-    TALLY.waited()
-
-
-def current_stream() -> str:
-    return CARD.stream
-
-
-def set_stream(stream: str) -> None:
-    CARD.stream = stream
-
-
-class Event:
-    """Marks a position among the queued copies to the host, for the host to wait for."""
-
-    def __init__(self) -> None:
-        self._mark = 0
-
-    def record(self) -> None:
-        CARD.start()
-        self._mark = in_flight.mark()
-
-    def synchronize(self) -> None:
-        in_flight.deliver(self._mark)
-        TALLY.waited()
+    named("synchronize", timeline.wait_for_card)()
 
 
 def empty_cache() -> None:

@@ -2,16 +2,16 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator import formats, memory, traffic
 from ascend_overlay.simulator.card import CARD
-from ascend_overlay.simulator.counters import TALLY
-from ascend_overlay.simulator.graphs import recorded
 from ascend_overlay.simulator.kernel_registry import KernelSpec, load_kernels
+from ascend_overlay.simulator.recording import recorded
 from ascend_overlay.simulator.refusals import Refusal, named, require
 from ascend_overlay.simulator.settings import MISSING_OPS
 
@@ -33,17 +33,24 @@ def exported() -> dict[str, Function]:
         formats.npu_change_data_ptr,
         recorded(formats.npu_format_cast),
         npu_fusion_attention,
-        *map(_launcher, load_kernels().values()),
+        *map(_operator, load_kernels().values()),
     ]
     return {function.__name__: named(function.__name__, function) for function in functions}
 
 
-def _launcher(spec: KernelSpec) -> Function:
-    """Wrap a kernel to check that it is available, inject faults, and count its launches."""
-    kernel = spec.function
-    name = kernel.__name__
+def _operator(spec: KernelSpec) -> Function:
+    """Return a kernel as torch_npu exports it, with its `out` overload if it has one."""
+    operator = _launcher(spec, spec.function)
+    if spec.out:
+        vars(operator)["out"] = named(operator.__name__, _launcher(spec, spec.out))
+    return operator
 
-    @recorded
+
+def _launcher(spec: KernelSpec, kernel: Function) -> Function:
+    """Wrap a kernel to check that it is available, inject faults, and count its launches."""
+    name = spec.function.__name__
+    parameters = list(inspect.signature(kernel).parameters)
+
     @functools.wraps(kernel)
     def launch(*args: Any, **kwargs: Any) -> Any:
         require(CARD.chip.name in spec.chips, f"the {CARD.chip.device_name} lacks this operator")
@@ -57,11 +64,14 @@ def _launcher(spec: KernelSpec) -> Function:
                 given = inspect.signature(kernel).bind(*args, **kwargs).arguments
                 given[spec.misreads] = _without_last_tile(given[spec.misreads])
                 args, kwargs = (), given
+            traffic.begin_kernel()
             result = kernel(*args, **kwargs)
-        TALLY.launched(name)
+            if spec.launches:
+                names = itertools.chain(parameters, map(str, itertools.count()))
+                traffic.end_kernel(name, dict(zip(names, args, strict=False)) | kwargs, result)
         return result
 
-    return launch
+    return recorded(launch) if spec.launches else launch
 
 
 def _without_last_tile(argument: Input) -> Input:

@@ -10,6 +10,7 @@ from datetime import datetime
 from enum import Enum
 from pathlib import Path
 
+from ascend_overlay.simulator import timeline
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.refusals import require
@@ -100,7 +101,7 @@ class profile:
         if before is None:
             return
         if self._records_card:
-            TALLY.waited()
+            timeline.wait_for_card()
             self.launches = TALLY.launches + TALLY.replayed - before
         if self._on_trace_ready:
             self._on_trace_ready(self)

@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Refusal(RuntimeError):
@@ -26,3 +28,8 @@ def named(operator: str, function: Callable[..., Any]) -> Callable[..., Any]:
             raise RuntimeError(f"{operator}: {refusal} (simulated NPU)") from None
 
     return call
+
+
+def names_refusals(function: Function) -> Function:
+    """Decorate a function of torch_npu's, so that its refusals carry its name."""
+    return cast(Function, named(function.__name__, function))

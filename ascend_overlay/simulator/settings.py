@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ascend_overlay.simulator.chips import GRAPHS, LONG_QUERIES
+from ascend_overlay.simulator.chips import GRAPH_UPDATES, GRAPHS, LONG_QUERIES
 from ascend_overlay.simulator.kernel_registry import kernel_names
 
 MEMORY_GIB = "ASCEND_OVERLAY_SIM_MEMORY_GIB"
@@ -73,7 +73,7 @@ def _listed_kernels(variable: str, environ: Mapping[str, str]) -> frozenset[str]
     names = [name.strip() for name in environ.get(variable, "").split(",") if name.strip()]
     if not names:
         return frozenset()
-    known = kernel_names() | {GRAPHS}
+    known = kernel_names() | {GRAPHS, GRAPH_UPDATES}
     if variable == WRONG_OPS:
         known |= {name + LONG_QUERIES for name in known if "splitfuse" in name}
     for name in names:

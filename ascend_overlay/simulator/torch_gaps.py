@@ -3,19 +3,25 @@
 Left alone, each of these raises or crashes the process, though it works with the real torch_npu.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.jit._builtins import _register_builtin
 from torch.types import Device
+from torch.utils._device import _device_constructors
 
-from ascend_overlay.simulator import memory, npu
+from ascend_overlay.simulator import memory, npu, pinned, streams
 
 
 def fill() -> None:
-    """Patch `torch.accelerator`, storages and generators to work with the simulated device."""
+    """Patch `torch.accelerator`, storages, generators and pinning to work with the device."""
     _provide_accelerator()
     _provide_storages()
     _provide_generators()
+    _provide_pinned_memory()
+    torch.Tensor.record_stream = streams.record_stream  # type: ignore[assignment, method-assign]
 
 
 def _provide_accelerator() -> None:
@@ -73,6 +79,29 @@ def _provide_generators() -> None:
             return stock(memory.CPU if _is_npu(device) else device)
 
     vars(torch)["Generator"] = Generator
+
+
+def _provide_pinned_memory() -> None:
+    """Make `Tensor.pin_memory` and the common factories' `pin_memory=True` work."""
+    for method in (pinned.is_pinned, pinned.pin_memory):
+        setattr(torch.Tensor, method.__name__, method)
+    _device_constructors()  # `with torch.device(...)` caches the factories, and must get the stock
+    for name in ("empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like"):
+        factory = _pinning(getattr(torch, name), poisons=name.startswith("empty"))
+        factory.__qualname__ = name  # where pickle will look for it
+        _register_builtin(factory, f"aten::{name}")
+        setattr(torch, name, factory)
+
+
+def _pinning(stock: Callable[..., torch.Tensor], poisons: bool) -> Callable[..., torch.Tensor]:
+    @functools.wraps(stock)
+    def factory(*args: Any, pin_memory: bool | None = False, **options: Any) -> torch.Tensor:
+        tensor = stock(*args, **options)
+        if pin_memory:
+            pinned.pin(tensor)
+        return memory.poison(tensor) if pin_memory and poisons else tensor
+
+    return factory
 
 
 def _is_npu(device: Device) -> bool:

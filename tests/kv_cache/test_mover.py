@@ -53,6 +53,6 @@ def test_without_its_wait_nothing_would_have_arrived(npu, monkeypatch):
     mover, tensor, _, _ = _filled(npu)
     monkeypatch.setattr(npu, "wait_for_queued_work", lambda: None)
     mover.gather([span := _span(tensor, [5], 0, 4)])
-    assert not span.buffer.any()
+    assert span.buffer.view(torch.float16).isnan().all()
     npu.synchronize()
     assert span.buffer.any()

@@ -57,7 +57,8 @@ def test_copies_are_counted_in_device_bytes(torch_npu):
         (lambda x: x[[0, 1]] + 1, 0),
         (lambda x: (x + 1)[[0, 1]], 1),  # a copy to the card waits for what is queued
         (lambda x: x.to("cpu", non_blocking=True), 0),
-        (lambda x: halves(4).copy_(x, non_blocking=True), 0),
+        (lambda x: halves(4).pin_memory().copy_(x, non_blocking=True), 0),
+        (lambda x: halves(4).copy_(x, non_blocking=True), 1),  # pageable memory
     ],
 )
 def test_synchronizations(torch_npu, action, waits):

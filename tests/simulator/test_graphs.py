@@ -5,8 +5,7 @@ import gc
 import pytest
 import torch
 
-from ascend_overlay.simulator import counters
-from ascend_overlay.simulator.card import CARD
+from ascend_overlay.simulator import counters, timeline
 from ascend_overlay.simulator.chips import GRAPHS
 from tests.simulator.cases import halves
 
@@ -91,7 +90,7 @@ def test_a_pool_holds_the_temporaries_of_its_largest_graph(torch_npu):
 
 
 def test_graphs_can_be_missing_or_wrong(torch_npu, change_settings, monkeypatch):
-    monkeypatch.setattr(CARD, "stream", "default")
+    monkeypatch.setattr(timeline.THREAD, "queue", timeline.DEFAULT)
     x = torch.ones(3, device="npu")
     graph, result = capture(lambda: x + 1)
     change_settings(wrong_ops={GRAPHS}, missing_ops={GRAPHS})
@@ -99,4 +98,4 @@ def test_graphs_can_be_missing_or_wrong(torch_npu, change_settings, monkeypatch)
     assert result.cpu().isnan().all()
     with pytest.raises(RuntimeError, match="cannot capture"):
         capture(lambda: x + 1)
-    assert torch.npu.current_stream() == "capture"
+    assert torch.npu.current_stream() != torch.npu.default_stream()

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator import formats, memory, timeline, traffic
 from ascend_overlay.simulator.arithmetic import saturate
+from ascend_overlay.simulator.aten.indexing import SELECTIONS
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.refusals import Refusal, require
@@ -25,6 +26,11 @@ _MOVES_VALUES = re.compile(
     r"aten::_?(cat|fill|flip|gather|index|masked_(fill|scatter|select)|put|roll|scatter|sort|stack"
     r"|take|topk|tril|triu|where|zero)(_|_copy_?|_fill_?|_put_impl_|_select)?"
 )
+# These work in place, and do not read the values that they replace.
+_OVERWRITES = re.compile(
+    r"aten::(_index_put_impl|bernoulli|exponential|fill|index_copy|index_fill|normal|random|scatter"
+    r"|uniform|zero)_"
+)
 
 
 class Operator:
@@ -36,6 +42,9 @@ class Operator:
         self.name = op._schema.name
         self.argument_names = [argument.name for argument in arguments]
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
+        self.unread = {a.name for a in arguments if a.is_out}
+        self.unread |= {"self"} if _OVERWRITES.fullmatch(self.name) else set()
+        self.selection = SELECTIONS.get(self.name)
         self.is_random = any(a.name == "generator" and a.kwarg_only for a in arguments)
         self.indexes = self.name in _TAKE_HOST_INDICES
         self.computes = not _MOVES_VALUES.fullmatch(self.name)
@@ -61,10 +70,34 @@ class Operator:
                 if isinstance(values, torch.Tensor):
                     saturate(values)
         result = _lift(computed, outputs)
-        TALLY.launched(self.name)
+        accesses = self._accesses(args, kwargs, lowered, result)
+        traffic.launched(self.name, accesses, self.flops(lowered, computed, accesses))
         if self.waits:
-            TALLY.waited()
+            timeline.wait_for_stream()
         return result
+
+    def flops(self, args: list[Any], result: Any, accesses: list[traffic.Access]) -> int:
+        """Return the launch's arithmetic: by default, one operation for each value."""
+        if self.name == "aten::convolution":
+            return 2 * result.numel() * math.prod(args[1].shape[1:])
+        return traffic.largest(accesses) if self.computes else 0
+
+    def _accesses(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], lowered: list[Any], result: Any
+    ) -> list[traffic.Access]:
+        """List what the launch has read and written."""
+        accesses = []
+        indices = self.selection(*lowered) if self.selection and lowered[0].dim() else ()
+        for name, value in (*zip(self.argument_names, args, strict=False), *kwargs.items()):
+            for tensor in traffic.device_tensors(value):
+                part = indices if name == "self" else ()
+                if name not in self.unread:
+                    accesses.append(traffic.access(tensor, False, part))
+                if name in self.written:
+                    accesses.append(traffic.access(tensor, True, part))
+        if not self.written:
+            accesses += [traffic.access(x, True) for x in traffic.device_tensors(result)]
+        return accesses
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         """Call the CPU's kernel on host tensors."""
@@ -104,8 +137,9 @@ class Operator:
             raise Refusal("a write through a boolean mask fails with error 507018; use index_copy_")
         if index.is_cpu:
             TALLY.copied_to_device(index.nbytes)
+            timeline.wait_before_upload()
         elif is_mask:
-            TALLY.waited()
+            timeline.wait_for_stream()
 
     def _host_argument(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         is_scalar = tensor.dim() == 0 and name not in self.written

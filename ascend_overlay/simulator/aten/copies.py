@@ -5,30 +5,33 @@ from typing import Any
 
 import torch
 
-from ascend_overlay.simulator import formats, in_flight, memory
+from ascend_overlay.simulator import formats, memory, pinned, timeline, traffic
 from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.aten.views import Kernel
 from ascend_overlay.simulator.counters import TALLY
 
 aten = torch.ops.aten
 
+_UPLOAD = "a copy from the host"
+_DOWNLOAD = "a copy to the host"
+
 
 def copy_from(
     source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
 ) -> torch.Tensor:
-    """Implement `Tensor.copy_`. A non-blocking copy to the host is only queued."""
-    if target.is_cpu and non_blocking:
-        in_flight.queue(target, _values(source))
+    """Implement `Tensor.copy_`."""
+    if source.is_cpu:
+        _upload(source, target, non_blocking)
+    elif target.is_cpu:
+        _download(source, target, non_blocking)
     else:
-        _follow_earlier_copies(source, target.is_cpu, non_blocking)
         _values(target).copy_(_values(source))
-        _saturate_cast(source, target)
-    _count(source, target, non_blocking)
+        _count_copy(source, target)
     return target
 
 
 def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any) -> torch.Tensor:
-    """Implement `Tensor.to`, as torch's own needs pinned memory for a non-blocking copy."""
+    """Implement `Tensor.to`, as torch's own needs a pinned allocator for a non-blocking copy."""
     device = options.get("device") or source.device
     dtype = options.get("dtype") or source.dtype
     if dtype is torch.float64 and source.device.type == device.type == "npu":
@@ -38,50 +41,65 @@ def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any)
     order = options.get("memory_format") or torch.preserve_format
     if source.is_meta or device.type != "npu":
         target = torch.empty_like(source, dtype=dtype, device=device, memory_format=order)
+        if non_blocking and target.is_cpu:
+            pinned.pin(target)
         return target.copy_(source, non_blocking)
-    _follow_earlier_copies(source, False, non_blocking)
     memory.require_this_card(device)
     memory.require_room(source.numel() * dtype.itemsize)
-    target = memory.adopt(_values(source).detach().to(dtype, copy=True, memory_format=order))
-    _saturate_cast(source, target)
-    _count(source, target, non_blocking)
+    if source.is_cpu:
+        target = memory.adopt(torch.empty_like(source.detach(), dtype=dtype, memory_format=order))
+        _upload(source, target, non_blocking)
+    else:
+        target = memory.adopt(_values(source).to(dtype, copy=True, memory_format=order))
+        _count_copy(source, target)
     return target
 
 
 def item(tensor: torch.Tensor) -> Any:
     """Implement `Tensor.item`, which waits for the card."""
-    in_flight.deliver()
-    TALLY.copied_to_host(tensor.itemsize, blocking=True)
+    TALLY.copied_to_host(tensor.itemsize)
+    timeline.wait_for_stream()
+    traffic.touch(_DOWNLOAD, [traffic.access(tensor, False)])
     return _values(tensor).item()
 
 
-def _follow_earlier_copies(source: torch.Tensor, to_host: bool, non_blocking: bool) -> None:
-    """Complete the queued copies to the host, if this copy is ordered after them.
-
-    That holds for a blocking copy to the host, and for a non-blocking one from it.
-    """
-    if to_host or (source.is_cpu and non_blocking):
-        in_flight.deliver()
-
-
-def _saturate_cast(source: torch.Tensor, target: torch.Tensor) -> None:
-    """Apply the chip's saturation to a cast within the card. The host does any other cast."""
-    if source.dtype != target.dtype and not source.is_cpu and not target.is_cpu:
-        saturate(memory.host_alias(target))
-
-
-def _count(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
-    if source.is_cpu:
-        TALLY.copied_to_device(target.nbytes)
-    elif target.is_cpu:
-        TALLY.copied_to_host(source.nbytes, blocking=not non_blocking)
+def _upload(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
+    """Copy from the host. Unless that is pinned and non-blocking, the stream must finish first."""
+    TALLY.copied_to_device(target.nbytes)
+    accesses = [traffic.access(target, True)]
+    if non_blocking and pinned.copies_directly(source, target):
+        with timeline.LOCK:
+            pinned.follow_earlier_copies(source, is_upload=True)
+            pinned.queue_upload(traffic.enqueue(_UPLOAD, accesses), source)
     else:
-        TALLY.launched("aten::copy_")
+        timeline.wait_before_upload()
+        traffic.touch(_UPLOAD, accesses)
+    _values(target).copy_(source.detach())
+
+
+def _download(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
+    """Copy to the host. A non-blocking copy arrives only when the host next waits for it."""
+    TALLY.copied_to_host(source.nbytes)
+    accesses = [traffic.access(source, False)]
+    if not (non_blocking and pinned.copies_directly(target, source)):
+        timeline.wait_for_stream()
+    if non_blocking:
+        with timeline.LOCK:
+            pinned.follow_earlier_copies(target, is_upload=False)
+            pinned.queue_download(traffic.enqueue(_DOWNLOAD, accesses), target, _values(source))
+    else:
+        traffic.touch(_DOWNLOAD, accesses)
+        target.copy_(_values(source))
+
+
+def _count_copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Count a copy within the card, and apply the chip's saturation if it is a cast."""
+    if source.dtype != target.dtype:
+        saturate(memory.host_alias(target))
+    traffic.launched("aten::copy_", [traffic.access(source, False), traffic.access(target, True)])
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_cpu:
-        return tensor
     formats.count_conversion(tensor)
     return memory.host_alias(tensor)
 

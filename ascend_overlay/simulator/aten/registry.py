@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from ascend_overlay.simulator.aten import allocations, copies, views
 from ascend_overlay.simulator.aten.compute import Fill, Operator
 from ascend_overlay.simulator.aten.matmul import MATMULS, Matmul
-from ascend_overlay.simulator.graphs import recorded
+from ascend_overlay.simulator.recording import recorded
 from ascend_overlay.simulator.refusals import named
 
 # torch withdraws a library's kernels when the library is collected.

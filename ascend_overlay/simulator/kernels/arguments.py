@@ -42,6 +42,7 @@ def read(
     formats.count_conversion(tensor)
     if not tensor.is_contiguous() and not (tensor.dim() > 1 and tensor.mT.is_contiguous()):
         TALLY.launched("aten::copy_")  # the matmuls take a transposed weight without a copy
+        TALLY.moved("aten::copy_", tensor.nbytes, tensor.nbytes)
     return memory.host_alias(tensor)
 
 

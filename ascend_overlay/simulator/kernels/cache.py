@@ -8,6 +8,7 @@ c % 16]. On the A2 they are [blocks, block_size, kv_heads, head_size].
 import torch
 
 from ascend_overlay.math_utils import cdiv
+from ascend_overlay.simulator import traffic
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments, limits
@@ -52,6 +53,8 @@ class Cache:
         blocks, offsets = slots // self.block_size, slots % self.block_size
         for cache, tokens in ((self.keys, key), (self.values, value)):
             cache[blocks, :, offsets] = tokens[kept].reshape(len(slots), *cache.shape[1::2])
+            traffic.writes(cache, blocks, None, offsets)
+        traffic.computes(0)
 
     def context(self, table_row: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Return one request's keys and values, each float32 [kv_heads, length, head_size]."""
@@ -59,6 +62,7 @@ class Cache:
         return self._gather(self.keys, blocks, length), self._gather(self.values, blocks, length)
 
     def _gather(self, cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:
+        traffic.reads(cache, blocks)
         tiles = cache.index_select(0, blocks).unflatten(1, (self.kv_heads, -1))
         by_head = tiles.permute(1, 0, 3, 2, 4).reshape(self.kv_heads, -1, self.head_size)
         return by_head[:, :length].float()
