@@ -123,20 +123,6 @@ class UploadedBatch(Batch):
     device_block_table: Tensor
 
 
-@dataclass(frozen=True)
-class StateBatch:
-    """Holds, for a recurrent layer, each request's number of tokens and the block of its state."""
-
-    query_lens: np.ndarray
-    blocks: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.query_lens)
-
-    def take(self, rows: slice) -> "StateBatch":
-        return StateBatch(self.query_lens[rows], self.blocks[rows])
-
-
 def keep_if_small(builders: Sequence[Callable[[], T]], size: int) -> Callable[[], Iterable[T]]:
     """Return a function that gives what `builders` build, anew each time if `size` is large."""
     if size > MAX_KEPT_BYTES:

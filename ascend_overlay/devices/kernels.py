@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ascend_overlay.devices.batch import Batch, StateBatch
+from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.mamba_batch import StateBatch
 
 Pair = tuple[Tensor, Tensor]
 
@@ -72,13 +73,14 @@ class ScanInputs(NamedTuple):
     """Holds the inputs of a recurrence that gives state @ query for each token.
 
     Before that, state = exp(log_decay) * state + update x key. The update is `value` or, by the
-    delta rule, beta * (value - the decayed state @ key).
+    delta rule, beta * (value - the decayed state @ key). The result is float32, and so are all
+    inputs but `beta` and `states`.
     """
 
     query: Tensor  # [T, key heads, key size]
     key: Tensor
     value: Tensor  # [T, value heads, value size]
-    log_decay: Tensor  # [T, value heads], float32
+    log_decay: Tensor  # [T, value heads]
     beta: Tensor | None
     states: Tensor  # the cache, updated in place
 
@@ -105,7 +107,8 @@ MLAKernel = Callable[[Batch], AttendMLA]
 # A position scores the weighted sum of relu(query . key).
 Select = Callable[[Tensor, Tensor, Tensor], Tensor]
 SelectKernel = Callable[[Batch], Select]
-# (x [T, C], weight [C, width], bias, cached last inputs [blocks, width - 1, C]), with SiLU after.
+# (x [T, C], float32 weight [width, C], bias, cached last inputs [blocks, width - 1, C]) -> float32,
+# after SiLU.
 Convolve = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
 ConvolutionKernel = Callable[[StateBatch], Convolve]
 Scan = Callable[[ScanInputs], Tensor]

@@ -112,6 +112,7 @@ class MambaShape(NamedTuple):
     conv_width: int
     delta_rule: bool  # else Mamba 2's plain sum
     state_dtype: torch.dtype
+    max_beta: float = 1.0  # of the delta rule's strength
 
 
 class SampleModel(NamedTuple):

@@ -40,7 +40,7 @@ def allocate_layer(
     tensors = [
         device.allocate_blocks(num_blocks, part)
         if isinstance(part, Page)
-        # A request's first step zeroes its own.
+        # No state is read before it is written, as a new request starts from zeros.
         else torch.empty((num_blocks, *part.shape), dtype=part.dtype, device=device.torch_device)
         for part in layout
     ]

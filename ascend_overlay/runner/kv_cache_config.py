@@ -60,12 +60,16 @@ class CachePlanner(DefaultKVCacheConfigBuilder):
             strides = {"layer_stride": stride * num_blocks, "block_stride": stride}
             tensors += (KVCacheTensor(total, [name], offset=offset, **strides) for name in layers)
             offset += stride * num_blocks
-        return KVCacheConfig(
+        plan = KVCacheConfig(
             num_blocks=num_blocks if kv_cache_groups else 1,
             kv_cache_tensors=tensors,
             kv_cache_groups=kv_cache_groups,
             prefix_cache_retention_interval=vllm_config.cache_config.prefix_cache_retention_interval,
         )
+        # vLLM has each new block of a hybrid zeroed, lest attention read an old state's bytes as K
+        # and V. Here they share no memory, and zeroing would take launches in every layer.
+        plan.needs_kv_cache_zeroing = False
+        return plan
 
 
 def allocate_caches(plan: KVCacheConfig) -> dict[str, LayerCache]:

@@ -1,11 +1,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from ascend_overlay.patches.vllm_classes import INPUT_BATCH, STATIC_FORWARD_CONTEXT, members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
-def _carry_on_device(original: Callable[..., None]) -> Callable[..., None]:
+def _leave_to_kernels(original: Callable[..., None]) -> Callable[..., None]:
     def preprocess_state(
         self: Any,
         input_batch: Any,
@@ -13,10 +12,7 @@ def _carry_on_device(original: Callable[..., None]) -> Callable[..., None]:
         kv_cache_config: Any,
         num_computed_tokens: Any,
     ) -> None:
-        from ascend_overlay.runner.attention.mamba import carry_states
-
-        layers = self.vllm_config.compilation_config.static_forward_context
-        carry_states(layers, kv_cache_config.kv_cache_groups, block_tables, input_batch)
+        """Do nothing: a recurrent layer's kernels read a state from one block and write another."""
 
     return preprocess_state
 
@@ -35,7 +31,7 @@ PATCH = Patch(
     kind=Kind.REPLACE,
     targets={
         "vllm.v1.worker.cpu.model_states.mamba_hybrid:MambaHybridModelState.preprocess_state": (
-            _carry_on_device
+            _leave_to_kernels
         )
     },
     versions=">=0.34.0",
@@ -46,9 +42,4 @@ PATCH = Patch(
     remove_when="vLLM's Triton-free runner moves states with torch, and zeroes a new request's.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM means that runner for host memory."),
     probe=_probe,
-    relies_on=(
-        STATIC_FORWARD_CONTEXT,
-        "vllm.v1.worker.cpu.model_states.mamba_hybrid:MambaHybridModelState.vllm_config",
-        *members(INPUT_BATCH, "num_scheduled_tokens", "seq_lens"),
-    ),
 )

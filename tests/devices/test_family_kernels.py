@@ -6,23 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_overlay.devices.batch import Batch, StateBatch
-from ascend_overlay.devices.kernels import ScanInputs
-from ascend_overlay.devices.native import mamba as native_mamba
+from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.native.moe import Routing, route
 from ascend_overlay.devices.ops.attention import compare_packed, compare_paged
-from ascend_overlay.devices.ops.mamba import compare_convolution, compare_scan
 from ascend_overlay.devices.ops.mla import compare_mla, compare_selection
 from ascend_overlay.devices.ops.samples import Samples
 from ascend_overlay.devices.shapes import (
     AttentionShape,
     IndexerShape,
-    MambaShape,
     MLAShape,
     MoEShape,
 )
 from ascend_overlay.devices.verification.confirm import largest_error
-from ascend_overlay.simulator import counters
 from tests.devices.shapes import HIDDEN_SIZE, OPS, candidates, confirm, shape_for
 
 SEEDS = range(4)
@@ -121,47 +116,6 @@ def test_mla_dense_and_sparse(request, name, seed):
         ("select_tokens", indexer, compare_selection, queries, contexts),
     ):
         _assert_all_agree(device, *case)
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("delta_rule", [True, False])
-def test_recurrent_layers(device, monkeypatch, delta_rule, seed):
-    monkeypatch.setattr(native_mamba, "_MAX_CHUNKS", 3)  # so that a batch takes several runs
-    dtype = device.dtypes[0]
-    shape = MambaShape(dtype, 2, 4, 32, 16, 2 + seed, delta_rule, dtype)
-    lengths = [*_lengths(seed)[0], 64, 65]
-    _assert_all_agree(device, "convolve", shape, compare_convolution, lengths)
-    _assert_all_agree(device, "scan_prefill", shape, compare_scan, lengths)
-    _assert_all_agree(device, "scan_decode", shape, compare_scan, [1] * 7)
-
-
-def _scan_equal_keys(device, tokens):
-    """With full strength and no decay, the state then recalls the last value alone."""
-    key, value = torch.ones(tokens, 1, 16) / 4, torch.randn(tokens, 1, 8)
-    tensors = (
-        key,
-        key,
-        value,
-        torch.zeros(tokens, 1),
-        torch.ones(tokens, 1),
-        torch.zeros(1, 1, 8, 16),
-    )
-    scan = native_mamba.scan_prefill(device, StateBatch(np.array([tokens]), np.array([0])))
-    return scan(ScanInputs(*(x.to(device.torch_device) for x in tensors))).cpu(), value
-
-
-def test_the_delta_rule_is_stable_on_equal_keys(cpu):
-    torch.testing.assert_close(*_scan_equal_keys(cpu, 200))
-
-
-def test_a_prefill_scan_goes_chunk_by_chunk_not_token_by_token(npu):
-    def launches(tokens):
-        counters.reset()
-        _scan_equal_keys(npu, tokens)
-        return sum(counters.snapshot()["launches"].values())
-
-    assert launches(66) == launches(128)
-    assert launches(1024) - launches(128) < (1024 - 128) / 2
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ RECURRENT = {"qwen3-next", "qwen3.5", "qwen3.5-moe", "granite"}
 WITH_EXPERTS = set(FAMILIES) - WINDOWED - {"qwen3.5"}
 EXPERT_OPERATORS = {"npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"}
 FUSED = "npu_fused_infer_attention_score"
+DELTA_DECODE = "npu_recurrent_gated_delta_rule"
 PAGED = {"_npu_reshape_and_cache", "_npu_paged_attention"}
 
 
@@ -104,19 +105,16 @@ def _on_310p(name):
     full = PAGED | {"_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2"}
     if name.startswith("deepseek"):  # at heads of 192, the newer operator's tiles are not a block
         return PAGED | windowed | {"_npu_flash_attention_v3"}
-    # vLLM has a hybrid's new blocks zeroed.
-    return full | (
-        windowed if name in WINDOWED else {"copy_memory_"} if name in RECURRENT else set()
-    )
+    return full | (windowed if name in WINDOWED else set())
 
 
 def _on_a2(name):
     return {
         "gemma3": PAGED,  # the fused operator takes no head of 256
         "mistral": {"_npu_reshape_and_cache", FUSED},
-        "qwen3-next": PAGED | {"npu_recurrent_gated_delta_rule"},
-        "qwen3.5": PAGED,  # its states are float32
-        "qwen3.5-moe": PAGED,
+        "qwen3-next": PAGED | {DELTA_DECODE, "npu_chunk_gated_delta_rule"},
+        "qwen3.5": PAGED | {DELTA_DECODE},  # the prefill operator takes no float32 states
+        "qwen3.5-moe": PAGED | {DELTA_DECODE},
         "deepseek-v2": {FUSED},
         "deepseek-v3": {FUSED},
         "deepseek-v3.2": {"npu_lightning_indexer", "npu_sparse_flash_attention"},

@@ -1,10 +1,11 @@
 """Computes the convolution and the scan of Mamba 2 and gated delta layers, in plain torch.
 
-All arithmetic is in float32. G is the key heads, and R the value heads that share each one.
+Sums are in float32. B is the requests, G the key heads, and R the value heads that share each one.
 """
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +13,44 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_overlay.devices.batch import StateBatch, ordinals
+from ascend_overlay.devices.batch import ordinals
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Convolve, Scan, ScanInputs
+from ascend_overlay.devices.mamba_batch import NULL_BLOCK, StateBatch
 from ascend_overlay.math_utils import cdiv
 
 CHUNK = 64  # tokens that a prefill takes at once; a power of two
 _MAX_CHUNKS = 32  # held at once, unless one request alone has more. Also bounds the states held.
 
 
+class StateAccess:
+    """Reads and writes the states of a batch's requests, in any layer's cache."""
+
+    def __init__(self, device: Device, batch: StateBatch) -> None:
+        if batch.on_device is None:
+            self._sources, self._blocks = device.upload(
+                np.stack((batch.sources, batch.blocks)), torch.int64
+            )
+            self._may_start_anew = NULL_BLOCK in batch.sources
+        else:
+            self._sources, blocks = batch.on_device
+            self._blocks = blocks.long()  # index_copy_ takes no other
+            self._may_start_anew = True
+
+    def read(self, cache: Tensor) -> Tensor:
+        """Return a copy of each request's state before the step."""
+        if self._may_start_anew:  # padding has written there, perhaps in the layer before
+            cache[NULL_BLOCK].zero_()
+        return cache.index_select(0, self._sources)
+
+    def write(self, cache: Tensor, states: Tensor) -> None:
+        cache.index_copy_(0, self._blocks, states.to(cache.dtype))
+
+
 def convolve(device: Device, width: int, batch: StateBatch) -> Convolve:
-    kept = width - 1
-    lens = batch.query_lens
+    access, kept, lens = StateAccess(device, batch), width - 1, batch.query_lens
+    if (lens == 1).all():
+        return partial(_convolve_one_token, access)
     # Each request's kept inputs lie before all new ones, in the table that `rows` indexes.
     first_kept, first_new = np.arange(len(lens)) * kept, len(lens) * kept + lens.cumsum() - lens
 
@@ -34,71 +61,101 @@ def convolve(device: Device, width: int, batch: StateBatch) -> Convolve:
     everyone = np.arange(len(lens))
     taps = rows(everyone.repeat(lens), ordinals(lens) + np.arange(-kept, 0)[:, None])
     last = rows(everyone[:, None], lens[:, None] + np.arange(-kept, 0))
-    blocks = device.upload(batch.blocks, torch.int64)
 
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
-        table = torch.cat((states.index_select(0, blocks).flatten(0, 1).to(x.dtype), x))
-        states.index_copy_(0, blocks, table[last].to(states.dtype))
-        *earlier, current = weight.float().T
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor) -> Tensor:
+        table = torch.cat((access.read(cache).flatten(0, 1).to(x.dtype), x))
+        access.write(cache, table[last])
+        *earlier, current = weight
         total = x * current
         for tap, factor in zip(taps, earlier, strict=True):
-            total += table.index_select(0, tap) * factor
-        return functional.silu(total if bias is None else total + bias).to(x.dtype)
+            total.addcmul_(table.index_select(0, tap), factor)
+        return _activate(total, bias)
 
     return run
 
 
+def _convolve_one_token(
+    access: StateAccess, x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor
+) -> Tensor:
+    window = torch.cat((access.read(cache), x[:, None]), 1)
+    access.write(cache, window[:, 1:])
+    return _activate((window * weight).sum(1), bias)
+
+
+def _activate(total: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.silu(total if bias is None else total.add_(bias), inplace=True)
+
+
 def scan_decode(device: Device, batch: StateBatch) -> Scan:
-    blocks = device.upload(batch.blocks, torch.int64)
-
-    def scan(inputs: ScanInputs) -> Tensor:
-        parts = (slice(first, first + _MAX_CHUNKS) for first in range(0, len(batch), _MAX_CHUNKS))
-        return torch.cat([_step(inputs.take(part), blocks[part]) for part in parts])
-
-    return scan
+    # A card takes all at once, for the fewest launches. The host is faster within its caches.
+    most = _MAX_CHUNKS if device.is_host else len(batch)
+    parts = [slice(first, first + most) for first in range(0, len(batch), most)]
+    return joined([(part, partial(_step, StateAccess(device, batch.take(part)))) for part in parts])
 
 
-def _step(inputs: ScanInputs, blocks: Tensor) -> Tensor:
+def joined(scans: list[tuple[slice, Scan]]) -> Scan:
+    """Return one scan that runs each of these on its own tokens, which cover a step in order."""
+    if len(scans) == 1:
+        return scans[0][1]
+    return lambda inputs: torch.cat([scan(inputs.take(tokens)) for tokens, scan in scans])
+
+
+def _step(access: StateAccess, inputs: ScanInputs) -> Tensor:
+    """Advance each state by one token, going over it as seldom as torch's operators allow.
+
+    The old state is read once, for the key and the query together, since
+    new state @ query = decay * (old state @ query) + (key . query) * update.
+    """
     groups = inputs.key.shape[1], -1
-    query, key = (x.float()[:, :, None, None] for x in (inputs.query, inputs.key))
-    state = inputs.states.index_select(0, blocks).float().unflatten(1, groups)
-    state *= inputs.log_decay.exp().unflatten(1, groups)[..., None, None]
-    update = inputs.value.float().unflatten(1, groups)[..., None]
+    state = access.read(inputs.states).unflatten(1, groups)  # [B, G, R, value size, key size]
+    decay = inputs.log_decay.exp().unflatten(1, groups)[..., None]
+    update = inputs.value.unflatten(1, groups)
+    probes = torch.stack((inputs.query, inputs.key), 2)
+    recalled = probes.to(state.dtype) @ state.flatten(2, 3).mT
+    by_query, by_key = (recalled.unflatten(3, state.shape[2:4]) * decay[:, :, None]).unbind(2)
     if inputs.beta is not None:
-        update = (update - state @ key.mT) * inputs.beta.unflatten(1, groups)[..., None, None]
-    state.addcmul_(update, key)
-    inputs.states.index_copy_(0, blocks, state.flatten(1, 2).to(inputs.states.dtype))
-    return (state @ query.mT).flatten(1, 2).squeeze(-1).to(inputs.value.dtype)
+        update = (update - by_key).mul_(inputs.beta.unflatten(1, groups)[..., None])
+    factors = update[..., None], inputs.key[:, :, None, None]
+    if state.dtype == torch.float32:
+        state.mul_(decay[..., None]).addcmul_(*factors)
+    else:  # the decayed state must not be rounded on its own, or a decay near 1 would be lost
+        state = torch.mul(*factors, out=torch.empty_like(state)).addcmul_(state, decay[..., None])
+    access.write(inputs.states, state.flatten(1, 2))
+    overlap = (probes @ probes.mT)[..., :1, 1:]
+    return torch.addcmul(by_query, update, overlap).flatten(1, 2)
 
 
 class _Chunks(NamedTuple):
     """Holds some requests, longest first, cut into chunks: all first ones, then all second ones."""
 
-    tokens: slice
-    blocks: Tensor
+    access: StateAccess
     rounds: list[slice]  # of the chunks
-    rows: Tensor  # [chunks, CHUNK], counted from `tokens.start`; padding is one past the last
+    rows: Tensor  # [chunks, CHUNK]; padding is one past the last token
     places: Tensor  # where each token is among those
 
 
 def scan_prefill(device: Device, batch: StateBatch) -> Scan:
-    runs = [_cut(device, batch, requests) for requests in _bounded_runs(batch)]
-    return lambda inputs: torch.cat([_scan(inputs.take(run.tokens), run) for run in runs])
+    return joined(
+        [(tokens, partial(_scan, _cut(device, run))) for tokens, run in bounded_runs(batch)]
+    )
 
 
-def _bounded_runs(batch: StateBatch) -> Iterator[slice]:
-    start = total = 0
+def bounded_runs(batch: StateBatch) -> Iterator[tuple[slice, StateBatch]]:
+    """Yield a batch in parts that bound a prefill's memory, each with the slice of its tokens."""
+    starts = [0]
+    total = 0
     for row, chunks in enumerate(cdiv(batch.query_lens, CHUNK).tolist()):
         if total and total + chunks > _MAX_CHUNKS:
-            yield slice(start, row)
-            start, total = row, 0
+            starts.append(row)
+            total = 0
         total += chunks
-    yield slice(start, len(batch))
+    first_tokens = [0, *batch.query_lens.cumsum().tolist()]
+    for start, stop in pairwise([*starts, len(batch)]):
+        yield slice(first_tokens[start], first_tokens[stop]), batch.take(slice(start, stop))
 
 
-def _cut(device: Device, batch: StateBatch, requests: slice) -> _Chunks:
-    lens = batch.query_lens[requests]
-    first = int(batch.query_lens[: requests.start].sum())
+def _cut(device: Device, batch: StateBatch) -> _Chunks:
+    lens = batch.query_lens
     total = int(lens.sum())
     order = np.argsort(-lens, kind="stable")
     offsets = np.arange(0, lens.max(), CHUNK)
@@ -108,15 +165,14 @@ def _cut(device: Device, batch: StateBatch, requests: slice) -> _Chunks:
     ends = np.bincount(number).cumsum().tolist()
     index = partial(device.upload, dtype=torch.int64)
     return _Chunks(
-        tokens=slice(first, first + total),
-        blocks=index(batch.blocks[requests][order]),
+        access=StateAccess(device, batch.take(order)),
         rounds=list(map(slice, [0, *ends], ends)),
         rows=index(rows),
         places=index(np.argsort(rows, axis=None, kind="stable")[:total]),
     )
 
 
-def _scan(inputs: ScanInputs, chunks: _Chunks) -> Tensor:
+def _scan(chunks: _Chunks, inputs: ScanInputs) -> Tensor:
     """Scan chunks. Within one, tokens meet in matrix products; only the state goes in turn."""
     groups = inputs.key.shape[1], -1
 
@@ -136,7 +192,7 @@ def _scan(inputs: ScanInputs, chunks: _Chunks) -> Tensor:
         # Each update depends on those before it, through a triangular system.
         solve = _invert_unit_lower((key @ key.mT) * between * beta, steps) * beta.mT
 
-    states = inputs.states.index_select(0, chunks.blocks).float().unflatten(1, groups)
+    states = chunks.access.read(inputs.states).float().unflatten(1, groups)
     results = []
     for now in chunks.rounds:
         state, update = states[: now.stop - now.start], value[now]
@@ -145,8 +201,8 @@ def _scan(inputs: ScanInputs, chunks: _Chunks) -> Tensor:
         results.append(from_start[now] * (query[now] @ state.mT) + within[now] @ update)
         state *= from_start[now, :, :, -1:]
         state += (update.mT * to_end[now]) @ key[now]
-    inputs.states.index_copy_(0, chunks.blocks, states.flatten(1, 2).to(inputs.states.dtype))
-    by_token = torch.cat(results).to(inputs.value.dtype).flatten(1, 2).transpose(1, 2)
+    chunks.access.write(inputs.states, states.flatten(1, 2))
+    by_token = torch.cat(results).flatten(1, 2).transpose(1, 2)
     return by_token.flatten(0, 1).index_select(0, chunks.places)
 
 

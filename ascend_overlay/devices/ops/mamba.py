@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ascend_overlay.devices.batch import StateBatch
 from ascend_overlay.devices.kernels import ConvolutionKernel, ScanInputs, ScanKernel
+from ascend_overlay.devices.mamba_batch import NULL_BLOCK, StateBatch
 from ascend_overlay.devices.native import mamba as native
 from ascend_overlay.devices.op import TOLERANCE, Op, Outcome
 from ascend_overlay.devices.ops.samples import Samples
@@ -20,44 +20,55 @@ def compare_convolution(
     samples: Samples, shape: MambaShape, kernel: ConvolutionKernel, lengths: list[int]
 ) -> Outcome:
     """Run one batch. Return a pair for its results, and one for the inputs that it cached."""
-    batch = _scattered_batch(samples, lengths)
+    batch, num_blocks = _scattered_batch(samples, lengths)
     x = samples.random(sum(lengths), _CHANNELS)
-    weight = samples.random(_CHANNELS, shape.conv_width)
+    weight = samples.random(shape.conv_width, _CHANNELS)
     bias = samples.random(_CHANNELS)
-    states = samples.random(len(lengths) + 1, shape.conv_width - 1, _CHANNELS)
+    states = samples.random(num_blocks, shape.conv_width - 1, _CHANNELS)
     cache = samples.put(states)
-    found = kernel(batch)(samples.put(x), samples.put(weight), samples.put(bias), cache)
+    found = kernel(batch)(samples.put(x), samples.move(weight), samples.put(bias), cache)
+    states[NULL_BLOCK] = 0
     expected = []
-    for block, new in zip(batch.blocks, x.split(lengths), strict=True):
-        whole = torch.cat((states[block], new))
-        total = (whole.unfold(0, shape.conv_width, 1) * weight).sum(-1) + bias
+    for source, block, new in zip(batch.sources, batch.blocks, x.split(lengths), strict=True):
+        whole = torch.cat((states[source], new))
+        total = (whole.unfold(0, shape.conv_width, 1) * weight.T).sum(-1) + bias
         expected.append(total * total.sigmoid())
         states[block] = whole[len(new) :]
-    return [(found, torch.cat(expected)), (cache, states)]
+    return [(found, torch.cat(expected)), (cache[1:], states[1:])]
+
+
+def _convolution_trial(samples: Samples, shape: MambaShape, kernel: ConvolutionKernel) -> Outcome:
+    decodes, prefills = (
+        compare_convolution(samples, shape, kernel, lengths) for lengths in ([1, 1, 1], [1, 2, 19])
+    )
+    return decodes + prefills
 
 
 def compare_scan(
     samples: Samples, shape: MambaShape, kernel: ScanKernel, lengths: list[int]
 ) -> Outcome:
     """Run one batch, beside the recurrence token by token. Return its results and its states."""
-    batch = _scattered_batch(samples, lengths)
+    batch, num_blocks = _scattered_batch(samples, lengths)
     num_tokens, heads = sum(lengths), shape.value_heads
     directions = samples.random(2, num_tokens, shape.key_heads, shape.key_size)
     query, key = samples.rounded(functional.normalize(directions, dim=-1))
     value = samples.random(num_tokens, heads, shape.value_size)
-    log_decay = samples.random(num_tokens, heads).abs() * -0.1
-    beta = samples.rounded(samples.random(num_tokens, heads).sigmoid())
-    states = samples.random(len(lengths) + 1, heads, shape.value_size, shape.key_size, scale=0.2)
+    # As in trained models, some heads forget in a hundred tokens, and others in one.
+    log_decay = samples.random(num_tokens, heads).abs() * -torch.logspace(-2, 1, heads)
+    beta = samples.rounded(samples.random(num_tokens, heads).sigmoid() * shape.max_beta)
+    states = samples.random(num_blocks, heads, shape.value_size, shape.key_size, scale=0.2)
     inputs = ScanInputs(
-        query=samples.put(query),
-        key=samples.put(key),
-        value=samples.put(value),
+        query=samples.move(query),
+        key=samples.move(key),
+        value=samples.move(value),
         log_decay=samples.move(log_decay),
         beta=samples.put(beta) if shape.delta_rule else None,
         states=samples.move(states.to(shape.state_dtype, copy=True)),
     )
     found = kernel(batch)(inputs)
     query, key = (x.repeat_interleave(heads // shape.key_heads, 1) for x in (query, key))
+    states[NULL_BLOCK] = 0
+    states[batch.blocks] = states[batch.sources]
     expected = torch.empty_like(value)
     for t, block in enumerate(batch.blocks.repeat(lengths)):
         state = states[block] * log_decay[t, :, None, None].exp()
@@ -66,12 +77,18 @@ def compare_scan(
             update = beta[t, :, None] * (update - torch.einsum("hvk,hk->hv", state, key[t]))
         states[block] = state + torch.einsum("hv,hk->hvk", update, key[t])
         expected[t] = torch.einsum("hvk,hk->hv", states[block], query[t])
-    return [(found, expected), (inputs.states, states)]
+    return [(found, expected), (inputs.states[1:], states[1:])]
 
 
-def _scattered_batch(samples: Samples, lengths: list[int]) -> StateBatch:
-    """Give each request a random block. One is left over, which must stay as it is."""
-    return StateBatch(np.array(lengths), samples.permutation(len(lengths) + 1)[1:].numpy())
+def _scattered_batch(samples: Samples, lengths: list[int]) -> tuple[StateBatch, int]:
+    """Return requests in random blocks, and the cache's size. Other blocks must stay as they are.
+
+    The requests take turns to move on from a checkpoint, to stay in their block, and to be new.
+    """
+    count = len(lengths)
+    blocks, others = samples.permutation(2 * count).numpy().reshape(2, count) + 1
+    sources = np.choose(np.arange(count) % 3, (others, blocks, NULL_BLOCK))
+    return StateBatch(np.array(lengths), sources, blocks), 2 * count + 1
 
 
 def _tolerance_of_state(shape: MambaShape) -> float:
@@ -82,8 +99,9 @@ def _tolerance_of_state(shape: MambaShape) -> float:
 CONVOLVE = Op[MambaShape, ConvolutionKernel](
     role="convolve",
     native=lambda resolver, shape: partial(native.convolve, resolver.device, shape.conv_width),
-    trial=partial(compare_convolution, lengths=[1, 2, 19]),
+    trial=_convolution_trial,
     selftest_shape=lambda model: model.mamba,
+    native_allows_graphs=True,
 )
 # One token a request.
 SCAN_DECODE = Op[MambaShape, ScanKernel](
@@ -92,12 +110,14 @@ SCAN_DECODE = Op[MambaShape, ScanKernel](
     trial=partial(compare_scan, lengths=[1, 1, 1]),
     selftest_shape=lambda model: model.mamba,
     tolerance=_tolerance_of_state,
+    native_allows_graphs=True,
 )
 # Any batch.
 SCAN_PREFILL = Op[MambaShape, ScanKernel](
     role="scan_prefill",
     native=lambda resolver, shape: partial(native.scan_prefill, resolver.device),
-    trial=partial(compare_scan, lengths=[2, 70]),
+    trial=partial(compare_scan, lengths=[2, 70, 3]),
     selftest_shape=lambda model: model.mamba,
     tolerance=_tolerance_of_state,
+    native_allows_graphs=True,
 )

@@ -1,11 +1,14 @@
 """Runs the Mamba 2 layer on the device's kernels."""
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
 from ascend_overlay.devices.kernels import ScanInputs
-from ascend_overlay.devices.shapes import MambaShape
+from ascend_overlay.devices.op import Resolver
+from ascend_overlay.devices.ops.norm import RMS_NORM
+from ascend_overlay.devices.shapes import MambaShape, RowShape
 from ascend_overlay.runner.attention.base import get_attn_metadata, kv_connector_layer_hooks
 from ascend_overlay.runner.attention.mamba import MambaLayer, MambaMetadata
 
@@ -27,20 +30,38 @@ class DeviceMambaMixer2(MambaLayer, MambaMixer2):
         groups = self.norm.n_groups, self.ssm_state_size  # the layer's own count has replicas
         return [(self.num_heads, self.head_dim), groups, groups]
 
-    def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
-        if (metadata := get_attn_metadata(self.prefix, MambaMetadata)) is None:
-            output.zero_()
-            return
-        with kv_connector_layer_hooks([self.prefix]):
-            output.copy_(self._mix(metadata, projected_states))
+    def bind_kernels(self, layer: nn.Module, resolver: Resolver) -> None:
+        super().bind_kernels(layer, resolver)
+        self._time_bias = self.dt_bias.data.float()
+        self._rms_norm = None  # vLLM's own norm serves where it has groups, or spans workers
+        if self.use_rms_norm and self.norm.n_groups == self.tp_size == 1:
+            self._norm_weight = self.norm.weight.data.float()
+            shape = RowShape(torch.float32, len(self._norm_weight))
+            self._rms_norm = resolver.resolve(RMS_NORM, shape)
 
-    def _mix(self, metadata: MambaMetadata, projected_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Tensor:
+        projected = self.in_proj(hidden_states)[0]
+        if mup_vector is not None:
+            projected = projected * mup_vector
         sizes = [self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size]
-        _, mixed, time_step = projected_states.split(sizes, -1)
+        gate, mixed, time_step = projected.split(sizes, -1)
+        if (metadata := get_attn_metadata(self.prefix, MambaMetadata)) is None:
+            scanned = torch.zeros_like(gate, dtype=torch.float32)
+        else:
+            with kv_connector_layer_hooks([self.prefix]):
+                scanned = self._mix(metadata, mixed, time_step)
+        if self._rms_norm is None:
+            normed = self.norm.forward_native(scanned, gate)
+        else:
+            scanned *= functional.silu(gate)
+            normed = self._rms_norm(scanned, self._norm_weight, self.norm.variance_epsilon)
+        return self.out_proj(normed.to(gate.dtype))[0]
+
+    def _mix(self, metadata: MambaMetadata, mixed: Tensor, time_step: Tensor) -> Tensor:
         x, key, query = self.split_hidden_states_B_C_fn(self.convolved(metadata, mixed))
-        x = x.unflatten(1, (-1, self.head_dim)).float()
+        x = x.unflatten(1, (-1, self.head_dim))
         key, query = (part.unflatten(1, (-1, self.ssm_state_size)) for part in (key, query))
-        time_step = functional.softplus(time_step.float() + self.dt_bias)
+        time_step = functional.softplus(time_step + self._time_bias)
         inputs = ScanInputs(
             query=query,
             key=key,
@@ -49,5 +70,4 @@ class DeviceMambaMixer2(MambaLayer, MambaMixer2):
             beta=None,
             states=self.kv_cache[1],
         )
-        scanned = metadata.scan(self.kernels, inputs)
-        return (scanned + x * self.D[:, None]).flatten(1)
+        return metadata.scan(self.kernels, inputs).addcmul_(x, self.D[:, None]).flatten(1)

@@ -1,48 +1,126 @@
-"""Offers the A2's and A3's decode step for gated delta layers."""
+"""Offers the A2's and A3's decode and prefill for gated delta layers.
+
+Both operators are given extra tokens whose key is zero. Such a token only decays the state.
+"""
 
 from functools import partial
 
+import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
 
-from ascend_overlay.devices.batch import StateBatch
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Scan, ScanInputs, ScanKernel
+from ascend_overlay.devices.mamba_batch import NULL_BLOCK, StateBatch
+from ascend_overlay.devices.native.mamba import StateAccess, bounded_runs, joined
 from ascend_overlay.devices.op import Candidate, CandidateTable
-from ascend_overlay.devices.ops.mamba import SCAN_DECODE
+from ascend_overlay.devices.ops.mamba import SCAN_DECODE, SCAN_PREFILL
 from ascend_overlay.devices.shapes import MambaShape
 
 CANDIDATES = CandidateTable()
-_MAX_SIZE = 256  # of a head, and of the number of heads
+_MAX_DECODE_HEADS, _MAX_DECODE_SIZE = 256, 512
+_MAX_PREFILL_HEADS, _MAX_PREFILL_SIZE = 64, 128
+# Both take 0 < beta < 1, and the decode g < 0. Rounding can reach those ends.
+_TINY = 2.0**-100
+_BETA_RANGE = _TINY, 1 - 2.0**-8
+# The prefill takes no g below -1, so this many tokens share each token's decay. A stronger one
+# leaves exp(-8) of the state, which is a tenth of what rounding to bfloat16 may change.
+_DECAY_STEPS = 8
+
+
+def _takes(shape: MambaShape, max_heads: int, max_size: int) -> bool:
+    fits = shape.value_heads <= max_heads and max(shape.key_size, shape.value_size) <= max_size
+    return fits and shape.delta_rule and shape.max_beta == 1 and shape.dtype == torch.bfloat16
 
 
 @CANDIDATES.offer(SCAN_DECODE)
 def _offer_decode(device: Device, shape: MambaShape) -> list[Candidate[ScanKernel]]:
-    if not shape.delta_rule or {shape.dtype, shape.state_dtype} != {torch.bfloat16}:
-        return []
-    if max(shape.value_heads, shape.key_size, shape.value_size) > _MAX_SIZE:
+    if shape.state_dtype == torch.float16 or not _takes(shape, _MAX_DECODE_HEADS, _MAX_DECODE_SIZE):
         return []
     return [Candidate("npu_recurrent_gated_delta_rule", partial(_decode, device))]
 
 
 def _decode(device: Device, batch: StateBatch) -> Scan:
-    lengths, blocks = (device.upload(x, torch.int32) for x in (batch.query_lens, batch.blocks))
+    """Prepare a step in which each request has an idle token, and then its own.
+
+    The operator starts from the block of a request's first token, and writes the state after each
+    token to that token's block. So the idle one rewrites the source as it was, and the real one
+    writes the new block. Both of padding's are idle, which keeps the null block zero.
+    """
+
+    def constant(values: float | list[int], dtype: torch.dtype) -> Tensor:
+        return device.constant(f"{values} {dtype}", lambda: device.upload(np.array(values), dtype))
+
+    if batch.on_device is None:
+        blocks = device.upload(np.stack((batch.sources, batch.blocks), 1), torch.int32)
+    else:
+        blocks = torch.stack(batch.on_device.unbind(), 1)
+    is_real = blocks > constant([torch.iinfo(torch.int32).max, NULL_BLOCK], torch.int32)
+    lengths = blocks.new_full((len(batch),), 2)
+
+    def after_idle_tokens(x: Tensor, idle: float) -> Tensor:
+        wanted = is_real.view(-1, 2, *[1] * (x.dim() - 1))
+        return torch.where(wanted, x[:, None], constant(idle, x.dtype))
 
     def scan(inputs: ScanInputs) -> Tensor:
         assert inputs.beta is not None
-        tensors = inputs.query, inputs.key, inputs.value, inputs.beta
-        query, key, value, beta = (x.bfloat16().contiguous() for x in tensors)
-        return torch_npu.npu_recurrent_gated_delta_rule(
-            query,
-            key,
-            value,
-            inputs.states,
-            beta=beta,
-            scale=1.0,
-            actual_seq_lengths=lengths,
-            ssm_state_indices=blocks,
-            g=inputs.log_decay.contiguous(),
-        )
+        vectors = inputs.query, inputs.key, inputs.value
+        query, key, value = (after_idle_tokens(x.bfloat16(), 0.0) for x in vectors)
+        beta = after_idle_tokens(inputs.beta.bfloat16().clamp(*_BETA_RANGE), 0.5)
+        log_decay = after_idle_tokens(inputs.log_decay.clamp(max=-_TINY), -_TINY)
+        inputs.states[NULL_BLOCK].zero_()
+
+        def call(rows: slice) -> Tensor:
+            return torch_npu.npu_recurrent_gated_delta_rule(
+                *(x[rows].flatten(0, 1) for x in (query, key, value)),
+                inputs.states,
+                beta=beta[rows].flatten(0, 1),
+                scale=1.0,
+                actual_seq_lengths=lengths[rows],
+                ssm_state_indices=blocks[rows].flatten(),
+                g=log_decay[rows].flatten(0, 1),
+            )[1::2]
+
+        most = len(inputs.states) // 2  # a call may have as many tokens as the cache has blocks
+        results = [call(slice(first, first + most)) for first in range(0, len(batch), most)]
+        return (torch.cat(results) if len(results) > 1 else results[0]).float()
 
     return scan
+
+
+@CANDIDATES.offer(SCAN_PREFILL)
+def _offer_prefill(device: Device, shape: MambaShape) -> list[Candidate[ScanKernel]]:
+    if shape.state_dtype != shape.dtype or not _takes(shape, _MAX_PREFILL_HEADS, _MAX_PREFILL_SIZE):
+        return []
+    return [Candidate("npu_chunk_gated_delta_rule", partial(_prefill, device))]
+
+
+def _prefill(device: Device, batch: StateBatch) -> Scan:
+    def prepare(run: StateBatch) -> Scan:
+        lengths = device.upload(run.query_lens * _DECAY_STEPS, torch.int32)
+        return partial(_scan_chunks, StateAccess(device, run), lengths)
+
+    return joined([(tokens, prepare(run)) for tokens, run in bounded_runs(batch)])
+
+
+def _scan_chunks(access: StateAccess, lengths: Tensor, inputs: ScanInputs) -> Tensor:
+    def after_zeros(x: Tensor) -> Tensor:
+        spread = x.new_zeros((len(x), _DECAY_STEPS, *x.shape[1:]), dtype=torch.bfloat16)
+        spread[:, -1] = x
+        return spread.flatten(0, 1)
+
+    def repeated(x: Tensor) -> Tensor:
+        return x[:, None].expand(-1, _DECAY_STEPS, -1).contiguous().flatten(0, 1)
+
+    assert inputs.beta is not None
+    scanned, states = torch_npu.npu_chunk_gated_delta_rule(
+        *map(after_zeros, (inputs.query, inputs.key, inputs.value)),
+        beta=repeated(inputs.beta.bfloat16().clamp(*_BETA_RANGE)),
+        initial_state=access.read(inputs.states),
+        actual_seq_lengths=lengths,
+        scale=1.0,
+        g=repeated((inputs.log_decay / _DECAY_STEPS).clamp_(min=-1)),
+    )
+    access.write(inputs.states, states)
+    return scanned[_DECAY_STEPS - 1 :: _DECAY_STEPS].float()
