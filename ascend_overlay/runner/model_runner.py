@@ -20,11 +20,9 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.verification.confirm import KernelResolver
-from ascend_overlay.logger import logger
-from ascend_overlay.runner.graphs.capture import capture_sizes
 from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
 from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
-from ascend_overlay.runner.graphs.runner import GraphRunner, find_graph_support
+from ascend_overlay.runner.graphs.runner import GraphRunner
 from ascend_overlay.runner.model_wrapper import ModelWrapper
 from ascend_overlay.runner.overflow import mark_last_tokens, marked_requests
 from ascend_overlay.runner.sample.request_failures import (
@@ -94,15 +92,10 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def capture_decode_steps(self) -> None:
         """Capture graphs on a card, or a trace on the host, while the cache is still empty."""
-        if self.is_pooling_model:
-            return
-        support = find_graph_support(self)
-        if not isinstance(support, list):
+        if not self.is_pooling_model:
             kind = TracedRunner if self.compute_device.is_host else NpuGraphRunner
-            self.graph_runner = kind(self, support)
+            self.graph_runner = kind(self)
             self.graph_runner.capture()
-        elif capture_sizes(self.vllm_config, self.compute_device):
-            logger.info("Decode steps run eagerly, as no graph takes %s.", ", ".join(support))
 
     def get_model(self) -> nn.Module:
         return self.model.inner
@@ -145,7 +138,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def forward(self, **inputs: Tensor | None) -> Tensor:
         """Return the hidden states. They stay on the device, unless the host is to pool them."""
-        if self.graph_runner and (replayed := self.graph_runner.run(inputs)) is not None:
+        replayed = self.graph_runner.run(inputs, self._step.batch) if self.graph_runner else None
+        if replayed is not None:
             return replayed
         device = self.compute_device.torch_device
         output = self.model.run(

@@ -23,6 +23,7 @@ SMALL = (
     "--skip-tokenizer-init",
     "--max-model-len=1024",
     "--max-num-seqs=16",
+    "--cudagraph-capture-sizes=4",  # one, as each is slow to capture on the simulator
     "--max-num-batched-tokens=256",
     "--kv-cache-memory-bytes=64M",
 )

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple
 
+CAPTURE_SIZES = [2, 8]  # few, as each is slow to capture on the simulator
 _engines = []  # the newest is in use
 
 
@@ -37,6 +38,7 @@ def start(model, **options):
     # A spawned child spawns by default. Forking, as a user's script does, saves the imports.
     multiprocessing.set_start_method("fork", force=True)
     defaults = {"skip_tokenizer_init": True, "disable_log_stats": False, "max_num_seqs": 16}
+    defaults["cudagraph_capture_sizes"] = CAPTURE_SIZES
     _engines.append(LLM(model, **defaults | options))
 
 

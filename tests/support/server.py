@@ -12,7 +12,7 @@ from functools import partial
 
 import requests
 
-from tests.support.offline import Answer
+from tests.support.offline import CAPTURE_SIZES, Answer
 from tests.support.processes import BIN, FORKING
 
 
@@ -110,6 +110,8 @@ def _serve(start, model, flags, folder):
     port, log_path = free_port(), folder / "server.log"
     server = Server(port, str(model), log_path)
     words = ["serve", str(model), "--host=127.0.0.1", f"--port={port}", *flags]
+    if "--cudagraph-capture-sizes" not in flags:
+        words += "--cudagraph-capture-sizes", *map(str, CAPTURE_SIZES)
     with start(words, log_path) as process:
         wait_until(lambda: process.poll() is not None or server.is_healthy())
         assert process.poll() is None, server.log()

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
-from vllm.forward_context import BatchDescriptor, get_forward_context
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -104,19 +104,41 @@ def _backends_by_spec_type() -> dict[type, type[OverlayBackend]]:
     return backends
 
 
-class ExampleStep(NamedTuple, Generic[Metadata]):
-    """Holds a made-up decode step, on which a replay is compared with the eager model."""
+class Columns(NamedTuple):
+    """Holds a decode step's numbers on both sides, as int32 with a column for each token.
 
-    metadata: Metadata
-    positions: np.ndarray
-    block_ids: list[int]  # those that it writes, which must be zeroed afterwards
+    Each row is contiguous. In a graph, both matrices are overwritten before each replay.
+    """
+
+    host: np.ndarray
+    device: Tensor
+
+    def rows(self, which: slice) -> "Columns":
+        return Columns(self.host[which], self.device[which])
+
+    def deinterleave(self, count: int) -> list["Columns"]:
+        """Return views of the matrices that `interleave` joined."""
+        if count == 1:
+            return [self]
+        return [self.rows(slice(first, None, count)) for first in range(count)]
+
+
+def interleave(matrices: Sequence[np.ndarray]) -> np.ndarray:
+    """Take a row of each matrix in turn, or zeros once it has no more.
+
+    Rows a0, a1 and b0 become a0, b0, a1, 0. So a row's place does not depend on how many the others
+    have, and the rows in use are the start of a graph's buffer, whatever the longest context is.
+    """
+    if len(matrices) == 1:
+        return matrices[0]
+    joined = np.zeros((max(map(len, matrices)), len(matrices), matrices[0].shape[1]), np.int32)
+    for place, matrix in enumerate(matrices):
+        joined[: len(matrix), place] = matrix
+    return joined.reshape(-1, joined.shape[2])
 
 
 class GraphSupport(ABC, Generic[Metadata]):
-    """Lets decode steps over one backend's layers be replayed.
-
-    A graph reads a step's numbers from an int32 matrix on the device, with a column for each token.
-    """
+    """Lets decode steps over the layers of one metadata builder be replayed."""
 
     @abstractmethod
     def num_decodes(self, metadata: Metadata) -> int | None:
@@ -127,22 +149,15 @@ class GraphSupport(ABC, Generic[Metadata]):
         """Return the most rows that `prepare_for_replay` gives."""
 
     @abstractmethod
-    def build_for_capture(self, descriptor: BatchDescriptor) -> Metadata:
-        """Return the metadata of a step that is all padding."""
-
-    @abstractmethod
-    def build_example(
-        self, num_tokens: int, num_blocks: int, max_model_len: int
-    ) -> ExampleStep[Metadata]:
-        """Make up a step of at most `num_tokens`, for a cache that is still empty."""
-
-    @abstractmethod
     def prepare_for_replay(self, metadata: Metadata, num_tokens: int) -> np.ndarray:
-        """Return a step's numbers, padded to `num_tokens` columns."""
+        """Return a step's numbers in `num_tokens` columns. Padding uses block 0."""
 
     @abstractmethod
-    def build_from_device(self, metadata: Metadata, columns: Tensor) -> object:
-        """Return what the layers get in place of `metadata`. It reads `columns` on the device."""
+    def build_from_columns(self, columns: Columns) -> object:
+        """Return what the layers get as their metadata. A graph holds what this launches.
+
+        There may be more rows than the step has, with zeros or an earlier step's numbers.
+        """
 
     @property
     def can_trace(self) -> bool:

@@ -47,13 +47,17 @@ class Graphs(dict[Key, Graph]):
         self._capture = run_on_all_ranks(device.graph_capturer)
         self._tolerance = tolerance
 
+    def capture(self, function: Callable[[], Tensor]) -> Graph:
+        """Capture a function that has run before, or raise TrialError. Nothing is compared."""
+        return run_on_all_ranks(lambda: self._capture(function))
+
     def add(self, key: Key, function: Callable[[], Tensor], set_inputs: Callable[[], None]) -> None:
         """Capture `function`, and compare a replay with it, or raise TrialError.
 
         `set_inputs` sets inputs that differ from the present ones, the same at each call.
         """
         run_on_all_ranks(function)  # operators set themselves up in a call that no graph can hold
-        graph = run_on_all_ranks(lambda: self._capture(function))
+        graph = self.capture(function)
         run_on_all_ranks(set_inputs)
         run_on_all_ranks(graph.replay)
         found = graph.result.cpu()

@@ -5,10 +5,10 @@ about as long as they do. TorchScript's interpreter makes the same calls without
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -18,10 +18,11 @@ from ascend_overlay.logger import logger
 from ascend_overlay.runner.attention.base import kv_connector_layer_hooks
 from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
 from ascend_overlay.runner.graphs.capture import require_agreement
-from ascend_overlay.runner.graphs.runner import GraphRunner
+from ascend_overlay.runner.graphs.example import Example
+from ascend_overlay.runner.graphs.runner import DecodeStep, GraphRunner
 
-_TRACED_TOKENS = 3
-_COMPARED_TOKENS = (1, 5)
+_TRACED_REQUESTS = 3
+_COMPARED_REQUESTS = (1, 5)
 _READS = {"__array__", "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
 
 _Trace = Callable[..., Tensor]
@@ -37,18 +38,14 @@ class _NoReads(TorchFunctionMode):
 
 
 class TracedRunner(GraphRunner):
+    """Serves a model that has one group of layers, and takes nothing but tokens and positions."""
+
     _trace: _Trace | None = None
 
-    def _run(
-        self,
-        descriptor: BatchDescriptor,
-        input_ids: np.ndarray,
-        positions: np.ndarray,
-        metadata: object,
-    ) -> Tensor | None:
+    def _run(self, descriptor: BatchDescriptor, step: DecodeStep) -> Tensor | None:
         if self._trace is None or descriptor != self._descriptor(descriptor.num_reqs):
             return None
-        if (arguments := self._arguments(input_ids, positions, metadata)) is None:
+        if (arguments := self._arguments(step)) is None:
             return None
         with kv_connector_layer_hooks(self._layer_names):
             return _replay(self._trace, arguments)
@@ -58,9 +55,11 @@ class TracedRunner(GraphRunner):
         if (
             runner.model_config.enforce_eager
             or runner.model_config.quantization
-            or runner.parallel_config.tensor_parallel_size > 1
+            or runner.model_config.uses_mrope
+            or runner.uses_inputs_embeds
+            or runner.parallel_config.world_size > 1
             or runner.resolver.roles_that_bar_graphs()
-            or not self._support.can_trace
+            or [support.can_trace for support in self._supports] != [True]
         ):
             return
         # A trace holds other tensors as constants, but these must be its inputs.
@@ -70,38 +69,49 @@ class TracedRunner(GraphRunner):
         logger.info("Decode steps are replayed from a trace.")
 
     def _make_trace(self) -> _Trace:
-        input_ids, example = self._example(_TRACED_TOKENS)
-        arguments = self._arguments(input_ids, example.positions, example.metadata)
-        assert arguments is not None
-        with _NoReads():
-            self._traceable(*arguments)
-        with warnings.catch_warnings(action="ignore"):  # of sizes, which the trials below vary
-            trace = torch.jit.trace(lambda *x: self._traceable(*x), arguments, check_trace=False)
-        for num_tokens in _COMPARED_TOKENS:
-            self._compare(trace, num_tokens)
+        with closing(Example(self._runner, _TRACED_REQUESTS)) as example:
+            arguments = self._arguments(example.step)
+            assert arguments is not None
+            with _NoReads():
+                self._traceable(*arguments)
+            with warnings.catch_warnings(action="ignore"):  # of sizes, which the trials below vary
+                trace = torch.jit.trace(
+                    lambda *x: self._traceable(*x), arguments, check_trace=False
+                )
+        for num_reqs in _COMPARED_REQUESTS:
+            with closing(Example(self._runner, num_reqs)) as example:
+                self._compare(trace, example)
         return trace
 
-    def _compare(self, trace: _Trace, num_tokens: int) -> None:
-        input_ids, example = self._example(num_tokens)
-        arguments = self._arguments(input_ids, example.positions, example.metadata)
+    def _compare(self, trace: _Trace, example: Example) -> None:
+        arguments = self._arguments(example.step)
         assert arguments is not None
-        self._zero_blocks(example)
+        example.fill_blocks()
         found = _replay(trace, arguments)
-        self._zero_blocks(example)
-        expected = self._call_outside_a_step(example.metadata, arguments[0], arguments[1])
+        example.fill_blocks()
+        expected = self._call_on_tokens(example.step.metadata, arguments[0], arguments[1])
         require_agreement(found, expected, self._tolerance)
 
-    def _arguments(
-        self, input_ids: np.ndarray, positions: np.ndarray, metadata: object
-    ) -> tuple[Tensor, ...] | None:
-        if (backends := self._support.prepare_for_trace(metadata)) is None:
+    def _arguments(self, step: DecodeStep) -> tuple[Tensor, ...] | None:
+        if (backends := self._supports[0].prepare_for_trace(step.metadata[0])) is None:
             return None
-        ours = (torch.from_numpy(x).long() for x in (input_ids, positions))
+        ours = (torch.from_numpy(x).long() for x in (step.input_ids, step.positions))
         return *ours, *backends, *self._held
 
     def _traceable(self, input_ids: Tensor, positions: Tensor, *rest: Tensor) -> Tensor:
-        metadata = self._support.build_from_trace(rest[: -len(self._held)])
-        return self._call_outside_a_step(metadata, input_ids, positions)
+        metadata = self._supports[0].build_from_trace(rest[: -len(self._held)])
+        return self._call_on_tokens([metadata], input_ids, positions)
+
+    def _call_on_tokens(
+        self, metadata: Sequence[object], input_ids: Tensor, positions: Tensor
+    ) -> Tensor:
+        with self._outside_a_step(metadata, len(input_ids)):
+            return self._runner.model.run(
+                input_ids=input_ids,
+                positions=positions,
+                inputs_embeds=None,
+                intermediate_tensors=None,
+            )
 
 
 def _replay(trace: _Trace, arguments: tuple[Tensor, ...]) -> Tensor:

@@ -1,53 +1,64 @@
 """Defines the runner of decode steps, on which as little Python runs as the device allows.
 
-Nothing is replayed by default. A model is only if the backend of its layers offers a
-`GraphSupport`, and a step only if the model gets nothing in it but tokens and positions.
+Nothing is replayed by default. A model is only if the backends of all its layers offer a
+`GraphSupport`, and a step only if the model gets no input in it that this module does not know.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.forward_context import BatchDescriptor, get_forward_context, set_forward_context
+from vllm.sequence import IntermediateTensors
+from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.utils import AttentionGroup
 
 from ascend_overlay.devices.op import TOLERANCE
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.attention.base import ExampleStep, GraphSupport, decode_query_len
+from ascend_overlay.runner.attention.base import GraphSupport, decode_query_len
 from ascend_overlay.runner.distributed.consensus import TrialError
 
 if TYPE_CHECKING:
     from ascend_overlay.runner.model_runner import OverlayModelRunner
 
+ModelOutput = Tensor | IntermediateTensors
 
-def find_graph_support(runner: "OverlayModelRunner") -> GraphSupport | list[str]:
-    """Return the means to replay a model's decode steps, or what it has that no graph takes."""
-    groups = [group for groups in runner.attn_groups for group in groups]
-    offers = [group.get_metadata_builder(0).graph_support() for group in groups]
-    reasons = [offer for offer in offers if isinstance(offer, str)]
-    if len(groups) != 1:
-        reasons.append("several kinds of cache")
-    if runner.uses_inputs_embeds or runner.model_config.uses_mrope:
-        reasons.append("inputs other than tokens")
-    if runner.use_pp:
-        reasons.append("pipeline stages")
-    return list(dict.fromkeys(reasons)) or offers[0]
+
+class DecodeStep(NamedTuple):
+    """Holds the numbers of one decode step, on the host."""
+
+    input_ids: np.ndarray
+    positions: np.ndarray  # with M-RoPE, a row for each dimension
+    metadata: Sequence[object]  # for each of `attention_groups`
+
+
+def attention_groups(runner: "OverlayModelRunner") -> list[AttentionGroup]:
+    """Return each set of layers that share a KV cache group and a metadata builder."""
+    return [group for groups in runner.attn_groups for group in groups]
 
 
 class GraphRunner(ABC):
     """Runs the steps in which every request has a decode's number of tokens."""
 
-    def __init__(self, runner: "OverlayModelRunner", support: GraphSupport) -> None:
+    def __init__(self, runner: "OverlayModelRunner") -> None:
         self._runner = runner
-        self._support = support
         self._device = runner.compute_device
         self._config = runner.vllm_config
         self._tolerance = TOLERANCE[runner.dtype]
         self._query_len = decode_query_len(runner.vllm_config)
-        (group,) = runner.kv_cache_config.kv_cache_groups
-        self._layer_names = list(group.layer_names)
+        self._groups = attention_groups(runner)
+        self._layer_names = [name for group in self._groups for name in group.layer_names]
+        offers = [group.get_metadata_builder(0).graph_support() for group in self._groups]
+        self._unsupported = list(dict.fromkeys(x for x in offers if isinstance(x, str)))
+        self._supports: list[GraphSupport] = [] if self._unsupported else offers
+        # What the model gets beside its positions.
+        self._source = "inputs_embeds" if runner.uses_inputs_embeds else "input_ids"
+        if not runner.is_first_pp_rank:
+            self._source = "intermediate_tensors"
 
     @torch.inference_mode()
     def capture(self) -> None:
@@ -57,32 +68,31 @@ class GraphRunner(ABC):
         except TrialError as error:
             logger.warning("Decode steps run eagerly, and not from graphs: %s.", error)
 
-    def run(self, inputs: Mapping[str, Tensor | None]) -> Tensor | None:
+    def run(self, inputs: Mapping[str, Tensor | None], batch: InputBatch) -> ModelOutput | None:
         """Return a step's hidden states, or None if it is no decode step that this serves."""
         context = get_forward_context()
         given = {name for name, value in inputs.items() if value is not None}
-        if not context.attn_metadata or given != {"input_ids", "positions"}:
+        if not (self._supports and context.attn_metadata) or given != {self._source, "positions"}:
             return None
-        metadata = context.attn_metadata[self._layer_names[0]]
-        if (num_reqs := self._support.num_decodes(metadata)) is None:
+        # Around an image's tokens, a model may run other code.
+        if self._runner.uses_inputs_embeds and batch.is_prefilling_np.any():
             return None
-        descriptor = self._descriptor(num_reqs, context.batch_descriptor.num_active_loras)
-        input_ids, positions = inputs["input_ids"], inputs["positions"]
-        assert input_ids is not None
+        metadata = [context.attn_metadata[group.layer_names[0]] for group in self._groups]
+        counts = [x.num_decodes(y) for x, y in zip(self._supports, metadata, strict=True)]
+        if None in counts:
+            return None
+        descriptor = self._descriptor(batch.num_reqs, context.batch_descriptor.num_active_loras)
+        positions = inputs["positions"]
         assert positions is not None
-        return self._run(descriptor, input_ids.numpy(), positions.numpy(), metadata)
+        return self._run(
+            descriptor, DecodeStep(batch.input_ids.numpy(), positions.numpy(), metadata)
+        )
 
     @abstractmethod
     def _capture(self) -> None: ...
 
     @abstractmethod
-    def _run(
-        self,
-        descriptor: BatchDescriptor,
-        input_ids: np.ndarray,
-        positions: np.ndarray,
-        metadata: object,
-    ) -> Tensor | None: ...
+    def _run(self, descriptor: BatchDescriptor, step: DecodeStep) -> ModelOutput | None: ...
 
     def _descriptor(self, num_reqs: int, num_active_loras: int = 0) -> BatchDescriptor:
         return BatchDescriptor(
@@ -92,26 +102,17 @@ class GraphRunner(ABC):
             num_active_loras=num_active_loras,
         )
 
-    def _call_model(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        return self._runner.model.run(
-            input_ids=input_ids, positions=positions, inputs_embeds=None, intermediate_tensors=None
+    def _by_layer(self, metadata: Sequence[object]) -> dict[str, object]:
+        pairs = zip(self._groups, metadata, strict=True)
+        return {name: each for group, each in pairs for name in group.layer_names}
+
+    def _outside_a_step(
+        self, metadata: Sequence[object], num_tokens: int, is_padding: Tensor | None = None
+    ) -> AbstractContextManager[None]:
+        return set_forward_context(
+            self._by_layer(metadata),
+            self._config,
+            num_tokens=num_tokens,
+            slot_mapping={},
+            is_padding=is_padding,
         )
-
-    def _call_outside_a_step(
-        self, metadata: object, input_ids: Tensor, positions: Tensor
-    ) -> Tensor:
-        by_layer = dict.fromkeys(self._layer_names, metadata)
-        with set_forward_context(
-            by_layer, self._config, num_tokens=len(input_ids), slot_mapping={}
-        ):
-            return self._call_model(input_ids, positions)
-
-    def _example(self, num_tokens: int) -> tuple[np.ndarray, ExampleStep]:
-        """Return the token ids and the rest of a made-up step."""
-        runner = self._runner
-        num_blocks = runner.kv_cache_config.num_blocks
-        example = self._support.build_example(num_tokens, num_blocks, runner.max_model_len)
-        return (example.positions + 1) % runner.vocab_size, example
-
-    def _zero_blocks(self, example: ExampleStep) -> None:
-        self._runner.kv_block_zeroer.zero_block_ids(example.block_ids)

@@ -1,0 +1,72 @@
+"""Packs the slots, lengths and block tables of a decode step into the columns that a graph reads.
+
+Each token is a row of the decode kernel's batch, so a request may have several.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from ascend_overlay.devices.batch import Batch, UploadedBatch
+from ascend_overlay.math_utils import cdiv
+from ascend_overlay.runner.attention.base import Columns, interleave
+
+_CONTEXT_LEN, _FIRST_BLOCK = range(2)
+
+
+class DecodeRows:
+    """Lays out a row of slots and then, for each window, the lengths and blocks within it."""
+
+    def __init__(self, block_size: int, windows: Sequence[int | None] = (None,)) -> None:
+        self._block_size = block_size
+        self._windows = windows
+
+    def max_rows(self, max_model_len: int) -> int:
+        widest = max(self._max_blocks(window, max_model_len) for window in self._windows)
+        return 1 + len(self._windows) * (_FIRST_BLOCK + widest)
+
+    def pack(self, batch: Batch, slots: np.ndarray, num_tokens: int) -> np.ndarray:
+        """Pad with contexts of one token in block 0, which vLLM gives to no request."""
+        batch = batch.one_token_a_row()
+        first = np.zeros((1, num_tokens), np.int32)
+        first[0, : len(slots)] = slots
+        seen = (replace(batch, window=x).within_window() if x else batch for x in self._windows)
+        return np.concatenate((first, interleave([_contexts(x, num_tokens) for x in seen])))
+
+    def unpack(self, columns: Columns) -> tuple[Tensor, list[UploadedBatch]]:
+        """Return the slots, and a batch for each window. Its host arrays are views of `columns`."""
+        parts = columns.rows(slice(1, None)).deinterleave(len(self._windows))
+        batches = [self._batch(*pair) for pair in zip(parts, self._windows, strict=True)]
+        return columns.device[0].clone(), batches
+
+    def _batch(self, columns: Columns, window: int | None) -> UploadedBatch:
+        blocks = columns.rows(slice(_FIRST_BLOCK, None))
+        if window:
+            blocks = blocks.rows(slice(self._max_blocks(window, 2**31)))
+        # Each in an allocation of its own, as the kernels had them when they were confirmed.
+        table = blocks.device.new_empty(blocks.host.T.shape).copy_(blocks.device.T)
+        return UploadedBatch(
+            query_lens=np.ones(len(table), np.int32),
+            context_lens=columns.host[_CONTEXT_LEN],
+            block_table=blocks.host.T,
+            block_size=self._block_size,
+            window=window,
+            device_context_lens=columns.device[_CONTEXT_LEN].clone(),
+            device_block_table=table,
+        )
+
+    def _max_blocks(self, window: int | None, max_model_len: int) -> int:
+        """Return how many blocks a token may see. A window may start at the end of one."""
+        longest = min(window + self._block_size - 1, max_model_len) if window else max_model_len
+        return cdiv(longest, self._block_size)
+
+
+def _contexts(batch: Batch, num_tokens: int) -> np.ndarray:
+    num_blocks = cdiv(int(batch.context_lens.max()), batch.block_size)
+    rows = np.zeros((_FIRST_BLOCK + num_blocks, num_tokens), np.int32)
+    rows[_CONTEXT_LEN] = 1
+    rows[_CONTEXT_LEN, : len(batch)] = batch.context_lens
+    rows[_FIRST_BLOCK:, : len(batch)] = batch.block_table[:, :num_blocks].T
+    return rows
