@@ -34,10 +34,12 @@ INDEX = (
     "runner_310p.host_pooling",
     "runner_310p.linear_kernel",  # after host_pooling, as it passes over a head on the host
     "runner_310p.norm_kernels",
+    "runner_310p.gemma_norm_kernel",
     "runner_310p.residual_fusion",
     "runner_310p.swiglu_kernel",
     "runner_310p.rotary_kernel",
     "runner_310p.rotary_layer",
+    "runner_310p.mrope_kernel",
     "runner_310p.transformers_rotary",
     "runner_310p.expert_kernels",
     "runner_310p.latent_kernels",

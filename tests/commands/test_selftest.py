@@ -21,6 +21,7 @@ ROLES = {
     *("static_linear", "dynamic_linear", "weight_only_linear", "int4_linear", "dynamic_experts"),
     *("blocks", "write_cache", "decode", "prefill", "long_prefill", "chunked_prefill"),
     *("windowed", "bidirectional", "convolve", "scan_decode", "scan_prefill"),
+    *("gemma_rms_norm", "mrope"),
     *MLA,
     *INT8_CACHE,
 }

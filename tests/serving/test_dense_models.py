@@ -77,6 +77,7 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
         # Head size 128 has it for both chunks; a smaller one, padded, for the first.
         chunks = {"qwen3": 2, "head-256": 0}.get(llm.name, 1)
         expected["npu_fused_infer_attention_score"] = chunks * layers
+        expected["npu_rotary_mul"] = 2 * steps * layers * (llm.name in ("head-80", "head-256"))
     ran = {name: count for name, count in counts["kernels"].items() if "aten::" not in name}
     assert ran == {name: count for name, count in expected.items() if count}
     assert counts["nz_matmuls"] == steps * (4 * layers + 1) * (llm.device == "sim-310p")

@@ -15,11 +15,13 @@ CASES = [case(*pair) for pair in SERVED]
 
 WINDOWED = {"gemma3", "ministral", "mistral"}
 RECURRENT = {"qwen3-next", "qwen3.5", "qwen3.5-moe", "granite"}
+WITH_GEMMA_NORM = RECURRENT - {"granite"} | {"gemma3"}
 WITH_EXPERTS = set(FAMILIES) - WINDOWED - {"qwen3.5"}
 EXPERT_OPERATORS = {"npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"}
 FUSED = "npu_fused_infer_attention_score"
-DELTA_DECODE = "npu_recurrent_gated_delta_rule"
+GEMMA_NORM = "npu_gemma_rms_norm"
 PAGED = {"_npu_reshape_and_cache", "_npu_paged_attention"}
+DELTA = PAGED | {"npu_recurrent_gated_delta_rule", GEMMA_NORM, "npu_mrope"}
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -63,7 +65,10 @@ class TestFamily(Scenarios):
         llm.check(random_prompts([CHUNK + 20], seed=5), 8)
         counts = llm.call(offline.in_worker, offline.take_counters)
         around = {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_apply_rotary_pos_emb"}
-        ran = {name for name in counts["kernels"] if "aten::" not in name} - around
+        ran = {name for name in counts["kernels"] if "aten::" not in name}
+        if llm.name in WITH_GEMMA_NORM and llm.device == "sim-310p":
+            assert ran >= around - {"npu_swiglu"}
+        ran -= around
         expected = _on_310p(llm.name) if llm.device == "sim-310p" else _on_a2(llm.name)
         assert ran == expected | (EXPERT_OPERATORS if llm.name in WITH_EXPERTS else set())
         assert counts["format_conversions"] == 0
@@ -110,11 +115,11 @@ def _on_310p(name):
 
 def _on_a2(name):
     return {
-        "gemma3": PAGED,  # the fused operator takes no head of 256
+        "gemma3": PAGED | {GEMMA_NORM, "npu_rotary_mul"},  # the fused operator takes no head of 256
         "mistral": {"_npu_reshape_and_cache", FUSED},
-        "qwen3-next": PAGED | {DELTA_DECODE, "npu_chunk_gated_delta_rule"},
-        "qwen3.5": PAGED | {DELTA_DECODE},  # the prefill operator takes no float32 states
-        "qwen3.5-moe": PAGED | {DELTA_DECODE},
+        "qwen3-next": DELTA | {"npu_chunk_gated_delta_rule"},
+        "qwen3.5": DELTA,  # the prefill operator takes no float32 states
+        "qwen3.5-moe": DELTA,
         "deepseek-v2": {FUSED},
         "deepseek-v3": {FUSED},
         "deepseek-v3.2": {"npu_lightning_indexer", "npu_sparse_flash_attention"},

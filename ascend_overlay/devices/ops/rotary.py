@@ -14,6 +14,12 @@ from ascend_overlay.devices.shapes import AttentionShape
 RotaryKernel = Callable[[Tensor, Tensor, Tensor, Tensor], Pair]
 
 
+def cos_and_sin(rows: Tensor) -> Pair:
+    """Return the kernel's cos and sin from rows of vLLM's table, which hold half of each."""
+    cos, sin = (torch.cat((half, half), dim=-1) for half in rows.chunk(2, dim=-1))
+    return cos, sin
+
+
 def _native(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
 

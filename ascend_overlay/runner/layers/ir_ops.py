@@ -5,12 +5,14 @@ calls an implementation only if the `takes_` function beside it agrees.
 """
 
 import math
+from collections.abc import Callable, Hashable
 
-import torch
 from torch import Tensor
 
+from ascend_overlay.devices.op import K
+from ascend_overlay.devices.ops.mrope import MROPE, RopeShape, Rotate
 from ascend_overlay.devices.ops.norm import ADD_RMS_NORM, RMS_NORM
-from ascend_overlay.devices.ops.rotary import ROTARY
+from ascend_overlay.devices.ops.rotary import ROTARY, cos_and_sin
 from ascend_overlay.devices.shapes import AttentionShape, RowShape
 from ascend_overlay.runner.layers.model_kernels import find_kernel, once_per_forward_pass
 
@@ -64,15 +66,18 @@ def rotary(
     is_neox: bool,
 ) -> tuple[Tensor, Tensor]:
     """Rotate `query` and `key`, which it may overwrite."""
-    kernel = find_kernel(ROTARY, _flat_shape(query, key, head_size))
+    heads = count_heads(query, key, head_size)
+    shape = RopeShape.of(heads, int(cos_sin_cache.shape[-1]), is_neox)
+    if not shape.is_plain:
+        return rotate_by_shape(shape, positions, query, key, cos_sin_cache)
+    kernel = find_kernel(ROTARY, heads)
     assert kernel is not None
-
-    def look_up() -> list[Tensor]:
-        halves = cos_sin_cache.index_select(0, positions.flatten()).chunk(2, dim=-1)
-        # With its inputs, so that no other tensor gets their ids.
-        return [*(torch.cat((x, x), dim=-1) for x in halves), positions, cos_sin_cache]
-
-    cos, sin, *_ = once_per_forward_pass(("angles", id(positions), id(cos_sin_cache)), look_up)
+    cos, sin = _once_for(
+        "angles",
+        positions,
+        cos_sin_cache,
+        lambda: cos_and_sin(cos_sin_cache.index_select(0, positions.flatten())),
+    )
     by_head = (cos.shape[0], -1, head_size)  # not `len`, which a trace would freeze
     new_query, new_key = kernel(query.view(by_head), key.view(by_head), cos, sin)
     return new_query.view(query.shape), new_key.view(key.shape)
@@ -86,10 +91,41 @@ def takes_rotary(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> bool:
-    rotates_whole_heads = cos_sin_cache.shape[-1] == head_size
-    if not is_neox or not rotates_whole_heads or key is None or cos_sin_cache.dtype != query.dtype:
+    if key is None or cos_sin_cache.dtype != query.dtype:
         return False
-    return find_kernel(ROTARY, _flat_shape(query, key, head_size)) is not None
+    heads = count_heads(query, key, head_size)
+    shape = RopeShape.of(heads, int(cos_sin_cache.shape[-1]), is_neox)
+    if shape.is_plain:
+        return find_kernel(ROTARY, heads) is not None
+    return serves_rope(shape, cos_sin_cache)
+
+
+def serves_rope(shape: RopeShape, cos_sin_cache: Tensor) -> bool:
+    """Report whether `rotate_by_shape` has a kernel for this."""
+    return cos_sin_cache.dtype == shape.dtype and find_kernel(MROPE, shape) is not None
+
+
+def rotate_by_shape(
+    shape: RopeShape, positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Rotate `query` and `key`, which it may overwrite, in any way that is not plain."""
+    kernel = find_kernel(MROPE, shape)
+    assert kernel is not None
+
+    def prepare() -> Rotate:
+        # Text has one position, which is all three of M-RoPE's.
+        return kernel(positions.expand(3, -1) if shape.sections else positions, cos_sin_cache)
+
+    rotate = _once_for(shape, positions, cos_sin_cache, prepare)
+    new_query, new_key = rotate(query.flatten(1), key.flatten(1))
+    return new_query.view(query.shape), new_key.view(key.shape)
+
+
+def _once_for(kind: Hashable, positions: Tensor, table: Tensor, build: Callable[[], K]) -> K:
+    """Return what `build` makes of these two tensors, which all layers of a forward pass share."""
+    # Kept with the tensors, so that no others get their ids.
+    key = kind, id(positions), id(table)
+    return once_per_forward_pass(key, lambda: (build(), positions, table))[0]
 
 
 def transformers_rotary(
@@ -109,7 +145,8 @@ def takes_transformers_rotary(query: Tensor, key: Tensor, cos: Tensor) -> bool:
     return len(query) == 1 and cos.shape == (1, *query.shape[2:]) and cos.dtype == query.dtype
 
 
-def _flat_shape(query: Tensor, key: Tensor, head_size: int) -> AttentionShape:
+def count_heads(query: Tensor, key: Tensor, head_size: int) -> AttentionShape:
+    """Return the shape of a query and a key that have a row for each token."""
     num_heads, num_kv_heads = (math.prod(map(int, x.shape[1:])) // head_size for x in (query, key))
     return AttentionShape(query.dtype, num_heads, num_kv_heads, head_size)
 

@@ -7,16 +7,21 @@ several models share. So they are bound to the model, and found by their shape w
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import nn
 
-from ascend_overlay.devices.op import K, Op, Resolver, S, Shape
+from ascend_overlay.devices.op import K, KernelUser, Op, Resolver, S, Shape
 from ascend_overlay.devices.ops.activation import SWIGLU
+from ascend_overlay.devices.ops.mrope import MROPE, RopeShape
 from ascend_overlay.devices.ops.norm import ADD_RMS_NORM, RMS_NORM
 from ascend_overlay.devices.ops.rotary import ROTARY
 from ascend_overlay.devices.shapes import AttentionShape, RowShape
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 
 Key = tuple[Op, Shape]
 
@@ -69,22 +74,42 @@ def once_per_forward_pass(key: Hashable, build: Callable[[], K]) -> K:
     return shared[key]  # type: ignore[return-value]
 
 
+def rope_shape(layer: "RotaryEmbeddingBase", heads: AttentionShape) -> RopeShape:
+    """Return the shape of one of vLLM's rotary layers, when it rotates these heads."""
+    shape = RopeShape.of(heads, layer.rotary_dim, layer.is_neox_style)
+    if sections := getattr(layer, "mrope_section", None):
+        return shape._replace(sections=tuple(sections), interleaved=layer.mrope_interleaved)
+    return shape
+
+
 def _needs(layer: nn.Module, dtype: torch.dtype) -> Iterator[Key]:
     """Yield each operator that a layer calls, with its shape."""
     # Not at the top: this module is imported while vLLM's layers are.
     from vllm.model_executor.layers.activation import SiluAndMul
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 
     weight = getattr(layer, "weight", None)
-    if "RMSNorm" in type(layer).__name__ and weight is not None:  # they have no common base
+    is_norm = "RMSNorm" in type(layer).__name__  # they have no common base
+    if is_norm and weight is not None and not isinstance(layer, KernelUser):
         yield RMS_NORM, RowShape(dtype, len(weight))
         yield ADD_RMS_NORM, RowShape(dtype, len(weight))
-    if isinstance(layer, Attention):  # the rotary layer before it does not know the head counts
-        yield ROTARY, AttentionShape(dtype, layer.num_heads, layer.num_kv_heads, layer.head_size)
+    # vLLM's attention modules hold these two. The first does not know the head counts.
+    rope, attn = getattr(layer, "rotary_emb", None), getattr(layer, "attn", None)
+    if isinstance(rope, RotaryEmbeddingBase) and isinstance(attn, Attention):
+        shape = rope_shape(rope, _heads(attn, dtype))
+        if rope.head_size == attn.head_size and not shape.is_plain:
+            yield MROPE, shape
+    if isinstance(layer, Attention):
+        yield ROTARY, _heads(layer, dtype)
     for child in layer.children():
         # The Transformers backend puts the activation within a wrapper.
         if isinstance(child, MergedColumnParallelLinear) and any(
             isinstance(each, SiluAndMul) for each in layer.modules()
         ):
             yield SWIGLU, RowShape(dtype, child.output_size_per_partition)
+
+
+def _heads(layer: "Attention", dtype: torch.dtype) -> AttentionShape:
+    return AttentionShape(dtype, layer.num_heads, layer.num_kv_heads, layer.head_size)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ascend_overlay.simulator import memory
+from ascend_overlay.simulator import memory, traffic
+from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
@@ -56,6 +57,8 @@ def npu_recurrent_gated_delta_rule(
     out = torch.empty(value.shape)
     rows = lengths.cumsum(0) - lengths
     current = states[blocks[rows]].float()
+    traffic.reads(states, blocks[rows])
+    traffic.computes(7 * count * states[0].numel())
     for step in range(int(lengths.max())):
         if not (going := lengths > step).all():
             lengths, rows, current = lengths[going], rows[going], current[going]
@@ -63,9 +66,17 @@ def npu_recurrent_gated_delta_rule(
         current *= now.g.exp()[..., None, None]
         update = now.beta[..., None] * (now.value - (current @ now.key[..., None])[..., 0])
         current.addcmul_(update[..., None], now.key[:, :, None])
-        states[blocks[rows + step]] = current.to(dtype)
+        _store(states, blocks[rows + step], current.to(dtype))
         out[rows + step] = (current @ now.query[..., None])[..., 0]
     return memory.adopt((scale * out).bfloat16())
+
+
+def _store(states: Tensor, blocks: Tensor, values: Tensor) -> None:
+    """Write blocks. One that gets the values it had takes the time, but can race with no reader."""
+    is_same = (states[blocks] == values).flatten(1).all(1)
+    traffic.writes(states, blocks[~is_same])
+    TALLY.moved("npu_recurrent_gated_delta_rule", 0, int(is_same.sum()) * states[0].nbytes)
+    states[blocks] = values
 
 
 @kernel("a2", misreads="value")
@@ -86,6 +97,7 @@ def npu_chunk_gated_delta_rule(
     lengths = _read_lengths(actual_seq_lengths, len(value)).tolist()
     shape = [len(lengths), *value.shape[1:], query.shape[2]]
     states = arguments.read("initial_state", initial_state, shape, torch.bfloat16).float()
+    traffic.computes(6 * len(value) * states[0].numel())
     results = []
     for state, (start, stop) in zip(states, pairwise([0, *accumulate(lengths)]), strict=True):
         for first in range(start, stop, _CHUNK):

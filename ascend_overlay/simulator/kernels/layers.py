@@ -1,9 +1,9 @@
-"""Implements the RMS norms, SwiGLU and the rotary embedding."""
+"""Implements the RMS norms and SwiGLU."""
 
 import torch
 
 from ascend_overlay.simulator import memory
-from ascend_overlay.simulator.arithmetic import round_to, saturate
+from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
@@ -15,7 +15,17 @@ def npu_rms_norm(
     input: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the normalized input, and the reciprocal of each row's RMS."""
-    normed, rstd = _rms_norm(_read_floats("input", input).float(), gamma, input.dtype, epsilon)
+    normed, rstd = _rms_norm(read_floats("input", input).float(), gamma, input.dtype, epsilon)
+    return memory.adopt(normed), memory.adopt(rstd)
+
+
+@kernel("a2", misreads="input")
+def npu_gemma_rms_norm(
+    input: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Do as `npu_rms_norm`, but scale by 1 + `gamma`, which is summed in float32."""
+    values = read_floats("input", input).float()
+    normed, rstd = _rms_norm(values, gamma, input.dtype, epsilon, offset=1)
     return memory.adopt(normed), memory.adopt(rstd)
 
 
@@ -24,7 +34,7 @@ def npu_add_rms_norm(
     x1: torch.Tensor, x2: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Return the norm of `x1 + x2`, an unusable `rstd`, and the sum."""
-    total = _read_floats("x1", x1).float() + arguments.read("x2", x2, x1.shape, x1.dtype)
+    total = read_floats("x1", x1).float() + arguments.read("x2", x2, x1.shape, x1.dtype)
     normed, rstd = _rms_norm(total, gamma, x1.dtype, epsilon)
     # On the 310P this operator's rstd means nothing, so nothing may rely on it.
     memory.poison(rstd)
@@ -34,7 +44,7 @@ def npu_add_rms_norm(
 @kernel("310p", "a2", misreads="input")
 def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """Return the SiLU of the first half along `dim`, times the second half."""
-    values = _read_floats("input", input)
+    values = read_floats("input", input)
     width = values.shape[-1]
     alignment = CARD.chip.swiglu_alignment
     require(width % alignment == 0, f"{alignment} must divide the last dimension, which is {width}")
@@ -43,34 +53,8 @@ def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     return memory.adopt(round_to(torch.nn.functional.silu(gate) * up, input.dtype))
 
 
-@kernel("310p", "a2", misreads="sin")
-def npu_apply_rotary_pos_emb(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    layout: str = "BSND",
-    rotary_mode: str = "half",
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rotate `query` and `key` in place."""
-    require(layout == "BSND", f"`layout` must be 'BSND', not {layout!r}")
-    require(rotary_mode == "half", f"`rotary_mode` must be 'half', not {rotary_mode!r}")
-    queries = _read_floats("query", query)
-    arguments.require_tensor("query", query, query.dtype, [1, "tokens", "heads", "head size"])
-    _, tokens, _, size = query.shape
-    sizes = CARD.chip.rotary_head_sizes
-    require(size in sizes, f"the head size must be one of {sizes}, not {size}")
-    keys = arguments.read("key", key, [1, tokens, "heads", size], query.dtype)
-    cosines = arguments.read("cos", cos, [1, tokens, 1, size], query.dtype).float()
-    sines = arguments.read("sin", sin, cos.shape, query.dtype).float()
-    for heads in (queries, keys):
-        values = heads.float()
-        first, second = values.chunk(2, -1)
-        saturate(heads.copy_(values * cosines + torch.cat((-second, first), -1) * sines))
-    return query, key
-
-
-def _read_floats(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def read_floats(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Read an input in any float type of 16 or 32 bits."""
     arguments.require_on_device(name, tensor)
     is_float = tensor.dtype in (torch.float16, torch.bfloat16, torch.float32)
     require(is_float, f"`{name}` must be a float of 16 or 32 bits, not {tensor.dtype}")
@@ -79,11 +63,11 @@ def _read_floats(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rms_norm(
-    values: torch.Tensor, gamma: torch.Tensor, dtype: torch.dtype, epsilon: float
+    values: torch.Tensor, gamma: torch.Tensor, dtype: torch.dtype, epsilon: float, offset: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     width = values.shape[-1]
     least = CARD.chip.min_norm_bytes
     require(width * dtype.itemsize >= least, f"the last dimension must be at least {least} bytes")
     weights = arguments.read("gamma", gamma, [width], dtype)
     rstd = (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    return round_to(values * rstd * weights, dtype), rstd
+    return round_to(values * rstd * (offset + weights.float()), dtype), rstd

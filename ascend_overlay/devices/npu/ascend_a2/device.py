@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ascend_overlay.devices.npu import layers, quantized
 from ascend_overlay.devices.npu.ascend_a2 import attention, gdn, matmul, mla
+from ascend_overlay.devices.npu.ascend_a2 import layers as own_layers
 from ascend_overlay.devices.npu.base import Npu
 from ascend_overlay.devices.shapes import Page
 
@@ -20,6 +21,7 @@ class AscendA2(Npu):
     max_attention_scores = 2**21
     candidate_tables = (
         layers.CANDIDATES,
+        own_layers.CANDIDATES,
         quantized.CANDIDATES,
         matmul.CANDIDATES,
         attention.CANDIDATES,

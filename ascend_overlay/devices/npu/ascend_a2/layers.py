@@ -1,0 +1,56 @@
+"""Offers the norm and the rotary embeddings that the A2 and A3 have, and the 310P lacks."""
+
+import torch_npu
+from torch import Tensor
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.devices.kernels import Pair
+from ascend_overlay.devices.op import Candidate, CandidateTable
+from ascend_overlay.devices.ops.mrope import MROPE, MRopeKernel, RopeShape, Rotate
+from ascend_overlay.devices.ops.norm import GEMMA_RMS_NORM, GemmaNorm, GemmaNormKernel
+from ascend_overlay.devices.ops.rotary import ROTARY, RotaryKernel
+from ascend_overlay.devices.shapes import AttentionShape, RowShape
+
+CANDIDATES = CandidateTable()
+_MROPE_ALIGNMENT = 32
+_MROPE_SECTIONS = {(), (8, 12, 12), (11, 11, 10), (16, 24, 24), (24, 20, 20)}
+_MAX_ROTARY_HEADS, _MAX_ROTARY_SIZE = 999, 894
+
+
+@CANDIDATES.offer(GEMMA_RMS_NORM)
+def _gemma_rms_norm(device: Device, shape: RowShape) -> list[Candidate[GemmaNormKernel]]:
+    def bind(weight: Tensor, epsilon: float) -> GemmaNorm:
+        return GemmaNorm.adding_apart(lambda x: torch_npu.npu_gemma_rms_norm(x, weight, epsilon)[0])
+
+    return [Candidate("npu_gemma_rms_norm", bind)]
+
+
+@CANDIDATES.offer(ROTARY)
+def _rotary(device: Device, shape: AttentionShape) -> list[Candidate[RotaryKernel]]:
+    def kernel(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+        cos, sin = cos[None, :, None], sin[None, :, None]
+        query, key = (torch_npu.npu_rotary_mul(x[None], cos, sin)[0] for x in (query, key))
+        return query, key
+
+    usable = shape.num_heads <= _MAX_ROTARY_HEADS and shape.head_size <= _MAX_ROTARY_SIZE
+    return [Candidate("npu_rotary_mul", kernel)] if usable else []
+
+
+@CANDIDATES.offer(MROPE)
+def _mrope(device: Device, shape: RopeShape) -> list[Candidate[MRopeKernel]]:
+    def prepare(positions: Tensor, cos_sin_cache: Tensor) -> Rotate:
+        positions = positions.long().contiguous()  # CANN's operator lists no other dtype
+        return lambda query, key: torch_npu.npu_mrope(
+            positions,
+            query,
+            key,
+            cos_sin_cache,
+            shape.head_size,
+            mrope_section=list(shape.sections or (0, 0, 0)),
+            rotary_mode="half" if shape.is_neox else "interleaved",
+            cache_mode="interleave" if shape.interleaved else "default",
+        )
+
+    is_aligned = shape.head_size % _MROPE_ALIGNMENT == shape.rotary_dim % _MROPE_ALIGNMENT == 0
+    usable = is_aligned and shape.sections in _MROPE_SECTIONS
+    return [Candidate("npu_mrope", prepare)] if usable else []
