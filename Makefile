@@ -88,6 +88,7 @@ bench: model modelslim
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.check
 	$(BIN)/python -m benchmarks.launches
+	$(BIN)/python -m benchmarks.side_by_side
 	$(BIN)/python -m benchmarks.imports --device $(DEVICE)
 	$(BIN)/python -m benchmarks.host_time --device $(DEVICE)
 	$(BIN)/python -m benchmarks.decode --device $(DEVICE) $(ARGS)

@@ -69,9 +69,9 @@ def take_counts():
     return Counts(*counts)
 
 
-def idle_card():
-    """From now on copies within the card are skipped, and those to the host give zeros."""
-    ctypes.c_int.in_dll(ctypes.CDLL("libascendcl.so"), "stand_in_idle_card").value = 1
+def switch_on(name):
+    """For this process: `skips_card_copies` or `downloads_zeros`."""
+    ctypes.c_int.in_dll(ctypes.CDLL("libascendcl.so"), f"stand_in_{name}").value = 1
 
 
 def _linked(libraries):

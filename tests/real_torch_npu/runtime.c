@@ -187,8 +187,8 @@ long aclrtGetMemInfo(int kind, size_t *free, size_t *total) {
 long aclrtMallocHost(void **address, size_t size) { return !(*address = calloc(1, size)); }
 long aclrtFreeHost(void *address) { free(address); return 0; }
 
-/* For benchmarks: the host does none of the card's work, and every result reads as zero. */
-int stand_in_idle_card;
+/* For benchmarks, in which the host must do none of the card's work. */
+int stand_in_skips_card_copies, stand_in_downloads_zeros;
 
 enum { TO_CARD = 1, TO_HOST, WITHIN_CARD };
 
@@ -197,8 +197,8 @@ long aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int kind)
     if (kind == TO_CARD) counts.uploads++, counts.uploaded_bytes += size;
     if (kind == TO_HOST) counts.downloads++, counts.downloaded_bytes += size;
     if (kind == WITHIN_CARD && !captured) counts.card_copies++;
-    if (stand_in_idle_card && kind == TO_HOST) memset(to, 0, size);
-    else if (!stand_in_idle_card || kind != WITHIN_CARD) memmove(to, from, size);
+    if (stand_in_downloads_zeros && kind == TO_HOST) memset(to, 0, size);
+    else if (!stand_in_skips_card_copies || kind != WITHIN_CARD) memmove(to, from, size);
     return note("memcpy", size);
 }
 
