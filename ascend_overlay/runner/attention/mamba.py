@@ -23,7 +23,12 @@ from ascend_overlay.devices.ops import mamba as ops
 from ascend_overlay.devices.shapes import MambaShape
 from ascend_overlay.kv_cache.block_layout import BlockRows
 from ascend_overlay.kv_cache.layout import Layout, State
-from ascend_overlay.runner.attention.base import MetadataBuilder, OverlayBackend
+from ascend_overlay.runner.attention.base import (
+    Columns,
+    GraphSupport,
+    MetadataBuilder,
+    OverlayBackend,
+)
 from ascend_overlay.runner.attention.phases import count_decodes
 
 _PROFILED_BLOCKS = 16  # the A2's decode takes no more tokens in a call than the cache has blocks
@@ -141,8 +146,33 @@ class MambaLayer(KernelUser):
         return convolve(x, self._taps, self.conv1d.bias, cached)
 
 
+class MambaGraphSupport(GraphSupport[MambaMetadata]):
+    """Gives a graph two rows: the block of each request's state before the step, and after it.
+
+    So the same launches serve a request that is new, or that leaves a checkpoint behind.
+    """
+
+    def num_decodes(self, metadata: MambaMetadata) -> int | None:
+        return len(metadata.batch) if (metadata.batch.query_lens == 1).all() else None
+
+    def max_rows(self, max_model_len: int) -> int:
+        return 2
+
+    def prepare_for_replay(self, metadata: MambaMetadata, num_tokens: int) -> np.ndarray:
+        rows = np.full((2, num_tokens), NULL_BLOCK, np.int32)
+        rows[:, : len(metadata.batch)] = metadata.batch.sources, metadata.batch.blocks
+        return rows
+
+    def build_from_columns(self, columns: Columns) -> MambaMetadata:
+        (sources, blocks), on_device = columns.rows(slice(2))
+        return MambaMetadata(StateBatch(np.ones_like(blocks), sources, blocks, on_device))
+
+
 class MambaMetadataBuilder(MetadataBuilder):
     layer_kind = "recurrent layers"
+
+    def graph_support(self) -> GraphSupport | str:
+        return MambaGraphSupport() if self.decode_query_len == 1 else "drafts in recurrent layers"
 
     def build(
         self,
