@@ -21,6 +21,7 @@ class Card:
         self.index = 0  # among the visible cards
         self.number = 0  # on the host
         self.capturing_thread: int | None = None
+        self.pid = os.getpid()  # kept, as every allocation asks
         self._started_by: int | None = None
 
     def configure(self, chip: Chip, settings: Settings) -> None:
@@ -41,22 +42,22 @@ class Card:
 
     @property
     def is_started(self) -> bool:
-        return self._started_by == os.getpid()
+        return self._started_by == self.pid
 
     @property
     def is_in_bad_fork(self) -> bool:
         """Return whether this process was forked from one that had started the runtime."""
-        return self._started_by not in (None, os.getpid())
+        return self._started_by not in (None, self.pid)
 
     def start(self, index: int | None = None) -> None:
         """Start the runtime on the visible card `index`, by default 0, unless it has started."""
+        if self._started_by == self.pid and index in (None, self.index):
+            return
         if self.is_in_bad_fork:
             raise RuntimeError(
                 "Cannot re-initialize NPU in forked subprocess. Use the 'spawn' start method "
                 "(simulated NPU)"
             )
-        if self.is_started and index in (None, self.index):
-            return
         index = index or 0
         visible = visible_cards(os.environ)
         if not 0 <= index < len(visible):
@@ -65,7 +66,8 @@ class Card:
             raise RuntimeError(f"this process uses npu:{self.index}, and no npu:{index}")
         self.index = index
         self.number = visible[index]
-        self._started_by = os.getpid()
+        self._started_by = self.pid
 
 
 CARD = Card()
+os.register_at_fork(after_in_child=lambda: setattr(CARD, "pid", os.getpid()))

@@ -10,12 +10,15 @@ from typing import Any
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.refusals import require
 
+CONVERSION = "TransData"  # CANN's kernel, under whose name a conversion's bytes are counted
+
 
 class _Thread(threading.local):
     is_replaying = False
 
 
 _THREAD = _Thread()
+_LOCK = threading.Lock()
 
 
 @dataclass
@@ -56,17 +59,25 @@ class Tally:
         finally:
             _THREAD.is_replaying = False
 
-    def launched(self, name: str) -> None:
-        """Count a kernel launch. A capture launches nothing."""
-        if not CARD.is_capturing:
+    def ran(self, name: str, read: int, written: int, flops: int = 0) -> None:
+        """Count a kernel's launch, with its bytes and arithmetic."""
+        with _LOCK:
             (self.replayed if _THREAD.is_replaying else self.launches)[name] += 1
-
-    def moved(self, name: str, read: int, written: int, flops: int = 0) -> None:
-        """Count a kernel's bytes and arithmetic."""
-        if not CARD.is_capturing:
             self.bytes_read[name] += read
             self.bytes_written[name] += written
             self.flops[name] += flops
+
+    def launched(self, name: str, nbytes: int = 0) -> None:
+        """Count a launch that only copies `nbytes`. A capture launches nothing."""
+        if not CARD.is_capturing:
+            self.ran(name, nbytes, nbytes)
+
+    def converted(self, nbytes: int) -> None:
+        """Count an implicit format conversion, which reads and writes `nbytes`."""
+        self.format_conversions += 1
+        if not CARD.is_capturing:
+            self.bytes_read[CONVERSION] += nbytes
+            self.bytes_written[CONVERSION] += nbytes
 
     def waited(self, kernels_left: int) -> None:
         """Count a wait for unfinished work, after which the card still has `kernels_left`."""

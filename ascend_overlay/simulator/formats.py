@@ -114,13 +114,7 @@ def count_conversion(tensor: torch.Tensor) -> None:
     An operator that needs ND data converts such a tensor first, all of it.
     """
     if layout := memory.allocation_of(tensor).nz:
-        count_conversion_of(layout.nbytes)
-
-
-def count_conversion_of(nbytes: int) -> None:
-    """Count an implicit format conversion, which reads and writes `nbytes`."""
-    TALLY.format_conversions += 1
-    TALLY.moved("TransData", nbytes, nbytes)
+        TALLY.converted(layout.nbytes)
 
 
 def _layout(shape: Sequence[int], dtype: torch.dtype, acl_format: int) -> NzLayout | None:

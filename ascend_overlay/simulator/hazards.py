@@ -10,13 +10,14 @@ _ADVICE = "Order the streams with `wait_stream` or an event"
 class History:
     """Holds the unfinished reads and writes of one allocation."""
 
-    __slots__ = ("accesses", "birth", "home", "recorded")
+    __slots__ = ("accesses", "birth", "home", "is_shared", "recorded")
 
     def __init__(self, home: Queue | None) -> None:
         # The allocator gives a stream memory that its earlier tasks may still be using. A graph's
         # pool belongs to no stream.
         self.home = home
         self.birth = home.tick if home else 0
+        self.is_shared = False  # another stream has used it
         self.recorded: tuple[Queue, ...] = ()  # by `Tensor.record_stream`
         self.accesses: dict[Queue, list[tuple[Mark, Region, bool]]] = {}
 
@@ -28,7 +29,8 @@ class History:
             own = self.accesses[queue] = []
         elif own and own[0][0].tick <= queue.done:
             own[:] = [access for access in own if access[0].tick > queue.done]
-        if queue is not self.home or len(self.accesses) > 1:
+        if queue is not self.home or self.is_shared:
+            self.is_shared = True
             self._check(queue, region, writes)
         own.append((mark, region, writes))
 
@@ -39,7 +41,9 @@ class History:
                 self.home.freed.append(accesses[-1][0])
 
     def _check(self, queue: Queue, region: Region, writes: bool) -> None:
-        for accesses in self.accesses.values():
+        for other_queue, accesses in self.accesses.items():
+            if other_queue is queue:
+                continue
             for mark, other, wrote in reversed(accesses):
                 if queue.follows(mark):
                     break

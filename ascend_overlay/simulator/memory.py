@@ -5,6 +5,7 @@ device storage carries its Allocation as an attribute, which torch keeps for as 
 lives.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -27,8 +28,7 @@ CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 SERIALS = itertools.count()  # tell allocations apart, and which came first
 
-_set_storage = torch.ops.aten.set_.source_Storage_storage_offset
-_empty = torch.empty  # as it is before `torch_gaps` wraps it
+_set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _storage_at: Callable[..., Any] = torch._C._construct_storage_from_data_pointer
 
 
@@ -62,26 +62,24 @@ class Allocation:
         self.history = part_of or History(None if CARD.is_capturing else THREAD.queue)
         # A storage made from a pointer cannot grow, so no CPU kernel can move the memory away
         # from under the device's views of it.
-        self.host = _storage_at(owner.data_ptr(), CPU, owner.nbytes())
-        vars(self.host).update(owner=owner, history=self.history)
+        self.host = _storage_at(owner.data_ptr(), CPU, nbytes := owner.nbytes())
+        self.host.owner, self.host.history = owner, self.history
         self.nz = nz
         if part_of is None:
-            self._charge(nz.nbytes if nz else owner.nbytes())
-
-    def _charge(self, nbytes: int) -> None:
-        charge(nbytes)
-        self.nbytes = nbytes
-        TALLY.largest_allocation = max(TALLY.largest_allocation, nbytes)
+            charge(nbytes := nz.nbytes if nz else nbytes)
+            self.nbytes = nbytes
+            if nbytes > TALLY.largest_allocation:
+                TALLY.largest_allocation = nbytes
 
     def __del__(self) -> None:
         CARD.allocated -= self.nbytes
-        if self.nbytes:
+        if self.nbytes and self.history.is_shared:
             self.history.release()
 
     def device_storage(self) -> torch.UntypedStorage:
         """Return a device storage over the memory, which keeps this allocation alive."""
         storage = _storage_at(self.host.data_ptr(), NPU, self.host.nbytes())
-        vars(storage).update(allocation=self, history=self.history)
+        storage.allocation, storage.history = self, self.history
         return storage
 
 
@@ -89,8 +87,10 @@ def charge(nbytes: int) -> None:
     """Count `nbytes` as allocated, or raise OutOfMemoryError."""
     require_room(nbytes)
     CARD.allocated += nbytes
-    CARD.peak = max(CARD.peak, CARD.allocated)
-    TALLY.peak_memory = max(TALLY.peak_memory, CARD.allocated)
+    if CARD.allocated > CARD.peak:
+        CARD.peak = CARD.allocated
+    if CARD.allocated > TALLY.peak_memory:
+        TALLY.peak_memory = CARD.allocated
 
 
 def require_room(nbytes: int) -> None:
@@ -136,12 +136,18 @@ def allocation_behind(storage: torch.UntypedStorage) -> Allocation:
 
 def host_alias(tensor: torch.Tensor) -> torch.Tensor:
     """Return a host tensor over the same memory as a device tensor. Nothing is counted."""
-    alias = _empty(0, dtype=tensor.dtype, device=CPU)
+    alias = _empty(tensor.dtype).new()
     if tensor.is_conj() or tensor.is_neg():
         torch._C._set_conj(alias, tensor.is_conj())
         torch._C._set_neg(alias, tensor.is_neg())
-    storage = allocation_of(tensor).host
+    storage = allocation_behind(tensor.untyped_storage()).host
     return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@functools.cache
+def _empty(dtype: torch.dtype) -> torch.Tensor:
+    """Return a host tensor whose `new()` is twice as quick as `torch.empty`."""
+    return torch.empty(0, dtype=dtype, device=CPU)
 
 
 def device_storage(owner: torch.UntypedStorage, nz: NzLayout | None = None) -> torch.UntypedStorage:
@@ -152,21 +158,21 @@ def device_storage(owner: torch.UntypedStorage, nz: NzLayout | None = None) -> t
 def point_at(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> None:
     """Make a device tensor the view of `storage` that `like` is of its own."""
     offset = like.storage_offset()
-    _set_storage.redispatch(CPU_KERNEL, tensor, storage, offset, like.shape, like.stride())
+    _set_storage(CPU_KERNEL, tensor, storage, offset, like.shape, like.stride())
 
 
 def adopt(host: torch.Tensor, nz: NzLayout | None = None) -> torch.Tensor:
     """Turn a host tensor that nobody else holds into a device tensor, with no copy."""
     require_dtype(host.dtype)
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
-    point_at(tensor, device_storage(host.untyped_storage(), nz), host)
+    point_at(tensor, Allocation(host.untyped_storage(), nz).device_storage(), host)
     return tensor
 
 
 def view_of(allocation: Allocation, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
     """Return a device tensor over an allocation. `geometry` is its offset, shape and strides."""
     tensor = torch._C._acc.create_empty_tensor((0,), dtype)
-    _set_storage.redispatch(CPU_KERNEL, tensor, allocation.device_storage(), *geometry)
+    _set_storage(CPU_KERNEL, tensor, allocation.device_storage(), *geometry)
     return tensor
 
 

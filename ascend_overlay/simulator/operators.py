@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -67,8 +66,8 @@ def _launcher(spec: KernelSpec, kernel: Function) -> Function:
             traffic.begin_kernel()
             result = kernel(*args, **kwargs)
             if spec.launches:
-                names = itertools.chain(parameters, map(str, itertools.count()))
-                traffic.end_kernel(name, dict(zip(names, args, strict=False)) | kwargs, result)
+                named_args = zip(parameters, args, strict=False)
+                traffic.end_kernel(name, [*named_args, *kwargs.items()], result)
         return result
 
     return recorded(launch) if spec.launches else launch

@@ -180,4 +180,4 @@ def map_only(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _given(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    return list(device_tensors([args, [kwargs[key] for key in sorted(kwargs)]]))
+    return device_tensors([args, [kwargs[key] for key in sorted(kwargs)]])

@@ -9,30 +9,31 @@ import torch
 # As in `tensor[blocks, :, offsets]`: for each leading dimension, its indices or None for all.
 Indices = Sequence[torch.Tensor | None]
 
+_NO_INDICES: dict[int, np.ndarray] = {}
+
 
 class Region:
     """Names a tensor's bytes, or those that `indices` select. It does not keep them alive."""
 
-    __slots__ = ("_runs", "address", "indices", "itemsize", "shape", "strides")
+    __slots__ = ("_runs", "address", "indices", "itemsize", "numel", "shape", "strides")
 
     def __init__(self, tensor: torch.Tensor, indices: Indices = ()) -> None:
         self.address = tensor.data_ptr()
         self.shape = tensor.shape
         self.strides = tensor.stride()
         self.itemsize = tensor.itemsize
-        self.indices: dict[int, np.ndarray] = {}
-        for dim, index in enumerate(indices):
-            if index is not None:
-                self.indices[dim] = index.numpy().astype(np.int64)
+        self.indices = _NO_INDICES
         self._runs: tuple[np.ndarray, int] | None = None
-
-    @property
-    def numel(self) -> int:
-        """Return how many values it has. Those that a stride of 0 repeats count once."""
-        if not self.indices and 0 not in self.strides:
-            return self.shape.numel()
-        chosen = np.broadcast(*self.indices.values()).size if self.indices else 1
-        return chosen * math.prod(size for _, size in self._whole_dimensions())
+        # How many values it has. Those that a stride of 0 repeats count once.
+        self.numel = tensor.numel()
+        if indices or 0 in self.strides:
+            self.indices = {
+                dim: np.array(index.numpy())
+                for dim, index in enumerate(indices)
+                if index is not None
+            }
+            chosen = np.broadcast(*self.indices.values()).size if self.indices else 1
+            self.numel = chosen * math.prod([size for _, size in self._whole_dimensions()])
 
     def spans(self, address: int) -> bool:
         """Return whether an address lies between the whole tensor's first and last value."""
@@ -62,7 +63,7 @@ class Region:
         if self._runs is None:
             starts = np.zeros(1, np.int64)
             for dim, index in self.indices.items():
-                starts = starts + index % self.shape[dim] * self.strides[dim]
+                starts = starts + index.astype(np.int64) % self.shape[dim] * self.strides[dim]
             length = 1
             for stride, size in sorted(self._whole_dimensions()):
                 if stride == length:

@@ -8,7 +8,7 @@ import bisect
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
@@ -24,7 +24,8 @@ STALL_ENDED = threading.Condition(LOCK)
 Clock = dict["Queue", int]
 
 
-class Mark(NamedTuple):
+@dataclass(slots=True)
+class Mark:
     """Names one task by its stream and its position there, counted from 1."""
 
     queue: "Queue"
@@ -82,7 +83,7 @@ class Queue:
 
     def follows(self, mark: Mark) -> bool:
         """Return whether the stream's next task is sure to run after that one."""
-        other, tick, _ = mark
+        other, tick = mark.queue, mark.tick
         return other is self or tick <= other.done or tick <= self.after.get(other, 0)
 
     def require_running(self) -> None:

@@ -6,7 +6,7 @@ and does one operation for each value of its largest tensor.
 """
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -68,42 +68,43 @@ def begin_kernel() -> None:
     _DECLARED.accesses, _DECLARED.flops = [], None
 
 
-def end_kernel(name: str, arguments: Mapping[str, Any], result: Any) -> None:
+def end_kernel(name: str, arguments: Iterable[tuple[str, Any]], result: Any) -> None:
     """Count the launch of a torch_npu operator, with the defaults for what it has not declared."""
-    declared = _DECLARED.accesses
-    given = {key: list(device_tensors(value)) for key, value in arguments.items()}
-    given.pop("workspace", None)
-    outputs = {id(tensor): tensor for tensor in device_tensors((given.pop("out", None), result))}
-    defaults = [access(tensor, False) for tensors in given.values() for tensor in tensors]
-    defaults += [access(tensor, True) for tensor in outputs.values()]
-    accesses = declared + [
-        (history, region, is_write)
-        for history, region, is_write in defaults
-        if not any(other is history and region.spans(part.address) for other, part, _ in declared)
-    ]
-    flops = _DECLARED.flops
-    launched(name, accesses, largest(accesses) if flops is None else flops)
+    given: list[torch.Tensor] = []
+    outputs = device_tensors(result)
+    for key, value in arguments:
+        if key == "out":
+            outputs += [x for x in device_tensors(value) if not any(x is y for y in outputs)]
+        elif key != "workspace":
+            given += device_tensors(value)
+    accesses = [access(x, False) for x in given] + [access(x, True) for x in outputs]
+    if declared := _DECLARED.accesses:
+        starts = {(history, region.address) for history, region, _ in declared}
+        accesses = declared + [
+            (history, region, is_write)
+            for history, region, is_write in accesses
+            if not any(other is history and region.spans(start) for other, start in starts)
+        ]
+    launched(name, accesses, _DECLARED.flops)
 
 
-def largest(accesses: Iterable[Access]) -> int:
-    """Return the number of values in the largest of the accesses."""
-    return max([region.numel for _, region, _ in accesses], default=0)
+def launched(name: str, accesses: list[Access], flops: int | None = 0) -> None:
+    """Count a kernel with its traffic, and queue it on the current stream.
 
-
-def launched(name: str, accesses: list[Access], flops: int = 0) -> None:
-    """Count a kernel with its traffic, and queue it on the current stream."""
+    With None for `flops`, it does one operation for each value of its largest access.
+    """
     if CARD.is_capturing:
         return
-    read = written = 0
+    read = written = largest = 0
     for _, region, is_write in accesses:
+        if region.numel > largest:
+            largest = region.numel
         if is_write:
             written += region.numel * region.itemsize
         else:
             read += region.numel * region.itemsize
-    with timeline.LOCK:
-        enqueue(name, accesses, is_kernel=True)
-        TALLY.launched(name)
-        TALLY.moved(name, read, written, flops)
+    enqueue(name, accesses, is_kernel=True)
+    TALLY.ran(name, read, written, largest if flops is None else flops)
 
 
 def enqueue(name: str, accesses: Iterable[Access], is_kernel: bool = False) -> timeline.Mark:
@@ -126,11 +127,10 @@ def touch(name: str, accesses: Iterable[Access]) -> None:
             history.add(timeline.Mark(queue, queue.tick, name), region, is_write)
 
 
-def device_tensors(value: Any) -> Iterator[torch.Tensor]:
-    """Yield the device tensors in a value, or in its nested lists and tuples."""
+def device_tensors(value: Any) -> list[torch.Tensor]:
+    """Return the device tensors in a value, or in its nested lists and tuples."""
     if isinstance(value, torch.Tensor):
-        if not value.is_cpu and not value.is_meta:
-            yield value
-    elif isinstance(value, list | tuple):
-        for element in value:
-            yield from device_tensors(element)
+        return [] if value.is_cpu or value.is_meta else [value]
+    if isinstance(value, (list, tuple)):
+        return [tensor for element in value for tensor in device_tensors(element)]
+    return []

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ascend_overlay.simulator.aten.indexing import SELECTIONS
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.refusals import Refusal, require
+from ascend_overlay.simulator.regions import Indices
 
 # The device's own stream of random numbers: drawing from it leaves the host's alone.
 GENERATOR = torch.Generator(memory.CPU)
@@ -31,6 +33,12 @@ _OVERWRITES = re.compile(
     r"aten::(_index_put_impl|bernoulli|exponential|fill|index_copy|index_fill|normal|random|scatter"
     r"|uniform|zero)_"
 )
+
+
+@dataclass(slots=True)
+class _Call:
+    outputs: dict[int, torch.Tensor]  # by the id of a host alias, the tensor that it stands for
+    accesses: list[traffic.Access]
 
 
 class Operator:
@@ -56,48 +64,42 @@ class Operator:
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Check the arguments, compute on the host, count the launch, and return device tensors."""
-        # By the id of each host alias, the device tensor that it stands for.
-        outputs: dict[int, torch.Tensor] = {}
+        call = _Call({}, [])
         names = self.argument_names
-        lowered = [self._lower(names[i], value, outputs) for i, value in enumerate(args)]
-        options = {name: self._lower(name, value, outputs) for name, value in kwargs.items()}
-        self._wrap_numbers(lowered)
+        lowered = [self._lower(names[i], value, call) for i, value in enumerate(args)]
+        options = {name: self._lower(name, value, call) for name, value in kwargs.items()}
+        if self.tensor_only:
+            self._wrap_numbers(lowered)
         if self.is_random and options.get("generator") is None:
             options["generator"] = GENERATOR
         computed = self.compute(*lowered, **options)
         if self.computes:
-            for values in computed if isinstance(computed, list | tuple) else [computed]:
+            for values in computed if isinstance(computed, (list, tuple)) else [computed]:
                 if isinstance(values, torch.Tensor):
                     saturate(values)
-        result = _lift(computed, outputs)
-        accesses = self._accesses(args, kwargs, lowered, result)
-        traffic.launched(self.name, accesses, self.flops(lowered, computed, accesses))
+        result = _lift(computed, call)
+        if self.selection:
+            self._narrow_self(args[0], self.selection(*lowered) if args[0].dim() else (), call)
+        if not (self.selection and "self" in self.written):
+            for tensor in call.outputs.values() or traffic.device_tensors(result):
+                call.accesses.append(traffic.access(tensor, True))
+        traffic.launched(self.name, call.accesses, self.flops(lowered, computed))
         if self.waits:
             timeline.wait_for_stream()
         return result
 
-    def flops(self, args: list[Any], result: Any, accesses: list[traffic.Access]) -> int:
-        """Return the launch's arithmetic: by default, one operation for each value."""
+    def flops(self, args: list[Any], result: Any) -> int | None:
+        """Return the launch's arithmetic, or None if that is one operation for each value."""
         if self.name == "aten::convolution":
             return 2 * result.numel() * math.prod(args[1].shape[1:])
-        return traffic.largest(accesses) if self.computes else 0
+        return None if self.computes else 0
 
-    def _accesses(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], lowered: list[Any], result: Any
-    ) -> list[traffic.Access]:
-        """List what the launch has read and written."""
-        accesses = []
-        indices = self.selection(*lowered) if self.selection and lowered[0].dim() else ()
-        for name, value in (*zip(self.argument_names, args, strict=False), *kwargs.items()):
-            for tensor in traffic.device_tensors(value):
-                part = indices if name == "self" else ()
-                if name not in self.unread:
-                    accesses.append(traffic.access(tensor, False, part))
-                if name in self.written:
-                    accesses.append(traffic.access(tensor, True, part))
-        if not self.written:
-            accesses += [traffic.access(x, True) for x in traffic.device_tensors(result)]
-        return accesses
+    def _narrow_self(self, tensor: torch.Tensor, indices: Indices, call: _Call) -> None:
+        """Note the accesses to `self`, of which the operator touches only `indices`."""
+        if "self" not in self.unread:
+            call.accesses.append(traffic.access(tensor, False, indices))
+        if "self" in self.written:
+            call.accesses.append(traffic.access(tensor, True, indices))
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         """Call the CPU's kernel on host tensors."""
@@ -113,21 +115,21 @@ class Operator:
         torch turns the 2 of `x % 2` into a tensor, yet hands it to Python as a number.
         """
         for i in self.tensor_only:
-            if i < len(args) and isinstance(args[i], int | float | complex):
+            if i < len(args) and isinstance(args[i], (int, float, complex)):
                 partner = next(arg for arg in args if isinstance(arg, torch.Tensor))
                 dtype = torch.result_type(partner, args[i])
                 args[i] = torch.tensor(args[i], dtype=dtype, device=memory.CPU)
 
-    def _lower(self, name: str, value: Any, outputs: dict[int, torch.Tensor]) -> Any:
+    def _lower(self, name: str, value: Any, call: _Call) -> Any:
         """Check an argument, and return its equivalent on the host."""
         if isinstance(value, torch.Tensor):
             if self.indexes and name == "indices":
                 self._check_index(value)
             if value.is_cpu:
                 return self._host_argument(name, value)
-            return self._device_argument(name, value, outputs)
+            return self._device_argument(name, value, call)
         if isinstance(value, list):
-            return [self._lower(name, element, outputs) for element in value]
+            return [self._lower(name, element, call) for element in value]
         return memory.CPU if isinstance(value, torch.device) else value
 
     def _check_index(self, index: torch.Tensor) -> None:
@@ -150,12 +152,13 @@ class Operator:
         )
         return tensor
 
-    def _device_argument(
-        self, name: str, tensor: torch.Tensor, outputs: dict[int, torch.Tensor]
-    ) -> torch.Tensor:
+    def _device_argument(self, name: str, tensor: torch.Tensor, call: _Call) -> torch.Tensor:
         if tensor.dtype is torch.float64:
             raise Refusal(f"the NPU does not compute in float64, which `{name}` is; use float32")
         self.count_format(name, tensor)
+        is_whole = not (self.selection and name == "self")
+        if is_whole and name not in self.unread:
+            call.accesses.append(traffic.access(tensor, False))
         if name not in self.written:
             return memory.host_alias(tensor)
         if tensor.untyped_storage().nbytes():
@@ -163,7 +166,7 @@ class Operator:
         else:
             # An empty output is the kernel's to size, so it needs a storage that can grow.
             alias = torch.empty(tensor.shape, dtype=tensor.dtype, device=memory.CPU)
-        outputs[id(alias)] = tensor
+        call.outputs[id(alias)] = tensor
         return alias
 
 
@@ -176,13 +179,13 @@ class Fill(Operator):
             formats.count_conversion(tensor)
 
 
-def _lift(result: Any, outputs: dict[int, torch.Tensor]) -> Any:
+def _lift(result: Any, call: _Call) -> Any:
     """Turn a CPU kernel's results into device tensors."""
     if isinstance(result, torch.Tensor):
-        output = outputs.get(id(result))
+        output = call.outputs.get(id(result))
         return memory.adopt(result) if output is None else _follow_resize(output, result)
-    if isinstance(result, list | tuple):
-        return type(result)([_lift(element, outputs) for element in result])
+    if isinstance(result, (list, tuple)):
+        return type(result)([_lift(element, call) for element in result])
     return result
 
 

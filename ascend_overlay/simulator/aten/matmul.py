@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ascend_overlay.simulator import formats, memory, traffic
+from ascend_overlay.simulator import formats, memory
 from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.aten.compute import Operator
 from ascend_overlay.simulator.card import CARD
@@ -38,7 +38,7 @@ class Matmul(Operator):
         else:
             formats.count_conversion(tensor)
 
-    def flops(self, args: list[Any], result: Any, accesses: list[traffic.Access]) -> int:
+    def flops(self, args: list[Any], result: Any) -> int:
         return 2 * result.numel() * args[-1].shape[-2]
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:

@@ -15,9 +15,10 @@ aten = torch.ops.aten
 
 def borrowed(op: OpOverload) -> Kernel:
     """Return a kernel that calls the CPU's, for an operator that touches only metadata."""
+    redispatch = op._handle.redispatch_boxed
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        return op.redispatch(memory.CPU_KERNEL, *args, **kwargs)
+        return redispatch(memory.CPU_KERNEL, *args, **kwargs)
 
     return kernel
 

@@ -41,8 +41,8 @@ def read(
     require_tensor(name, tensor, dtype, shape)
     formats.count_conversion(tensor)
     if not tensor.is_contiguous() and not (tensor.dim() > 1 and tensor.mT.is_contiguous()):
-        TALLY.launched("aten::copy_")  # the matmuls take a transposed weight without a copy
-        TALLY.moved("aten::copy_", tensor.nbytes, tensor.nbytes)
+        # The matmuls take a transposed weight without a copy.
+        TALLY.launched("aten::copy_", tensor.nbytes)
     return memory.host_alias(tensor)
 
 
