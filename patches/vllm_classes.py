@@ -20,12 +20,17 @@ def members(owner: str, *names: str) -> tuple[str, ...]:
     return tuple(f"{owner}.{name}" for name in names)
 
 
-# What the scheduler's side uses to evict blocks that hold wrong values, and have them zeroed.
+# What the scheduler's side uses to evict blocks that hold wrong values, to have them zeroed, and to
+# recompute the requests that read them.
 BLOCK_INVALIDATION = (
-    *members(SCHEDULER, "kv_cache_manager", "needs_kv_cache_zeroing"),
+    *members(SCHEDULER, "_preempt_request", "kv_cache_manager", "needs_kv_cache_zeroing"),
+    *members(SCHEDULER, "running", "vllm_config"),
+    *members(REQUEST, "drop_stale_output", "num_computed_tokens", "num_in_flight_tokens"),
+    *members(REQUEST, "num_stale_output_tokens", "prefill_stats"),
+    "vllm.v1.metrics.stats:PrefillStats.set",
     *members(KV_CACHE_MANAGER, "block_pool", "coordinator", "evict_blocks", "get_block_ids"),
     f"{COORDINATOR}.single_type_managers",
-    f"{SINGLE_TYPE_MANAGER}.new_block_ids",
+    *members(SINGLE_TYPE_MANAGER, "block_size", "new_block_ids"),
     f"{BLOCK_POOL}.blocks",
     f"{BLOCK}.ref_cnt",
 )

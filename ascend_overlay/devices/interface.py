@@ -53,6 +53,13 @@ class Profile(Protocol):
     def stop(self) -> None: ...
 
 
+class Event(Protocol):
+    """Marks the work that had been queued when it was recorded."""
+
+    def synchronize(self) -> None:
+        """Wait for that work, and not for any that was queued later."""
+
+
 class Device(ABC):
     """Describes a kind of device, and runs work on the one that this process has opened.
 
@@ -198,9 +205,48 @@ class Device(ABC):
         for blocks, rows in zip(cache, (key, value), strict=True):
             self.write_slots(blocks, slots.long(), rows.flatten(1))
 
+    # None of these copies waits for a card, as each goes through pinned memory. torch's allocator
+    # hands such a buffer out again only once its copy has run. No graph can capture them.
+
     def upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
         """Return a copy on the device, converted on the host."""
-        return torch.tensor(array, dtype=dtype, device="cpu").contiguous().to(self.torch_device)
+        return self._staged(array, dtype).to(self.torch_device, non_blocking=True)
+
+    def upload_into(self, target: Tensor, array: np.ndarray) -> None:
+        """Overwrite a contiguous tensor on the device, once the queued work has read it."""
+        target.copy_(self._staged(array, target.dtype), non_blocking=True)
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Return a host's tensor on the device. One that is there already is returned as it is."""
+        if self.is_host or not tensor.is_cpu:
+            return tensor
+        staged = self._pinned(tensor.shape, tensor.dtype).copy_(tensor)
+        return staged.to(self.torch_device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Queue a copy to the host. Return a function, for any thread, that waits and gives it."""
+        copy = self._pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+        event = self.record_event()
+
+        def wait() -> Tensor:
+            event.synchronize()
+            return copy
+
+        return wait
+
+    def record_event(self) -> Event:
+        """Mark the work that this thread has queued so far. The host queues none."""
+        raise NotImplementedError
+
+    def _pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=not self.is_host)
+
+    def _staged(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
+        staged = self._pinned(array.shape, dtype)
+        if dtype is torch.bfloat16:  # which numpy lacks
+            return staged.copy_(torch.tensor(array, device="cpu"))
+        staged.numpy()[...] = array
+        return staged
 
     def block_table_of(self, batch: Batch) -> Tensor:
         """Return a batch's block table, as int32 on the device."""

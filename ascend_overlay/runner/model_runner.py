@@ -1,10 +1,12 @@
 """Runs each step, with vLLM's Triton-free bookkeeping on the host and the model on the device.
 
 vLLM's `execute_model` calls `prepare_inputs`, `prepare_attn`, the attention backends' builders and
-then `forward`. Its `sample_tokens` calls `sample`. They stand below in that order.
+then `forward`. Its `sample_tokens` calls `sample`. They stand below in that order. None of them
+waits for a card, unless the host is to sample: a step's one wait is in `StepOutput.get_output`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache
 from itertools import compress
 
 import numpy as np
@@ -15,11 +17,13 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
 from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
+from vllm.v1.worker.cpu.pp_utils import PPHandler
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.verification.confirm import KernelResolver
+from ascend_overlay.runner.distributed.token_relay import TokenRelay
 from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
 from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
 from ascend_overlay.runner.graphs.runner import GraphRunner
@@ -29,26 +33,25 @@ from ascend_overlay.runner.sample.request_failures import (
     BarredTokensCheck,
     LateInteractionByRequest,
     non_finite_prompt_logprobs,
-    report_failures,
-    report_non_finite,
 )
 from ascend_overlay.runner.sample.sampler import SamplingPlan, SplitSampler, split_sampler
+from ascend_overlay.runner.step_output import StepOutput, StepResults
+from ascend_overlay.runner.token_feedback import TokenHistory, placeholders
 
 
 @dataclass
 class _StepState:
     """Holds what the parts of one step hand on to each other, as vLLM calls them one by one."""
 
-    batch: InputBatch
+    results: StepResults
     sampling: SamplingPlan | None = None  # None if the host samples every request
     last_tokens: Tensor | None = None  # of each request, on the device, if there are prefills
-    block_tables: tuple[Tensor, ...] = ()
-    non_finite: set[str] = field(default_factory=set)  # request ids
 
 
 class OverlayModelRunner(StandaloneCPUModelRunner):
     model: ModelWrapper
     sampler: CPUSampler | SplitSampler | None
+    pp_handler: PPHandler | TokenRelay | None
     largest_step_bytes: int  # set by the worker, once profiled
     _step: _StepState
     _barred: BarredTokensCheck
@@ -60,6 +63,9 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         self.resolver = resolver
         self.compute_device: Device = resolver.device
         self.graph_runner: GraphRunner | None = None
+        self._history = TokenHistory(self.req_states)
+        if self.pp_handler is not None:
+            self.pp_handler = TokenRelay(self.pp_handler, self._history, self.compute_device)
 
     # Start-up, in the order in which the worker calls.
 
@@ -71,7 +77,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         if self.pooling_runner is not None:
             self._late_interaction = self.pooling_runner.late_interaction_runner
         device = self.compute_device.torch_device
-        self.model = ModelWrapper(self.model, device, self.forward)
+        self.model = ModelWrapper(self.model, self.compute_device, self.forward)
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.inner.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=device
@@ -81,6 +87,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         """Sample on the card from now on, if the server's flags and the card's trial allow it."""
         if self.sampler is not None and not self.compute_device.is_host:
             self.sampler = split_sampler(self.sampler, self.vllm_config, self.resolver)
+        if isinstance(self.sampler, SplitSampler) and self.scheduler_config.async_scheduling:
+            self.model.newest_tokens = self.sampler.newest_tokens
 
     def initialize_kv_cache(self, *args: object, **kwargs: object) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -107,12 +115,23 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     # A step: prepare.
 
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().add_requests(scheduler_output)
+        slots = self.req_states.req_id_to_index
+        self._history.forget(slots[new.req_id] for new in scheduler_output.scheduled_new_reqs)
+
     def prepare_inputs(
         self, scheduler_output: SchedulerOutput, batch_req_state: BatchReqState
     ) -> InputBatch:
-        """Also copy what sampling needs to the card, as a later copy would wait for the model."""
+        """Also mend the history, and copy what sampling needs to the card."""
+        if self.model.newest_tokens is not None:
+            self._history.mend(keep=1)  # the sampler reads all but each request's newest token
+        else:
+            is_decode = ~batch_req_state.is_prefilling_np
+            self._history.mend_for(batch_req_state.idx_mapping_np[is_decode])
+            self._history.mend(keep=self.vllm_config.max_concurrent_batches)
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
-        self._step = _StepState(batch)
+        self._step = _StepState(StepResults(batch))
         if isinstance(self.sampler, SplitSampler):
             self._step.sampling = self.sampler.prepare(batch)
         if self.sampler and not self.compute_device.is_host and batch.num_tokens > batch.num_reqs:
@@ -126,24 +145,23 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         counts = tables.num_blocks_np[:, input_batch.idx_mapping_np]
         narrow = tuple(torch.from_numpy(np.empty((len(x), x.max()), np.int32)) for x in counts)
         computed = self.req_states.num_computed_tokens
-        self._step.block_tables = tables.gather_block_tables(
-            requests, len(requests), narrow, computed
-        )
+        gathered = tables.gather_block_tables(requests, len(requests), narrow, computed)
+        self._step.results.block_tables = list(zip(gathered, tables.block_sizes, strict=True))
         slot_mappings = tables.compute_slot_mappings(
             requests, input_batch.query_start_loc, input_batch.positions, input_batch.num_tokens
         )
-        return self._step.block_tables, slot_mappings
+        return gathered, slot_mappings
 
     # A step: forward.
 
     def forward(self, **inputs: Tensor | None) -> Tensor:
         """Return the hidden states. They stay on the device, unless the host is to pool them."""
-        replayed = self.graph_runner.run(inputs, self._step.batch) if self.graph_runner else None
-        if replayed is not None:
+        graphs = self.graph_runner
+        if graphs and (replayed := graphs.run(inputs, self._step.results.batch)) is not None:
             return replayed
-        device = self.compute_device.torch_device
+        to_device = self.compute_device.to_device
         output = self.model.run(
-            **{name: x.to(device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+            **{name: to_device(x) if isinstance(x, Tensor) else x for name, x in inputs.items()}
         )
         return output.cpu() if self.is_pooling_model and self.is_last_pp_rank else output
 
@@ -164,14 +182,17 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         if self._step.last_tokens is not None:
             last = hidden_states.index_select(0, self._step.last_tokens)
         launched = sampler.launch(plan, self.model.inner.compute_logits(last), last, grammar_output)
-        result = launched.read(launched.report.cpu())
+        report, read = self.compute_device.download(launched.report), launched.read
+        from_card = cache(lambda: read(report()))
         if len(plan.host_rows):
+            self._history.mend()
             part = plan.host_part(input_batch)
             from_host = self._sample_on_host(hidden_states, part, grammar_output)
-            result = sampler.merge(plan, result, from_host)
-        self._step.non_finite |= result.non_finite
-        self._barred.failures |= result.failures
-        output = plan.output(result.tokens, result.logprobs)
+            merged = sampler.merge(plan, from_card(), from_host)
+            from_card = cache(lambda: merged)
+        self._step.results.from_card = from_card
+        self._history.expect(lambda: from_card().tokens, input_batch)
+        output = plan.output(placeholders(input_batch.idx_mapping_np))
         return output, output.num_sampled, output.num_rejected
 
     def _sample_on_host(
@@ -179,38 +200,34 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     ) -> SamplerOutput:
         with self.model.noting_non_finite_rows() as rows:
             output, *_ = super().sample(hidden_states, batch, grammar_output)
-        self._note_non_finite(batch, rows)
+        self._step.results.non_finite.update(batch.req_ids[row] for row in rows)
         self._barred.note_failures(batch, output.num_sampled)
         return output
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | None:
-        """Also flag the requests that the scheduler must fail."""
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput | StepOutput | None:
+        """Return the step's output. When scheduling is asynchronous, vLLM completes it later."""
         output = super().sample_tokens(grammar_output)
-        if output is not None and self.is_last_pp_rank:
-            self._step.non_finite |= non_finite_prompt_logprobs(output)
-            self._report_non_finite(output)
-            report_failures(output, self._barred.failures)
-        return output
+        if output is None or not self.is_last_pp_rank:
+            return output
+        results = self._step.results
+        results.non_finite |= non_finite_prompt_logprobs(output)
+        results.failures, self._barred.failures = self._barred.failures, {}
+        pending = StepOutput(output, results)
+        return pending if self.scheduler_config.async_scheduling else pending.get_output()
 
     def pool(self) -> ModelRunnerOutput | None:
         """Also flag the requests that the scheduler must fail."""
         state = self.execute_model_state
         output = super().pool()
-        if output is not None and output.pooler_output:
-            is_bad = [x is not None and not x.isfinite().all() for x in output.pooler_output]
-            if self.model.overflow_detector:
-                starts = state.input_batch.query_start_loc_np
-                is_bad = list(marked_requests(state.hidden_states, starts) | is_bad)
-            self._step.non_finite.update(compress(output.req_ids, is_bad))
-            self._report_non_finite(output)
-            report_failures(output, self._late_interaction.failures)
-        return output
-
-    def _note_non_finite(self, batch: InputBatch, rows: list[int]) -> None:
-        self._step.non_finite.update(batch.req_ids[row] for row in rows)
-
-    def _report_non_finite(self, output: ModelRunnerOutput) -> None:
-        step = self._step
-        if step.non_finite:
-            tables = zip(step.block_tables, self.block_tables.block_sizes, strict=True)
-            report_non_finite(output, step.non_finite, step.batch, list(tables))
+        if output is None or not output.pooler_output:
+            return output
+        is_bad = [x is not None and not x.isfinite().all() for x in output.pooler_output]
+        if self.model.overflow_detector:
+            starts = state.input_batch.query_start_loc_np
+            is_bad = list(marked_requests(state.hidden_states, starts) | is_bad)
+        results = self._step.results
+        results.non_finite.update(compress(output.req_ids, is_bad))
+        results.failures, self._late_interaction.failures = self._late_interaction.failures, {}
+        return StepOutput(output, results).get_output()

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from vllm.config import ModelConfig
 
+from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.op import Resolver
 from ascend_overlay.runner.layers.binding import bind_layers
 from ascend_overlay.runner.layers.model_kernels import ModelKernels
 from ascend_overlay.runner.overflow import OverflowDetector, is_marked
+from ascend_overlay.runner.token_feedback import resolve
 
 
 class ModelWrapper(nn.Module):
@@ -22,14 +24,13 @@ class ModelWrapper(nn.Module):
 
     inner: Any  # one of vLLM's models, which have no common class
 
-    def __init__(
-        self, model: nn.Module, device: torch.device, forward: Callable[..., Tensor]
-    ) -> None:
+    def __init__(self, model: nn.Module, device: Device, forward: Callable[..., Tensor]) -> None:
         """`forward` is the runner's, which chooses between a replay and `run`."""
         super().__init__()
         self.inner = model
         self.forward = forward
         self.overflow_detector: OverflowDetector | None = None
+        self.newest_tokens: Tensor | None = None  # the sampler's, if ids may be placeholders
         self._device = device
         self._non_finite_rows: list[int] | None = None
 
@@ -42,6 +43,8 @@ class ModelWrapper(nn.Module):
 
     def run(self, **inputs: object) -> Tensor:
         """Run the model eagerly, on inputs that are on the device."""
+        if isinstance(input_ids := inputs.get("input_ids"), Tensor):
+            inputs["input_ids"] = self._resolved(input_ids)
         run = partial(self.inner, **inputs)
         with self._kernels.in_use():
             return self.overflow_detector.forward(run) if self.overflow_detector else run()
@@ -49,13 +52,14 @@ class ModelWrapper(nn.Module):
     def embed_multimodal(self, **inputs: object) -> Sequence[Tensor]:
         for name, value in inputs.items():  # the grids stay, as the host reads them
             if name.startswith("pixel_values") or name.endswith("_embeds"):
-                inputs[name] = tree_map_only(Tensor, lambda x: x.to(self._device), value)
+                inputs[name] = tree_map_only(Tensor, self._device.to_device, value)
         run = partial(self.inner.embed_multimodal, **inputs)
         with self._kernels.in_use():
             return self.overflow_detector.encode(run) if self.overflow_detector else run()
 
     def embed_input_ids(self, input_ids: Tensor, **others: object) -> Tensor:
-        return self.inner.embed_input_ids(input_ids.to(self._device), **others)
+        input_ids = self._resolved(self._device.to_device(input_ids))
+        return self.inner.embed_input_ids(input_ids, **others)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Return float32 logits on the host. A row that overflowed is not finite."""
@@ -78,3 +82,6 @@ class ModelWrapper(nn.Module):
             yield self._non_finite_rows
         finally:
             self._non_finite_rows = None
+
+    def _resolved(self, input_ids: Tensor) -> Tensor:
+        return input_ids if self.newest_tokens is None else resolve(input_ids, self.newest_tokens)

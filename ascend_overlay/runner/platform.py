@@ -91,6 +91,11 @@ class OverlayPlatform(Platform):
         return _device.torch_device
 
     @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """Prepare the worker's thread that waits for the outputs of asynchronous steps."""
+        _device.enter_thread()
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         if _device.has_all_collectives:
             return super().get_device_communicator_cls()

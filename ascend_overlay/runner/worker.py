@@ -27,6 +27,7 @@ from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.profile_run import profile_memory
 from ascend_overlay.runner.scheduler.non_finite import describe_non_finite
+from ascend_overlay.runner.step_output import StepOutput
 
 
 class OverlayWorker(Worker):
@@ -112,7 +113,8 @@ class OverlayWorker(Worker):
         outputs = []
 
         def sample_tokens(grammar_output: GrammarOutput | None) -> None:
-            outputs.append(self.sample_tokens(grammar_output))
+            output = self.sample_tokens(grammar_output)
+            outputs.append(output.get_output() if isinstance(output, StepOutput) else output)
 
         warmup_kernels(self.model_runner, self.execute_model, sample_tokens)
         if any(n > 0 for output in outputs for n in (output.num_nans_in_logits or {}).values()):

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ascend_overlay.patches.vllm_classes import BLOCK_INVALIDATION, REQUEST, SCHEDULER, members
+from ascend_overlay.patches.vllm_classes import BLOCK_INVALIDATION
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 
@@ -41,10 +41,5 @@ PATCH = Patch(
     remove_when="vLLM recomputes after a failed synchronous load, with any number of cache groups.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM recovers only asynchronous loads there."),
     probe=_probe,
-    relies_on=(
-        *BLOCK_INVALIDATION,
-        *members(SCHEDULER, "_preempt_request", "running"),
-        f"{REQUEST}.prefill_stats",
-        "vllm.v1.metrics.stats:PrefillStats.set",
-    ),
+    relies_on=BLOCK_INVALIDATION,
 )

@@ -13,17 +13,28 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _fail_requests_first(original: Callable[..., Any]) -> Callable[..., Any]:
     def update_from_output(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
-        from ascend_overlay.runner.scheduler.internals import zero_released_blocks
+        from ascend_overlay.runner.scheduler import invalid_blocks
 
+        invalid_blocks.recompute_late_readers(self)
         if model_runner_output.num_nans_in_logits:
             from ascend_overlay.runner.scheduler.non_finite import fail_non_finite_requests
 
             fail_non_finite_requests(self, model_runner_output)
         outputs = original(self, scheduler_output, model_runner_output)
-        zero_released_blocks(self)
+        invalid_blocks.after_output(self)
         return outputs
 
     return update_from_output
+
+
+def _note_release(original: Callable[..., None]) -> Callable[..., None]:
+    def _free_request_blocks(self: Any, request: Any) -> None:
+        from ascend_overlay.runner.scheduler.invalid_blocks import note_release
+
+        note_release(self, request)
+        original(self, request)
+
+    return _free_request_blocks
 
 
 def _probe() -> Evidence:
@@ -45,7 +56,10 @@ PATCH = Patch(
     id="non-finite-logits",
     family=Family.RUNNER_310P,
     kind=Kind.WRAP,
-    targets={"vllm.v1.core.sched.scheduler:Scheduler.update_from_output": _fail_requests_first},
+    targets={
+        f"{SCHEDULER}.update_from_output": _fail_requests_first,
+        f"{SCHEDULER}._free_request_blocks": _note_release,
+    },
     versions=">=0.34.0",
     reason=(
         "After a float16 overflow the request goes on with wrong text and no error, and its "
@@ -57,9 +71,8 @@ PATCH = Patch(
     probe=_probe,
     relies_on=(
         *BLOCK_INVALIDATION,
-        *members(SCHEDULER, "grammar_compile_error_reqs", "requests", "vllm_config"),
-        *members(SCHEDULER, "_preempt_request", "running"),
-        *members(REQUEST, "num_nans_in_logits", "prefill_stats"),
+        *members(SCHEDULER, "grammar_compile_error_reqs", "requests"),
+        f"{REQUEST}.num_nans_in_logits",
         *members(
             MODEL_RUNNER_OUTPUT,
             "kv_connector_output",

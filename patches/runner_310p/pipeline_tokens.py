@@ -1,4 +1,3 @@
-from collections import deque
 from typing import Any
 
 from ascend_overlay.patches.vllm_classes import members
@@ -11,7 +10,6 @@ def _pass_on_the_host(handler: Any) -> None:
     from vllm.distributed import get_pp_group
 
     handler.broadcast_group = get_pp_group().cpu_group
-    handler.queue = deque([None])  # the tokens have arrived by the next step
 
 
 def _probe() -> Evidence:
@@ -32,11 +30,8 @@ def _probe() -> Evidence:
     )
     with replaced(parallel_state, "_PP", first_of_two):
         handler = PPHandler(max_num_reqs=1, device=torch.device("cpu"))
-    group, steps = handler.broadcast_group, len(handler.queue)
-    return Evidence(
-        group != "host" or steps > 1,
-        f"host tokens cross two stages on the {group}'s group; steps until they count: {steps}",
-    )
+    group = handler.broadcast_group
+    return Evidence(group != "host", f"host tokens cross two stages on the {group}'s group")
 
 
 PATCH = Patch(
@@ -47,14 +42,15 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "Pipeline parallelism fails at the first sampled token. vLLM broadcasts the host's tensors "
-        "on the card's process group, and holds them back a step for each stage, which only its "
-        "asynchronous scheduler waits for. The patch replaces the handler's group and queue."
+        "on the card's process group. The patch gives its handler the host's group."
     ),
-    remove_when="vLLM's handler uses the host's group, and serves the synchronous scheduler.",
+    remove_when="vLLM's handler uses the host's group.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "On a CPU, the device's group is the host's."),
     probe=_probe,
     relies_on=(
-        *members(_HANDLER, "broadcast_group", "get_prev_sampled_outputs", "queue", "receive"),
+        # The runner's TokenRelay takes the handler's group, and is called in its place.
+        *members(_HANDLER, "broadcast", "broadcast_group", "get_prev_sampled_outputs"),
+        *members(_HANDLER, "last_rank", "on_req_idx_freed", "receive"),
         "vllm.distributed.parallel_state:GroupCoordinator.cpu_group",
     ),
 )

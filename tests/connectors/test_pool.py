@@ -124,7 +124,7 @@ def test_a_command_line_written_for_vllm_ascend(deployment, export, tmp_path):
     assert requests.post(f"{decoder.url}/reset_prefix_cache").ok
     assert tokens(proxy, prompt) == cold(decoder, prompt)
     assert (prefiller.loaded_tokens(), decoder.loaded_tokens()) == (256, 2 * 299)
-    ignored = "--async-scheduling", "ascend_scheduler_config", "use_ascend_direct"
+    ignored = "ascend_scheduler_config", "use_ascend_direct"
     for setting in *ignored, "mooncake_rpc_port", "local_buffer_size":
         assert prefiller.log().count(f"{setting} is ignored") == 1, setting
 

@@ -97,14 +97,16 @@ def test_each_way_of_resting_on_vllm_is_covered(vllm_copy):
 
 def test_renaming_a_private_attribute_that_a_patch_relies_on_fails(vllm_copy):
     vllm_copy.edit("v1/core/sched/scheduler.py", "grammar_compile_error_reqs", "failed_reqs")
-    vllm_copy.edit("v1/worker/cpu/pp_utils.py", "self.queue", "self.pending_queue")
+    vllm_copy.edit(
+        "v1/worker/cpu/pp_utils.py", "self.broadcast_group", "self.broadcast_to"
+    )
     vllm_copy.edit("v1/request.py", "self._all_token_ids", "self._token_ids")
     report = check("--vllm", vllm_copy.path, "--offline")
 
     removed = {name: item for name, item in by_name(report).items() if item["kind"] == "removed"}
     assert {name: item["successors"][0].split(":")[1] for name, item in removed.items()} == {
         "Scheduler.grammar_compile_error_reqs": "Scheduler.failed_reqs",
-        "PPHandler.queue": "PPHandler.pending_queue",
+        "PPHandler.broadcast_group": "PPHandler.broadcast_to",
         "Request._all_token_ids": "Request._token_ids",
     }
     assert {name for name, verdict in affected(report).items() if verdict == "removed"} == {

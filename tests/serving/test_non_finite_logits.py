@@ -79,7 +79,7 @@ def _abort_a_request_within_its_overflowing_step():
     from ascend_overlay.patches.cache_probing import request
     from ascend_overlay.patches.probing import tiny_scheduler
     from ascend_overlay.runner.sample.request_failures import NonFiniteReport
-    from ascend_overlay.runner.scheduler.internals import blocks_of
+    from ascend_overlay.runner.scheduler.internals import block_use
 
     scheduler, first, second = tiny_scheduler(), request("first", 40), request("second", 41)
     scheduler.add_request(first)
@@ -87,7 +87,7 @@ def _abort_a_request_within_its_overflowing_step():
     step = scheduler.schedule()
     assert step.num_scheduled_tokens == {"first": 40, "second": 41 - 32}
     report = NonFiniteReport(first=1)
-    report.written_blocks = frozenset(blocks_of(scheduler, "first"))
+    report.written_blocks = frozenset(block_use(scheduler, first).held())
     scheduler.finish_requests("first", RequestStatus.FINISHED_ABORTED)
     output = ModelRunnerOutput(
         req_ids=["first", "second"], sampled_token_ids=[[1], [1]], num_nans_in_logits=report

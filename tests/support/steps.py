@@ -39,6 +39,8 @@ def _watch(worker):
 
     def sample_tokens(grammar):
         output = sample(grammar)
+        if hasattr(output, "get_output"):  # so that the step's wait is counted with it
+            output = output.get_output()
         worker.watched.append((now["tokens"], counters.snapshot() | {"by_layer": now["by_layer"]}))
         return output
 

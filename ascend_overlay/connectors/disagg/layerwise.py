@@ -33,7 +33,8 @@ class PushScheduler(DisaggScheduler):
         clock: Clock = REAL_CLOCK,
     ) -> None:
         super().__init__(config, manager, workers, clock)
-        self._has_one_stage = config.parallel_config.pipeline_parallel_size == 1
+        self._max_steps_in_flight = config.max_concurrent_batches
+        self._empty_steps = 0  # in a row
         self._metaserver = MetaserverClient(self.leases)
 
     def get_num_new_matched_tokens(
@@ -71,15 +72,20 @@ class PushScheduler(DisaggScheduler):
         self.fail(transfer, error)
 
     def plan_step(self, step: "SchedulerOutput") -> None:
-        # For a whole prefill, vLLM would step an idle decoder a thousand times a second. With
-        # several stages, an empty step does not show that it is idle.
-        if self._has_one_stage and not (step.num_scheduled_tokens or self.metadata.commands):
+        # For a whole prefill, vLLM would step an idle decoder a thousand times a second. An empty
+        # step does not show that it is idle, while an earlier one's output is still to come.
+        if self._empty_steps + 1 >= self._max_steps_in_flight and self._is_empty(step):
             self.leases.wait_for_an_end(_IDLE_SECONDS)
         super().plan_step(step)
+        self._empty_steps = self._empty_steps + 1 if self._is_empty(step) else 0
         for name in step.num_scheduled_tokens.keys() & self.transfers.keys():
             transfer = self.transfers[name]
             if transfer.params.do_remote_decode and transfer.is_pending:
                 self._push(transfer, step.num_scheduled_tokens[name])
+
+    def _is_empty(self, step: "SchedulerOutput") -> bool:
+        metadata = self.metadata
+        return not (step.num_scheduled_tokens or metadata.commands or metadata.jobs_to_end)
 
     def _push(self, transfer: Transfer, new_tokens: int) -> None:
         """Push the blocks that this step completes.

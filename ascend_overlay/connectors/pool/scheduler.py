@@ -164,13 +164,16 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
             for each in batch:
                 self._load(each, _end_of(each.request, step))
             self.metadata.commands.append(BlocksToInvalidate(self._filled_for_new_requests(step)))
-        has_room = len(set(self._backlog.values())) < BACKLOG and not self._lookups.is_backing_off
-        for name in step.num_scheduled_tokens if self._saves and has_room else ():
+        for name in step.num_scheduled_tokens if self._may_save() else ():
             if entry := self._entries.get(name):
-                self._save(entry, _end_of(entry.request, step))
+                # A token that is still on the card has no hash. Its block is saved a step later.
+                self._save(entry, min(_end_of(entry.request, step), entry.request.num_tokens))
 
     def finish(self, request: "Request") -> None:
-        self._entries.pop(request.request_id, None)
+        entry = self._entries.pop(request.request_id, None)
+        is_sound = request.status not in _INVALID_STATUSES
+        if entry and is_sound and self._settings.save_decode_cache and self._may_save():
+            self._save(entry, _settled(request))  # what its last step put off
 
     def close(self) -> None:
         self._lookups.close()
@@ -210,6 +213,10 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
                 filled.update(table[cached // group.block_size :])
         return filled - {0}
 
+    def _may_save(self) -> bool:
+        has_room = len(set(self._backlog.values())) < BACKLOG
+        return self._saves and has_room and not self._lookups.is_backing_off
+
     def _save(self, entry: _RequestState, end: int) -> None:
         """Start saving the blocks that are complete once `end` tokens are computed."""
         request = entry.request
@@ -242,10 +249,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
             is_invalid = (
                 request.status in _INVALID_STATUSES or request.num_preemptions != save.preemptions
             )
-            if (
-                is_invalid
-                or request.num_computed_tokens - request.num_in_flight_tokens >= save.stop
-            ):
+            if is_invalid or _settled(request) >= save.stop:
                 del self._uncommitted[job_id]
                 if job_id in self._backlog:  # else it has failed already
                     self._deadlines[job_id] = self.clock.now() + _SAVE_SECONDS
@@ -275,6 +279,11 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
 
 def _end_of(request: "Request", step: "SchedulerOutput") -> int:
     return request.num_computed_tokens + step.num_scheduled_tokens[request.request_id]
+
+
+def _settled(request: "Request") -> int:
+    """Return how many of a request's tokens are computed, in steps whose outputs have come."""
+    return request.num_computed_tokens - request.num_in_flight_tokens
 
 
 def _in_whole_kinds(groups: list[CacheGroup], blocks: Blocks) -> Blocks:

@@ -22,7 +22,8 @@ def _zero(blocks: Tensor, ids: Sequence[int]) -> None:
 
 
 def _index(blocks: Tensor, ids: Sequence[int]) -> Tensor:
-    return torch.tensor(ids, dtype=torch.int64, device="cpu").to(blocks.device)
+    index = torch.tensor(ids, dtype=torch.int64, device="cpu", pin_memory=not blocks.is_cpu)
+    return index.to(blocks.device, non_blocking=True)
 
 
 NATIVE_BLOCKS = BlockKernel(_read, _write, _zero)

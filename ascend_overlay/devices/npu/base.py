@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 import torch_npu
 
-from ascend_overlay.devices.interface import Device, Memory, Profile, ProfileSettings
+from ascend_overlay.devices.interface import Device, Event, Memory, Profile, ProfileSettings
 from ascend_overlay.devices.npu.detection import chip_of
 from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.errors import OverlayError
@@ -83,10 +83,13 @@ class Npu(Device):
     def enter_thread(self) -> None:
         torch_npu.npu.set_device(self.torch_device)  # every thread starts on the default stream
 
+    def record_event(self) -> Event:
+        event = torch_npu.npu.Event()
+        event.record()
+        return event
+
     def wait_for_queued_work(self) -> None:
-        mark = torch_npu.npu.Event()
-        mark.record()
-        mark.synchronize()
+        self.record_event().synchronize()
 
     def memory(self) -> Memory:
         torch_npu.npu.synchronize()

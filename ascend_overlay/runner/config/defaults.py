@@ -43,8 +43,6 @@ def ir_op_priority() -> Any:
 
 
 def configure(config: "VllmConfig", device: Device) -> None:
-    # The runner waits for its tokens within the step, so nothing could overlap.
-    config.scheduler_config.async_scheduling = False
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "ascend_overlay.runner.worker.OverlayWorker"
     if config.model_config is None:  # vLLM builds such a configuration for its defaults

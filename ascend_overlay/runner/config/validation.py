@@ -182,15 +182,15 @@ def check_flags(arguments: "EngineArgs") -> None:
     _refuse_used({f"--{name.replace('_', '-')}": value for name, value in used.items()})
     if str(arguments.compilation_config.cudagraph_mode) == "NONE":
         arguments.enforce_eager = True  # the mode itself is always NONE from here on
+    if arguments.async_scheduling is None and current_device().is_host:
+        # The host has run a step when its launch returns, so tokens would only come a step later.
+        arguments.async_scheduling = False
     for warning in _ignored_settings(arguments):
         logger.warning("%s", warning)
 
 
 def _ignored_settings(arguments: "EngineArgs") -> Iterator[str]:
     """Yield a warning for each setting that is ignored, and adjust the arguments to match."""
-    if arguments.async_scheduling:
-        arguments.async_scheduling = False
-        yield "--async-scheduling is ignored: each step waits for its own tokens."
     for name in arguments.additional_config or ():
         if name != PLUGIN_NAME:
             yield f"--additional-config: {name} is ignored, as the overlay has no such setting."

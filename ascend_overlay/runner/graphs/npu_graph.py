@@ -70,7 +70,7 @@ class NpuGraphRunner(GraphRunner):
     def _set_inputs(self, inputs: Columns, step: DecodeStep) -> None:
         matrix = self._pack(step, inputs.host.shape[1])
         inputs.host[: len(matrix)] = matrix
-        inputs.device[: len(matrix)].copy_(torch.from_numpy(matrix))
+        self._device.upload_into(inputs.device[: len(matrix)], matrix)
 
     def _metadata(self, inputs: Columns) -> list[object]:
         parts = inputs.rows(slice(self._first_group_row, None)).deinterleave(len(self._supports))

@@ -126,10 +126,11 @@ def get_prompt_logprobs_token_ids_cpu(
     requests, offsets = flatten(lengths)
     states = idx_mapping.numpy()[requests]
     history = all_token_ids.numpy()
-    # The last column has no successor. The caller discards that entry, but indexes logits with it.
+    # A prompt's last token has no successor yet: its column may be missing, or hold a former
+    # request's placeholder. The caller discards that entry, but indexes logits with it.
     columns = np.minimum(num_computed_tokens.numpy()[states] + offsets + 1, history.shape[1] - 1)
     successors = np.zeros(num_tokens, dtype=np.int64)
-    successors[starts[requests] + offsets] = history[states, columns]
+    successors[starts[requests] + offsets] = history[states, columns].clip(min=0)
     return torch.from_numpy(successors)
 
 

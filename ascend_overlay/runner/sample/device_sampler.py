@@ -56,7 +56,7 @@ class DeviceSampler:
         if settings is None or mode is SamplingMode.GREEDY:
             return inputs
         if size := padded_size(len(settings), self._sizes):
-            self._graph_settings[: len(settings)].copy_(torch.from_numpy(settings))
+            self._device.upload_into(self._graph_settings[: len(settings)], settings)
             return inputs._replace(graph=self.graphs[size, mode])
         return inputs._replace(settings=self._device.upload(settings, torch.float32))
 

@@ -132,8 +132,8 @@ def report_non_finite(
     blocks: set[int] = set()
     for req_id in req_ids:
         row = batch.req_ids.index(req_id)
-        end = int(batch.seq_lens[row])
-        start = end - int(batch.num_scheduled_tokens[row])
+        start = int(batch.num_computed_tokens_np[row])  # `seq_lens` may be a later step's by now
+        end = start + int(batch.num_scheduled_tokens[row])
         for table, size in tables:
             blocks.update(table[row, start // size : cdiv(end, size)].tolist())
         report[req_id] = 1

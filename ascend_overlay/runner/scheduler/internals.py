@@ -4,17 +4,36 @@ A patch that reaches one of these lists the attributes in its `relies_on`, for t
 """
 
 import time
-from collections.abc import Container, Iterable, Set
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from vllm.outputs import RequestError
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
 
-# For each scheduler, the invalidated blocks that have not been zeroed yet.
-_UNZEROED: "WeakKeyDictionary[Scheduler, set[int]]" = WeakKeyDictionary()
+
+class BlockUse(NamedTuple):
+    """Says which blocks a request holds, and which of them its steps in flight write."""
+
+    request: "Request"
+    tables: tuple[list[int], ...]  # one for each cache group
+    first_written: list[int]  # an index into each table
+
+    def held(self) -> set[int]:
+        return {block for table in self.tables for block in table} - {0}
+
+    def written(self) -> set[int]:
+        parts = zip(self.tables, self.first_written, strict=True)
+        return {block for table, first in parts for block in table[first:]} - {0}
+
+
+def block_use(scheduler: "Scheduler", request: "Request") -> BlockUse:
+    """Describe a request's blocks as they are now. Block 0 is vLLM's null block."""
+    manager = scheduler.kv_cache_manager
+    settled = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
+    firsts = [settled // group.block_size for group in manager.coordinator.single_type_managers]
+    return BlockUse(request, manager.get_block_ids(request.request_id), firsts)
 
 
 def unfinished_request(scheduler: "Scheduler", request_id: str) -> "Request | None":
@@ -29,51 +48,35 @@ def fail_request(scheduler: "Scheduler", request_id: str, error: "RequestError")
     scheduler.grammar_compile_error_reqs[request_id] = error
 
 
-def recompute_holders(
-    scheduler: "Scheduler", blocks: Set[int], spared: Container[str] = ()
-) -> set[str]:
-    """Invalidate blocks, and preempt the running requests that hold any. Return their ids.
+def is_output_dropped(request: "Request") -> bool:
+    """Report whether the scheduler will discard the request's next output."""
+    return bool(request.drop_stale_output and request.num_stale_output_tokens)
 
-    Their outputs of this step are dropped, and they are computed again.
-    """
-    invalidate_blocks(scheduler, blocks)
-    holders = [
-        request
-        for request in scheduler.running
-        if request.request_id not in spared and blocks & blocks_of(scheduler, request.request_id)
-    ]
-    for request in reversed(holders):
-        if request.prefill_stats:  # or the client is told of a hit that it did not get
-            request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
+
+def recompute(scheduler: "Scheduler", request: "Request") -> None:
+    """Drop the outputs that a request has in flight, and have it computed again."""
+    if request.prefill_stats:  # or the client is told of a hit that it did not get
+        request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
+    if request in scheduler.running:
         scheduler.running.remove(request)
         scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
-    return {request.request_id for request in holders}
+    else:  # it has been preempted already, and would still be given them
+        request.drop_stale_output = True
 
 
-def blocks_of(scheduler: "Scheduler", request_id: str) -> set[int]:
-    """Return the ids of a request's blocks in every cache group, without the null block."""
-    tables = scheduler.kv_cache_manager.get_block_ids(request_id)
-    return {block for table in tables for block in table} - {0}
+def evict(scheduler: "Scheduler", blocks: set[int]) -> None:
+    """Remove blocks from the prefix cache."""
+    if blocks:  # an encoder has none
+        scheduler.kv_cache_manager.evict_blocks(blocks)
 
 
-def invalidate_blocks(scheduler: "Scheduler", ids: Iterable[int]) -> None:
-    """Evict blocks that hold wrong values from the prefix cache, and mark them for zeroing."""
-    if invalid := set(ids):  # an encoder has no blocks
-        scheduler.kv_cache_manager.evict_blocks(invalid)
-        _UNZEROED.setdefault(scheduler, set()).update(invalid)
+def unheld(scheduler: "Scheduler", blocks: Iterable[int]) -> set[int]:
+    """Return those of the blocks that no request and no transfer holds."""
+    pool = scheduler.kv_cache_manager.block_pool
+    return {block for block in blocks if not pool.blocks[block].ref_cnt}
 
 
-def zero_released_blocks(scheduler: "Scheduler") -> None:
-    """Have the workers zero the invalidated blocks that nothing holds any longer.
-
-    A kernel that loads whole blocks would pass a NaN on to their next owner, masked or not.
-    Blocks that are still held must wait, as a transfer would take the zeros for good values.
-    """
-    if not (unzeroed := _UNZEROED.get(scheduler)):
-        return
-    manager = scheduler.kv_cache_manager
-    if released := {n for n in unzeroed if not manager.block_pool.blocks[n].ref_cnt}:
-        unzeroed -= released
-        manager.evict_blocks(released)  # another request may have had them meanwhile
-        manager.coordinator.single_type_managers[0].new_block_ids += released
-        scheduler.needs_kv_cache_zeroing = True  # else `new_block_ids` never reaches the workers
+def zero_in_next_step(scheduler: "Scheduler", blocks: set[int]) -> None:
+    """Have the workers zero these blocks, after the steps in flight and before the next."""
+    scheduler.kv_cache_manager.coordinator.single_type_managers[0].new_block_ids += blocks
+    scheduler.needs_kv_cache_zeroing = True  # else `new_block_ids` never reaches the workers

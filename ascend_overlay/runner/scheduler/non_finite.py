@@ -11,12 +11,12 @@ from vllm.outputs import RequestError
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.sample.request_failures import Failure, NonFiniteReport
 from ascend_overlay.runner.scheduler.internals import (
-    blocks_of,
+    block_use,
     fail_request,
-    invalidate_blocks,
-    recompute_holders,
+    is_output_dropped,
     unfinished_request,
 )
+from ascend_overlay.runner.scheduler.invalid_blocks import blocks_of, invalidate, recompute_readers
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -40,16 +40,21 @@ def fail_non_finite_requests(scheduler: "Scheduler", output: "ModelRunnerOutput"
     """Fail each flagged request, and remove its results from the step's output."""
     unloaded = getattr(output.kv_connector_output, "invalid_block_ids", None) or set()
     counts = output.num_nans_in_logits or {}
+    flagged = {
+        request_id: request
+        for request_id, count in counts.items()
+        if count and (request := unfinished_request(scheduler, request_id))
+        # One that read another's wrong blocks is being computed again, and will show then.
+        if not is_output_dropped(request)
+    }
     if isinstance(counts, NonFiniteReport):
-        # A request that hit those blocks in the same step read what overflowed. On a chip that
-        # saturates it looks sound, and it may be, if the overflow came after its prefix.
-        flagged = {request_id for request_id, count in counts.items() if count > 0}
-        recompute_holders(scheduler, counts.written_blocks, spared=flagged)
-    for request_id, count in counts.items():
-        request = unfinished_request(scheduler, request_id)
-        if not count or request is None:
-            continue
-        if unloaded & (blocks := blocks_of(scheduler, request_id)):
+        # A request that has hit those blocks since read what overflowed. On a chip that saturates
+        # it looks sound, and it may be, if the overflow came after its prefix.
+        overflowed = {request_id for request_id in flagged if counts[request_id] > 0}
+        recompute_readers(scheduler, counts.written_blocks, spared=overflowed)
+    for request_id, request in flagged.items():
+        count = counts[request_id]
+        if unloaded & blocks_of(scheduler, request):
             continue  # it ran on blocks that did not arrive, and will be recomputed
         request.num_nans_in_logits = output.num_nans_in_logits[request_id] = max(count, 0)
         if output.pooler_output:
@@ -62,7 +67,7 @@ def fail_non_finite_requests(scheduler: "Scheduler", output: "ModelRunnerOutput"
             error = Failure(count).error(request.sampling_params)
         else:
             # A NaN spreads to the earlier tokens of its chunk, whose blocks others could hit.
-            invalidate_blocks(scheduler, blocks)
+            invalidate(scheduler, block_use(scheduler, request).held())
             message = describe_non_finite(scheduler.vllm_config.model_config.dtype)
             error = RequestError("non_finite_logits", message)
         logger.error("Request %s failed. %s", request_id, error.message)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from vllm.outputs import RequestError
 
 from ascend_overlay.connectors.base import connector_schedulers
-from ascend_overlay.runner.scheduler.internals import fail_request, recompute_holders
+from ascend_overlay.runner.scheduler.internals import fail_request
+from ascend_overlay.runner.scheduler.invalid_blocks import recompute_readers
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -23,4 +24,4 @@ def start_over(scheduler: "Scheduler", invalid: set[int]) -> set[str]:
 
     They are then recomputed, which works with any number of cache groups.
     """
-    return recompute_holders(scheduler, invalid)
+    return recompute_readers(scheduler, invalid)
