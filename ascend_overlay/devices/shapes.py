@@ -73,12 +73,14 @@ class MLAShape(NamedTuple):
     nope_size: int  # of a query head's part that is not rotated
     block_size: int
     top_k: int = 0  # how many tokens an indexer selects, or 0 if all are seen
+    value_size: int = 128
+    int8_cache: bool = False  # for the latents alone
 
     @property
     def pages(self) -> tuple[Page, Page]:
         """The pages of the latents, and of the keys' rotated parts."""
-        latents = Page(self.block_size, 1, self.rank, self.dtype)
-        return latents, latents._replace(head_size=self.rope_size)
+        latents = Page(self.block_size, 1, self.rank, torch.int8 if self.int8_cache else self.dtype)
+        return latents, Page(self.block_size, 1, self.rope_size, self.dtype)
 
     @property
     def expanded(self) -> AttentionShape:

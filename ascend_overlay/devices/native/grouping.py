@@ -67,6 +67,10 @@ class Grouping:
         # A slot index and a mask entry for each token of context, padded to at most twice that.
         return keep_if_small(builders, size=24 * int(pieces.context_lens.sum()))
 
+    def reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
+        """Return a function that reads these slots from any layer's cache tensor."""
+        return self.device.slot_reader(self.blocks, slots, block_size)
+
     def _rows(self, pieces: Batch) -> Iterator[np.ndarray]:
         """Yield the rows of each group. Lengths in one group lie within a factor of two."""
         query_class = np.ceil(np.log2(pieces.query_lens))
@@ -90,7 +94,7 @@ class Grouping:
         if isinstance(batch, PackedBatch):
             read = partial(_select_rows, index(slots))
         else:
-            read = self.device.slot_reader(self.blocks, slots, batch.block_size)
+            read = self.reader(slots, batch.block_size)
         real = np.flatnonzero(back < query_lens)
         padded = len(real) < len(query_rows)
         return RequestGroup(

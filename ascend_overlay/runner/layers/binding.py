@@ -25,7 +25,8 @@ def bind_kernel_users(model: nn.Module, resolver: Resolver) -> None:
 
     It goes one layer at a time, so that no more than one weight is ever held twice.
     """
-    for layer in list(model.modules()):
+    # Our own layers go first, as one may take the weights of others before those are laid out.
+    for layer in sorted(model.modules(), key=lambda each: not isinstance(each, KernelUser)):
         if isinstance(layer, QuantizeMethodBase):  # some are modules too, and their layer's child
             continue
         # vLLM's layers leave their work to one of these two.

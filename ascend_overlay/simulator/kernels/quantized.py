@@ -128,13 +128,16 @@ def _round_to_int8(values: torch.Tensor) -> torch.Tensor:
 def _read_weight(name: str, tensor: torch.Tensor, inputs: int) -> torch.Tensor:
     """Check an int8 weight, and return its host alias.
 
-    An NZ weight is cast as [n, k], and passed transposed.
+    On the 310P, an NZ weight is cast as [n, k], and passed transposed.
     """
     arguments.require_on_device(name, tensor)
     arguments.require_tensor(name, tensor, torch.int8, [inputs, "n"])
     require(inputs <= _MAX_SIDE, f"the last dimensions must be at most {_MAX_SIDE}")
     if memory.allocation_of(tensor).nz:
-        require(formats.keeps_tiles(tensor.T), f"an NZ `{name}` must be a transposed matrix")
+        as_it_is = CARD.chip.name == "a2" and formats.keeps_tiles(tensor)
+        require(
+            as_it_is or formats.keeps_tiles(tensor.T), f"an NZ `{name}` must be a transposed matrix"
+        )
         TALLY.nz_matmuls += 1
     elif CARD.chip.internal_format_by_default:
         TALLY.format_conversions += 1  # on the 310P the operator tiles a plain weight itself

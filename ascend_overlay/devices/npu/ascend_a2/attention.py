@@ -76,7 +76,7 @@ def _fused_packed(device: Device, width: int, batch: Batch) -> Attend:
     """Attend with no cache, with heads padded with zeros to `width`, which changes no score."""
     ends = batch.query_lens.cumsum().tolist()
     lengths = {"actual_seq_lengths": ends, "actual_seq_lengths_kv": ends}
-    arguments = _masking(device, batch) | lengths
+    arguments = masking(device, batch) | lengths
 
     def attend(inputs: AttentionInputs) -> None:
         extra = width - inputs.query.shape[2]
@@ -88,7 +88,7 @@ def _fused_packed(device: Device, width: int, batch: Batch) -> Attend:
 
 def _fused_paged(device: Device, batch: Batch) -> Attend:
     batch = batch.within_window()
-    arguments = _masking(device, batch) | {
+    arguments = masking(device, batch) | {
         "actual_seq_lengths": batch.query_lens.cumsum().tolist(),
         "actual_seq_lengths_kv": batch.context_lens.tolist(),  # with a table, not cumulative
         "block_table": device.block_table_of(batch),
@@ -118,7 +118,8 @@ def _fused(
     inputs.out.copy_(result[..., : inputs.out.shape[2]])
 
 
-def _masking(device: Device, batch: Batch) -> dict[str, object]:
+def masking(device: Device, batch: Batch) -> dict[str, object]:
+    """Return the fused operator's arguments that say which tokens each one sees."""
     if not batch.causal:
         return {"sparse_mode": _NO_MASK}
     mask = device.constant("fused attention mask", partial(_causal_mask, device))
