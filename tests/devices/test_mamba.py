@@ -50,6 +50,7 @@ def _one_request(tokens):
 @pytest.mark.parametrize("delta_rule", [True, False])
 def test_every_kernel_follows_the_recurrence(device, monkeypatch, delta_rule, seed):
     monkeypatch.setattr(native, "_MAX_CHUNKS", 3)  # so that a batch takes several runs
+    monkeypatch.setattr(native, "_HOST_VALUES", 5000)
     shape = _shape(device, conv_width=2 + seed, delta_rule=delta_rule)
     if seed % 2:
         shape = shape._replace(state_dtype=torch.float32)
@@ -96,7 +97,7 @@ def test_a_decay_too_weak_for_a_16_bit_state_still_acts(a2):
     shape = _shape(a2, delta_rule=False)
     states = torch.full((2, 4, 16, 32), 1.5)
     inputs = _inputs(a2, shape, 1, 2, states=states, log_decay=torch.full((1, 4), -1e-3), beta=None)
-    native.scan_decode(a2, _one_request(1))(inputs)
+    native.scan_decode(a2, shape, _one_request(1))(inputs)
     added = inputs.value.cpu()[0, :, :, None] * inputs.key.cpu()[0].repeat_interleave(2, 0)[:, None]
     assert (inputs.states[1].cpu() - added).mean() == pytest.approx(1.5 * (1 - 1e-3), abs=3e-4)
 
@@ -123,7 +124,7 @@ def test_the_a2s_operators_get_only_values_that_they_take(a2, role, tokens, log_
         ({"key_size": 256}, DECODE, "torch"),
         ({"value_heads": 66, "key_size": 16}, DECODE, "torch"),
         ({"max_beta": 2.0}, "torch", "torch"),
-        ({"delta_rule": False}, "torch", "torch"),
+        ({"delta_rule": False}, DECODE, "torch"),
         ({"dtype": torch.float16, "state_dtype": torch.float16}, "torch", "torch"),
     ],
 )
@@ -143,6 +144,27 @@ def test_a_faulty_operator_gives_way(a2, change_settings, role, operator, fault)
     resolver.resolve(OPS[role], _shape(a2))
     assert resolver.names() == {role: "torch"}
     assert operator in resolver.warnings[0]
+
+
+@pytest.mark.parametrize("wide_states", [False, True])
+@pytest.mark.parametrize(
+    "sizes",
+    [(16, 32, 128, 128, 4, True), (1, 128, 128, 64, 4, False)],
+    ids=["qwen3.5-9b", "granite-4.0-h-small"],
+)
+@pytest.mark.parametrize(("chip", "passes"), [("npu", 9), ("a2", 3)])
+def test_how_often_a_decode_goes_over_the_states(request, chip, passes, sizes, wide_states):
+    device, count = request.getfixturevalue(chip), 4
+    dtype = device.dtypes[0]
+    shape = MambaShape(dtype, *sizes, state_dtype=torch.float32 if wide_states else dtype)
+    inputs = _inputs(device, shape, count, 2 * count, **{} if shape.delta_rule else {"beta": None})
+    blocks = np.arange(1, count + 1)
+    scan = candidates(device, "scan_decode", shape)[0].kernel(StateBatch(blocks**0, blocks, blocks))
+    counters.reset()
+    scan(inputs)
+    counts = counters.snapshot()
+    moved = sum(counts["bytes_read"].values()) + sum(counts["bytes_written"].values())
+    assert passes <= moved / inputs.states[:count].nbytes < passes + 0.9
 
 
 def _scan_equal_keys(device, tokens):

@@ -120,6 +120,7 @@ def _on_a2(name):
         "qwen3-next": DELTA | {"npu_chunk_gated_delta_rule"},
         "qwen3.5": DELTA,  # the prefill operator takes no float32 states
         "qwen3.5-moe": DELTA,
+        "granite": PAGED | {FUSED, "npu_recurrent_gated_delta_rule"},
         "deepseek-v2": {FUSED},
         "deepseek-v3": {FUSED},
         "deepseek-v3.2": {"npu_lightning_indexer", "npu_sparse_flash_attention"},

@@ -17,10 +17,12 @@ from ascend_overlay.devices.batch import ordinals
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Convolve, Scan, ScanInputs
 from ascend_overlay.devices.mamba_batch import NULL_BLOCK, StateBatch
+from ascend_overlay.devices.shapes import MambaShape
 from ascend_overlay.math_utils import cdiv
 
 CHUNK = 64  # tokens that a prefill takes at once; a power of two
 _MAX_CHUNKS = 32  # held at once, unless one request alone has more. Also bounds the states held.
+_HOST_VALUES = 2**19  # of the states that the host decodes at once, so that they stay in its caches
 
 
 class StateAccess:
@@ -86,9 +88,10 @@ def _activate(total: Tensor, bias: Tensor | None) -> Tensor:
     return functional.silu(total if bias is None else total.add_(bias), inplace=True)
 
 
-def scan_decode(device: Device, batch: StateBatch) -> Scan:
-    # A card takes all at once, for the fewest launches. The host is faster within its caches.
-    most = _MAX_CHUNKS if device.is_host else len(batch)
+def scan_decode(device: Device, shape: MambaShape, batch: StateBatch) -> Scan:
+    most = len(batch)  # a card takes all at once, for the fewest launches
+    if device.is_host:
+        most = cdiv(_HOST_VALUES, shape.value_heads * shape.value_size * shape.key_size)
     parts = [slice(first, first + most) for first in range(0, len(batch), most)]
     return joined([(part, partial(_step, StateAccess(device, batch.take(part)))) for part in parts])
 
@@ -108,6 +111,8 @@ def _step(access: StateAccess, inputs: ScanInputs) -> Tensor:
     """
     groups = inputs.key.shape[1], -1
     state = access.read(inputs.states).unflatten(1, groups)  # [B, G, R, value size, key size]
+    if state.is_cpu:  # where that costs less than arithmetic in 16 bits
+        state = state.float()
     decay = inputs.log_decay.exp().unflatten(1, groups)[..., None]
     update = inputs.value.unflatten(1, groups)
     probes = torch.stack((inputs.query, inputs.key), 2)

@@ -51,7 +51,9 @@ def compare_scan(
     batch, num_blocks = _scattered_batch(samples, lengths)
     num_tokens, heads = sum(lengths), shape.value_heads
     directions = samples.random(2, num_tokens, shape.key_heads, shape.key_size)
-    query, key = samples.rounded(functional.normalize(directions, dim=-1))
+    if shape.delta_rule:
+        directions = functional.normalize(directions, dim=-1)
+    query, key = samples.rounded(directions)
     value = samples.random(num_tokens, heads, shape.value_size)
     # As in trained models, some heads forget in a hundred tokens, and others in one.
     log_decay = samples.random(num_tokens, heads).abs() * -torch.logspace(-2, 1, heads)
@@ -106,7 +108,7 @@ CONVOLVE = Op[MambaShape, ConvolutionKernel](
 # One token a request.
 SCAN_DECODE = Op[MambaShape, ScanKernel](
     role="scan_decode",
-    native=lambda resolver, shape: partial(native.scan_decode, resolver.device),
+    native=lambda resolver, shape: partial(native.scan_decode, resolver.device, shape),
     trial=partial(compare_scan, lengths=[1, 1, 1]),
     selftest_shape=lambda model: model.mamba,
     tolerance=_tolerance_of_state,

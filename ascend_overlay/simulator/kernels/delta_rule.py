@@ -75,7 +75,7 @@ def _store(states: Tensor, blocks: Tensor, values: Tensor) -> None:
     """Write blocks. One that gets the values it had takes the time, but can race with no reader."""
     is_same = (states[blocks] == values).flatten(1).all(1)
     traffic.writes(states, blocks[~is_same])
-    TALLY.moved("npu_recurrent_gated_delta_rule", 0, int(is_same.sum()) * states[0].nbytes)
+    TALLY.bytes_written["npu_recurrent_gated_delta_rule"] += int(is_same.sum()) * states[0].nbytes
     states[blocks] = values
 
 

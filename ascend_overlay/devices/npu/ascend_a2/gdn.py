@@ -1,4 +1,4 @@
-"""Offers the A2's and A3's decode and prefill for gated delta layers.
+"""Offers the A2's and A3's gated delta operators. The one for decode serves Mamba 2 too.
 
 Both operators are given extra tokens whose key is zero. Such a token only decays the state.
 """
@@ -27,21 +27,44 @@ _BETA_RANGE = _TINY, 1 - 2.0**-8
 # The prefill takes no g below -1, so this many tokens share each token's decay. A stronger one
 # leaves exp(-8) of the state, which is a tenth of what rounding to bfloat16 may change.
 _DECAY_STEPS = 8
+_SHRINK = 2.0**-30  # a power of two, so that scaling by it rounds nothing
 
 
 def _takes(shape: MambaShape, max_heads: int, max_size: int) -> bool:
     fits = shape.value_heads <= max_heads and max(shape.key_size, shape.value_size) <= max_size
-    return fits and shape.delta_rule and shape.max_beta == 1 and shape.dtype == torch.bfloat16
+    return fits and shape.max_beta == 1 and shape.dtype == torch.bfloat16
 
 
 @CANDIDATES.offer(SCAN_DECODE)
 def _offer_decode(device: Device, shape: MambaShape) -> list[Candidate[ScanKernel]]:
     if shape.state_dtype == torch.float16 or not _takes(shape, _MAX_DECODE_HEADS, _MAX_DECODE_SIZE):
         return []
-    return [Candidate("npu_recurrent_gated_delta_rule", partial(_decode, device))]
+    kernel = _decode if shape.delta_rule else _decode_plain_sum
+    return [Candidate("npu_recurrent_gated_delta_rule", partial(kernel, device))]
 
 
-def _decode(device: Device, batch: StateBatch) -> Scan:
+def _decode_plain_sum(device: Device, batch: StateBatch) -> Scan:
+    """Prepare Mamba 2's step as a delta rule with tiny keys, and values that are as much larger.
+
+    Their product is as before. What the rule takes out of the state goes with the key's square, and
+    vanishes. The queries shrink too, as the operator takes no value beyond 1.
+    """
+    by_delta_rule = _decode(device, batch, scale=1 / _SHRINK)
+
+    def scan(inputs: ScanInputs) -> Tensor:
+        return by_delta_rule(
+            inputs._replace(
+                query=inputs.query * _SHRINK,
+                key=inputs.key * _SHRINK,
+                value=inputs.value * (2 / _SHRINK),
+                beta=torch.full_like(inputs.log_decay, 0.5, dtype=torch.bfloat16),
+            )
+        )
+
+    return scan
+
+
+def _decode(device: Device, batch: StateBatch, scale: float = 1.0) -> Scan:
     """Prepare a step in which each request has an idle token, and then its own.
 
     The operator starts from the block of a request's first token, and writes the state after each
@@ -76,7 +99,7 @@ def _decode(device: Device, batch: StateBatch) -> Scan:
                 *(x[rows].flatten(0, 1) for x in (query, key, value)),
                 inputs.states,
                 beta=beta[rows].flatten(0, 1),
-                scale=1.0,
+                scale=scale,
                 actual_seq_lengths=lengths[rows],
                 ssm_state_indices=blocks[rows].flatten(),
                 g=log_decay[rows].flatten(0, 1),
@@ -91,7 +114,8 @@ def _decode(device: Device, batch: StateBatch) -> Scan:
 
 @CANDIDATES.offer(SCAN_PREFILL)
 def _offer_prefill(device: Device, shape: MambaShape) -> list[Candidate[ScanKernel]]:
-    if shape.state_dtype != shape.dtype or not _takes(shape, _MAX_PREFILL_HEADS, _MAX_PREFILL_SIZE):
+    usable = shape.delta_rule and _takes(shape, _MAX_PREFILL_HEADS, _MAX_PREFILL_SIZE)
+    if not usable or shape.state_dtype != torch.bfloat16:
         return []
     return [Candidate("npu_chunk_gated_delta_rule", partial(_prefill, device))]
 
