@@ -29,9 +29,9 @@ def starting(warnings: list[str]) -> Iterator[None]:
     log.setLevel(logging.WARNING)
     logger.addHandler(log)
     with (
-        mock.patch("ascend_overlay.devices.verification.confirm._find_fault", lambda *_: None),
-        mock.patch("torch.allclose", lambda *args, **kwargs: True),
-        mock.patch("torch.equal", lambda *args: True),
+        mock.patch("ascend_overlay.devices.verification.confirm._find_fault", return_value=None),
+        mock.patch("torch.allclose", return_value=True),
+        mock.patch("torch.equal", return_value=True),
     ):
         yield
     warnings += [record.getMessage() for record in log.buffer]

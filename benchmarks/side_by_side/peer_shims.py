@@ -118,7 +118,7 @@ def _count_triton_launches() -> None:
             utils=SimpleNamespace(get_device_properties=lambda index: card),
         )
     )
-    in_kernels = {name: _unused for name in ("extract_slice", "get_element", "insert_slice")}
+    in_kernels = dict.fromkeys(("extract_slice", "get_element", "insert_slice"), _unused)
     _stand_in(f"{triton.language.extra.__name__}.cann.extension", **in_kernels)
     _stand_in("torch_npu._inductor")
     import_hooks.after_import(
