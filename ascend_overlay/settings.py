@@ -11,7 +11,11 @@ SWITCH = "ASCEND_OVERLAY"
 DEVICE = "ASCEND_OVERLAY_DEVICE"
 SKIP = "ASCEND_OVERLAY_SKIP"
 ASSUME_VLLM = "ASCEND_OVERLAY_ASSUME_VLLM"
-_SUFFIXES = ("DEVICE", "SKIP", "ASSUME_VLLM", "SIM_MEMORY_GIB", "SIM_MISSING_OPS", "SIM_WRONG_OPS")
+BIND_CORES = "ASCEND_OVERLAY_BIND_CORES"
+_SUFFIXES = (
+    *("DEVICE", "SKIP", "ASSUME_VLLM", "BIND_CORES"),
+    *("SIM_MEMORY_GIB", "SIM_MISSING_OPS", "SIM_WRONG_OPS"),
+)
 
 ON = ("1", "true", "yes", "on")
 OFF = ("", "0", "false", "no", "off")  # ascend_overlay.pth repeats these
@@ -23,6 +27,7 @@ class OverlaySettings:
     device: str
     skip: frozenset[str]
     assume_vllm: str | None
+    bind_cores: bool
 
 
 def is_switched_on(environ: Mapping[str, str] = os.environ) -> bool:
@@ -43,7 +48,18 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> OverlaySettings:
         device=_read_device(environ),
         skip=frozenset(filter(None, skip)),
         assume_vllm=environ.get(ASSUME_VLLM, "").strip() or None,
+        bind_cores=_read_bind_cores(environ),
     )
+
+
+def _read_bind_cores(environ: Mapping[str, str]) -> bool:
+    value = environ.get(BIND_CORES, "").strip().lower() or ON[0]
+    if value not in ON + OFF:
+        raise OverlayError(
+            f"{BIND_CORES}={environ[BIND_CORES]!r} is neither on nor off.",
+            fix="Unset it, or set it to 0 to leave the workers unbound.",
+        )
+    return value in ON
 
 
 def _read_device(environ: Mapping[str, str]) -> str:

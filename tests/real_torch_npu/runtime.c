@@ -176,6 +176,7 @@ long aclrtMallocPhysical(size_t *handle, size_t size) {
     return 0;
 }
 
+long aclrtMapMem(void *address, size_t size) { return madvise(address, size, MADV_DONTNEED); }
 long aclrtFreePhysical(size_t handle) { used -= handle; return 0; }
 
 long aclrtGetMemInfo(int kind, size_t *free, size_t *total) {

@@ -6,7 +6,7 @@ from ascend_overlay.devices.verification.confirm import KernelResolver
 from ascend_overlay.runner.graphs import capture
 from ascend_overlay.runner.worker import OverlayWorker
 from tests.real_torch_npu import calls
-from tests.real_torch_npu.cann import take_notes
+from tests.real_torch_npu.cann import switch_on, take_notes
 from tests.real_torch_npu.exercise import exercise
 
 ATTENTION = ("prefill", "chunked_prefill", "decode")
@@ -56,6 +56,7 @@ class Unconfirmed(OverlayWorker):
         return _ByNumber(current_device(), self.vllm_config.additional_config["choice"])
 
     def load_model(self, **options):
+        switch_on("downloads_zeros")  # torch_npu checks some indices on the host
         super().load_model(**options)
         # Results are whatever memory held. No comparison could pass, and a NaN would end a request.
         report = sampling.report

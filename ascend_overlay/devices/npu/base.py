@@ -8,6 +8,7 @@ import torch
 import torch_npu
 
 from ascend_overlay.devices.interface import Device, Event, Memory, Profile, ProfileSettings
+from ascend_overlay.devices.npu.allocator import prefer_expandable_segments
 from ascend_overlay.devices.npu.detection import chip_of
 from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.errors import OverlayError
@@ -58,6 +59,7 @@ class Npu(Device):
             )
 
     def open(self, index: int) -> None:
+        prefer_expandable_segments()
         if index >= (count := torch_npu.npu.device_count()):
             raise OverlayError(
                 f"A worker needs card {index}, and torch_npu sees {count}. Check `npu-smi info` "

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.runner.distributed.affinity import bind_to_cores
 from ascend_overlay.settings import SWITCH
 
 if TYPE_CHECKING:
@@ -28,7 +29,10 @@ def prepare_ray(parallel: "ParallelConfig") -> None:
 
 
 def claim_card(parallel: "ParallelConfig", local_rank: int, device: Device) -> int:
-    """Return the index of the worker's card, among those visible."""
+    """Return the index of the worker's card, among those visible, and bind to its cores.
+
+    That comes first, so that the memory which the worker then touches lies on the card's node.
+    """
     from vllm.platforms import current_platform
     from vllm.platforms.interface import set_assigned_physical_gpu_ids
 
@@ -37,10 +41,12 @@ def claim_card(parallel: "ParallelConfig", local_rank: int, device: Device) -> i
     else:  # the list holds only this data-parallel engine's cards
         set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
     try:
-        return current_platform.logical_device_id_to_visible_device_id(local_rank)
+        index: int = current_platform.logical_device_id_to_visible_device_id(local_rank)
     except (IndexError, RuntimeError, ValueError) as error:
         listed = os.environ.get(device.visibility_variable)
         raise OverlayError(
             f"Worker {local_rank} has no card, with {device.visibility_variable}={listed} "
             f"({error}). List a card's number for each worker, or lower the parallel sizes."
         ) from None
+    bind_to_cores(parallel, device, index)
+    return index
