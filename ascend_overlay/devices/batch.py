@@ -117,10 +117,16 @@ class PackedBatch(Batch):
 
 @dataclass(frozen=True, kw_only=True)
 class UploadedBatch(Batch):
-    """Holds decodes whose lengths and table are on the device already, as int32."""
+    """Holds decodes whose lengths and table are on the device already, as int32.
+
+    A graph may hold it, so a kernel must read those, or take `context_lens` anew at each replay.
+    """
 
     device_context_lens: Tensor
     device_block_table: Tensor
+
+    def within_window(self) -> Self:
+        return self  # it was cut before it was uploaded
 
 
 def keep_if_small(builders: Sequence[Callable[[], T]], size: int) -> Callable[[], Iterable[T]]:

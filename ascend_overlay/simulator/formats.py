@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ascend_overlay.simulator import memory, timeline, traffic
+from ascend_overlay.simulator import memory, recording, timeline, traffic
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.memory import NzLayout
@@ -70,6 +70,8 @@ def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int
     require(start >= 0 and end <= source.host.nbytes(), f"index {index} is out of range")
     part = memory.Allocation(source.host[start:end], None, part_of=source.history)
     memory.point_at(dst, part.device_storage(), dst)
+    if captured := recording.current():
+        captured.aliased += source, part
     return 0
 
 

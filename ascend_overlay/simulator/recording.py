@@ -72,6 +72,8 @@ class Recording:
     buffers: dict[int, Buffer] = field(default_factory=dict)  # by serial
     groups: dict[int, TaskGroup] = field(default_factory=dict)  # by a launch's position
     open_group: TaskGroup | None = None
+    # Allocations that share their bytes, which a replay could not rebuild one by one.
+    aliased: list[memory.Allocation] = field(default_factory=list)
     is_complete: bool = False
 
     def take(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

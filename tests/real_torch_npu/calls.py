@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+ANY = "any result"
+
 
 class TensorSpec(NamedTuple):
     shape: tuple
@@ -55,9 +57,12 @@ def record():
         def call(*args, **keywords):
             arguments = map_nested(describe, (args, list(keywords.items())))
             result = operator(*args, **keywords)
-            calls.add(Call(name, *arguments, outline(result)))
+            # A workspace's size is CANN's choice.
+            calls.add(Call(name, *arguments, ANY if "workspace" in name else outline(result)))
             return result
 
+        if hasattr(operator, "out"):
+            call.out = recording(f"{name}.out", operator.out)
         return call
 
     for name, operator in inspect.getmembers(torch_npu, inspect.isfunction):

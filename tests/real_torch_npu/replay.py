@@ -1,8 +1,10 @@
 """Makes recorded calls again, on the real torch_npu. Runs where a card has been opened."""
 
+from operator import attrgetter
+
 import torch
 
-from tests.real_torch_npu.calls import TensorSpec, map_nested, outline
+from tests.real_torch_npu.calls import ANY, TensorSpec, map_nested, outline
 
 
 def replay(calls):
@@ -12,7 +14,7 @@ def replay(calls):
     faults, with_meta = [], set()
     for call in calls:
         # On the card, the schema is checked and then torch_npu's own host code runs.
-        ways = {"on the card": (lambda name: getattr(torch_npu, name), _on_card)}
+        ways = {"on the card": (lambda name: attrgetter(name)(torch_npu), _on_card)}
         if _has_meta_kernel(call.name):
             ways["in its meta kernel"] = lambda name: getattr(torch.ops.npu, name), _on_meta
             with_meta.add(call.name)
@@ -30,12 +32,14 @@ def _fault(call, find, make):
         result = outline(find(call.name)(*args, **dict(keywords)))
     except Exception as error:
         return f"raised {error!r}"
-    return None if result == call.result else f"gave {result}, and the simulator {call.result}"
+    return None if call.result in (result, ANY) else f"gave {result}, and the simulator {call.result}"
 
 
 def _has_meta_kernel(name):
     # That one gives the A2's results on any chip, unlike the operator itself.
     if name == "npu_moe_init_routing_v2" and "310P" in torch.npu.get_device_name(0):
+        return False
+    if "." in name or "workspace" in name:
         return False
     operator = getattr(torch.ops.npu, name, None)
     return operator is not None and operator.default.has_kernel_for_dispatch_key("Meta")

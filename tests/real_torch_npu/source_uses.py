@@ -27,7 +27,7 @@ def operators_in_devices():
     """All that is not the runtime's."""
     names = {use.name for use in _uses_in((PACKAGE / "devices").rglob("*.py"))}
     runtime = ("torch_npu.npu.", "torch_npu.profiler.", "torch.npu.")
-    return {name.rpartition(".")[2] for name in names if not name.startswith(runtime)}
+    return {name.removeprefix("torch_npu.") for name in names if not name.startswith(runtime)}
 
 
 def _uses_in(files):

@@ -24,7 +24,7 @@ def test_every_candidate_serves_with_no_error_and_no_cpu_fallback(with_card, che
             answers = host.generate()
             report = host.ask_worker("report")
         assert [len(answer.tokens) for answer in answers] == [NEW_TOKENS] * len(PROMPTS)
-        replayed = chip == "310p" and choice == 0  # the later choices are plain torch
+        replayed = not report["chosen"] & {("decode", "torch"), ("write_cache", "torch")}
         assert bool(report["replays"]) == replayed
         steps = report["steps"] + ["decode"] * report["replays"]
         assert set(steps) == {"prefill", "chunked_prefill", "decode"}

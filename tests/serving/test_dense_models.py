@@ -85,9 +85,9 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
 
 
 def test_a_decode_step_is_replayed_without_the_layers_python(llm):
-    """From the host's trace, or from the 310P's graph."""
+    """From the host's trace, or from a card's graph."""
     calls = llm.call(_calls_of_a_layer, random_prompts([20], seed=6), 8)
-    assert calls == (8 if llm.device == "sim-a2" else 1)  # the prefill is never replayed
+    assert calls == 1  # the prefill is never replayed
 
 
 def _calls_of_a_layer(prompts, max_tokens):

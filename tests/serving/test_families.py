@@ -115,7 +115,7 @@ def _on_310p(name):
 
 def _on_a2(name):
     return {
-        "gemma3": PAGED | {GEMMA_NORM, "npu_rotary_mul"},  # the fused operator takes no head of 256
+        "gemma3": PAGED | {GEMMA_NORM, "npu_rotary_mul", FUSED},  # in decodes with a window
         "mistral": {"_npu_reshape_and_cache", FUSED},
         "qwen3-next": DELTA | {"npu_chunk_gated_delta_rule"},
         "qwen3.5": DELTA,  # the prefill operator takes no float32 states

@@ -77,7 +77,7 @@ def test_a_split_model_gives_the_single_workers_result(driver, checkpoint, devic
         assert [counts["card"] for counts in workers] == list(range(len(workers)))
         for counts in workers:
             assert counts["collectives"]
-            assert bool(counts["replayed"]) == ((device, split) == ("sim-310p", "tp"))
+            assert counts["replayed"]["_npu_paged_attention"]
             assert counts["kernels"]["_npu_paged_attention"] > 20
 
 

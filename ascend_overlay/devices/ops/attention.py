@@ -15,6 +15,8 @@ from ascend_overlay.devices.shapes import AttentionShape, SampleModel
 
 AttentionOp = Op[AttentionShape, AttentionKernel]
 
+MAX_INT8_DECODE_LEN = 2**18  # the limit of the A2's fused operator for one token a request
+
 _PROMPT_LENS = [5, 133, 16]
 _LONG_QUERY = 150  # the 310P's splitfuse has another code path for more than 128 tokens
 _COMPARED_ROWS = 40  # of a long prompt, whose every score would take the host gigabytes
@@ -130,6 +132,29 @@ def _trial_int8(samples: Samples, shape: AttentionShape, kernel: AttentionKernel
     return compare_paged(samples, shape, kernel, [1, 9], [5, shape.block_size + 30], int8=True)
 
 
+def _trial_windowed_decode(
+    samples: Samples, shape: AttentionShape, kernel: AttentionKernel, int8: bool = False
+) -> Outcome:
+    """Run a tiny window at each side of a block's boundary, and then the layer's own."""
+    block = shape.block_size
+    wide = min(shape.window or 0, 2 * MAX_PREFILL_LEN)
+    batches = [([2, 9, block, 2 * block + 2], 3), ([5, wide + wide // 2 + 9], wide)]
+    return [
+        pair
+        for lens, window in batches
+        for pair in compare_paged(
+            samples, shape, kernel, [1] * len(lens), lens, window=window, int8=int8
+        )
+    ]
+
+
+def _trial_int8_decode(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    if shape.window:
+        return _trial_windowed_decode(samples, shape, kernel, int8=True)
+    lengths = [1, shape.block_size, 2 * shape.block_size + 5]
+    return compare_paged(samples, shape, kernel, [1] * 3, lengths, int8=True)
+
+
 def _trial_encoder(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
     return compare_packed(samples, shape, kernel, [1, *_PROMPT_LENS], causal=False)
 
@@ -187,12 +212,30 @@ WINDOWED = AttentionOp(
     selftest_shape=lambda model: model.attention if model.attention.window else None,
     native_allows_graphs=True,
 )
+# One query token a row, with a window. Without it, a graph serves contexts within the window.
+WINDOWED_DECODE = AttentionOp(
+    role="windowed_decode",
+    native=_native_paged,
+    trial=_trial_windowed_decode,
+    selftest_shape=WINDOWED.selftest_shape,
+    native_allows_graphs=True,
+    optional=True,
+)
 # Any batch, over an int8 cache.
 INT8_ATTENTION = AttentionOp(
     role="int8_attention",
     native=_native_paged,
     trial=_trial_int8,
     selftest_shape=lambda model: model.paged if model.int8_cache else None,
+    native_allows_graphs=True,
+)
+# One query token a row, over an int8 cache, in contexts of at most MAX_INT8_DECODE_LEN.
+INT8_DECODE = AttentionOp(
+    role="int8_decode",
+    native=_native_paged,
+    trial=_trial_int8_decode,
+    selftest_shape=INT8_ATTENTION.selftest_shape,
+    optional=True,
 )
 # A packed batch, in which each token sees all of its sequence.
 BIDIRECTIONAL = AttentionOp(

@@ -116,26 +116,6 @@ class Columns(NamedTuple):
     def rows(self, which: slice) -> "Columns":
         return Columns(self.host[which], self.device[which])
 
-    def deinterleave(self, count: int) -> list["Columns"]:
-        """Return views of the matrices that `interleave` joined."""
-        if count == 1:
-            return [self]
-        return [self.rows(slice(first, None, count)) for first in range(count)]
-
-
-def interleave(matrices: Sequence[np.ndarray]) -> np.ndarray:
-    """Take a row of each matrix in turn, or zeros once it has no more.
-
-    Rows a0, a1 and b0 become a0, b0, a1, 0. So a row's place does not depend on how many the others
-    have, and the rows in use are the start of a graph's buffer, whatever the longest context is.
-    """
-    if len(matrices) == 1:
-        return matrices[0]
-    joined = np.zeros((max(map(len, matrices)), len(matrices), matrices[0].shape[1]), np.int32)
-    for place, matrix in enumerate(matrices):
-        joined[: len(matrix), place] = matrix
-    return joined.reshape(-1, joined.shape[2])
-
 
 class GraphSupport(ABC, Generic[Metadata]):
     """Lets decode steps over the layers of one metadata builder be replayed."""

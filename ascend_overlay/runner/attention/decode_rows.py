@@ -3,6 +3,7 @@
 Each token is a row of the decode kernel's batch, so a request may have several.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,13 +12,16 @@ from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, UploadedBatch
 from ascend_overlay.math_utils import cdiv
-from ascend_overlay.runner.attention.base import Columns, interleave
+from ascend_overlay.runner.attention.base import Columns
 
 _CONTEXT_LEN, _FIRST_BLOCK = range(2)
 
 
 class DecodeRows:
-    """Lays out a row of slots and then, for each window, the lengths and blocks within it."""
+    """Lays out a row of slots and then, for each window, the lengths and blocks within it.
+
+    The windows' rows alternate, so that a row's place does not depend on the contexts.
+    """
 
     def __init__(self, block_size: int, windows: Sequence[int | None] = (None,)) -> None:
         self._block_size = block_size
@@ -30,21 +34,32 @@ class DecodeRows:
     def pack(self, batch: Batch, slots: np.ndarray, num_tokens: int) -> np.ndarray:
         """Pad with contexts of one token in block 0, which vLLM gives to no request."""
         batch = batch.one_token_a_row()
-        first = np.zeros((1, num_tokens), np.int32)
-        first[0, : len(slots)] = slots
-        seen = (replace(batch, window=x).within_window() if x else batch for x in self._windows)
-        return np.concatenate((first, interleave([_contexts(x, num_tokens) for x in seen])))
+        seen = [replace(batch, window=x).within_window() if x else batch for x in self._windows]
+        widths = [cdiv(int(each.context_lens.max()), self._block_size) for each in seen]
+        matrix = np.zeros((1 + len(seen) * (_FIRST_BLOCK + max(widths)), num_tokens), np.int32)
+        matrix[0, : len(slots)] = slots
+        for place, (each, width) in enumerate(zip(seen, widths, strict=True)):
+            rows = matrix[self._rows_of(place)]
+            rows[_CONTEXT_LEN] = 1
+            rows[_CONTEXT_LEN, : len(each)] = each.context_lens
+            rows[_FIRST_BLOCK : _FIRST_BLOCK + width, : len(each)] = each.block_table[:, :width].T
+        return matrix
 
     def unpack(self, columns: Columns) -> tuple[Tensor, list[UploadedBatch]]:
         """Return the slots, and a batch for each window. Its host arrays are views of `columns`."""
-        parts = columns.rows(slice(1, None)).deinterleave(len(self._windows))
-        batches = [self._batch(*pair) for pair in zip(parts, self._windows, strict=True)]
+        batches = [
+            self._batch(columns.rows(self._rows_of(place)), window)
+            for place, window in enumerate(self._windows)
+        ]
         return columns.device[0].clone(), batches
+
+    def _rows_of(self, place: int) -> slice:
+        return slice(1 + place, None, len(self._windows))
 
     def _batch(self, columns: Columns, window: int | None) -> UploadedBatch:
         blocks = columns.rows(slice(_FIRST_BLOCK, None))
         if window:
-            blocks = blocks.rows(slice(self._max_blocks(window, 2**31)))
+            blocks = blocks.rows(slice(self._max_blocks(window, sys.maxsize)))
         # Each in an allocation of its own, as the kernels had them when they were confirmed.
         table = blocks.device.new_empty(blocks.host.T.shape).copy_(blocks.device.T)
         return UploadedBatch(
@@ -61,12 +76,3 @@ class DecodeRows:
         """Return how many blocks a token may see. A window may start at the end of one."""
         longest = min(window + self._block_size - 1, max_model_len) if window else max_model_len
         return cdiv(longest, self._block_size)
-
-
-def _contexts(batch: Batch, num_tokens: int) -> np.ndarray:
-    num_blocks = cdiv(int(batch.context_lens.max()), batch.block_size)
-    rows = np.zeros((_FIRST_BLOCK + num_blocks, num_tokens), np.int32)
-    rows[_CONTEXT_LEN] = 1
-    rows[_CONTEXT_LEN, : len(batch)] = batch.context_lens
-    rows[_FIRST_BLOCK:, : len(batch)] = batch.block_table[:, :num_blocks].T
-    return rows

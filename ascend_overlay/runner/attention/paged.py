@@ -103,8 +103,6 @@ class PagedMetadataBuilder(MetadataBuilder):
         kernels = [layers[name].impl.kernels for name in self.layer_names]
         if not all(kernels):
             return "an encoder's layers"
-        if any(each.int8_cache for each in kernels):
-            return "an int8 cache"
         return PagedGraphSupport(kernels, caches[0], self.decode_query_len)
 
 

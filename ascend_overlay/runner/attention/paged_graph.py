@@ -13,7 +13,6 @@ from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.runner.attention.base import Columns, GraphSupport
 from ascend_overlay.runner.attention.decode_rows import DecodeRows
 from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata, PagedKernels
-from ascend_overlay.runner.attention.phases import Phase
 
 
 class DecodeMetadata:
@@ -26,19 +25,19 @@ class DecodeMetadata:
         self._attend = attend_by_layer
 
     def run(self, kernels: PagedKernels, inputs: AttentionInputs) -> None:
-        kernels.write_cache(inputs.key, inputs.value, inputs.cache, self._slots)
+        kernels.write(inputs, self._slots)
         self._attend[kernels.key](inputs)
 
 
 class PagedGraphSupport(GraphSupport[AttentionMetadata]):
-    """Serves the layers of one KV cache group, while every context fits in every window."""
+    """Serves the layers of one KV cache group, whose windows may differ."""
 
     def __init__(
         self, kernels: Sequence[PagedKernels], cache: LayerCache, decode_query_len: int
     ) -> None:
         self._kernels = list({each.key: each for each in kernels}.values())
-        self._rows = DecodeRows(kernels[0].shape.block_size)
-        self._window = min((x.shape.window for x in kernels if x.shape.window), default=None)
+        windows = [each.decode.window for each in self._kernels]
+        self._rows = DecodeRows(kernels[0].shape.block_size, windows)
         self._keys = cache[0]
         self._decode_query_len = decode_query_len
 
@@ -46,7 +45,7 @@ class PagedGraphSupport(GraphSupport[AttentionMetadata]):
         batch = metadata.batch
         if (batch.query_lens != self._decode_query_len).any() or batch.num_tokens > MAX_REQUESTS:
             return None
-        return None if self._window and batch.context_lens.max() > self._window else len(batch)
+        return len(batch) if all(each.decode.takes(batch) for each in self._kernels) else None
 
     def max_rows(self, max_model_len: int) -> int:
         return self._rows.max_rows(max_model_len)
@@ -55,14 +54,14 @@ class PagedGraphSupport(GraphSupport[AttentionMetadata]):
         return self._rows.pack(metadata.batch, metadata.slots, num_tokens)
 
     def build_from_columns(self, columns: Columns) -> DecodeMetadata:
-        slots, (batch,) = self._rows.unpack(columns)
-        attend = {each.key: each.by_phase[Phase.DECODE](batch) for each in self._kernels}
-        return DecodeMetadata(slots, attend)
+        slots, batches = self._rows.unpack(columns)
+        pairs = zip(self._kernels, batches, strict=True)
+        return DecodeMetadata(slots, {each.key: each.decode.kernel(x) for each, x in pairs})
 
     @property
     def can_trace(self) -> bool:
         first, *others = self._kernels
-        return not others and isinstance(first.by_phase[Phase.DECODE], SparseDecode)
+        return not others and isinstance(first.decode.kernel, SparseDecode)
 
     def prepare_for_trace(self, metadata: AttentionMetadata) -> tuple[Tensor, ...] | None:
         shape = self._kernels[0].shape

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from ascend_overlay.devices.batch import Batch, PackedBatch
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Attend, AttentionInputs, AttentionKernel, QuantParams
+from ascend_overlay.devices.native.attention import NativeAttention
 from ascend_overlay.devices.native.quantized import to_int8
 from ascend_overlay.devices.op import Resolver
 from ascend_overlay.devices.ops import attention as ops
@@ -18,6 +20,17 @@ from ascend_overlay.devices.ops.cache import BLOCKS, WRITE_CACHE
 from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.kv_cache.allocation import allocate_layer
 from ascend_overlay.runner.attention.phases import Phase, prepare_parts
+
+
+class Decode(NamedTuple):
+    """Holds a layer's kernel for one token a row, which is the one that a graph runs."""
+
+    kernel: AttentionKernel
+    window: int | None  # that it applies
+    max_context_len: int | None
+
+    def takes(self, batch: Batch) -> bool:
+        return not self.max_context_len or batch.context_lens.max() <= self.max_context_len
 
 
 class PagedKernels:
@@ -29,10 +42,10 @@ class PagedKernels:
         self.int8_cache = int8_cache
         self.key = shape, int8_cache
         self.blocks = resolver.resolve(BLOCKS, shape.page)
-        full = shape._replace(window=None)
-        if int8_cache:
-            self._int8 = resolver.resolve(ops.INT8_ATTENTION, full)
-            return
+        self.decode = self._bind_int8(resolver) if int8_cache else self._bind_float(resolver)
+
+    def _bind_float(self, resolver: Resolver) -> Decode:
+        shape, full = self.shape, self.shape._replace(window=None)
         self.write_cache = resolver.resolve(WRITE_CACHE, shape.page)
         self.by_phase = {
             Phase.DECODE: resolver.resolve(ops.DECODE, full),
@@ -43,10 +56,24 @@ class PagedKernels:
         self.by_phase[Phase.LONG_PREFILL_NO_CACHE] = resolver.resolve(long, full)
         if shape.window:
             self._windowed = resolver.resolve(ops.WINDOWED, shape)
+            if self.device.uses(ops.WINDOWED_DECODE, shape):
+                kernel = resolver.resolve(ops.WINDOWED_DECODE, shape)
+                if not isinstance(kernel, NativeAttention):
+                    return Decode(kernel, shape.window, max_context_len=None)
+        return Decode(self.by_phase[Phase.DECODE], window=None, max_context_len=shape.window)
+
+    def _bind_int8(self, resolver: Resolver) -> Decode:
+        shape = self.shape
+        self._int8 = kernel = resolver.resolve(ops.INT8_ATTENTION, shape._replace(window=None))
+        if self.device.uses(ops.INT8_DECODE, shape):
+            kernel = resolver.resolve(ops.INT8_DECODE, shape)
+        return Decode(kernel, shape.window, None if shape.window else ops.MAX_INT8_DECODE_LEN)
 
     def prepare(self, phase: Phase, part: Batch) -> Attend:
         """Choose the kernel for one part of a step, and let it prepare."""
         window = self.shape.window
+        if phase is Phase.DECODE and self.decode.takes(part):
+            return self.decode.kernel(replace(part, window=self.decode.window))
         if self.int8_cache:  # also for a new prompt, so that a prefix hit changes nothing
             return self._int8(replace(part, window=window))
         if window and part.context_lens.max() > window:

@@ -11,7 +11,10 @@ from ascend_overlay.devices.interface import Device, Graph
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
 
-_SIZES = (1, 2, 4, 8, 16, 32, 64)
+_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+# A card has 1,024 streams or more. A graph takes one, or three with collectives, and the sampler
+# has several graphs for each size.
+_MAX_SIZES = 64
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -25,12 +28,14 @@ def capture_sizes(config: VllmConfig, device: Device, most: int | None = None) -
     largest = min(largest, compilation.max_cudagraph_capture_size or largest)
     asked = compilation.cudagraph_capture_sizes
     sizes = sorted({min(size, largest) for size in asked or _SIZES if size > 0})
-    if most is None or len(sizes) <= most:
+    most = most or _MAX_SIZES
+    if len(sizes) <= most:
         return sizes
-    # Evenly among them, and the largest always.
-    kept = [sizes[len(sizes) * number // most - 1] for number in range(1, most + 1)]
+    # At even ratios, which bounds the padding, and the largest always.
+    goals = (round(sizes[-1] ** (number / most)) for number in range(1, most + 1))
+    kept = sorted({padded_size(goal, sizes) or sizes[-1] for goal in goals})
     if asked:
-        logger.warning("Across workers, the %s captures %d sizes: %s.", device.name, most, kept)
+        logger.warning("The %s captures at most %d sizes here: %s.", device.name, most, kept)
     return kept
 
 

@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker.utils import AttentionGroup
 
 from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.overflow import FLOAT16_MAX
 from ascend_overlay.kv_cache.allocation import LayerCache, zero_blocks
 from ascend_overlay.math_utils import cdiv
 from ascend_overlay.runner.attention.base import decode_query_len
@@ -54,12 +55,17 @@ class Example:
             for group, table in zip(groups, tables, strict=True)
         ]
 
-    def fill_blocks(self) -> None:
-        """Put the same random values in its blocks each time. Zeros would hide a wrong length."""
+    def fill_blocks(self, huge: bool = False) -> None:
+        """Put the same random values in its blocks each time. Zeros would hide a wrong length.
+
+        With `huge`, each float16 value is the largest, so that the model overflows.
+        """
         for caches, ids in self._blocks:
             for each in caches:
                 for blocks in each:
                     data = self._random((len(ids), *blocks.shape[1:]), blocks.dtype)
+                    if huge and data.dtype is torch.float16:
+                        data = data.sign() * FLOAT16_MAX
                     each.block_kernel.write(blocks, ids, data)
 
     def fill(self, tensor: Tensor) -> None:

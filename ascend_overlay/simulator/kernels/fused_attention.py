@@ -1,22 +1,25 @@
-"""Implements CANN's fused attention on the A2, for packed tokens (layout TND) and for MLA."""
+"""Implements CANN's fused attention on the A2, for packed tokens (layout TND) and decodes."""
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 
-from ascend_overlay.simulator import memory
-from ascend_overlay.simulator.kernel_registry import kernel
-from ascend_overlay.simulator.kernels import arguments, latent_attention, limits, masks
-from ascend_overlay.simulator.kernels.attend import attend_masked
+from ascend_overlay.simulator import memory, traffic
+from ascend_overlay.simulator.kernel_registry import host_function, kernel
+from ascend_overlay.simulator.kernels import arguments, latent_attention, limits, masks, workspace
+from ascend_overlay.simulator.kernels.attend import attend, attend_masked
 from ascend_overlay.simulator.kernels.cache import Cache
 from ascend_overlay.simulator.refusals import Refusal, require
 
 _HEAD_SIZES = (128, 192)
 _BLOCK_SIZES = (128, 256, 384, 512)
 _MAX_REQUESTS = 4096
+_MAX_DECODE_CONTEXT = 262144
+_MAX_GROUP = 64  # of query heads for one KV head
 _UNBOUNDED = 2**31 - 1
 _NO_MASK, _CAUSAL, _BAND = 0, 3, 4
 
@@ -32,6 +35,10 @@ def npu_fused_infer_attention_score(
     atten_mask: torch.Tensor | None = None,
     actual_seq_lengths: Sequence[int] | None = None,
     actual_seq_lengths_kv: Sequence[int] | None = None,
+    key_antiquant_scale: torch.Tensor | None = None,
+    key_antiquant_offset: torch.Tensor | None = None,
+    value_antiquant_scale: torch.Tensor | None = None,
+    value_antiquant_offset: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
     query_rope: torch.Tensor | None = None,
     key_rope: torch.Tensor | None = None,
@@ -51,6 +58,28 @@ def npu_fused_infer_attention_score(
     """
     softmax_lse = memory.adopt(torch.empty(0, dtype=torch.float32))
     totals = _read_lengths("actual_seq_lengths_kv", actual_seq_lengths_kv)
+    ranges = [
+        (key_antiquant_scale, key_antiquant_offset),
+        (value_antiquant_scale, value_antiquant_offset),
+    ]
+    if input_layout == "BSND" and query_rope is None and key_rope is None:
+        require(not softmax_lse_flag, "a log-sum-exp is simulated only for 'TND'")
+        if block_table is None:
+            raise Refusal("'BSND' is simulated only with a `block_table`")
+        queries = arguments.read_half("query", query, [len(totals), 1, num_heads, "head size"])
+        kv_heads = num_key_value_heads or num_heads
+        limits.check_heads(num_heads, kv_heads)
+        require(num_heads <= _MAX_GROUP * kv_heads, f"at most {_MAX_GROUP} heads share a KV head")
+        require(max(totals) <= _MAX_DECODE_CONTEXT, f"a context is above {_MAX_DECODE_CONTEXT}")
+        contexts = _paged_contexts(
+            queries[0], key, value, kv_heads, totals, block_table, block_size
+        )
+        contexts = _dequantized(contexts, ranges, key, query)
+        columns = block_table.shape[1] * block_size
+        return _decode(queries, contexts, atten_mask, columns, scale), softmax_lse
+
+    is_int8 = key.dtype is torch.int8 or any(x is not None for pair in ranges for x in pair)
+    require(not is_int8, "an int8 cache is only for one token a request, not for 'TND' or MLA")
     if query_rope is not None or key_rope is not None:
         given = input_layout, num_key_value_heads, sparse_mode, atten_mask is None
         require(given == ("BSND", 1, _NO_MASK, True), "MLA takes 'BSND', one KV head and no mask")
@@ -68,7 +97,7 @@ def npu_fused_infer_attention_score(
         )
         return latents, softmax_lse
 
-    require(input_layout == "TND", f"only `input_layout` 'TND' is simulated, not {input_layout!r}")
+    require(input_layout == "TND", f"`input_layout` {input_layout!r} is not simulated")
     kv_heads = num_key_value_heads or num_heads
     limits.check_heads(num_heads, kv_heads)
     queries = arguments.read_half("query", query, ["tokens", num_heads, "head size"])
@@ -95,6 +124,58 @@ def npu_fused_infer_attention_score(
         if softmax_lse_flag:
             sums.append(_log_sum_exp(part, keys, scale, rows(0, len(part))))
     return memory.adopt(out), memory.adopt(torch.cat(sums)) if sums else softmax_lse
+
+
+workspace.add_out_overload(npu_fused_infer_attention_score)
+
+
+@host_function("a2")
+def _npu_fused_infer_attention_score_get_max_workspace(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **others: Any
+) -> torch.Tensor:
+    """Return a workspace that serves such a call at any lengths."""
+    return workspace.allocate(query)
+
+
+def _decode(
+    queries: torch.Tensor,
+    contexts: Iterator[Context],
+    mask: torch.Tensor | None,
+    columns: int,
+    scale: float,
+) -> torch.Tensor:
+    """Attend with one token a request, for which `sparse_mode` and the band have no effect."""
+    if mask is not None:
+        mask = arguments.read("atten_mask", mask, [len(queries), 1, 1, "columns"], torch.bool)
+        require(mask.shape[3] >= columns, "`atten_mask` must span all of `block_table`")
+    out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    for row, (keys, values) in enumerate(contexts):
+        seen = None
+        if mask is not None:
+            traffic.reads(hidden := mask[row, 0, :, : keys.shape[1]])
+            seen = ~hidden
+        out[row] = attend(queries[row], keys, values, scale, seen)
+    return memory.adopt(out)
+
+
+def _dequantized(
+    contexts: Iterator[Context],
+    ranges: list[tuple[torch.Tensor | None, torch.Tensor | None]],
+    key: torch.Tensor,
+    query: torch.Tensor,
+) -> Iterator[Context]:
+    """Turn each int8 q into (q + offset) * scale, with a scale for each channel."""
+    given = [x for pair in ranges for x in pair if x is not None]
+    require(len(given) == 4 * (key.dtype is torch.int8), "int8 goes with scales and offsets")
+    if not given:
+        return contexts
+    key_scale, key_offset, value_scale, value_offset = (
+        arguments.read("antiquant", x, [1, key.shape[2]], query.dtype)
+        .float()
+        .view(-1, 1, query.shape[3])
+        for x in given
+    )
+    return (((k + key_offset) * key_scale, (v + value_offset) * value_scale) for k, v in contexts)
 
 
 def _log_sum_exp(
@@ -128,12 +209,11 @@ def _paged_contexts(
 ) -> Iterator[Context]:
     require(block_size in _BLOCK_SIZES, f"`block_size` must be one of {_BLOCK_SIZES}")
     heads = kv_heads, query.shape[2]
+    dtype = torch.int8 if key.dtype is torch.int8 else query.dtype
     for name, tensor in ("key", key), ("value", value):
         arguments.require_on_device(name, tensor)
-        arguments.require_tensor(
-            name, tensor, query.dtype, ["blocks", block_size, math.prod(heads)]
-        )
-    cache = Cache(key.unflatten(2, heads), value.unflatten(2, heads), *heads, query.dtype)
+        arguments.require_tensor(name, tensor, dtype, ["blocks", block_size, math.prod(heads)])
+    cache = Cache(key.unflatten(2, heads), value.unflatten(2, heads), *heads, dtype)
     table = arguments.read("block_table", block_table, [len(lengths), "blocks"], torch.int32)
     return (cache.context(row, length) for row, length in zip(table, lengths, strict=True))
 

@@ -6,8 +6,9 @@ import torch
 
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.chips import LONG_QUERIES
-from ascend_overlay.simulator.kernel_registry import kernel
+from ascend_overlay.simulator.kernel_registry import host_function, kernel
 from ascend_overlay.simulator.kernels import arguments, limits, masks
+from ascend_overlay.simulator.kernels import workspace as workspaces
 from ascend_overlay.simulator.kernels.attend import attend, attend_masked, mask_source
 from ascend_overlay.simulator.kernels.cache import Cache
 from ascend_overlay.simulator.refusals import Refusal, require
@@ -95,7 +96,29 @@ def _npu_paged_attention(
     """Run a decode step: one token a request, which sees its whole context."""
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
+    workspaces.check(workspace, query, _pieces(batch.contexts))
     batch.decode(scale_value)
+
+
+@host_function("a2")
+def _npu_paged_attention_get_workspace(
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    block_table: torch.Tensor,
+    context_lens: torch.Tensor,
+    out: torch.Tensor,
+) -> torch.Tensor:
+    """Return the workspace of such a call, which longer contexts may outgrow."""
+    contexts = arguments.host_lengths("context_lens", context_lens, len(query))
+    return workspaces.allocate(query, _pieces(contexts))
+
+
+def _pieces(contexts: list[int]) -> int:
+    return max(contexts).bit_length()
 
 
 @kernel("310p", misreads="query")

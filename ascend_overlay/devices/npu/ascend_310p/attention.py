@@ -79,6 +79,11 @@ def _offer_windowed(device: Device, shape: AttentionShape) -> Candidates:
     return [Candidate(_SPLITFUSE, partial(_splitfuse, device), documented=False)]
 
 
+@CANDIDATES.offer(ops.WINDOWED_DECODE)
+def _offer_windowed_decode(device: Device, shape: AttentionShape) -> Candidates:
+    return [Candidate(_SPLITFUSE, partial(_windowed_decode, device), documented=False)]
+
+
 @CANDIDATES.offer(ops.BIDIRECTIONAL)
 def _offer_bidirectional(device: Device, shape: AttentionShape) -> Candidates:
     # vllm-ascend pads the sizes from 65 to 127, though 80 and 96 fill whole tiles.
@@ -97,6 +102,15 @@ def _query_tile_rows(head_size: int) -> int:
 
 def _decode(device: Device, batch: Batch) -> Attend:
     return partial(atb.attend_paged, torch_npu._npu_paged_attention, _context(device, batch))
+
+
+def _windowed_decode(device: Device, batch: Batch) -> Attend:
+    batch = batch.within_window()
+    arguments = _context(device, batch) | {"seq_len": atb.host_lengths(batch.query_lens)}
+    columns = batch.block_table.shape[1] * batch.block_size
+    mask = masks.decode_mask(device, arguments["context_lens"], columns, batch.window or columns)
+    operator = torch_npu._npu_paged_attention_splitfuse
+    return partial(atb.attend_paged, operator, arguments | {"mask": mask})
 
 
 def _flash_v3(device: Device, batch: Batch) -> Attend:

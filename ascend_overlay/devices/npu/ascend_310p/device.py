@@ -1,15 +1,16 @@
 """Describes the Ascend 310P (Atlas 300I Duo and the other Atlas inference cards)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
 
-from ascend_overlay.devices.interface import Graph, GraphCapturer
+from ascend_overlay.devices.interface import GraphCapturer
 from ascend_overlay.devices.kernels import BlockKernel, QuantWeight
-from ascend_overlay.devices.npu import layers, quantized
+from ascend_overlay.devices.npu import graphs, layers, quantized
 from ascend_overlay.devices.npu.ascend_310p import attention, matmul, nz_blocks
 from ascend_overlay.devices.npu.base import NZ, TILE, Npu
 from ascend_overlay.devices.shapes import AttentionShape, Page
@@ -29,7 +30,6 @@ class Ascend310P(Npu):
     dtypes = auto_dtypes = (torch.float16,)
     has_latent_cache = has_int8_cache = has_all_collectives = has_expert_parallelism = False
     decodes_compressed_weights = tiles_blocks = True
-    # A graph freezes host arguments. Only this chip's attention reads its lengths on the card.
     replays_graphs = True
     max_collective_graphs = 2  # as vllm-ascend found on cards
     max_cache_tensor_bytes = _MAX_CACHE_TENSOR_BYTES
@@ -79,21 +79,7 @@ class Ascend310P(Npu):
         return matmul.compressed_linear(weight, index, self.torch_device)
 
     def graph_capturer(self) -> GraphCapturer:
-        pool = torch_npu.npu.graph_pool_handle()
-
-        def capture(function: Callable[[], Tensor]) -> Graph:
-            graph = torch_npu.npu.NPUGraph()
-            stream = torch_npu.npu.current_stream()
-            try:
-                with torch_npu.npu.graph(graph, pool=pool):
-                    result = function()
-            finally:
-                # A capture that cannot begin or end leaves its own stream current. The model would
-                # then run in no order with the connectors' copies.
-                torch_npu.npu.set_stream(stream)
-            return Graph(graph.replay, result)
-
-        return capture
+        return partial(graphs.capture, torch_npu.npu.graph_pool_handle())
 
     def slot_reader(
         self, kernel: BlockKernel, slots: np.ndarray, block_size: int

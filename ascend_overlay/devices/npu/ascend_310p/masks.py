@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.npu.base import TILE, to_nz
+from ascend_overlay.devices.npu.base import NZ, TILE, to_nz
 from ascend_overlay.math_utils import round_up
 
 FIXED_SIDE = 2048  # the only size that the fixed-mask operators take
@@ -25,6 +27,24 @@ def per_token_mask(device: Device, positions: np.ndarray, window: int | None = N
     if window:
         hidden |= columns <= last - window
     return to_nz(_fill(hidden, -torch.inf))
+
+
+def decode_mask(device: Device, context_lens: Tensor, num_columns: int, window: int) -> Tensor:
+    """Return `per_token_mask` for each context's last token, in a way that a graph can hold.
+
+    No graph takes a cast to NZ. But a mask is one tile wide, so its bytes lie as a plain tensor's.
+    """
+    extra = padded(len(context_lens)) - len(context_lens)
+    ends = functional.pad(context_lens, (0, extra), value=1).view(-1, 1)
+    columns = _arange(device, num_columns).view(1, -1, 1, TILE)
+    hidden = (columns >= ends) | (columns < ends - window)
+    plain = torch.empty(hidden.shape, dtype=torch.float16, device=hidden.device)
+    mask = torch_npu.empty_with_format(
+        size=plain.shape, dtype=plain.dtype, device=plain.device, acl_format=NZ
+    )
+    torch_npu.npu_change_data_ptr(plain, mask, 0)
+    plain.zero_().masked_fill_(hidden, -torch.inf)
+    return mask
 
 
 def flash_mask(device: Device) -> Tensor:

@@ -7,11 +7,13 @@ import torch
 import torch_npu
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Attend, AttentionInputs, AttentionKernel, WriteCache
 from ascend_overlay.devices.npu import atb
+from ascend_overlay.devices.npu.ascend_a2.graph_tasks import FusedAttention, PagedAttention
 from ascend_overlay.devices.op import Candidate, CandidateTable
 from ascend_overlay.devices.ops import attention as ops
 from ascend_overlay.devices.ops.cache import WRITE_CACHE
@@ -22,6 +24,7 @@ _FUSED = "npu_fused_infer_attention_score"
 _FUSED_HEAD_SIZES = (128, 192)  # documented for packed tokens; others are tried all the same
 _MASK_SIDE = 2048  # the one size that serves any context
 _NO_MASK, _CAUSAL_FROM_THE_END, _BAND = 0, 3, 4  # values of sparse_mode
+_RANGE_ARGUMENTS = WeakTensorKeyDictionary()  # by the scale of a layer's int8 K
 
 Candidates = list[Candidate[AttentionKernel]]
 
@@ -47,6 +50,11 @@ def _offer_decode(device: Device, shape: AttentionShape) -> Candidates:
     ]
 
 
+@CANDIDATES.offer(ops.WINDOWED_DECODE, ops.INT8_DECODE)
+def _offer_one_token(device: Device, shape: AttentionShape) -> Candidates:
+    return [Candidate(_FUSED, partial(_fused_one_token, device))]
+
+
 @CANDIDATES.offer(ops.PREFILL, ops.EXPANDED_PREFILL, ops.BIDIRECTIONAL)
 def _offer_packed(device: Device, shape: AttentionShape) -> Candidates:
     size = shape.head_size
@@ -65,57 +73,89 @@ def _scatter(key: Tensor, value: Tensor, cache: Sequence[Tensor], slots: Tensor)
 
 
 def _decode(device: Device, batch: Batch) -> Attend:
-    arguments = {
-        "block_table": device.block_table_of(batch),
-        "context_lens": atb.host_lengths(batch.context_lens),
-    }
-    return partial(atb.attend_paged, torch_npu._npu_paged_attention, arguments)
+    arguments = {"block_table": device.block_table_of(batch)}
+    operator = PagedAttention(batch)
+
+    def attend(inputs: AttentionInputs) -> None:
+        atb.attend_paged(operator, arguments, inputs._replace(query=inputs.query.contiguous()))
+
+    return attend
 
 
 def _fused_packed(device: Device, width: int, batch: Batch) -> Attend:
     """Attend with no cache, with heads padded with zeros to `width`, which changes no score."""
     ends = batch.query_lens.cumsum().tolist()
     lengths = {"actual_seq_lengths": ends, "actual_seq_lengths_kv": ends}
-    arguments = masking(device, batch) | lengths
+    arguments = masking(device, batch) | lengths | {"input_layout": "TND"}
 
     def attend(inputs: AttentionInputs) -> None:
         extra = width - inputs.query.shape[2]
-        query, key, value = (functional.pad(x, (0, extra)) if extra else x for x in inputs.qkv)
-        _fused(query, key.contiguous(), value.contiguous(), inputs, arguments)
+        qkv = ((functional.pad(x, (0, extra)) if extra else x).contiguous() for x in inputs.qkv)
+        result, _ = torch_npu.npu_fused_infer_attention_score(*qkv, **_heads(inputs), **arguments)
+        inputs.out.copy_(result[..., : inputs.out.shape[2]])
 
     return attend
 
 
 def _fused_paged(device: Device, batch: Batch) -> Attend:
     batch = batch.within_window()
-    arguments = masking(device, batch) | {
-        "actual_seq_lengths": batch.query_lens.cumsum().tolist(),
-        "actual_seq_lengths_kv": batch.context_lens.tolist(),  # with a table, not cumulative
-        "block_table": device.block_table_of(batch),
-        "block_size": batch.block_size,
-    }
+    arguments = masking(device, batch) | _table(device, batch)
+    arguments |= {"actual_seq_lengths": batch.query_lens.cumsum().tolist(), "input_layout": "TND"}
+    fused = FusedAttention(batch)  # with a table, the contexts' lengths are not cumulative
 
     def attend(inputs: AttentionInputs) -> None:
         keys, values = (blocks.flatten(2) for blocks in inputs.cache)
-        _fused(inputs.query, keys, values, inputs, arguments)
+        fused(inputs.query.contiguous(), keys, values, inputs.out, **_heads(inputs), **arguments)
 
     return attend
 
 
-def _fused(
-    query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs, arguments: dict[str, object]
-) -> None:
-    result, _ = torch_npu.npu_fused_infer_attention_score(
-        query.contiguous(),
-        key,
-        value,
-        num_heads=query.shape[1],
-        num_key_value_heads=inputs.key.shape[1],
-        scale=inputs.scale,
-        input_layout="TND",
-        **arguments,
-    )
-    inputs.out.copy_(result[..., : inputs.out.shape[2]])
+def _fused_one_token(device: Device, batch: Batch) -> Attend:
+    """Attend with one token a request. This form takes any head size and int8, but no band."""
+    batch = batch.within_window()
+    arguments = _table(device, batch) | {"input_layout": "BSND"}
+    if batch.window:  # the first block may start before the window
+        width = batch.block_table.shape[1] * batch.block_size
+        columns = torch.arange(width, dtype=torch.int32, device=device.torch_device)
+        starts = device.context_lens_of(batch).view(-1, 1, 1, 1) - batch.window
+        arguments["atten_mask"] = columns < starts
+    fused = FusedAttention(batch)
+
+    def attend(inputs: AttentionInputs) -> None:
+        query, out = inputs.query.contiguous()[:, None], inputs.out[:, None]
+        keys, values = (blocks.flatten(2) for blocks in inputs.cache)
+        fused(query, keys, values, out, **_heads(inputs), **_ranges(inputs), **arguments)
+
+    return attend
+
+
+def _heads(inputs: AttentionInputs) -> dict[str, object]:
+    return {
+        "num_heads": inputs.query.shape[1],
+        "num_key_value_heads": inputs.key.shape[1],
+        "scale": inputs.scale,
+    }
+
+
+def _table(device: Device, batch: Batch) -> dict[str, object]:
+    return {"block_table": device.block_table_of(batch), "block_size": batch.block_size}
+
+
+def _ranges(inputs: AttentionInputs) -> dict[str, Tensor]:
+    """Return an int8 cache's scales in the query's dtype. The operator adds its offsets."""
+    if not inputs.kv_scales:
+        return {}
+    key, value = inputs.kv_scales
+    if key.scale not in _RANGE_ARGUMENTS:
+        ranges = {
+            "key_antiquant_scale": key.scale,
+            "key_antiquant_offset": -key.offset,
+            "value_antiquant_scale": value.scale,
+            "value_antiquant_offset": -value.offset,
+        }
+        row = partial(inputs.query.new_empty, 1, inputs.key[0].numel())
+        _RANGE_ARGUMENTS[key.scale] = {name: row().copy_(x) for name, x in ranges.items()}
+    return _RANGE_ARGUMENTS[key.scale]
 
 
 def masking(device: Device, batch: Batch) -> dict[str, object]:

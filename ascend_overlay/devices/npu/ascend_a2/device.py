@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ascend_overlay.devices.interface import GraphCapturer
 from ascend_overlay.devices.npu import layers, quantized
 from ascend_overlay.devices.npu.ascend_a2 import attention, gdn, matmul, mla
 from ascend_overlay.devices.npu.ascend_a2 import layers as own_layers
+from ascend_overlay.devices.npu.ascend_a2.graph_tasks import Capturer
 from ascend_overlay.devices.npu.base import Npu
 from ascend_overlay.devices.shapes import Page
 
@@ -18,6 +20,7 @@ class AscendA2(Npu):
     name = "Ascend A2/A3"
     chip = "a2"
     dtypes = auto_dtypes = (torch.bfloat16, torch.float16)
+    replays_graphs = True
     max_attention_scores = 2**21
     candidate_tables = (
         layers.CANDIDATES,
@@ -38,3 +41,6 @@ class AscendA2(Npu):
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         size = (num_blocks, page.block_size, page.num_kv_heads, page.head_size)
         return torch.zeros(size, dtype=page.dtype, device=self.torch_device)
+
+    def graph_capturer(self) -> GraphCapturer:
+        return Capturer()
