@@ -36,6 +36,20 @@ def test_every_rotary_kernel_agrees_and_is_offered_within_its_limits(device, nam
     assert [each.name for each in offered] == ["npu_mrope"] * has_operator + ["torch"]
 
 
+@pytest.mark.parametrize("is_neox", [True, False])
+def test_a_lone_token_with_one_head_is_rotated_as_among_others(device, is_neox):
+    shape = RopeShape(device.dtypes[0], 1, 1, 256, 64, is_neox)
+    heads, table = (torch.randn(4, size).to(shape.dtype) for size in (256, 64))
+
+    def first_query(prepare, count):
+        tensors = torch.arange(count) + 1, table, heads[:count], heads[:count]
+        positions, cache, query, key = (x.to(device.torch_device, copy=True) for x in tensors)
+        return prepare(positions, cache)(query, key)[0][0].cpu()
+
+    for _, prepare, _ in candidates(device, "mrope", shape):
+        torch.testing.assert_close(first_query(prepare, 1), first_query(prepare, 3))
+
+
 @pytest.mark.parametrize(("chip", "most"), [("npu", 5), ("a2", 1)])
 def test_a_layer_rotates_part_of_each_head_in_few_launches(request, chip, most):
     device = request.getfixturevalue(chip)

@@ -104,30 +104,40 @@ def joined(scans: list[tuple[slice, Scan]]) -> Scan:
 
 
 def _step(access: StateAccess, inputs: ScanInputs) -> Tensor:
-    """Advance each state by one token, going over it as seldom as torch's operators allow.
-
-    The old state is read once, for the key and the query together, since
-    new state @ query = decay * (old state @ query) + (key . query) * update.
-    """
+    """Advance each state by one token, going over it as seldom as torch's operators allow."""
     groups = inputs.key.shape[1], -1
     state = access.read(inputs.states).unflatten(1, groups)  # [B, G, R, value size, key size]
     if state.is_cpu:  # where that costs less than arithmetic in 16 bits
         state = state.float()
     decay = inputs.log_decay.exp().unflatten(1, groups)[..., None]
     update = inputs.value.unflatten(1, groups)
-    probes = torch.stack((inputs.query, inputs.key), 2)
-    recalled = probes.to(state.dtype) @ state.flatten(2, 3).mT
-    by_query, by_key = (recalled.unflatten(3, state.shape[2:4]) * decay[:, :, None]).unbind(2)
-    if inputs.beta is not None:
+    if inputs.beta is None:
+        state = _decay_and_add(state, decay, update, inputs.key)
+        result = _recall(state, inputs.query[:, :, None])[:, :, 0].float()
+    else:
+        # The old state is read once, for the key and the query together, since
+        # new state @ query = decay * (old state @ query) + (key . query) * update.
+        probes = torch.stack((inputs.query, inputs.key), 2)
+        by_query, by_key = (_recall(state, probes) * decay[:, :, None]).unbind(2)
         update = (update - by_key).mul_(inputs.beta.unflatten(1, groups)[..., None])
-    factors = update[..., None], inputs.key[:, :, None, None]
-    if state.dtype == torch.float32:
-        state.mul_(decay[..., None]).addcmul_(*factors)
-    else:  # the decayed state must not be rounded on its own, or a decay near 1 would be lost
-        state = torch.mul(*factors, out=torch.empty_like(state)).addcmul_(state, decay[..., None])
+        result = torch.addcmul(by_query, update, (probes @ probes.mT)[..., :1, 1:])
+        state = _decay_and_add(state, decay, update, inputs.key)
     access.write(inputs.states, state.flatten(1, 2))
-    overlap = (probes @ probes.mT)[..., :1, 1:]
-    return torch.addcmul(by_query, update, overlap).flatten(1, 2)
+    return result.flatten(1, 2)
+
+
+def _recall(state: Tensor, probes: Tensor) -> Tensor:
+    """Return state @ probe as [B, G, probes, R, value size], for probes [B, G, probes, size]."""
+    return (probes.to(state.dtype) @ state.flatten(2, 3).mT).unflatten(3, state.shape[2:4])
+
+
+def _decay_and_add(state: Tensor, decay: Tensor, update: Tensor, key: Tensor) -> Tensor:
+    """Return decay * state + update x key. It may overwrite `state`."""
+    factors = update[..., None], key[:, :, None, None]
+    if state.dtype == torch.float32:
+        return state.mul_(decay[..., None]).addcmul_(*factors)
+    # The decayed state must not be rounded on its own, or a decay near 1 would be lost.
+    return torch.mul(*factors, out=torch.empty_like(state)).addcmul_(state, decay[..., None])
 
 
 class _Chunks(NamedTuple):

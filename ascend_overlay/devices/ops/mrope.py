@@ -88,7 +88,8 @@ def _rotate(
     if shape.is_neox and shape.rotary_dim == shape.head_size:
         return new_query.flatten(1), new_key.flatten(1)
     for part, new in zip(parts, (new_query, new_key), strict=True):
-        part.copy_(new.reshape(part.shape))
+        if new is not part:  # one token's one head is contiguous, and may be rotated where it lies
+            part.copy_(new.reshape(part.shape))
     return query, key
 
 
