@@ -15,7 +15,8 @@ def recorded(with_no_cann, checkpoint):
     @cache
     def record(chip):
         host = with_no_cann(f"sim-{chip}")
-        with host.engine(checkpoint("qwen3"), "Recording"):
+        # With and without a window, the A2's graphs hold both operators that they can update.
+        with host.engine(checkpoint("gemma3" if chip == "a2" else "qwen3"), "Recording"):
             host.generate()
             return host.ask_worker("recorded_calls")
 

@@ -142,25 +142,24 @@ class _Tasks(list[_Task]):
 
     def replay(self, launch: Callable[[], None]) -> None:
         """Launch the graph, and update its tasks while its first layers run."""
-        npu = torch_npu.npu
-        main, stream = npu.current_stream(), self._capturer.stream
+        main, stream = torch_npu.npu.current_stream(), self._capturer.stream
         stream.wait_stream(main)  # an earlier replay may still need the old lengths
         launch()
         done = 0
         try:
-            npu.set_stream(stream)
+            torch_npu.npu.set_stream(stream)
             for lengths in self._lengths:
                 lengths.refresh()
             for call, lengths, handle, event in self:
-                npu.graph_task_update_begin(stream, handle)
+                torch_npu.npu.graph_task_update_begin(stream, handle)
                 try:
                     call(**lengths.arguments)
                 finally:
-                    npu.graph_task_update_end(stream)
+                    torch_npu.npu.graph_task_update_end(stream)
                 event.record(stream)
                 done += 1
         finally:
-            npu.set_stream(main)
+            torch_npu.npu.set_stream(main)
             # After an error, which ends the step, the card would wait for these for ever.
             for task in self[done:]:
                 task.event.record(stream)
