@@ -77,6 +77,7 @@ class Device(ABC):
     has_latent_cache = True  # else MLA models keep full K and V
     has_int8_cache = True
     decodes_compressed_weights = False
+    widens_int4 = False  # to int8 while loading, as its matmuls read no int4
     is_host = False  # so there are no copies to save
     replays_graphs = False
     max_cache_tensor_bytes: int | None = None  # of one layer's K or V
