@@ -54,6 +54,21 @@ def test_pictures_of_several_sizes_beside_plain_text(llm):
     )
 
 
+def test_m_rope_runs_on_the_chips_operator(llm):
+    assert llm.call(offline.in_worker, _mrope_kernel) == (
+        "npu_mrope" if llm.device == "sim-a2" else "torch"
+    )
+    if llm.device != "cpu":
+        llm.call(offline.in_worker, offline.take_counters)
+        llm.check([prompt(2, picture(64, 64, 2), 1, seed=31)], 2)
+        ran = llm.call(offline.in_worker, offline.take_counters)["kernels"]
+        assert ("npu_mrope" if llm.device == "sim-a2" else "npu_apply_rotary_pos_emb") in ran
+
+
+def _mrope_kernel(worker):
+    return worker.model_runner.resolver.names()["mrope"]
+
+
 def test_the_prefix_cache_tells_pictures_apart(llm):
     first, second = (prompt(4, picture(250, 250, seed), 220, seed=40) for seed in (4, 5))
     answers = [llm.check([request])[0] for request in (first, first, second)]
