@@ -1,7 +1,7 @@
 """Presents a model on the device to vLLM's runner, whose tensors are all on the host."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.op import Resolver
 from ascend_overlay.runner.layers.binding import bind_layers
 from ascend_overlay.runner.layers.model_kernels import ModelKernels
+from ascend_overlay.runner.layers.multimodal import PinnedUploads
 from ascend_overlay.runner.overflow import OverflowDetector, is_marked
 from ascend_overlay.runner.token_feedback import resolve
 
@@ -32,6 +33,7 @@ class ModelWrapper(nn.Module):
         self.overflow_detector: OverflowDetector | None = None
         self.newest_tokens: Tensor | None = None  # the sampler's, if ids may be placeholders
         self._device = device
+        self._pinning = nullcontext if device.is_host else PinnedUploads
         self._non_finite_rows: list[int] | None = None
 
     def bind_kernels(self, config: ModelConfig, resolver: Resolver) -> None:
@@ -54,12 +56,13 @@ class ModelWrapper(nn.Module):
             if name.startswith("pixel_values") or name.endswith("_embeds"):
                 inputs[name] = tree_map_only(Tensor, self._device.to_device, value)
         run = partial(self.inner.embed_multimodal, **inputs)
-        with self._kernels.in_use():
+        with self._kernels.in_use(), self._pinning():
             return self.overflow_detector.encode(run) if self.overflow_detector else run()
 
     def embed_input_ids(self, input_ids: Tensor, **others: object) -> Tensor:
         input_ids = self._resolved(self._device.to_device(input_ids))
-        return self.inner.embed_input_ids(input_ids, **others)
+        with self._pinning():
+            return self.inner.embed_input_ids(input_ids, **others)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Return float32 logits on the host. A row that overflowed is not finite."""

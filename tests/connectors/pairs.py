@@ -32,8 +32,9 @@ def pair_of(deploy, checkpoint):
     @cache
     def start(name):
         deployment = stack.enter_context(deploy())
+        flags = "--num-gpu-blocks-override=70", "--async-scheduling"  # as on a card
         prefiller, decoder, proxy = deployment.pair(
-            name, "cpu", checkpoint("qwen3"), "--num-gpu-blocks-override=70", **options
+            name, "cpu", checkpoint("qwen3"), *flags, **options
         )
         return SimpleNamespace(
             name=name,

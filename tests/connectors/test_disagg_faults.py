@@ -291,7 +291,8 @@ def test_a_prefill_that_starts_over_pushes_all_again(deployment, checkpoint):
     both = [connector(PUSH, "producer"), connector(POOL, "producer", use_layerwise=True)]
     options = {"env": master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": "0"}, "prepare": gates.install}
     transfer = connector("MultiConnector", "producer", connectors=both)
-    prefiller = deployment.serve("cpu", model, transfer, "--no-enable-prefix-caching", **options)
+    flags = "--no-enable-prefix-caching", "--async-scheduling"
+    prefiller = deployment.serve("cpu", model, transfer, *flags, **options)
     decoder = deployment.serve("cpu", model, connector(PUSH, "consumer")).ready()
     proxy, (prompt,) = deployment.proxy(PUSH, [prefiller.ready()], [decoder]), fresh(300)
     expected = tokens(prefiller, prompt)

@@ -145,6 +145,30 @@ def test_decoded_blocks_closer_checkpoints_and_hits_within_a_block(deployment, c
         assert second.loaded_tokens() == loaded
 
 
+@pytest.mark.parametrize(
+    ("device", "model", "mode"),
+    [
+        ("cpu", "granite", "layerwise"),
+        pytest.param("sim-310p", "qwen3.5", "whole", marks=pytest.mark.full),
+        pytest.param("sim-a2", "qwen3", "layerwise", marks=pytest.mark.full),
+    ],
+)
+def test_decoded_blocks_are_saved_once_their_tokens_have_arrived(
+    deployment, checkpoint, device, model, mode
+):
+    transfer = connector(POOL, "both", save_decode_cache=True, **MODES[mode])
+    options = {"env": deployment.master().env, "async_scheduling": True}
+    options["block_size"] = 64 if model == "qwen3.5" else 128
+    first, second = (
+        deployment.engine(device, checkpoint(model), transfer, **options) for _ in "12"
+    )
+    # Token 128 is computed in the middle of one answer, and in the last step of the other.
+    answers = first.generate(random_prompts([125, 120], seed=0), 9)
+    follow_ups = second.generate([answer.prompt + answer.tokens + [20] for answer in answers], 3)
+    assert second.loaded_tokens() == 2 * 128
+    assert_agrees(checkpoint(model), follow_ups, exact=device == "cpu")
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("mode", ["whole", "layerwise"])
 def test_an_overflow_reaches_neither_the_pool_nor_the_decoder(deployment, tmp_path, mode):

@@ -33,6 +33,7 @@ def running(request, deploy, checkpoint):
         model, transfer = MODELS[request.param], connector(POOL, "both", **MODES[request.param])
         env = master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": "0"}
         flags = ["--block-size=128", "--num-gpu-blocks-override=24"]
+        flags += ["--async-scheduling"] * (request.param != "whole")  # as on a card
         started = [
             deployment.serve(
                 "cpu", checkpoint(model), transfer, *flags, env=env, prepare=gates.install

@@ -63,8 +63,8 @@ def test_everything_stays_level(deployment, checkpoint, name, has_pool):
         env, others = master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": str(SEGMENT)}, [master.pid]
         both = [transfers[0], connector(POOL, "producer", use_layerwise=name == PUSH)]
         transfers[0] = connector("MultiConnector", "producer", connectors=both)
-    # By default vLLM kills its engine at once.
-    flags = "--kv-cache-memory-bytes=4M", "--shutdown-timeout=60"
+    # By default vLLM kills its engine at once. A card schedules asynchronously.
+    flags = "--kv-cache-memory-bytes=4M", "--shutdown-timeout=60", "--async-scheduling"
     options = {"env": env, "prepare": _list_threads_after_shutdown}
     model = checkpoint("llama")
     servers = [deployment.serve("cpu", model, each, *flags, **options) for each in transfers]

@@ -1,7 +1,10 @@
-"""Writes multimodal embeddings among a step's token embeddings."""
+"""Helps a multimodal model to compute its input embeddings on a card."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ascend_overlay.devices.selection import current_device
@@ -12,3 +15,16 @@ def merge_embeddings(inputs_embeds: Tensor, multimodal: object, is_multimodal: T
     rows = torch.cat([item.flatten(0, -2) for item in tree_leaves(multimodal)])
     positions = current_device().to_device(is_multimodal.nonzero().flatten())
     return inputs_embeds.index_copy_(0, positions, rows.to(inputs_embeds.dtype))
+
+
+class PinnedUploads(TorchFunctionMode):
+    """Pins the source of each non-blocking copy from the host, which would otherwise wait.
+
+    vLLM's models pin it only if the platform has every process pin, even those with no card.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to and kwargs and kwargs.get("non_blocking") and args[0].is_cpu:
+            source, *rest = args
+            args = source.to(kwargs.get("dtype") or source.dtype).contiguous().pin_memory(), *rest
+        return func(*args, **kwargs or {})
