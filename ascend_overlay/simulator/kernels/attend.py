@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from ascend_overlay.simulator import traffic
 from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.kernels import masks
 
@@ -23,6 +24,9 @@ def attend(
 
     `query` and the result are [tokens, heads, D]; keys and values [kv_heads, context, D].
     """
+    traffic.computes(
+        2 * query.shape[:2].numel() * keys.shape[1] * (keys.shape[2] + values.shape[2])
+    )
     by_head = query.float().transpose(0, 1)
     result = scaled_dot_product_attention(
         by_head[None], keys[None], values[None], attn_mask=mask, scale=scale, enable_gqa=True

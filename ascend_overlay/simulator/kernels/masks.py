@@ -24,7 +24,7 @@ def read_per_token(mask: torch.Tensor, tokens: int, longest: int) -> torch.Tenso
     if mask.dim() == 2 and not memory.allocation_of(mask).nz:
         # ATB tiles a plain mask itself.
         plain = arguments.read("mask", mask, [tokens, "columns"])
-        TALLY.format_conversions += 1
+        TALLY.converted(mask.nbytes)
         tiles = _tile(plain)
         columns = plain.shape[1]
     else:
