@@ -26,6 +26,8 @@ class Chip:
     has_float32_matmul: bool = True  # else its inputs are rounded to float16
     has_masked_index_put: bool = True
     has_graph_updates: bool = True
+    max_streams: int = 2048  # a graph takes one, and two more if it has collectives
+    max_collective_graphs: int | None = None  # as event ids run out
     max_block_table_columns: int | None = None
     max_head_size: int = 256
     max_block_elements: int | None = None  # block size times head size
@@ -55,6 +57,7 @@ _CHIPS = (
         has_float32_matmul=False,
         has_masked_index_put=False,
         has_graph_updates=False,
+        max_collective_graphs=2,
         max_block_table_columns=5119,
         max_block_elements=16384,
         min_norm_bytes=32,

@@ -6,6 +6,7 @@ are overwritten with NaN (or -1) when the capture ends.
 
 import functools
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -86,6 +87,10 @@ class NPUGraph:
             self._pool.hold(held)
 
 
+# Whether each graph that is alive holds collectives.
+_LIVE: weakref.WeakKeyDictionary[NPUGraph, bool] = weakref.WeakKeyDictionary()
+
+
 @contextmanager
 def graph(
     npu_graph: NPUGraph,
@@ -100,6 +105,7 @@ def graph(
     # As in torch_npu, this stream stays current if the next check fails.
     streams.set_stream(stream or _capture_stream())
     named(GRAPHS, _require_capture)(auto_dispatch_capture)
+    collectives = TALLY.collectives.total()
     peak = CARD.peak
     CARD.peak = CARD.allocated
     recording.THREAD.taker = captured = Recording(next(memory.SERIALS))
@@ -112,6 +118,7 @@ def graph(
         temporaries = CARD.peak - CARD.allocated
         CARD.peak = max(peak, CARD.peak)
     named(GRAPHS, require)(captured.open_group is None, "a task group was not ended")
+    named(GRAPHS, _take_streams)(npu_graph, TALLY.collectives.total() > collectives)
     for buffer in captured.buffers.values():
         if buffer.in_pool and (kept := buffer.allocation()):
             kept.host.fill_(0xFF)  # NaN in any float, and -1 in any integer
@@ -200,6 +207,15 @@ def _require_capture(auto_dispatch_capture: bool) -> None:
     require(CARD.capturing_thread is None, "another capture is under way")
     require(timeline.THREAD.queue is not timeline.DEFAULT, "the default stream cannot capture")
     require(not auto_dispatch_capture, "`auto_dispatch_capture` is not simulated")
+
+
+def _take_streams(npu_graph: NPUGraph, has_collectives: bool) -> None:
+    chip, with_collectives = CARD.chip, sum(_LIVE.values()) + has_collectives
+    streams_needed = len(_LIVE) + 1 + 2 * with_collectives
+    require(streams_needed <= chip.max_streams, "stream resources are insufficient (error 207008)")
+    most = chip.max_collective_graphs or with_collectives
+    require(with_collectives <= most, f"the card has events for {most} graphs with collectives")
+    _LIVE[npu_graph] = has_collectives
 
 
 def _require_update_done(group: TaskGroup) -> None:

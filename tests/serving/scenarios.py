@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.serving.replays import assert_replays_like_eager_steps
 from tests.support import offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
 from tests.support.models import random_prompts, reference_logprobs
@@ -56,6 +57,10 @@ class Scenarios:
             if llm.call(offline.preemptions) > before:
                 return
         pytest.fail("no request was preempted")
+
+    def test_replayed_steps_are_lean_and_give_the_eager_tokens(self, llm):
+        if llm.device != "cpu":  # three requests are padded, and cross a block and a window
+            assert_replays_like_eager_steps(llm, random_prompts([126, 38, 3], seed=8), 5)
 
     def test_prompt_logprobs_across_chunks(self, llm):
         (prompt,) = random_prompts([CHUNK + 40], seed=4)

@@ -56,11 +56,10 @@ def test_a_replayed_step_launches_at_most_25_things(llm, batch, sampling):
     for step in decode_steps(llm.call, batch, **sampling):
         assert_lean(step)
         assert step["bytes_to_host"] <= 64 * batch
-        if llm.device == "sim-310p":
-            assert sum(step["launches"].values()) <= 25
-            assert step["replayed"]["_npu_paged_attention"] >= 2
-        else:
-            assert not step["replayed"]
+        assert sum(step["launches"].values()) <= 25
+        layers = step["replayed"]["_npu_paged_attention"]
+        assert layers >= 2
+        assert step["graph_updates"] == layers * (llm.device == "sim-a2")
 
 
 def test_padded_batches_agree_with_transformers_across_blocks(llm):

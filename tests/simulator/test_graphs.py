@@ -1,11 +1,14 @@
 """Checks that graph capture and replay follow a card's rules."""
 
+import dataclasses
 import gc
+import weakref
 
 import pytest
 import torch
 
-from ascend_overlay.simulator import counters, timeline
+from ascend_overlay.simulator import counters, graphs, timeline
+from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.chips import GRAPHS
 from tests.simulator.cases import halves
 
@@ -99,3 +102,23 @@ def test_graphs_can_be_missing_or_wrong(torch_npu, change_settings, monkeypatch)
     with pytest.raises(RuntimeError, match="cannot capture"):
         capture(lambda: x + 1)
     assert torch.npu.current_stream() != torch.npu.default_stream()
+
+
+def test_a_card_has_streams_for_only_so_many_graphs(torch_npu, monkeypatch):
+    monkeypatch.setattr(graphs, "_LIVE", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(CARD, "chip", dataclasses.replace(CARD.chip, max_streams=5))
+    x = torch.ones(2, device="npu")
+    held = [capture(x.neg) for _ in range(5)]
+    with pytest.raises(RuntimeError, match="stream resources are insufficient"):
+        capture(x.neg)
+    held.pop()
+    capture(x.neg)
+
+
+def test_the_310p_holds_two_graphs_with_collectives(torch_npu):
+    def with_a_collective():
+        counters.TALLY.collectives["all_reduce"] += 1
+
+    held = [capture(with_a_collective) for _ in range(2)]
+    with pytest.raises(RuntimeError, match=f"events for {len(held)} graphs with collectives"):
+        capture(with_a_collective)
