@@ -28,6 +28,7 @@ class Graph(NamedTuple):
 
     replay: Callable[[], None]
     result: Tensor  # which each replay overwrites, as may another graph of the same pool
+    num_updates: int = 0  # of launches whose lengths on the host each replay reads anew
 
 
 # Captures what a function launches. Its graphs share their working memory.

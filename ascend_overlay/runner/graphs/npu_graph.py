@@ -124,7 +124,10 @@ class NpuGraphRunner(GraphRunner):
         example: Example,
         thorough: bool,
     ) -> None:
-        """Capture a step of padding alone, and compare its replay on an example."""
+        """Capture a step of padding alone, and compare its replay on an example.
+
+        The `thorough` checks are of what all sizes have in common, so the smallest has them alone.
+        """
         zeros = np.zeros((self._layout.max_rows, descriptor.num_tokens), np.int32)
         inputs = self._inputs[descriptor] = run_on_all_ranks(lambda: self._upload(zeros))
         forward = partial(self._forward, inputs)
@@ -143,9 +146,12 @@ class NpuGraphRunner(GraphRunner):
 
         found = on_example(replay)
         run_on_all_ranks(lambda: capture.require_agreement(found, expected, self._tolerance))
+        if thorough and graph.num_updates:
+            stale = on_example(partial(replay, is_stale=True))
+            run_on_all_ranks(lambda: _require_updates(found, expected, stale))
         if thorough and self._runner.model.overflow_detector:
-            marks = [is_marked(on_example(run, huge=True)).float() for run in (replay, forward)]
-            run_on_all_ranks(lambda: capture.require_agreement(marks[0], marks[1], 0))
+            overflowed = on_example(replay, huge=True), on_example(forward, huge=True)
+            run_on_all_ranks(lambda: _require_marks(*overflowed))
 
     def _forward(self, inputs: Columns) -> Tensor:
         is_padding = inputs.device[IS_PADDING] > 0
@@ -181,3 +187,19 @@ class NpuGraphRunner(GraphRunner):
         """Check the graphs' memory, which is theirs alone and was unknown when sizing the cache."""
         if self._device.memory().free < self._runner.largest_step_bytes:
             raise TrialError(_NO_ROOM)
+
+
+def _require_updates(found: Tensor, expected: Tensor, stale: Tensor) -> None:
+    """Require a replay to be nearer to the eager step than one with the capture's lengths is.
+
+    The tolerance alone could hide wrong lengths, in a model whose attention adds little.
+    """
+    found, expected, stale = (x.float().nan_to_num() for x in (found, expected, stale))
+    allowed = float((stale - expected).abs().max()) / 2
+    if not torch.allclose(found, expected, rtol=0, atol=allowed):
+        raise TrialError("an update of attention's lengths has no effect")
+
+
+def _require_marks(found: Tensor, expected: Tensor) -> None:
+    if not torch.equal(is_marked(found), is_marked(expected)):
+        raise TrialError("a replay does not mark an overflow as the eager step does")

@@ -142,7 +142,8 @@ class _Tasks(list[_Task]):
 
     def replay(self, launch: Callable[[], None]) -> None:
         """Launch the graph, and update its tasks while its first layers run."""
-        main, stream = torch_npu.npu.current_stream(), self._capturer.stream
+        stream = self._capturer.stream
+        main = torch_npu.npu.current_stream(stream.device)  # else a CUDA torch looks for GPUs first
         stream.wait_stream(main)  # an earlier replay may still need the old lengths
         launch()
         done = 0
@@ -185,7 +186,7 @@ class Capturer:
             _TASKS.reset(token)
         if not tasks:
             return graph
-        return Graph(partial(tasks.replay, graph.replay), graph.result)
+        return Graph(partial(tasks.replay, graph.replay), graph.result, num_updates=len(tasks))
 
     def shared_workspace(self, needed: Tensor) -> Tensor:
         """Return a workspace as large as `needed`. Tasks run one at a time, so all may share it."""

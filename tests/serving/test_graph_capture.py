@@ -1,0 +1,211 @@
+"""Which graphs a worker captures, and what its trial makes of a faulty card."""
+
+import dataclasses
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from ascend_overlay.simulator.chips import GRAPH_UPDATES
+from tests.serving.replays import assert_replays_like_eager_steps
+from tests.serving.scenarios import running
+from tests.support import harness, offline
+from tests.support.models import random_prompts
+
+OPTIONS = {
+    "kv_cache_memory_bytes": 2**25,
+    "worker_cls": "tests.support.logging_worker.LoggingWorker",
+    "cudagraph_capture_sizes": [1, 4],
+}
+PROMPTS = random_prompts([126, 38, 3], seed=0)
+
+
+@pytest.fixture(scope="module")
+def llm(driver, checkpoint):
+    """Its layers with and without a window share one cache group."""
+    options = {"dtype": "float16", "max_model_len": 4096, "disable_hybrid_kv_cache_manager": True}
+    model, call = checkpoint("ministral"), driver("sim-a2")
+    with running(call, "sim-a2", "ministral", model, harness.load, **OPTIONS, **options) as engine:
+        yield engine
+
+
+def _capture_again(worker, *faults):
+    """Return the sizes that are captured on a card with these faults, and the warnings."""
+    runner = worker.model_runner
+    sound, worker.warnings[:] = runner.graph_runner, []
+    with ExitStack() as stack:
+        for fault in faults:
+            stack.enter_context(fault(runner))
+        runner.capture_decode_steps()
+    sizes, runner.graph_runner = list(runner.graph_runner.sizes), sound
+    return sizes, worker.warnings
+
+
+def _capture_with(llm, *faults):
+    llm.call(_forget_prefixes)  # the trial overwrites blocks
+    return llm.call(offline.in_worker, _capture_again, *faults)
+
+
+def _forget_prefixes():
+    offline.newest().reset_prefix_cache()
+
+
+def _settings(**fields):
+    from ascend_overlay.simulator.card import CARD
+
+    return mock.patch.object(CARD, "settings", dataclasses.replace(CARD.settings, **fields))
+
+
+def _updates_do_nothing(runner):
+    return _settings(wrong_ops={GRAPH_UPDATES})
+
+
+def _updates_are_missing(runner):
+    return _settings(missing_ops={GRAPH_UPDATES})
+
+
+def _any_error_is_tolerated(runner):
+    return mock.patch.dict("ascend_overlay.devices.op.TOLERANCE", {runner.dtype: 100})
+
+
+@contextmanager
+def _graphs_lose_the_mark(runner):
+    detector = runner.model.overflow_detector
+    marking = detector.forward
+
+    def forward(run):
+        return run() if torch.npu.is_current_stream_capturing() else marking(run)
+
+    with mock.patch.object(detector, "forward", forward):
+        yield
+
+
+def _a_backend_offers_none(runner):
+    builder = runner.attn_groups[0][0].get_metadata_builder(0)
+    return mock.patch.object(builder, "graph_support", lambda: "odd layers")
+
+
+def _there_is_no_room(runner):
+    return mock.patch.object(runner, "largest_step_bytes", 2**40)
+
+
+def _there_is_room_for_one_token(runner):
+    run = runner.model.run
+
+    def hungry(**inputs):
+        spare = runner.compute_device.memory().total * 2 * (len(inputs["positions"]) > 1)
+        torch.empty(spare, dtype=torch.uint8, device="npu")
+        return run(**inputs)
+
+    return mock.patch.object(runner.model, "run", hungry)
+
+
+@pytest.mark.parametrize(
+    ("faults", "reason"),
+    [
+        ([_updates_do_nothing], "a replay differs from the eager step"),
+        ([_updates_do_nothing, _any_error_is_tolerated], "lengths has no effect"),
+        ([_updates_are_missing], "cannot update a graph"),
+        ([_graphs_lose_the_mark], "does not mark an overflow"),
+        ([_a_backend_offers_none], "no graph takes odd layers"),
+        ([_there_is_no_room], "no room for the largest step"),
+    ],
+)
+def test_a_model_without_graphs_warns_and_says_why(llm, faults, reason):
+    sizes, (warning,) = _capture_with(llm, *faults)
+    assert sizes == []
+    assert warning.startswith("Decode steps run eagerly")
+    assert reason in warning
+
+
+def test_with_little_room_only_the_largest_sizes_are_dropped(llm):
+    sizes, (warning,) = _capture_with(llm, _there_is_room_for_one_token)
+    assert sizes == [1]
+    assert warning.startswith("Batches above 1 have no graphs")
+
+
+def _count_nonzero_in_cache(worker):
+    caches = worker.model_runner.kv_caches
+    return sum(int((blocks.cpu() != 0).sum()) for cache in caches for blocks in cache)
+
+
+@torch.inference_mode()
+def _zero_cache(worker):
+    for cache in worker.model_runner.kv_caches:
+        for blocks in cache:
+            blocks.zero_()
+
+
+def test_a_sound_card_passes_and_the_trial_leaves_the_cache_empty(llm):
+    llm.call(offline.in_worker, _zero_cache)
+    assert _capture_with(llm) == ([1, 4], [])
+    assert llm.call(offline.in_worker, _count_nonzero_in_cache) == 0
+
+
+def test_one_upload_holds_only_the_blocks_in_use(llm):
+    llm.check(PROMPTS, 5)
+    for step in assert_replays_like_eager_steps(llm, PROMPTS, 5):
+        assert step["graph_updates"] == 3
+        assert step["copies_to_device"] == 1
+        # Id, padding, position and slot; and for each window, a length and two of the 32 blocks.
+        assert step["bytes_to_device"] <= 4 * 4 * (4 + 2 * 3)
+
+
+def _skip_updates(worker, skip):
+    from ascend_overlay.simulator.card import CARD
+
+    CARD.settings = dataclasses.replace(CARD.settings, wrong_ops={GRAPH_UPDATES} if skip else ())
+
+
+def test_a_skipped_update_gives_wrong_numbers(llm):
+    llm.call(offline.in_worker, _skip_updates, True)
+    try:
+        with pytest.raises(AssertionError):
+            llm.check(random_prompts([20, 30], seed=1), 5)
+    finally:
+        llm.call(offline.in_worker, _skip_updates, False)
+        llm.call(_forget_prefixes)
+
+
+@pytest.mark.full
+def test_with_no_operator_for_windows_short_contexts_are_still_replayed(driver, checkpoint):
+    call = driver("sim-310p", ASCEND_OVERLAY_SIM_WRONG_OPS="_npu_paged_attention_splitfuse")
+    with running(call, "sim-310p", "", checkpoint("mistral"), harness.load, **OPTIONS) as llm:
+        assert_replays_like_eager_steps(llm, random_prompts([3, 30], seed=0), 5)
+        llm.check(random_prompts([3, 36], seed=1), 12)
+
+
+@pytest.mark.parametrize(
+    ("max_num_seqs", "asked", "most", "expected"),
+    [
+        (5, None, None, [1, 2, 4, 5]),
+        (100, None, None, [1, 2, 4, 8, 16, 32, 48, 64, 96, 100]),
+        (1024, None, None, [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256]),
+        (1024, [3, 512], None, [3, 512]),
+        (256, None, 2, [16, 256]),
+        (64, None, 2, [8, 64]),
+    ],
+)
+def test_the_sizes(max_num_seqs, asked, most, expected):
+    assert _sizes(max_num_seqs, asked, most) == expected
+
+
+def test_no_list_of_sizes_exhausts_a_cards_streams():
+    sizes = _sizes(2000, range(1, 2001), None)
+    assert len(sizes) <= 64
+    assert sizes[-1] == 2000
+
+
+def _sizes(max_num_seqs, asked, most):
+    from ascend_overlay.runner.graphs.capture import capture_sizes
+
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(enforce_eager=False),
+        scheduler_config=SimpleNamespace(max_num_seqs=max_num_seqs, max_num_batched_tokens=2048),
+        compilation_config=SimpleNamespace(
+            cudagraph_capture_sizes=asked, max_cudagraph_capture_size=None
+        ),
+    )
+    return capture_sizes(config, SimpleNamespace(replays_graphs=True, name="card"), most)
