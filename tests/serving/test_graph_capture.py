@@ -84,7 +84,7 @@ def _graphs_lose_the_mark(runner):
 
 def _a_backend_offers_none(runner):
     builder = runner.attn_groups[0][0].get_metadata_builder(0)
-    return mock.patch.object(builder, "graph_support", lambda: "odd layers")
+    return mock.patch.object(builder, "graph_support", return_value="odd layers")
 
 
 def _there_is_no_room(runner):

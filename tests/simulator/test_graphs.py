@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from ascend_overlay.simulator import counters, graphs, timeline
+from ascend_overlay.simulator import counters, timeline
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.chips import GRAPHS
 from tests.simulator.cases import halves
@@ -105,7 +105,7 @@ def test_graphs_can_be_missing_or_wrong(torch_npu, change_settings, monkeypatch)
 
 
 def test_a_card_has_streams_for_only_so_many_graphs(torch_npu, monkeypatch):
-    monkeypatch.setattr(graphs, "_LIVE", weakref.WeakKeyDictionary())
+    monkeypatch.setattr("ascend_overlay.simulator.graphs._LIVE", weakref.WeakKeyDictionary())
     monkeypatch.setattr(CARD, "chip", dataclasses.replace(CARD.chip, max_streams=5))
     x = torch.ones(2, device="npu")
     held = [capture(x.neg) for _ in range(5)]
