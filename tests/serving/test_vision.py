@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.serving.replays import assert_replays_like_eager_steps
 from tests.serving.scenarios import CHUNK, DEVICES, case
 from tests.support import harness, offline
 from tests.support.agreement import assert_matches
@@ -74,6 +75,12 @@ def test_the_prefix_cache_tells_pictures_apart(llm):
     answers = [llm.check([request])[0] for request in (first, first, second)]
     assert [answer.cached_tokens for answer in answers] == [0, 256, 0]
     assert answers[0].tokens != answers[2].tokens
+
+
+def test_decodes_after_a_picture_are_replayed(llm):
+    if llm.device != "cpu":  # M-RoPE's positions now lag behind the tokens' places
+        requests = [prompt(2, picture(130, 130, 9), 3, seed=60), prompt(5, seed=70)]
+        assert_replays_like_eager_steps(llm, requests, 4, logit_bias={3: -100, 4: -100})
 
 
 def test_forced_preemption(llm):

@@ -142,6 +142,8 @@ class PagedAttentionImpl(AttentionImpl, KernelUser):
         self.scale = float(scale)
         self.kv_cache_dtype = kv_cache_dtype
         config = get_current_vllm_config()
+        if sliding_window and sliding_window >= config.model_config.max_model_len:
+            sliding_window = None  # no context outgrows it, so no kernel needs a mask
         self.shape = AttentionShape(
             dtype=config.model_config.dtype,
             num_heads=num_heads,
