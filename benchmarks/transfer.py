@@ -10,11 +10,12 @@ import signal
 import statistics
 
 from benchmarks import transfer_ends as ends
+from benchmarks.targets import ratios, report
 from tests.support.network import require_isolation
 from tests.support.processes import LOOPBACK_ONLY, child, overlay_on
 
 TOKENS = 2048
-CACHE_TOKENS = 4 * TOKENS
+CACHE_TOKENS = 2 * TOKENS
 
 
 def measure(block_size: int, rounds: int) -> dict[str, list[float]]:
@@ -59,6 +60,9 @@ def main() -> None:
                 f"{statistics.median(shares):.0%} of Mooncake alone "
                 f"({min(shares):.0%} to {max(shares):.0%})"
             )
+        _, ours, vllms = seconds.values()
+        ratio, text = ratios(vllms, ours)
+        report("  our speed to vLLM's", text, "at least 1", ratio >= 1)
 
 
 if __name__ == "__main__":

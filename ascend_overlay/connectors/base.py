@@ -168,7 +168,10 @@ class ConnectorWorker(ABC, Generic[Command]):
                 self.end(job, error)
 
     def start_job(self, spec: TransferSpec) -> TransferJob:
-        return self._jobs.setdefault(spec.job_id, TransferJob(spec))
+        job = self._jobs.setdefault(spec.job_id, TransferJob(spec))
+        # A card may still be computing these blocks, zeroing them, or running their last owner.
+        job.order_after(self.copier.record_model_event())
+        return job
 
     def end(self, job: TransferJob, error: TransferFailure | None) -> None:
         job.end(error)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ascend_overlay.connectors.cache_groups import Blocks, ids_in
 from ascend_overlay.connectors.errors import CANCELLED, TransferError, TransferFailure
 from ascend_overlay.connectors.metrics import Direction, TransferStats
+from ascend_overlay.devices.interface import Event
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import Span
 
@@ -49,6 +50,15 @@ class TransferJob:
         self._changed = threading.Condition()
         self._copying = 0
         self._began = self._ended = time.monotonic()
+        self._events: dict[str | None, Event] = {}  # by layer; None stands for all others
+
+    def order_after(self, event: Event | None, layers: Iterable[str | None] = (None,)) -> None:
+        """Make later copies of these layers wait for `event`, which is on the model's stream.
+
+        A layer keeps its own event, so its copies run beside the layers that follow.
+        """
+        if event is not None:
+            self._events.update(dict.fromkeys(layers, event))
 
     def ids(self, tensor: BlockBytes, positions: Iterable[int]) -> list[int]:
         """Return the ids of the blocks at `positions` in the group of `tensor`."""
@@ -65,6 +75,10 @@ class TransferJob:
 
     def copy(self, move: Callable[[list[Span]], None], spans: list[Span]) -> None:
         """Run a gather or a scatter, during which the job reports no result."""
+        # This thread waits, and not the transfers' stream, where other jobs would queue behind.
+        for event in {self._events.get(x.tensor.layer, self._events.get(None)) for x in spans}:
+            if event is not None:
+                event.synchronize()
         with self._changed:
             self.check_open()
             self._copying += 1

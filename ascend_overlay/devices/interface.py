@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -130,8 +131,8 @@ class Device(ABC):
         """Let this thread queue work too, in one order with the model's."""
 
     @abstractmethod
-    def wait_for_queued_work(self) -> None:
-        """Wait for the work queued so far, and not for what other threads queue meanwhile."""
+    def new_stream(self) -> Callable[[], AbstractContextManager[object]]:
+        """Return a context in which any thread queues work on a new stream, beside the model's."""
 
     @abstractmethod
     def memory(self) -> Memory: ...

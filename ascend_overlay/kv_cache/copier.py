@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.interface import Device
-from ascend_overlay.kv_cache.allocation import LayerCache
+from ascend_overlay.devices.interface import Device, Event
+from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
+from ascend_overlay.kv_cache.allocation import LayerCache, StateCache
 from ascend_overlay.kv_cache.block_layout import BlockBytes
 
 
@@ -25,7 +26,11 @@ class Span(NamedTuple):
 
 
 class BlockCopier:
-    """Copies parts of one worker's blocks to and from a connector's buffers."""
+    """Copies parts of one worker's blocks to and from a connector's buffers.
+
+    On a card the copies have their own stream, and are in no order with the model's work. So the
+    caller first waits for an event from `record_model_event`.
+    """
 
     def __init__(self, device: Device, caches: Mapping[str, LayerCache]) -> None:
         self._device = device
@@ -38,15 +43,31 @@ class BlockCopier:
             for part, blocks in enumerate(cache)
             if blocks.is_cpu
         }
+        # Indexing a tiled cache writes all of it back, which could undo what the model writes.
+        rewrites_caches = device.tiles_blocks and any(
+            cache.block_kernel is NATIVE_BLOCKS and not isinstance(cache, StateCache)
+            for cache in caches.values()
+        )
+        self._on_stream = nullcontext if rewrites_caches else device.new_stream()
+
+    def record_model_event(self) -> Event | None:
+        """Mark the work that the model's thread, the caller, has queued. The host queues none."""
+        return None if self._device.is_host else self._device.record_event()
+
+    def allocate_pinned(self, nbytes: int) -> Tensor | None:
+        """Return a buffer on the host that the card can reach by itself, if there is a card."""
+        if self._device.is_host:
+            return None
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def gather(self, spans: Iterable[Span]) -> None:
-        """Fill the buffers with what the work queued so far has written, and wait for that."""
+        """Fill the buffers from their blocks, and wait for that."""
         with self._on_device():
             for span in spans:
                 (self._gather_on_host if self._arrays else self._gather_on_device)(span)
 
     def scatter(self, spans: Iterable[Span]) -> None:
-        """Write the buffers to their blocks, and wait until they may be used again."""
+        """Write the buffers to their blocks, and wait until any stream may read those."""
         with self._on_device():
             for span in spans:
                 (self._scatter_on_host if self._arrays else self._scatter_on_device)(span)
@@ -57,12 +78,15 @@ class BlockCopier:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
+        if self._device.is_host:
+            yield
+            return
         self._device.enter_thread()
-        with torch.inference_mode():
+        with torch.inference_mode(), self._on_stream():
             try:
                 yield
             finally:
-                self._device.wait_for_queued_work()
+                self._device.record_event().synchronize()
 
     def _as_arrays(self, span: Span) -> tuple[np.ndarray, np.ndarray]:
         tensor = span.tensor
@@ -84,14 +108,15 @@ class BlockCopier:
     def _gather_on_device(self, span: Span) -> None:
         cache = self._caches[span.tensor.layer]
         data = cache.block_kernel.read(cache[span.tensor.part], span.ids)
-        wanted = _columns(data, span)
-        span.buffer.view(data.dtype).unflatten(1, wanted.shape[1:]).copy_(wanted, non_blocking=True)
+        _copy_rows(span.buffer.view(data.dtype), _columns(data, span).contiguous().flatten(1))
 
     def _scatter_on_device(self, span: Span) -> None:
         cache = self._caches[span.tensor.layer]
         kernel = cache.block_kernel
         blocks = cache[span.tensor.part]
-        new = span.buffer.view(blocks.dtype).contiguous().to(blocks.device)
+        new = span.buffer.view(blocks.dtype)
+        if new.is_cpu:
+            new = _copy_rows(torch.empty(new.shape, dtype=new.dtype, device=blocks.device), new)
         if span.width == span.tensor.width:
             kernel.write(blocks, span.ids, new.unflatten(1, blocks.shape[1:]))
             return
@@ -99,6 +124,15 @@ class BlockCopier:
             data = kernel.read(blocks, span.ids)
             _columns(data, span).copy_(new.unflatten(1, (span.tensor.rows, -1)))
             kernel.write(blocks, span.ids, data)
+
+
+def _copy_rows(target: Tensor, source: Tensor) -> Tensor:
+    """Copy with no wait. torch_npu would take a buffer that has gaps through pageable memory."""
+    if target.is_contiguous() and source.is_contiguous():
+        return target.copy_(source, non_blocking=True)
+    for target_row, source_row in zip(target, source, strict=True):
+        target_row.copy_(source_row, non_blocking=True)
+    return target
 
 
 def _columns(data: Tensor, span: Span) -> Tensor:

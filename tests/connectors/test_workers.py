@@ -81,9 +81,12 @@ def test_a_layer_is_pushed_when_it_is_computed_and_not_before(connect, a2):
     assert (_error_of(caller), _arrived(pair)) == (None, [True] * 3)
 
 
+@pytest.mark.parametrize("kind", ["cpu", "a2"])
 @pytest.mark.parametrize("name", [PULL, PUSH])
-def test_bytes_that_arrive_after_a_failure_reach_no_later_transfer(connect, cpu, monkeypatch, name):
-    pair, move, targets = connect(name, cpu), TransferChannel._move, []
+def test_bytes_that_arrive_after_a_failure_reach_no_later_transfer(
+    connect, request, monkeypatch, name, kind
+):
+    pair, move, targets = connect(name, request.getfixturevalue(kind)), TransferChannel._move, []
 
     def fail(channel, verb, peer, theirs, slot, nbytes):
         targets.append(theirs if verb == "write" else slot.address)
@@ -113,7 +116,14 @@ def test_the_direct_path_is_taken_only_after_its_pattern_has_arrived(
     pair, move = connect(name, a2, use_ascend_direct=True), TransferChannel._move
 
     def lose_device_bytes(channel, verb, peer, theirs, slot, nbytes):
-        move(channel, verb, peer, theirs, slot, nbytes // (1 if is_intact or slot.mapping else 2))
+        move(
+            channel,
+            verb,
+            peer,
+            theirs,
+            slot,
+            nbytes // (1 if is_intact or slot.buffer.is_cpu else 2),
+        )
 
     monkeypatch.setattr(TransferChannel, "_move", lose_device_bytes)
     counters.reset()

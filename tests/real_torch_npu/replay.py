@@ -32,7 +32,9 @@ def _fault(call, find, make):
         result = outline(find(call.name)(*args, **dict(keywords)))
     except Exception as error:
         return f"raised {error!r}"
-    return None if call.result in (result, ANY) else f"gave {result}, and the simulator {call.result}"
+    return (
+        None if call.result in (result, ANY) else f"gave {result}, and the simulator {call.result}"
+    )
 
 
 def _has_meta_kernel(name):

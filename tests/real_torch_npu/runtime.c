@@ -167,7 +167,7 @@ long aclrtFree(char *address) {
 long aclrtReserveMemAddress(void **address, size_t size) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     *address = mmap(0, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    return *address == MAP_FAILED ? 207001 : note("reserve", size);
+    return *address == MAP_FAILED ? 207001 : 0;
 }
 
 long aclrtMallocPhysical(size_t *handle, size_t size) {

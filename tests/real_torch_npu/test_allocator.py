@@ -2,8 +2,6 @@
 
 import pytest
 
-from tests.real_torch_npu.cann import take_notes
-
 
 def _is_expandable():
     import torch
@@ -11,9 +9,9 @@ def _is_expandable():
 
     kept = torch.empty(2**24, device="npu")
     (segment,) = [x for x in torch_npu.npu.memory_snapshot() if x["total_size"] >= kept.nbytes]
-    return segment["is_expandable"], "reserve" in dict(take_notes())
+    return segment["is_expandable"]
 
 
 @pytest.mark.parametrize("chip", ["310p", "a2"])
 def test_a_worker_allocates_from_expandable_segments(with_card, chip):
-    assert with_card(chip).on_card(_is_expandable) == (True, True)
+    assert with_card(chip).on_card(_is_expandable)

@@ -46,8 +46,11 @@ def _transfer(npu, blocks, heads):
     cache = LayerCache(blocks)
     cache.block_kernel = block_kernel(npu)
     mover = BlockCopier(npu, {"layer": cache})
-    span = Span(tensor, [63, 3], 0, heads * size, torch.zeros(2, heads * size, dtype=torch.uint8))
+    rows = mover.allocate_pinned(2 * (BLOCK_BYTES + 8)).view(2, -1)  # with gaps, as the pool's have
+    assert rows.is_pinned()
+    span = Span(tensor, [63, 3], 0, heads * size, rows[:, : heads * size])
     with ThreadPoolExecutor(1) as thread:
+        thread.submit(mover.record_model_event().synchronize).result()
         thread.submit(mover.gather, [span]).result()
         thread.submit(mover.scatter, [span._replace(ids=[0, 1])]).result()
 

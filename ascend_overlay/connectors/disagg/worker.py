@@ -56,8 +56,9 @@ class DisaggWorker(ConnectorWorker[DisaggCommand]):
         self._by_name = {tensor.name: tensor for tensor in self.tensors}
         largest = max((tensor.nbytes for tensor in self.tensors), default=0)
         slot_bytes = padded(max(settings.staging_size // (2 * IN_FLIGHT), largest))
+        transport = host, settings.protocol, settings.device_name
         channels: dict[ChannelKind, TransferChannel] = {
-            "host": TransferChannel(host, settings.protocol, settings.device_name, slot_bytes)
+            "host": TransferChannel(*transport, slot_bytes, pin=self.copier.allocate_pinned)
         }
         if settings.use_ascend_direct and self._can_go_direct():
             try:
@@ -103,12 +104,16 @@ class DisaggWorker(ConnectorWorker[DisaggCommand]):
         """No-op: a decoder runs a request only when all of its blocks have arrived."""
 
     def after_layer(self, layer: str) -> None:
+        event = self.copier.record_model_event() if self._in_this_step else None
         for chunks in self._in_this_step:
+            chunks.job.order_after(event, [layer])
             self._client.dispatch(chunks, layer)
 
     def end_step(self) -> None:
         while self._in_this_step:
-            self._client.dispatch(self._in_this_step.pop())
+            chunks = self._in_this_step.pop()
+            chunks.job.order_after(self.copier.record_model_event())
+            self._client.dispatch(chunks)
         if self._server:
             self._server.forget_finished()
 

@@ -21,6 +21,7 @@ from ascend_overlay.connectors.jobs import TransferJob
 from ascend_overlay.connectors.pool.format import ObjectFormat, Section, is_intact, write_checksums
 from ascend_overlay.connectors.pool.store import Store
 from ascend_overlay.connectors.transport.staging import Slot, Staging
+from ascend_overlay.devices.interface import Device
 from ascend_overlay.kv_cache.copier import BlockCopier, Span
 
 _T = TypeVar("_T")
@@ -53,7 +54,10 @@ class ObjectIO:
         self._store, self._copier = store, copier
         self._fetching_since: float | None = None
         slot_bytes = max(_SLOT_BYTES, largest_part)
-        self._staging = Staging(2, slot_bytes, store.register, store.unregister)  # one each way
+        # One slot each way.
+        self._staging = Staging(
+            2, slot_bytes, store.register, store.unregister, pin=copier.allocate_pinned
+        )
 
     def load(self, job: TransferJob, wanted: Objects, layer_chunk: Set[str] | None) -> None:
         sections = sections_in(wanted.format, layer_chunk)
@@ -185,9 +189,9 @@ class LoadBatch:
 class Loader:
     """Loads ahead of the layers. It has one thread, as Mooncake keeps one read session a key."""
 
-    def __init__(self, store: Store, object_io: ObjectIO) -> None:
+    def __init__(self, store: Store, object_io: ObjectIO, device: Device) -> None:
         self._store, self._object_io = store, object_io
-        self._thread = ThreadPoolExecutor(1, "kv-pool-load")
+        self._thread = ThreadPoolExecutor(1, "kv-pool-load", device.enter_thread)
         self._queued: set[LoadBatch] = set()
 
     def begin(self, batch: LoadBatch) -> None:
@@ -243,10 +247,12 @@ class PendingSave:
 class Saver:
     """Saves behind the layers, in a thread for which no step waits."""
 
-    def __init__(self, store: Store, object_io: ObjectIO, layer_chunks: Sequence[Set[str]]) -> None:
+    def __init__(
+        self, store: Store, object_io: ObjectIO, device: Device, layer_chunks: Sequence[Set[str]]
+    ) -> None:
         """With no `layer_chunks`, objects are written whole, when they are committed."""
         self._store, self._object_io, self._layer_chunks = store, object_io, layer_chunks
-        self._thread = ThreadPoolExecutor(1, "kv-pool-save")
+        self._thread = ThreadPoolExecutor(1, "kv-pool-save", device.enter_thread)
 
     def write_until(self, save: PendingSave, layer_chunks: int) -> None:
         """Queue the writing of the first so many layer chunks."""

@@ -106,8 +106,8 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
             for layer_chunk in self._parts
         ]
         object_io = ObjectIO(self._store, self.copier, max(sizes, default=0), self._clock)
-        self._loader = Loader(self._store, object_io)
-        self._saver = Saver(self._store, object_io, self._layer_chunks)
+        self._loader = Loader(self._store, object_io, self.device)
+        self._saver = Saver(self._store, object_io, self.device, self._layer_chunks)
 
     def handle_commands(self, commands: Sequence[PoolCommand]) -> None:
         needed_now = []
@@ -117,7 +117,9 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
             elif isinstance(command, BlocksToInvalidate):
                 self._blocks_to_invalidate = command.ids
             elif isinstance(command, CommitSave):
-                self._saver.commit(self._saves.pop(command.job_id), command.is_valid)
+                save = self._saves.pop(command.job_id)
+                save.job.order_after(self.copier.record_model_event())
+                self._saver.commit(save, command.is_valid)
             elif isinstance(command, Save):
                 save = PendingSave(
                     self.start_job(command.spec), self._objects(command.hashes, for_saving=True)
@@ -150,7 +152,9 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
             done = next(
                 (n for n, left in enumerate(self._uncomputed) if left), len(self._layer_chunks)
             )
+            event = self.copier.record_model_event()
             for save in self._new_saves:
+                save.job.order_after(event, self._layer_chunks[self._chunk_of[layer]])
                 self._saver.write_until(save, done)
 
     def end_step(self) -> None:

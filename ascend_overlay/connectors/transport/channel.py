@@ -9,12 +9,13 @@ from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport import mooncake
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.connectors.transport.rpc import SILENCE_SECONDS
-from ascend_overlay.connectors.transport.staging import Slot, Staging
+from ascend_overlay.connectors.transport.staging import Pin, Slot, Staging
 from ascend_overlay.errors import OverlayError
 
 # Slots that a worker moves at once, each as one descriptor. Its peers may move as many more.
 IN_FLIGHT = 4
 _POLL_SECONDS = 0.0005
+_TCP_BYTES_PER_SECOND = 4e9  # more than one connection carries, so asking sooner only takes a core
 
 
 class TransferChannel:
@@ -27,6 +28,7 @@ class TransferChannel:
         adapters: str,
         slot_bytes: int,
         device: torch.device | None = None,
+        pin: Pin | None = None,
     ) -> None:
         self._engine = engine = mooncake.load("engine").TransferEngine()
         with mooncake.forced_protocol(protocol):
@@ -42,7 +44,9 @@ class TransferChannel:
         self._workers_at: dict[Address, list[Address]] = {}
         # Two sets, or two servers that each wait for a slot of the other could deadlock.
         self.client_staging, self.server_staging = (
-            Staging(IN_FLIGHT, slot_bytes, engine.register_memory, engine.unregister_memory, device)
+            Staging(
+                IN_FLIGHT, slot_bytes, engine.register_memory, engine.unregister_memory, device, pin
+            )
             for _ in range(2)
         )
 
@@ -73,16 +77,16 @@ class TransferChannel:
         descriptor = peer, [slot.address], [theirs], [nbytes]
         if self._polls:
             batch = getattr(self._engine, f"batch_transfer_async_{verb}")(*descriptor)
-            has_arrived = batch and self._has_arrived(batch)
+            has_arrived = batch and self._has_arrived(batch, nbytes)
         else:
             has_arrived = not getattr(self._engine, f"batch_transfer_sync_{verb}")(*descriptor)
         if not has_arrived:
             raise TransferError(f"Mooncake could not {verb} {nbytes:,} bytes at {peer}")
 
-    def _has_arrived(self, batch: int) -> bool:
+    def _has_arrived(self, batch: int, nbytes: int) -> bool:
         began = time.monotonic()
         while not (state := self._engine.transfer_check_status(batch)):
             if (waited := time.monotonic() - began) > SILENCE_SECONDS:
                 return False
-            time.sleep(max(_POLL_SECONDS, waited / 10))
+            time.sleep(max(_POLL_SECONDS, nbytes / _TCP_BYTES_PER_SECOND, waited / 10))
         return bool(state == 1)

@@ -1,6 +1,8 @@
 """Describes the host CPU: the default where there is no card, and the numeric reference."""
 
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -50,8 +52,8 @@ class Cpu(Device):
     def enter_thread(self) -> None:
         """Do nothing, as any thread may use the host."""
 
-    def wait_for_queued_work(self) -> None:
-        """Return at once, as nothing is queued."""
+    def new_stream(self) -> Callable[[], AbstractContextManager[object]]:
+        return nullcontext  # nothing is queued
 
     def memory(self) -> Memory:
         return host_memory()

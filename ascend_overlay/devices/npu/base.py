@@ -2,7 +2,9 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 import torch_npu
@@ -87,11 +89,11 @@ class Npu(Device):
 
     def record_event(self) -> Event:
         event = torch_npu.npu.Event()
-        event.record()
+        event.record(torch_npu.npu.current_stream(self.torch_device))  # spares it a slow search
         return event
 
-    def wait_for_queued_work(self) -> None:
-        self.record_event().synchronize()
+    def new_stream(self) -> Callable[[], AbstractContextManager[object]]:
+        return partial(torch_npu.npu.stream, torch_npu.npu.Stream(self.torch_device))
 
     def memory(self) -> Memory:
         torch_npu.npu.synchronize()
