@@ -187,7 +187,9 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         if len(plan.host_rows):
             self._history.mend()
             part = plan.host_part(input_batch)
-            from_host = self._sample_on_host(hidden_states, part, grammar_output)
+            from_host = self._sample_on_host(
+                hidden_states, part, plan.host_grammars(grammar_output)
+            )
             merged = sampler.merge(plan, from_card(), from_host)
             from_card = cache(lambda: merged)
         self._step.results.from_card = from_card
@@ -201,7 +203,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         with self.model.noting_non_finite_rows() as rows:
             output, *_ = super().sample(hidden_states, batch, grammar_output)
         self._step.results.non_finite.update(batch.req_ids[row] for row in rows)
-        self._barred.note_failures(batch, output.num_sampled)
+        self._barred.note_failures(batch, output, grammar_output)
         return output
 
     def sample_tokens(

@@ -9,6 +9,7 @@ from ascend_overlay.devices.interface import Memory
 from ascend_overlay.devices.kernels import MAX_PREFILL_LEN
 from ascend_overlay.runner.attention.base import cache_kernels
 from ascend_overlay.runner.model_runner import OverlayModelRunner
+from ascend_overlay.runner.sample import start_up
 from ascend_overlay.runner.sample.sampler import SplitSampler
 
 
@@ -45,7 +46,7 @@ def _profile_sampling(runner: OverlayModelRunner) -> None:
     runner.model.compute_logits(hidden_states(CHUNK_SIZE))
     if isinstance(runner.sampler, SplitSampler):
         logits = runner.model.inner.compute_logits(hidden_states(runner.max_num_reqs))
-        runner.sampler.card.profile(logits, runner.model_config.max_logprobs)
+        start_up.profile(runner.sampler.card, logits, runner.model_config.max_logprobs)
 
 
 def _largest_batches(runner: OverlayModelRunner) -> list[tuple[list[int], list[int]]]:

@@ -1,9 +1,11 @@
 """Our worker with what these tests add to it, for vLLM's `worker_cls`."""
 
-from ascend_overlay.devices import sampling
+from unittest import mock
+
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.verification.confirm import KernelResolver
 from ascend_overlay.runner.graphs import capture
+from ascend_overlay.runner.sample import start_up
 from ascend_overlay.runner.worker import OverlayWorker
 from tests.real_torch_npu import calls
 from tests.real_torch_npu.cann import switch_on, take_notes
@@ -58,18 +60,25 @@ class Unconfirmed(OverlayWorker):
     def load_model(self, **options):
         switch_on("downloads_zeros")  # torch_npu checks some indices on the host
         super().load_model(**options)
-        # Results are whatever memory held. No comparison could pass, and a NaN would end a request.
-        report = sampling.report
-        sampling.report = lambda *args, **kwargs: report(*args, **kwargs).cpu().zero_()
+        # Every result reads as zeros, so no comparison with the host could pass.
+        start_up._require_close = lambda *args: None
         capture.require_agreement = lambda *args: None
 
     def compile_or_warm_up_model(self):
         times = super().compile_or_warm_up_model()
         self.model_runner.resolver.steps.clear()
         take_notes()
+        self._sampler_replays = []
+        if self.model_runner.sampler and not self.model_config.enforce_eager:
+            graphs = self.model_runner.sampler.card.graphs
+            assert graphs, "a stage of the sampler could not be captured"
+            for key, graph in graphs.items():
+                self._sampler_replays.append(mock.Mock(wraps=graph.replay))
+                graphs[key] = graph._replace(replay=self._sampler_replays[-1])
         return times
 
     def report(self):
         noted = vars(self.model_runner.resolver)
         replays = take_notes().count(("replay", 0))
+        replays -= sum(each.call_count for each in self._sampler_replays)  # to leave the model's
         return {name: noted[name] for name in ("chosen", "offered", "steps")} | {"replays": replays}

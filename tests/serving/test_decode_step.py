@@ -117,24 +117,6 @@ def test_first_tokens_follow_the_models_distribution(llm):
     assert ((found.sum(0) - expected) ** 2 / expected).sum() < 16.3  # chi-squared, at 0.1%
 
 
-def _confirm_a_card_that_ignores_filters(worker):
-    from ascend_overlay.devices import sampling
-    from ascend_overlay.runner.distributed.consensus import TrialError
-
-    sound = sampling._filter
-
-    def faulty(weights, *others):
-        return sound(weights, *others) if weights.is_cpu else weights
-
-    with mock.patch.object(sampling, "_filter", faulty), pytest.raises(TrialError) as raised:
-        worker.model_runner.sampler.card.confirm()
-    return str(raised.value)
-
-
-def test_a_card_that_samples_wrongly_fails_its_trial(llm):
-    assert "differs" in llm.call(offline.in_worker, _confirm_a_card_that_ignores_filters)
-
-
 def _spoil(setting):
     import dataclasses
 

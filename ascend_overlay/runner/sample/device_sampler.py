@@ -1,148 +1,153 @@
-"""Samples on the card, once that has agreed with the host, and from graphs if the card has any."""
+"""Runs the stages of sampling on the card, from graphs if it has any."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.config import ModelConfig
 
-from ascend_overlay.devices import sampling
 from ascend_overlay.devices.interface import Graph
-from ascend_overlay.devices.op import TOLERANCE, Resolver
-from ascend_overlay.devices.ops.row_max_abs import ROW_MAX_ABS, native_row_max_abs
-from ascend_overlay.devices.overflow import FLOAT16_MAX
-from ascend_overlay.devices.sampling import SamplingMode
+from ascend_overlay.devices.op import Resolver
+from ascend_overlay.devices.ops.row_max_abs import ROW_MAX_ABS
+from ascend_overlay.devices.ops.top_k_top_p import TOP_K_TOP_P, TopKTopPKernel, native_top_k_top_p
+from ascend_overlay.devices.sampling.settings import NUM_CANDIDATES, neutral_settings
+from ascend_overlay.devices.sampling.stages import FIRST_LOGPROB, SamplerShape, Stage, Stages
 from ascend_overlay.devices.shapes import RowShape
-from ascend_overlay.logger import logger
-from ascend_overlay.runner.distributed.consensus import TrialError
-from ascend_overlay.runner.graphs.capture import Graphs, padded_size
+from ascend_overlay.runner.graphs.capture import padded_size
 
-# Those that get graphs, in descending order of the memory that they take.
-_RANDOM_MODES = (SamplingMode.RANK_ALL, SamplingMode.RANK_FEW, SamplingMode.DRAW)
-_TRIAL_ROWS = 5  # one for each kind of setting, and one that overflowed
-_TRIAL_LOGPROBS = 3
+GRAPH_LOGPROBS = 20  # vLLM's default for --max-logprobs. A step that asks for more ranks eagerly.
+GRAPH_BARS = 2048  # a step that has more applies them eagerly
+_ROWS_AT_ONCE = 128  # bounds the working memory, which is several copies of these rows' logits
 
 
-class DeviceSamplerInputs(NamedTuple):
+class Biases(NamedTuple):
+    """Holds a batch's `logit_bias`, on the card."""
+
+    places: Tensor  # in the flat logits
+    amounts: Tensor
+
+
+class StepInputs(NamedTuple):
     """Says how to sample one step."""
 
-    mode: SamplingMode
-    num_logprobs: int | None
-    normalize: bool  # whether to give logprobs, and not logits
-    graph: Graph | None = None  # whose input already holds the settings
-    settings: Tensor | None = None  # on the card, for a step that is not greedy and has no graph
+    settings: np.ndarray  # a row for each row of logits
+    stages: int = 0  # of Stage, which is slow to combine
+    biases: Biases | None = None
+    bars: np.ndarray | None = None  # as `Stages.apply_bars` takes them
+    grammar_masks: np.ndarray | None = None
+    num_top_logprobs: int = 0
+    num_logprobs: int = 0  # in the report, beside the token's own. Named ones may be more.
 
 
 class DeviceSampler:
-    """Applies temperature, top-k, top-p and min-p on the card."""
+    """Turns logits and a step's inputs into tokens and a report, all on the card."""
 
-    def __init__(self, resolver: Resolver, config: ModelConfig) -> None:
-        self._device = resolver.device
-        self.vocab_size = config.get_vocab_size()
-        shape = RowShape(config.dtype, config.get_hidden_size())
-        self._row_max_abs = resolver.resolve(ROW_MAX_ABS, shape)
-        self.graphs: Mapping[tuple[int, SamplingMode], Graph] = {}
-        self._sizes: Sequence[int] = ()
-
-    def prepare(
-        self, settings: np.ndarray | None, num_logprobs: int | None, normalize: bool
-    ) -> DeviceSamplerInputs:
-        """Copy a step's settings to the card. They are None if every request is greedy."""
-        mode = SamplingMode.GREEDY if settings is None else sampling.mode_for(settings)
-        inputs = DeviceSamplerInputs(mode, num_logprobs, normalize)
-        if settings is None or mode is SamplingMode.GREEDY:
-            return inputs
-        if size := padded_size(len(settings), self._sizes):
-            self._device.upload_into(self._graph_settings[: len(settings)], settings)
-            return inputs._replace(graph=self.graphs[size, mode])
-        return inputs._replace(settings=self._device.upload(settings, torch.float32))
-
-    def sample(
-        self, logits: Tensor, hidden_states: Tensor, inputs: DeviceSamplerInputs, limit: float
-    ) -> tuple[Tensor, Tensor]:
-        """Return each row's token, and the report. `hidden_states` carry the overflow marks."""
-        rows = len(logits)
-        logits = self._graph_logits[:rows].copy_(logits) if inputs.graph else logits.float()
-        max_abs = self._row_max_abs(logits).maximum(hidden_states[:, :1])
-        sampling.mask_non_finite(logits, max_abs, limit)
-        if inputs.graph:
-            inputs.graph.replay()
-            chosen = inputs.graph.result[:rows]
-        else:
-            chosen = sampling.choose(logits, inputs.settings, inputs.mode)
-        report = sampling.report(logits, max_abs, chosen, inputs.num_logprobs, inputs.normalize)
-        return chosen.flatten().int(), report
-
-    @torch.inference_mode()
-    def confirm(self) -> None:
-        """Raise TrialError unless the card samples as the host does."""
-        logits, settings = self._example(_TRIAL_ROWS)
-        logits[-1, 0] = FLOAT16_MAX  # what an overflow leaves on a chip that has no inf
-        card = self._device.torch_device
-
-        def sample(logits: Tensor, settings: Tensor, mode: SamplingMode) -> Tensor:
-            max_abs = native_row_max_abs(logits) if logits.is_cpu else self._row_max_abs(logits)
-            sampling.mask_non_finite(logits, max_abs, FLOAT16_MAX)
-            chosen = sampling.choose(logits, settings, mode)
-            found = sampling.report(logits, max_abs, chosen, _TRIAL_LOGPROBS, True).cpu()
-            return torch.cat((found[:-1].flatten(), found[-1, :1]))  # the rest of it is all ties
-
-        allowed = TOLERANCE[torch.float16]  # less than one id differs from the next
-        for mode in SamplingMode:
-            found = sample(logits.to(card), settings.to(card), mode)
-            expected = sample(logits.clone(), settings, mode)
-            if not torch.allclose(found, expected, rtol=0, atol=allowed):
-                raise TrialError("it differs from the host's")
-
-    @torch.inference_mode()
-    def capture(self, sizes: Sequence[int]) -> None:
-        """Capture a graph for each size and random mode. If one fails, all steps run eagerly."""
-        if not sizes:
-            return
-        example = self._example(sizes[-1])
-        inputs = tuple(torch.zeros_like(x, device=self._device.torch_device) for x in example)
-
-        def set_inputs() -> None:
-            for target, values in zip(inputs, example, strict=True):
-                target.copy_(values)
-
-        try:
-            graphs = Graphs[tuple[int, SamplingMode]](self._device, tolerance=0)
-            for size in reversed(sizes):
-                logits, settings = (tensor[:size] for tensor in inputs)
-                for mode in _RANDOM_MODES:
-                    settings.zero_()
-                    choose = partial(sampling.choose, logits, settings, mode)
-                    graphs.add((size, mode), choose, set_inputs)
-        except TrialError as error:
-            logger.warning("Sampling runs eagerly, and not from graphs: %s.", error)
-            return
-        self.graphs, self._sizes = graphs, sizes
-        self._graph_logits, self._graph_settings = inputs
-
-    def profile(self, logits: Tensor, max_logprobs: int) -> None:
-        """Sample in the way that takes the most memory."""
-        settings = self._example_settings(len(logits), np.random.default_rng(0))
-        num_logprobs = self.vocab_size if max_logprobs < 0 else min(max_logprobs, self.vocab_size)
-        inputs = self.prepare(settings, num_logprobs, normalize=True)
-        self.sample(logits, logits, inputs._replace(mode=SamplingMode.RANK_ALL), FLOAT16_MAX)
-
-    def _example(self, rows: int) -> tuple[Tensor, Tensor]:
-        """Return logits and settings. A few tokens stand out, so rounding decides nothing."""
-        generator = np.random.default_rng(0)
-        logits = np.full((rows, self.vocab_size), -20, np.float32)
-        count = min(self.vocab_size, 32)
-        for row in logits:
-            row[generator.choice(self.vocab_size, count, replace=False)] = np.arange(count) / 8
-        return torch.from_numpy(logits), torch.from_numpy(self._example_settings(rows, generator))
-
-    def _example_settings(self, rows: int, generator: np.random.Generator) -> np.ndarray:
-        temperature, top_k, top_p, min_p = (
-            np.resize(values, rows)
-            for values in ([0.7, 0, 1.5, 1], [5, 0, 0, 0], [0.8, 1, 0.5, 1], [0, 0, 0, 0.5])
+    def __init__(self, resolver: Resolver, shape: SamplerShape, hidden: RowShape) -> None:
+        self.device, self.shape = resolver.device, shape
+        self.row_max_abs = resolver.resolve(ROW_MAX_ABS, hidden)
+        self.weigh = _top_k_top_p(resolver, shape.vocab_size)
+        self.stages = Stages(shape, self.device.torch_device, self.weigh)
+        self.neutral = neutral_settings(
+            shape.max_rows, shape.spare_slot, shape.vocab_size, len(shape.triggers)
         )
-        exp_noise = 1 / generator.exponential(size=(rows, sampling.noise_size(self.vocab_size)))
-        return sampling.pack_settings(temperature, top_k, top_p, min_p, exp_noise)
+        # Bars that never hold, as no token has that id. They fill up the input of the graph.
+        self.no_bars = np.full((3, GRAPH_BARS), [[0], [0], [shape.vocab_size]], np.int32)
+        self.no_bars[0] = np.arange(GRAPH_BARS) % shape.vocab_size
+        self.bars = self.device.upload(self.no_bars, torch.int32)
+        self.graphs: Mapping[tuple[Stage, int], Graph] = {}
+        self.sizes: Sequence[int] = ()
+
+    def sample(self, logits: Tensor, hidden_states: Tensor, inputs: StepInputs) -> Tensor:
+        """Queue a step's sampling, and return its report. `hidden_states` carry overflow marks."""
+        stages, rows = self.stages, len(logits)
+        size = padded_size(rows, self.sizes) or rows
+        settings = np.concatenate((inputs.settings, self.neutral[rows:size]))
+        self.device.upload_into(stages.settings[:size], settings)
+        if (masks := inputs.grammar_masks) is not None:
+            first = self.shape.first_grammar_mask
+            self.device.upload_into(stages.masks[first : first + len(masks)], masks)
+        torch.maximum(self.row_max_abs(logits), hidden_states[:, :1], out=stages.max_abs[:rows])
+        stages.logits[:rows].copy_(logits)
+        if inputs.biases:
+            stages.logits.view(-1).index_add_(0, *inputs.biases)
+
+        for stage in _in_order(inputs.stages):
+            if stage is Stage.BARS:
+                self._bar(inputs.bars)
+            else:
+                self._run(stage, size)
+        if not inputs.stages & Stage.LOGPROBS.value:
+            return stages.report[:rows]
+        stages.raw_logits[:rows].copy_(logits)
+        if inputs.num_top_logprobs <= GRAPH_LOGPROBS:
+            report = self._run(Stage.LOGPROBS, size)
+        else:
+            report = _report_logprobs(stages, rows, inputs.num_top_logprobs)
+        return report[:rows, : FIRST_LOGPROB + 2 * (1 + inputs.num_logprobs)].contiguous()
+
+    def _bar(self, bars: np.ndarray | None) -> None:
+        assert bars is not None
+        if self.graphs and bars.shape[1] <= GRAPH_BARS:
+            padded = np.concatenate((bars, self.no_bars[:, bars.shape[1] :]), axis=1)
+            self.device.upload_into(self.bars, padded)
+            self.graphs[Stage.BARS, 0].replay()
+        else:
+            self.stages.apply_bars(self.device.upload(bars, torch.int32))
+
+    def _run(self, stage: Stage, size: int) -> Tensor:
+        if graph := self.graphs.get((stage, size)):
+            graph.replay()
+            return graph.result
+        return run_stage(self.stages, stage, size, self.bars)
+
+
+_METHODS: dict[Stage, Callable[[Stages, slice], None]] = {
+    Stage.REPETITION: Stages.penalize_repetition,
+    Stage.FREQUENCY: Stages.penalize_frequency,
+    Stage.MASKS: Stages.apply_masks,
+    Stage.DRAW_CANDIDATES: Stages.draw_from_candidates,
+    Stage.DRAW: Stages.draw,
+    Stage.FILTER_AND_DRAW: Stages.filter_and_draw,
+    Stage.FINISH: Stages.finish,
+}
+
+
+def run_stage(stages: Stages, stage: Stage, size: int, bars: Tensor) -> Tensor:
+    """Run a stage eagerly on the first `size` rows. Return the report, as far as it is written."""
+    if stage is Stage.LOGPROBS:
+        return _report_logprobs(stages, size, min(GRAPH_LOGPROBS, stages.shape.vocab_size))
+    if stage is Stage.BARS:
+        stages.apply_bars(bars)
+    else:
+        for rows in _pieces(size):
+            _METHODS[stage](stages, rows)
+    return stages.report
+
+
+def _report_logprobs(stages: Stages, size: int, top: int) -> Tensor:
+    pieces = [stages.report_logprobs(rows, top) for rows in _pieces(size)]
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def _pieces(size: int) -> list[slice]:
+    return [slice(row, min(row + _ROWS_AT_ONCE, size)) for row in range(0, size, _ROWS_AT_ONCE)]
+
+
+@cache
+def _in_order(needed: int) -> list[Stage]:
+    """Return the stages that choose the tokens, given those that the rows need."""
+    stages = (Stage(needed) | Stage.FINISH) & ~Stage.LOGPROBS
+    if Stage.FILTER_AND_DRAW in stages:
+        stages &= ~Stage.DRAW
+    return [stage for stage in Stage if stage in stages]
+
+
+def _top_k_top_p(resolver: Resolver, vocab_size: int) -> TopKTopPKernel:
+    """Return a kernel for the vocabulary and for the candidates. Each width has its own trial."""
+    shapes = [RowShape(torch.float32, n) for n in (vocab_size, min(NUM_CANDIDATES, vocab_size))]
+    if not resolver.device.uses(TOP_K_TOP_P, shapes[0]):
+        return native_top_k_top_p
+    kernels = {shape.width: resolver.resolve(TOP_K_TOP_P, shape) for shape in shapes}
+    return lambda logits, k, p: kernels[logits.shape[1]](logits, k, p)

@@ -2,20 +2,24 @@
 
 from enum import IntEnum
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.outputs import RequestError
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.outputs import ModelRunnerOutput, PoolerOutput
 from vllm.v1.pool.late_interaction_runner import LateInteractionRunner
 from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.logits_processors import LogitsContext, LogitsProcessor
+from vllm.v1.worker.cpu.sampler import SamplerOutput
 
+from ascend_overlay.devices.sampling.stages import MASK_BITS
 from ascend_overlay.math_utils import cdiv
 
 # A lower logit counts as -inf, which dividing by the temperature could make it.
-_LEAST_LOGIT = -1e36
+LEAST_LOGIT = -1e36
 _CONSTRAINTS = ("allowed_token_ids", "bad_words", "min_tokens", "logit_bias")
 
 
@@ -28,6 +32,7 @@ class Failure(IntEnum):
 
     NO_TOKEN_LEFT = -1
     NO_QUERY = -2
+    FORCED_TOKEN_REFUSED = -3
 
     def error(self, params: SamplingParams | None) -> RequestError:
         """Returns the error for the client, which gets status 400."""
@@ -35,6 +40,11 @@ class Failure(IntEnum):
             message = (
                 "late_interaction_params names no cached query that fits this document. "
                 "Send the query first, with the same dimensions."
+            )
+        elif self is Failure.FORCED_TOKEN_REFUSED:
+            message = (
+                "thinking_token_budget is spent, but structured_outputs does not allow the token "
+                "that ends thinking here. Drop the budget, or let the grammar allow that token."
             )
         else:
             message = f"No token can come next under {_constraints(params)}. Relax or correct that."
@@ -52,8 +62,8 @@ def _constraints(params: SamplingParams) -> str:
 class BarredTokensCheck(LogitsProcessor):
     """Notes the rows in which every token is barred, for which the sampler would give token 0.
 
-    It must be the last of the host sampler's logits processors. The card samples only requests
-    that bar no token.
+    It must be the last of the host sampler's logits processors. For the card's rows, the report
+    tells the same.
     """
 
     def __init__(self) -> None:
@@ -65,15 +75,30 @@ class BarredTokensCheck(LogitsProcessor):
         return sampling_params.structured_outputs is not None
 
     def apply(self, logits: Tensor, ctx: LogitsContext) -> Tensor:
-        self._rows = (logits.numpy().max(axis=1) < _LEAST_LOGIT).nonzero()[0].tolist()
+        self._rows = (logits.numpy().max(axis=1) < LEAST_LOGIT).nonzero()[0].tolist()
         return logits
 
-    def note_failures(self, batch: InputBatch, num_sampled: Tensor) -> None:
+    def note_failures(
+        self, batch: InputBatch, output: SamplerOutput, grammars: GrammarOutput | None
+    ) -> None:
         """Names the failures of the batch just sampled. An unfinished prefill draws no token."""
-        rows, self._rows = self._rows, []
-        for row in rows:
-            if num_sampled[row]:
-                self.failures[batch.req_ids[row]] = Failure.NO_TOKEN_LEFT
+        failures = {}
+        if grammars is not None:  # only a thinking budget can choose a token that a grammar bars
+            masks = grammars.grammar_bitmask
+            for req_id, mask in zip(grammars.structured_output_request_ids, masks, strict=True):
+                row = batch.req_ids.index(req_id)
+                if not is_allowed(mask, int(output.sampled_token_ids[row, 0])):
+                    failures[row] = Failure.FORCED_TOKEN_REFUSED
+        failures |= dict.fromkeys(self._rows, Failure.NO_TOKEN_LEFT)
+        self._rows = []
+        for row, failure in failures.items():
+            if output.num_sampled[row]:
+                self.failures[batch.req_ids[row]] = failure
+
+
+def is_allowed(masks: np.ndarray, token: int) -> np.ndarray:
+    """Return whether a grammar's bit mask allows the token, or whether each of several does."""
+    return np.asarray((masks[..., token // MASK_BITS] >> token % MASK_BITS) & 1 == 1)
 
 
 class LateInteractionByRequest(LateInteractionRunner):

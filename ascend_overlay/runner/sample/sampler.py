@@ -1,10 +1,9 @@
-"""Samples on the card for the requests whose settings allow it, and through vLLM for the rest.
+"""Samples on the card, and through vLLM for a request that asks for what the card does not know.
 
 The choice is made for each request alone, so the noise that a seed gives does not depend on the
 rest of the batch. The logits may, by rounding.
 """
 
-import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,21 +12,26 @@ import torch
 from torch import Tensor
 from vllm import SamplingParams
 from vllm.config import VllmConfig
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.cpu.input_batch import InputBatch
-from vllm.v1.worker.cpu.sampler import NO_LOGPROBS, CPUSampler, SamplerOutput
+from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
-from ascend_overlay.devices import sampling
-from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.op import Resolver
+from ascend_overlay.devices.sampling.stages import SamplerShape
+from ascend_overlay.devices.shapes import RowShape
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
 from ascend_overlay.runner.graphs.capture import capture_sizes
-from ascend_overlay.runner.sample import noise
-from ascend_overlay.runner.sample.device_sampler import DeviceSampler, DeviceSamplerInputs
+from ascend_overlay.runner.sample import start_up
+from ascend_overlay.runner.sample.card_requests import CardRequests, Grammars
+from ascend_overlay.runner.sample.device_sampler import DeviceSampler
+from ascend_overlay.runner.sample.parameters import request_needs_the_host, server_needs_the_host
 from ascend_overlay.runner.sample.report import LaunchedSampling, ReportReader, SamplingResult
+from ascend_overlay.runner.sample.thinking import Markers
 
+_MAX_PLACES = 2**31  # in the flat logits or counts, which the card indexes in int32
 # The fields of an `InputBatch` that vLLM's sampler reads, and that have a row for each request.
 _BY_REQUEST = (
     "expanded_idx_mapping",
@@ -46,13 +50,13 @@ class SamplingPlan(NamedTuple):
     req_ids: list[str]
     is_sampled: np.ndarray  # false for a row whose prefill does not end in this step
     host_rows: np.ndarray  # if there are any, the step must wait for their logits
-    slots: Tensor  # on the card
-    inputs: DeviceSamplerInputs
+    slots: np.ndarray
+    positions: np.ndarray  # of each row's newest token
 
-    def output(self, tokens: Tensor, logprobs: LogprobsTensors | None = None) -> SamplerOutput:
+    def output(self, tokens: Tensor) -> SamplerOutput:
         """Return these [rows, 1] tokens of the host as vLLM's sampler would."""
         num_sampled = torch.from_numpy(self.is_sampled.astype(np.int32))
-        return SamplerOutput(tokens, logprobs, None, num_sampled, torch.zeros_like(num_sampled))
+        return SamplerOutput(tokens, None, None, num_sampled, torch.zeros_like(num_sampled))
 
     def host_part(self, batch: InputBatch) -> InputBatch:
         """Return the batch of `host_rows`, as far as vLLM's sampler reads it."""
@@ -66,56 +70,41 @@ class SamplingPlan(NamedTuple):
             **{name: getattr(batch, name)[rows] for name in _BY_REQUEST},
         )
 
+    def host_grammars(self, grammars: GrammarOutput | None) -> GrammarOutput | None:
+        """Return the bit masks of `host_rows`."""
+        if grammars is None:
+            return None
+        req_ids = np.array(grammars.structured_output_request_ids, dtype=object)
+        on_host = np.isin(req_ids, [self.req_ids[row] for row in self.host_rows])
+        return GrammarOutput(req_ids[on_host].tolist(), grammars.grammar_bitmask[on_host])
+
 
 class SplitSampler:
     """Takes the place of vLLM's sampler in the runner. Calling it samples on the host."""
 
-    def __init__(self, host: CPUSampler, card: DeviceSampler, device: Device) -> None:
-        self._host = host
-        self.card = card
-        self._device = device
-        self._requests = np.empty(0)
-        # By slot: the token that each request drew last, wherever it was sampled.
-        self.newest_tokens = torch.zeros(
-            host.req_states.max_num_reqs, dtype=torch.int32, device=device.torch_device
-        )
+    def __init__(self, host: CPUSampler, card: DeviceSampler) -> None:
+        self.host, self.card = host, card
         self.penalties_state = host.penalties_state
+        # By slot: the token that each request drew last, wherever it was sampled.
+        self.newest_tokens = card.stages.newest_tokens
+        self._requests = CardRequests(card, host, thinking_markers(host))
         self._on_host = np.zeros_like(host.needs_logits_processing)
-        self._noise_ids = noise.scramble(np.arange(sampling.noise_size(card.vocab_size)))
 
     def __call__(self, logits: Tensor, batch: InputBatch) -> SamplerOutput:
-        return self._host(logits, batch)
+        return self.host(logits, batch)
 
     def add_request(self, index: int, params: SamplingParams) -> None:
-        # vLLM says whether a request needs more than the argmax. Asked about a greedy copy, it
-        # tells of all else that it would do to the logits, even what is new in this release.
-        greedy_params = copy.copy(params)
-        greedy_params.temperature = 0.0
-        self._host.add_request(index, greedy_params)
-        needs = self._host.needs_logits_processing
-        self._on_host[index] = bool(
-            needs[index] or params.logprob_token_ids or params.structured_outputs
-        )
-        needs[index] |= self._host.sampling_states.add_request(index, params)
+        self._on_host[index] = request_needs_the_host(self.host, index, params)
+        self.host.add_request(index, params)
+        if not self._on_host[index]:
+            self._requests.add(index, params)
 
     def prepare(self, batch: InputBatch) -> SamplingPlan:
-        """Copy a step's settings to the card. It needs no request's newest token."""
-        requests = batch.idx_mapping_np
-        if not np.array_equal(requests, self._requests):
-            self._requests, self._slots = requests, self._device.upload(requests, torch.int64)
-        most = self._host.sampling_states.num_logprobs[requests].max()
-        inputs = self.card.prepare(
-            self._settings(batch, np.arange(batch.num_reqs)),
-            num_logprobs=None if most == NO_LOGPROBS else int(most),
-            normalize=self._host.logprobs_mode == "raw_logprobs",
-        )
-        return SamplingPlan(
-            batch.req_ids,
-            is_sampled=batch.seq_lens.numpy() >= batch.prefill_len_np,
-            host_rows=np.flatnonzero(self._on_host[requests]),
-            slots=self._slots,
-            inputs=inputs,
-        )
+        """Note what sampling needs of the batch, whose tensors the next step overwrites."""
+        slots, lengths = batch.idx_mapping_np, batch.seq_lens.numpy()
+        host_rows = np.flatnonzero(self._on_host[slots])
+        is_sampled = lengths >= batch.prefill_len_np
+        return SamplingPlan(batch.req_ids, is_sampled, host_rows, slots, lengths - 1)
 
     def launch(
         self,
@@ -124,66 +113,87 @@ class SplitSampler:
         hidden_states: Tensor,
         grammar_output: GrammarOutput | None,
     ) -> LaunchedSampling:
-        """Queue the sampling on the card, with no wait. The tensors have a row a request."""
-        limit = min(torch.finfo(x.dtype).max for x in (logits, hidden_states))
-        tokens, report = self.card.sample(logits, hidden_states, plan.inputs, limit)
-        self.newest_tokens.index_copy_(0, plan.slots, tokens)
-        read = ReportReader(plan.req_ids, plan.inputs.num_logprobs, limit)
-        return LaunchedSampling(tokens, report, read)
+        """Queue the sampling on the card, with no wait. The tensors have a row a request.
+
+        The host's history must hold all of each request's tokens but the newest.
+        """
+        is_wanted = plan.is_sampled.copy()
+        is_wanted[plan.host_rows] = False
+        slots = np.where(is_wanted, plan.slots, self.card.shape.spare_slot)
+        requests, grammars = self._requests, self._grammars(plan, grammar_output)
+        inputs = requests.inputs(slots, plan.positions, grammars)
+        report = self.card.sample(logits, hidden_states, inputs)
+        limit = min(torch.finfo(logits.dtype).max, torch.finfo(hidden_states.dtype).max)
+        named, refused = requests.num_named_logprobs(), requests.refused_ends(grammars)
+        return LaunchedSampling(
+            report, ReportReader(plan.req_ids, is_wanted, limit, named, refused)
+        )
 
     def merge(
         self, plan: SamplingPlan, from_card: SamplingResult, from_host: SamplerOutput
     ) -> SamplingResult:
         """Put the host's results in the plan's `host_rows`, and its tokens in `newest_tokens`."""
-        rows = torch.from_numpy(plan.host_rows)
+        rows, upload = torch.from_numpy(plan.host_rows), self.card.device.upload
+        newest = upload(from_host.sampled_token_ids.numpy()[:, 0], torch.int32)
+        self.newest_tokens.index_copy_(0, upload(plan.slots[plan.host_rows], torch.int64), newest)
         tokens = from_card.tokens.index_copy(0, rows, from_host.sampled_token_ids)
-        newest = self._device.upload(tokens.numpy()[:, 0], torch.int32)
-        self.newest_tokens.index_copy_(0, plan.slots, newest)
         logprobs = from_card.logprobs
         if from_host.logprobs_tensors:
             logprobs = _merge_logprobs(logprobs, from_host.logprobs_tensors, rows, len(tokens))
         return from_card._replace(tokens=tokens, logprobs=logprobs)
 
-    def _settings(self, batch: InputBatch, rows: np.ndarray) -> np.ndarray | None:
-        """Return the packed settings of these rows, or None if all are greedy."""
-        states = self._host.sampling_states
-        requests = batch.idx_mapping_np[rows]
-        temperature = states.temperature_np[requests]
-        if not temperature.any():
+    def _grammars(self, plan: SamplingPlan, given: GrammarOutput | None) -> Grammars | None:
+        if given is None or not given.structured_output_request_ids:
             return None
-        keys = noise.row_keys(states.seeds_np[requests], batch.seq_lens.numpy()[rows] - 1)
-        exp_noise = np.exp(noise.gumbel_noise(keys, self._noise_ids, use_fp64=False))
-        top_k = states.top_k_np[requests] % states.vocab_size
-        top_p, min_p = states.top_p_np[requests], states.min_p_np[requests]
-        return sampling.pack_settings(temperature, top_k, top_p, min_p, exp_noise)
+        row_of = dict(zip(plan.req_ids, range(len(plan.req_ids)), strict=True))
+        rows = np.array(list(map(row_of.__getitem__, given.structured_output_request_ids)))
+        # The backend `guidance` makes masks for the tokenizer's vocabulary, if that is larger.
+        return Grammars(rows, given.grammar_bitmask[:, : self.card.shape.mask_words])
+
+
+def thinking_markers(host: CPUSampler) -> Markers | None:
+    """Return the tokens by which thinking budgets go, if the server has a reasoning parser."""
+    state = host.thinking_budget_state
+    if not state.enabled:
+        return None
+    return Markers(
+        state.reasoning_start_token_ids,
+        state.natural_reasoning_end_token_ids,
+        state.reasoning_end_token_ids,
+    )
+
+
+def sampler_shape(host: CPUSampler, dtype: torch.dtype) -> SamplerShape:
+    """Return the sizes of a card's sampler that stands in for `host`, given the logits' dtype."""
+    states, markers = host.req_states, thinking_markers(host)
+    return SamplerShape(
+        dtype,
+        states.vocab_size,
+        max_rows=states.max_num_reqs,
+        num_slots=states.max_num_reqs,
+        max_named_logprobs=MAX_LOGPROB_TOKEN_IDS,
+        normalize=host.logprobs_mode == "raw_logprobs",
+        triggers=markers.triggers if markers else (),
+    )
 
 
 def split_sampler(
     host: CPUSampler, config: VllmConfig, resolver: Resolver
 ) -> CPUSampler | SplitSampler:
     """Return a sampler that uses the card, or `host` if a flag or the card's trial forbids that."""
-    if _flags_need_the_host(host, config):
+    model = config.model_config
+    shape = sampler_shape(host, model.head_dtype)
+    is_too_large = (max(shape.max_rows, shape.num_slots) + 1) * shape.vocab_size > _MAX_PLACES
+    if is_too_large or server_needs_the_host(host, config):
         return host
-    card = DeviceSampler(resolver, config.model_config)
+    card = DeviceSampler(resolver, shape, RowShape(model.dtype, model.get_hidden_size()))
     try:
-        run_on_all_ranks(card.confirm)
+        run_on_all_ranks(lambda: start_up.confirm(card))
     except TrialError as error:
         logger.warning("Sampling on the host, as the card's failed its trial: %s.", error)
         return host
-    card.capture(capture_sizes(config, resolver.device))
-    return SplitSampler(host, card, resolver.device)
-
-
-def _flags_need_the_host(host: CPUSampler, config: VllmConfig) -> bool:
-    return bool(
-        type(host) is not CPUSampler
-        or host.logprobs_mode not in ("raw_logprobs", "raw_logits")
-        or host.compute_nans
-        or host.use_fp64_gumbel
-        or host.return_sampling_mask
-        or host.trace_replay_state
-        or getattr(config.model_config, "masked_token_ids", None)  # from vLLM 0.35
-    )
+    start_up.capture(card, capture_sizes(config, resolver.device))
+    return SplitSampler(host, card)
 
 
 def _merge_logprobs(

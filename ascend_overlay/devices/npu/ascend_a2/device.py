@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ascend_overlay.devices.interface import GraphCapturer
 from ascend_overlay.devices.npu import layers, quantized
-from ascend_overlay.devices.npu.ascend_a2 import attention, gdn, matmul, mla
+from ascend_overlay.devices.npu.ascend_a2 import attention, gdn, matmul, mla, sampling
 from ascend_overlay.devices.npu.ascend_a2 import layers as own_layers
 from ascend_overlay.devices.npu.ascend_a2.graph_tasks import Capturer
 from ascend_overlay.devices.npu.base import Npu
@@ -30,6 +30,7 @@ class AscendA2(Npu):
         attention.CANDIDATES,
         mla.CANDIDATES,
         gdn.CANDIDATES,
+        sampling.CANDIDATES,
     )
 
     def default_block_size(self, head_size: int) -> int:
