@@ -17,7 +17,12 @@ def _probe() -> Evidence:
 
     with probing.on_our_platform():
         layer, x = GemmaRMSNorm(64).half(), torch.ones(2, 64, dtype=torch.float16)
-        found = probing.launches(lambda: (probing.bind_kernels(layer), layer(x)))
+
+        def run() -> None:
+            probing.bind_kernels(layer)
+            layer(x)
+
+        found = probing.launches(run)
     return probing.takes_several_launches("GemmaRMSNorm", found)
 
 
