@@ -58,17 +58,6 @@ class AttentionInputs(NamedTuple):
         return self._replace(query=query, key=key, value=value, out=self.out[tokens])
 
 
-class MLAInputs(NamedTuple):
-    """Holds attention whose keys are a latent and a rotated part, and whose values the latent."""
-
-    query: Tensor  # [T, H, rank]
-    query_rope: Tensor
-    cache: Sequence[Tensor]  # the latents, and the rotated parts
-    scale: float
-    selected: Tensor | None = None  # the positions that each token sees, from the indexer
-    latent_scale: QuantParams | None = None  # if the latents are int8
-
-
 class ScanInputs(NamedTuple):
     """Holds the inputs of a recurrence that gives state @ query for each token.
 
@@ -101,12 +90,6 @@ WriteCache = Callable[[Tensor, Tensor, Sequence[Tensor], Tensor], None]
 # Each kernel here is called once a step, and returns the function that each layer calls.
 Attend = Callable[[AttentionInputs], None]
 AttentionKernel = Callable[[Batch], Attend]
-AttendMLA = Callable[[MLAInputs], Tensor]
-MLAKernel = Callable[[Batch], AttendMLA]
-# (query [T, H, D], weights [T, H], cached keys) -> int32 [T, top_k], padded at the end with -1.
-# A position scores the weighted sum of relu(query . key).
-Select = Callable[[Tensor, Tensor, Tensor], Tensor]
-SelectKernel = Callable[[Batch], Select]
 # (x [T, C], float32 weight [width, C], bias, cached last inputs [blocks, width - 1, C]) -> float32,
 # after SiLU.
 Convolve = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]

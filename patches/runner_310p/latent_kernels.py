@@ -48,11 +48,17 @@ PATCH = Patch(
         *members(
             "vllm.model_executor.layers.attention.mla_attention:MLAAttention",
             "impl",
+            "kv_b_proj",
             "kv_cache",
             "layer_name",
             "process_weights_after_loading",  # sets W_UK_T and W_UV by name
             "scale",
         ),
+        "vllm.model_executor.layers.layernorm:RMSNorm.variance_epsilon",
+        # Its table and its pairing of neighbouring channels are used without calling it.
+        "vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope:"
+        "DeepseekScalingRotaryEmbedding._compute_cos_sin_cache",
+        "vllm.model_executor.models.deepseek_v2:DeepseekV2MLAAttention.__init__",
         *members(
             "vllm.model_executor.models.deepseek_v2:Indexer",
             "forward",  # calls wk_weights_proj, which a helper sets

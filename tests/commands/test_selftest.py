@@ -13,21 +13,31 @@ from tests.support.processes import BIN, ROOT, command, refusal
 from tests.support.real_torch_npu import stand_in_cann
 
 REPORT = "ascend-overlay-selftest.json"
-MLA = {"latent_decode", "latent_prefill", "expanded_prefill", "select_tokens", "sparse_attention"}
-INT8_CACHE = {"int8_attention", "int8_latent_attention"}
+MLA = {
+    *("latent_decode", "latent_prefill", "expanded_prefill", "select_tokens", "sparse_attention"),
+    *("latent_projection", "latent_rotary", "latent_write", "latent_prolog"),
+}
+INT8_CACHE = {"int8_attention", "int8_latent_attention", "int8_latent_decode", "int8_decode"}
 # The names are released, so they are written out here.
 ROLES = {
     *("linear", "rms_norm", "add_rms_norm", "swiglu", "rotary", "row_max_abs", "experts"),
     *("static_linear", "dynamic_linear", "weight_only_linear", "int4_linear", "dynamic_experts"),
     *("blocks", "write_cache", "decode", "prefill", "long_prefill", "chunked_prefill"),
     *("windowed", "bidirectional", "convolve", "scan_decode", "scan_prefill"),
-    *("gemma_rms_norm", "mrope"),
+    *("gemma_rms_norm", "mrope", "windowed_decode", "top_k_top_p"),
     *MLA,
     *INT8_CACHE,
 }
 UNUSED_ROLES = {
-    "cpu": {"row_max_abs", "long_prefill"},
-    "sim-310p": MLA | INT8_CACHE,
+    "cpu": {
+        "row_max_abs",
+        "latent_prolog",
+        "long_prefill",
+        "windowed_decode",
+        "int8_decode",
+        "top_k_top_p",
+    },
+    "sim-310p": MLA | INT8_CACHE | {"top_k_top_p"},
     "sim-a2": {"long_prefill"},
 }
 

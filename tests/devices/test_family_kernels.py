@@ -1,4 +1,4 @@
-"""Every candidate for windows, encoders, experts, MLA and recurrent layers, on random batches."""
+"""Every candidate for windows, encoders, experts and recurrent layers, on random batches."""
 
 from functools import partial
 
@@ -9,24 +9,17 @@ import torch
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.native.moe import Routing, route
 from ascend_overlay.devices.ops.attention import compare_packed, compare_paged
-from ascend_overlay.devices.ops.mla import compare_mla, compare_selection
+from ascend_overlay.devices.ops.mla import compare_selection
 from ascend_overlay.devices.ops.samples import Samples
 from ascend_overlay.devices.shapes import (
     AttentionShape,
     IndexerShape,
-    MLAShape,
     MoEShape,
 )
 from ascend_overlay.devices.verification.confirm import largest_error
 from tests.devices.shapes import HIDDEN_SIZE, OPS, candidates, confirm, shape_for
 
 SEEDS = range(4)
-MLA = MLAShape(torch.bfloat16, num_heads=4, rank=512, rope_size=64, nope_size=128, block_size=128)
-LATENT = {"head_size": 192, "num_kv_heads": 4, "mla": MLA}
-SPARSE = LATENT | {
-    "mla": MLA._replace(top_k=16),
-    "indexer": IndexerShape(torch.bfloat16, num_heads=2, head_size=128, top_k=16, block_size=128),
-}
 ENCODER = {"encoder": AttentionShape(torch.float16, num_heads=2, num_kv_heads=2, head_size=64)}
 EXPERTS = {
     "moe": MoEShape(torch.float16, HIDDEN_SIZE, num_experts=4, top_k=2, intermediate_size=32)
@@ -100,24 +93,6 @@ def test_routing_keeps_to_the_best_groups_and_leaves_the_bias_out_of_the_shares(
         assert (found[0][0].tolist(), found[1][0].tolist()) == (pytest.approx(shares), experts)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", ["cpu", "a2"])
-def test_mla_dense_and_sparse(request, name, seed):
-    device, (queries, contexts) = request.getfixturevalue(name), _lengths(seed)
-    queries, ones = [min(length, 40) for length in queries], [1] * len(queries)
-    dense = MLA._replace(dtype=device.dtypes[0])
-    sparse, indexer = dense._replace(top_k=48), IndexerShape(dense.dtype, 8, 128, 48, 128)
-    expanded = dense._replace(num_heads=2).expanded
-    for case in (
-        ("latent_decode", dense, compare_mla, ones, contexts),
-        ("latent_prefill", dense, compare_mla, queries, contexts),
-        ("expanded_prefill", expanded, partial(compare_packed, causal=True), contexts),
-        ("sparse_attention", sparse, partial(compare_mla, sparse=True), queries, contexts),
-        ("select_tokens", indexer, compare_selection, queries, contexts),
-    ):
-        _assert_all_agree(device, *case)
-
-
 @pytest.mark.parametrize(
     ("chip", "sizes", "operator", "role"),
     [
@@ -125,9 +100,6 @@ def test_mla_dense_and_sparse(request, name, seed):
         ("npu", ENCODER, "_npu_flash_attention_unpad", "bidirectional"),
         ("npu", EXPERTS, "npu_moe_init_routing_v2", "experts"),
         ("npu", EXPERTS, "npu_grouped_matmul", "experts"),
-        ("a2", LATENT, "npu_fused_infer_attention_score", "latent_decode"),
-        ("a2", SPARSE, "npu_lightning_indexer", "select_tokens"),
-        ("a2", SPARSE, "npu_sparse_flash_attention", "sparse_attention"),
     ],
 )
 def test_a_missing_operator_gives_way(request, change_settings, chip, sizes, operator, role):

@@ -216,3 +216,27 @@ long aclrtMemset(void *to, size_t room, int value, size_t size) {
 long aclrtMemsetAsync(void *to, size_t room, int value, size_t size) {
     return aclrtMemset(to, room, value, size);
 }
+
+/* On an A2, torch-npu asks CANN how a tensor that it has just described is stored in a format. */
+enum { INT8 = 2, NZ = 29 };
+static __thread struct { const long *sizes; size_t count; int dtype; } described;
+
+void *aclCreateTensor(const long *sizes, size_t count, int dtype) {
+    described.sizes = sizes, described.count = count, described.dtype = dtype;
+    return &object;
+}
+
+long aclnnNpuFormatCastCalculateSizeAndFormat(
+    void *tensor, int format, int dtype, long **stored, size_t *count, int *actual) {
+    long *sizes = malloc((described.count + 2) * sizeof(long));
+    memcpy(sizes, described.sizes, described.count * sizeof(long));
+    *stored = sizes, *count = described.count, *actual = format;
+    if (format == NZ) {
+        long *last = sizes + described.count - 2, rows = last[0], columns = last[1];
+        long width = described.dtype == INT8 ? 32 : 16;
+        last[0] = (columns + width - 1) / width, last[1] = (rows + 15) / 16;
+        last[2] = 16, last[3] = width;
+        *count += 2;
+    }
+    return 0;
+}

@@ -1,19 +1,30 @@
 """Computes MLA over its compressed cache in plain torch, and the indexer that makes it sparse."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import AttendMLA, MLAInputs, Select
+from ascend_overlay.devices.mla import AttendMLA, MLAInputs, Prefill, Select, UpProjections
+from ascend_overlay.devices.mla_cache import Slots
 from ascend_overlay.devices.native.attention import softmax_for
 from ascend_overlay.devices.native.grouping import Grouping
+from ascend_overlay.devices.native.mla_preprocess import by_head
 from ascend_overlay.devices.native.quantized import from_int8
 from ascend_overlay.devices.shapes import IndexerShape, MLAShape
 
 _MAX_SCORES = 2**22  # of one head in one call
 _MAX_INDEXER_SCORES = 2**25  # over all heads
+_MAX_GATHERED = 2**17  # selected rows at a time
+
+
+class _CacheGrouping(Grouping):
+    def reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
+        return Slots(self.device.upload(slots, torch.int64), block_size).read
 
 
 class NativeMLA:
@@ -21,7 +32,8 @@ class NativeMLA:
 
     def __init__(self, device: Device, shape: MLAShape) -> None:
         max_scores = min(device.max_attention_scores, _MAX_SCORES)
-        self.grouping = Grouping(device, shape.dtype, shape.rank + shape.rope_size, max_scores)
+        row_size = shape.rank + shape.rope_size
+        self.grouping = _CacheGrouping(device, shape.dtype, row_size, max_scores)
         self.softmax = softmax_for(device)
 
     def __call__(self, batch: Batch) -> AttendMLA:
@@ -45,6 +57,49 @@ class NativeMLA:
             return out
 
         return attend
+
+    def prefill(self, batch: Batch, piece_len: int) -> Prefill:
+        """Serve as a PrefillKernel. It absorbs the query, so expands nothing."""
+        attend = self(batch)
+
+        def prefill(inputs: MLAInputs, up: UpProjections) -> Tensor:
+            return by_head(attend(inputs._replace(query=by_head(inputs.query, up.key))), up.value)
+
+        return prefill
+
+
+def attend_to_selection(device: Device, batch: Batch) -> AttendMLA:
+    """Serve sparse decodes over int8 latents, by gathering the rows that each has selected.
+
+    No size depends on a context, so a graph can hold it. The latents' scale goes into the query and
+    the result. Their offset adds the same to each of a head's scores, so only the result needs it.
+    """
+    tables, size = device.block_table_of(batch), batch.block_size
+
+    def attend_some(inputs: MLAInputs, tokens: slice) -> Tensor:
+        assert inputs.selected is not None
+        assert inputs.latent_scale is not None
+        (scale, offset), dtype = inputs.latent_scale, inputs.query.dtype
+        selected = inputs.selected[tokens]
+        unused = selected < 0
+        # The first is read in their place, as a stale NaN would spoil the sum even if masked.
+        positions = torch.where(unused, selected[:, :1], selected)
+        slots = tables[tokens].gather(1, (positions // size).long()) * size + positions % size
+        read = Slots(slots.flatten().long(), size).read
+        latent, rotated = (read(x).to(dtype).unflatten(0, slots.shape) for x in inputs.cache)
+        query = (inputs.query[tokens] * (scale * inputs.scale)).to(dtype)
+        scores = (query @ latent.mT).float()
+        scores.add_(inputs.query_rope[tokens] @ rotated.mT, alpha=inputs.scale)
+        weights = scores.masked_fill_(unused[:, None], -torch.inf).softmax(-1).to(dtype)
+        return (weights @ latent - offset).mul_(scale).to(dtype)
+
+    def attend(inputs: MLAInputs) -> Tensor:
+        assert inputs.selected is not None
+        count = max(_MAX_GATHERED // inputs.selected.shape[1], 1)
+        parts = [attend_some(inputs, slice(x, x + count)) for x in range(0, len(tables), count)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    return attend
 
 
 def _mask_of_selected(selected: Tensor, like: Tensor) -> Tensor:

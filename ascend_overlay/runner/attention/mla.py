@@ -1,226 +1,69 @@
 """Defines the backend of MLA over its compressed cache, and of the indexer that makes it sparse."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionImplBase, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
-from ascend_overlay.devices.batch import Batch, PackedBatch
-from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.kernels import (
-    Attend,
-    AttendMLA,
-    AttentionInputs,
-    MLAInputs,
-    MLAKernel,
-    QuantParams,
-    Select,
-)
-from ascend_overlay.devices.native.quantized import to_int8
-from ascend_overlay.devices.op import Resolver
-from ascend_overlay.devices.ops import mla as ops
-from ascend_overlay.devices.ops.attention import EXPANDED_PREFILL
-from ascend_overlay.devices.ops.cache import BLOCKS
+from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.kernels import MAX_REQUESTS
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.devices.shapes import IndexerShape, MLAShape
-from ascend_overlay.kv_cache.allocation import allocate_layer
 from ascend_overlay.kv_cache.block_layout import BlockRows
 from ascend_overlay.kv_cache.layout import Layout
-from ascend_overlay.runner.attention.base import CacheKernels, MetadataBuilder, OverlayBackend
+from ascend_overlay.runner.attention.base import (
+    CacheKernels,
+    Columns,
+    GraphSupport,
+    MetadataBuilder,
+    OverlayBackend,
+)
+from ascend_overlay.runner.attention.decode_rows import DecodeRows
+from ascend_overlay.runner.attention.mla_kernels import MLAStep
 from ascend_overlay.runner.attention.paged import pages_of, rows_of_pages
-from ascend_overlay.runner.attention.phases import Phase, prepare_parts
-
-T = TypeVar("T")
-
-
-class MLATokens(NamedTuple):
-    """Holds what one layer has computed for a step's tokens."""
-
-    query: Tensor  # [T, H, D], without the rotated part
-    query_rope: Tensor
-    latent: Tensor  # [T, rank]
-    key_rope: Tensor  # [T, 1, rope size]
-    selected: Tensor | None
-
-    def take(self, tokens: slice) -> "MLATokens":
-        return MLATokens(
-            query=self.query[tokens],
-            query_rope=self.query_rope[tokens],
-            latent=self.latent[tokens],
-            key_rope=self.key_rope[tokens],
-            selected=None if self.selected is None else self.selected[tokens],
-        )
-
-
-class MLAWeights(NamedTuple):
-    """Holds what one layer keeps from step to step."""
-
-    key_up: Tensor  # [H, D, rank]
-    value_up: Tensor  # [H, rank, value size]
-    cache: Sequence[Tensor]
-    scale: float
-    latent_scale: QuantParams | None = None
-
-
-_AttendPart = Callable[[MLATokens, MLAWeights], Tensor]
-
-
-class MLAKernels:
-    """Holds the kernels of one MLA layer."""
-
-    def __init__(self, resolver: Resolver, shape: MLAShape, int8_cache: bool) -> None:
-        self.device = resolver.device
-        self.shape = shape
-        self.int8_cache = int8_cache
-        self.key = shape, int8_cache
-        self.blocks = resolver.resolve(BLOCKS, shape.pages[0])
-        self._for_any_batch: MLAKernel | None = None
-        if int8_cache or shape.top_k:
-            op = ops.INT8_MLA if int8_cache else ops.SPARSE_MLA
-            self._for_any_batch = resolver.resolve(op, shape)
-        else:
-            self._decode = resolver.resolve(ops.MLA_DECODE, shape)
-            self._prefill = resolver.resolve(ops.MLA_PREFILL, shape)
-            self._expanded = resolver.resolve(EXPANDED_PREFILL, shape.expanded)
-
-    def prepare(self, phase: Phase, part: Batch) -> _AttendPart:
-        """Choose the kernel for one part of a step, and let it prepare."""
-        if self._for_any_batch:
-            return partial(_absorbed, self._for_any_batch(part))
-        if phase is Phase.PREFILL_NO_CACHE:
-            return partial(_expanded, self._expanded(PackedBatch.of(part.query_lens, causal=True)))
-        kernel = self._decode if phase is Phase.DECODE else self._prefill
-        return partial(_absorbed, kernel(part))
-
-    def profile(self, batch: Batch) -> None:
-        shape, num_tokens = self.shape, batch.num_tokens
-        zeros = partial(torch.zeros, dtype=shape.dtype, device=self.device.torch_device)
-        latents, rotated = shape.pages
-        latent_scale = selected = None
-        if self.int8_cache:
-            latents = latents._replace(dtype=torch.int8)
-            latent_scale = QuantParams(*zeros(2, 1, dtype=torch.float32) + 1)
-        if shape.top_k:
-            selected = zeros(num_tokens, shape.top_k, dtype=torch.int32) - 1
-            selected[:, 0] = 0
-        query = zeros(num_tokens, shape.num_heads, shape.nope_size + shape.rope_size)
-        tokens = MLATokens(
-            query=query[..., : shape.nope_size],
-            query_rope=query[..., shape.nope_size :],
-            latent=zeros(num_tokens, shape.rank),
-            key_rope=zeros(num_tokens, 1, shape.rope_size),
-            selected=selected,
-        )
-        up = zeros(shape.num_heads, shape.nope_size, shape.rank)
-        cache = allocate_layer(self.device, (latents, rotated), num_blocks=1)
-        weights = MLAWeights(up, up.mT, cache, scale=1.0, latent_scale=latent_scale)
-        _profiled_step(self.device, batch).attend(self, tokens, weights)
-
-
-class IndexerKernels:
-    """Holds the kernels of one layer's indexer."""
-
-    def __init__(self, resolver: Resolver, shape: IndexerShape) -> None:
-        self.device = resolver.device
-        self.key = self.shape = shape
-        self.blocks = resolver.resolve(BLOCKS, shape.page)
-        self._select = resolver.resolve(ops.SELECT_TOKENS, shape)
-
-    def prepare(self, phase: Phase, part: Batch) -> Select:
-        return self._select(part)
-
-    def profile(self, batch: Batch) -> None:
-        shape, num_tokens = self.shape, batch.num_tokens
-        zeros = partial(torch.zeros, dtype=shape.dtype, device=self.device.torch_device)
-        (keys,) = allocate_layer(self.device, (shape.page,), num_blocks=1)
-        _profiled_step(self.device, batch).select(
-            self,
-            query=zeros(num_tokens, shape.num_heads, shape.head_size),
-            weights=zeros(num_tokens, shape.num_heads),
-            key=zeros(num_tokens, shape.head_size),
-            keys=keys,
-        )
 
 
 class MLAMetadata:
-    """Holds one step's numbers, and what each distinct layer's kernels have prepared from them."""
+    """Holds one step's numbers on the host. A replayed step needs no more than those."""
 
-    def __init__(
-        self, device: Device, batch: Batch, slots: np.ndarray, decode_query_len: int = 1
-    ) -> None:
-        self._device = device
-        self._batch = batch
-        self._slots = device.upload(slots, torch.int64)
+    def __init__(self, batch: Batch, slots: np.ndarray, decode_query_len: int = 1) -> None:
+        self.batch = batch
+        self.slots = slots
         self._decode_query_len = decode_query_len
-        self._parts: dict[object, list] = {}
 
-    def attend(self, kernels: MLAKernels, tokens: MLATokens, weights: MLAWeights) -> Tensor:
-        """Write one layer's new tokens to its cache, and attend."""
-        parts = self._prepared(kernels.key, kernels.prepare)
-        latent = tokens.latent
-        if weights.latent_scale:
-            latent = to_int8(latent, *weights.latent_scale)
-        for blocks, rows in zip(weights.cache, (latent, tokens.key_rope), strict=True):
-            self._device.write_slots(blocks, self._slots, rows.flatten(1))
-        return _joined([attend(tokens.take(rows), weights) for rows, attend in parts])
-
-    def select(
-        self, kernels: IndexerKernels, query: Tensor, weights: Tensor, key: Tensor, keys: Tensor
-    ) -> Tensor:
-        """Write an indexer's new keys to its cache `keys`, and select what each token sees."""
-        parts = self._prepared(kernels.key, kernels.prepare)
-        self._device.write_slots(keys, self._slots, key)
-        return _joined([select(query[rows], weights[rows], keys) for rows, select in parts])
-
-    def _prepared(self, key: object, prepare: Callable[[Phase, Batch], T]) -> list[tuple[slice, T]]:
-        if key not in self._parts:
-            self._parts[key] = prepare_parts(self._batch, prepare, self._decode_query_len)
-        return self._parts[key]
+    @cached_property
+    def step(self) -> MLAStep:
+        """The same with its slots on the device, which the layers run."""
+        slots = current_device().upload(self.slots, torch.int64)
+        return MLAStep(self.batch, slots, self._decode_query_len)
 
 
-def _profiled_step(device: Device, batch: Batch) -> MLAMetadata:
-    return MLAMetadata(device, batch, np.arange(batch.num_tokens) % batch.block_size)
+class MLAGraphSupport(GraphSupport[MLAMetadata]):
+    """Serves MLA layers or their indexers, which both take each token as a row of a decode."""
 
+    def __init__(self, block_size: int, decode_query_len: int) -> None:
+        self._rows = DecodeRows(block_size)
+        self._decode_query_len = decode_query_len
 
-def _absorbed(attend: AttendMLA, tokens: MLATokens, weights: MLAWeights) -> Tensor:
-    """Project the query down to the latents, so that the context is never expanded."""
-    inputs = MLAInputs(
-        query=_by_head(tokens.query, weights.key_up),
-        query_rope=tokens.query_rope,
-        cache=weights.cache,
-        scale=weights.scale,
-        selected=tokens.selected,
-        latent_scale=weights.latent_scale,
-    )
-    return _by_head(attend(inputs), weights.value_up)
+    def num_decodes(self, metadata: MLAMetadata) -> int | None:
+        batch = metadata.batch
+        is_uniform = (batch.query_lens == self._decode_query_len).all()
+        return len(batch) if is_uniform and batch.num_tokens <= MAX_REQUESTS else None
 
+    def max_rows(self, max_model_len: int) -> int:
+        return self._rows.max_rows(max_model_len)
 
-def _expanded(attend: Attend, tokens: MLATokens, weights: MLAWeights) -> Tensor:
-    """Expand the new tokens to full K and V, which takes fewer products if nothing is cached."""
-    query = torch.cat((tokens.query, tokens.query_rope), -1)
-    latents = tokens.latent[:, None].expand(-1, query.shape[1], -1)
-    rotated = tokens.key_rope.expand_as(tokens.query_rope)
-    key = torch.cat((_by_head(latents, weights.key_up.mT), rotated), -1)
-    size = weights.value_up.shape[2]
-    value = functional.pad(_by_head(latents, weights.value_up), (0, query.shape[2] - size))
-    out = torch.empty_like(query)
-    attend(AttentionInputs(query, key, value, out, cache=(), scale=weights.scale))
-    return out[..., :size]
+    def prepare_for_replay(self, metadata: MLAMetadata, num_tokens: int) -> np.ndarray:
+        return self._rows.pack(metadata.batch, metadata.slots, num_tokens)
 
-
-def _by_head(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def build_from_columns(self, columns: Columns) -> MLAMetadata:
+        slots, (batch,) = self._rows.unpack(columns)
+        metadata = MLAMetadata(batch, columns.host[0])
+        metadata.step = MLAStep(batch, slots)
+        return metadata
 
 
 class MLAMetadataBuilder(MetadataBuilder):
@@ -233,8 +76,10 @@ class MLAMetadataBuilder(MetadataBuilder):
         fast_build: bool = False,
     ) -> MLAMetadata:
         batch = self.batch(common_attn_metadata)
-        slots = self.slots(common_attn_metadata)
-        return MLAMetadata(current_device(), batch, slots, self.decode_query_len)
+        return MLAMetadata(batch, self.slots(common_attn_metadata), self.decode_query_len)
+
+    def graph_support(self) -> GraphSupport | str:
+        return MLAGraphSupport(self.kv_cache_spec.block_size, self.decode_query_len)
 
 
 class NoopMLAImpl(AttentionImplBase):

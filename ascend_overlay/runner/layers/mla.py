@@ -8,17 +8,29 @@ from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
-from ascend_overlay.devices.kernels import QuantParams
+from ascend_overlay.devices.kernels import Pair, QuantParams
+from ascend_overlay.devices.mla import (
+    Angles,
+    Destination,
+    Norm,
+    PrologKernel,
+    PrologShape,
+    PrologWeights,
+)
+from ascend_overlay.devices.native.mla_preprocess import write_normed
 from ascend_overlay.devices.op import KernelUser, Resolver
+from ascend_overlay.devices.ops.mla_preprocess import MLA_PROLOG
 from ascend_overlay.devices.shapes import IndexerShape, MLAShape
 from ascend_overlay.runner.attention.base import get_attn_metadata, kv_connector_layer_hooks
-from ascend_overlay.runner.attention.mla import (
+from ascend_overlay.runner.attention.mla import MLAMetadata
+from ascend_overlay.runner.attention.mla_kernels import (
     IndexerKernels,
     MLAKernels,
-    MLAMetadata,
     MLATokens,
     MLAWeights,
 )
+from ascend_overlay.runner.layers import mla_weights
+from ascend_overlay.runner.layers.model_kernels import once_per_forward_pass
 
 
 class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
@@ -26,6 +38,7 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
         super().__init__(*args, **kwargs)
         self.rotations: Sequence[Tensor] = ()  # of the indexer's query and key, set by a loader
         self._latent_scale: QuantParams | None = None
+        self._prolog: tuple[PrologKernel, PrologWeights] | None = None
         config = get_current_vllm_config()
         self._shape = MLAShape(
             dtype=config.model_config.dtype,
@@ -35,16 +48,24 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
             nope_size=self.qk_nope_head_dim,
             block_size=config.cache_config.block_size,
             top_k=0 if self.indexer is None else self.indexer.topk_tokens,
+            value_size=self.v_head_dim,
         )
 
     def use_int8_cache(self, latent_scale: QuantParams) -> None:
         """Keep the latents in int8, with this scale."""
         self.mla_attn.kv_cache_dtype = "int8"
         self._latent_scale = latent_scale
+        self._shape = self._shape._replace(int8_cache=True)
 
     def bind_kernels(self, layer: nn.Module, resolver: Resolver) -> None:
         shape = self._shape
-        self.mla_attn.impl.kernels = MLAKernels(resolver, shape, bool(self._latent_scale))
+        self._kernels = self.mla_attn.impl.kernels = MLAKernels(resolver, shape)
+        # A card would copy strided matrices in every step.
+        self._up = mla_weights.take_up_projections(self.mla_attn, not resolver.device.is_host)
+        # Only kernels that write the cache themselves need this.
+        self._kv_norm = None if shape.int8_cache else _plain_norm(self.kv_a_layernorm)
+        if self.q_lora_rank is not None:
+            self._bind_prolog(resolver)
         if indexer := self.indexer:
             indexer_shape = IndexerShape(
                 dtype=shape.dtype,
@@ -55,44 +76,81 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
             )
             indexer.k_cache.impl.kernels = IndexerKernels(resolver, indexer_shape)
 
+    def _bind_prolog(self, resolver: Resolver) -> None:
+        """Give the matrices before attention to a prolog, if the device has one for them."""
+        down, up = map(mla_weights.plain_matrix, (self.fused_qkv_a_proj, self.q_b_proj))
+        query_norm = _plain_norm(self.q_a_layernorm)
+        if not (down and up and query_norm and self._kv_norm):
+            return
+        int8 = down.weight.dtype == torch.int8
+        shape = PrologShape(self._shape, down.weight.shape[1], self.q_lora_rank, int8)
+        if up.weight.dtype != down.weight.dtype or not resolver.device.uses(MLA_PROLOG, shape):
+            return
+        kernel = resolver.resolve(MLA_PROLOG, shape)
+        rows = [self.q_lora_rank, self.kv_lora_rank + self.qk_rope_head_dim]
+        query_down, kv_down = mla_weights.take_for_prolog(self.fused_qkv_a_proj, kernel, rows)
+        (query_up,) = mla_weights.take_for_prolog(self.q_b_proj, kernel, [len(up.weight)])
+        weights = query_down, query_up, kv_down, self._up.key, query_norm, self._kv_norm
+        self._prolog = kernel, PrologWeights(*weights)
+
     def forward(
         self, positions: Tensor, hidden_states: Tensor, scaling: Tensor | None = None
     ) -> Tensor:
-        kept = [self.kv_lora_rank, self.qk_rope_head_dim]
+        inner, kernels = self.mla_attn, self._kernels
+        if (metadata := get_attn_metadata(inner.layer_name, MLAMetadata)) is None:
+            query, *_ = self._project(hidden_states)  # for the memory that it takes
+            return self.o_proj(query.new_zeros(len(query), self.num_heads * self.v_head_dim))[0]
+
+        step, cache = metadata.step, kernels.order.view(inner.kv_cache)
+        to = Destination(cache, step.slots, self._angles(positions))
+        with kv_connector_layer_hooks([inner.layer_name]):
+            if self._prolog and step.only_decodes and scaling is None:
+                prolog, weights = self._prolog
+                query, query_rope, query_latent = prolog.apply(hidden_states, weights, to)
+                tokens = MLATokens(query, query_rope, keys=None)
+            else:
+                query, kv, query_latent = self._project(hidden_states)
+                if scaling is not None:
+                    query = query.mul_(scaling)
+                query, query_rope = query.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
+                tokens = MLATokens(
+                    query, kernels.rotate(query_rope, to.angles), self._write(kv, to)
+                )
+            if self.is_sparse:
+                selected = self._select(positions, hidden_states, query_latent)
+                tokens = tokens._replace(selected=selected)
+            kept = MLAWeights(self._up, cache, inner.scale, self._latent_scale)
+            out = step.attend(kernels, tokens, kept)
+        return self.o_proj(out.flatten(1))[0]
+
+    def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the query by head, the key as it is projected, and the query's latent."""
         if self.q_lora_rank is None:
             query_latent = None
-            query = self.q_proj(hidden_states)[0]
-            latent, key_rope = self.kv_a_proj_with_mqa(hidden_states)[0].split(kept, -1)
+            query, kv = self.q_proj(hidden_states)[0], self.kv_a_proj_with_mqa(hidden_states)[0]
         else:
-            projected = self.fused_qkv_a_proj(hidden_states)[0]
-            query_latent, latent, key_rope = projected.split([self.q_lora_rank, *kept], -1)
+            sizes = [self.q_lora_rank, self.kv_lora_rank + self.qk_rope_head_dim]
+            query_latent, kv = self.fused_qkv_a_proj(hidden_states)[0].split(sizes, -1)
             query_latent = self.q_a_layernorm(query_latent)
             query = self.q_b_proj(query_latent)[0]
-        query = query.unflatten(1, (self.num_heads, -1))
-        if scaling is not None:
-            query = query * scaling
-        query, query_rope = query.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
-        query_rope, key_rope = self.rotary_emb(positions, query_rope, key_rope[:, None])
-        latent = self.kv_a_layernorm(latent)
+        return query.unflatten(1, (self.num_heads, -1)), kv, query_latent
 
-        inner = self.mla_attn
-        if (metadata := get_attn_metadata(inner.layer_name, MLAMetadata)) is None:
-            out = query.new_zeros((*query.shape[:2], self.v_head_dim))
-        else:
-            selected = (
-                self._select(positions, hidden_states, query_latent) if self.is_sparse else None
-            )
-            tokens = MLATokens(query, query_rope, latent, key_rope, selected)
-            weights = MLAWeights(
-                key_up=inner.W_UK_T,
-                value_up=inner.W_UV,
-                cache=inner.kv_cache,
-                scale=inner.scale,
-                latent_scale=self._latent_scale,
-            )
-            with kv_connector_layer_hooks([inner.layer_name]):
-                out = metadata.attend(inner.impl.kernels, tokens, weights)
-        return self.o_proj(out.flatten(1))[0]
+    def _angles(self, positions: Tensor) -> Angles:
+        table = self.rotary_emb.cos_sin_cache
+
+        def look_up() -> tuple[Angles, Tensor]:
+            halves = table.index_select(0, positions).to(self._shape.dtype).chunk(2, -1)
+            # With the positions, so that no other tensor gets their id.
+            return Angles(*(torch.cat((x, x), -1) for x in halves)), positions
+
+        return once_per_forward_pass((Angles, id(positions), id(table)), look_up)[0]
+
+    def _write(self, kv: Tensor, to: Destination) -> Pair:
+        if self._kv_norm:
+            return self._kernels.write(kv, self._kv_norm, to)
+        latent, key_rope = kv.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
+        latent = self.kv_a_layernorm(latent)
+        return write_normed(self._kernels.rotate, latent, key_rope, to, self._latent_scale)
 
     def _select(
         self, positions: Tensor, hidden_states: Tensor, query_latent: Tensor | None
@@ -117,4 +175,10 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
         metadata = get_attn_metadata(cache.prefix, MLAMetadata)
         assert metadata is not None
         with kv_connector_layer_hooks([cache.prefix]):
-            return metadata.select(cache.impl.kernels, query, weights, key[:, 0], cache.kv_cache[0])
+            (keys,) = cache.kv_cache
+            return metadata.step.select(cache.impl.kernels, query, weights, key[:, 0], keys)
+
+
+def _plain_norm(norm: nn.Module) -> Norm | None:
+    """Return a norm's weights, unless a hook must see its result: one adds ModelSlim's bias."""
+    return None if norm._forward_hooks else Norm(norm.weight.data, norm.variance_epsilon)

@@ -6,6 +6,7 @@ from functools import cache
 from torch import Tensor, nn
 
 from ascend_overlay.runner.layers.fused_moe import DeviceExperts
+from ascend_overlay.runner.layers.mla_weights import MovedWeight
 from ascend_overlay.weights.names import STACKED
 
 _DERIVED = ("W_UK_T", "W_UV")  # MLA makes these after loading, so no loader has a place for them
@@ -38,9 +39,11 @@ class PlainWeights:
     def _read(self, name: str) -> Tensor:
         path, _, leaf = name.rpartition(".")
         layer = self._model.get_submodule(path)
+        method = getattr(layer, "quant_method", None)
+        if leaf == "weight" and isinstance(method, MovedWeight):
+            return method.restore().contiguous()
         held = getattr(layer, leaf).detach()
         plain = held.to_dense() if held.is_mkldnn else held.cpu()  # a copy from a card undoes NZ
-        method = getattr(layer, "quant_method", None)
         if leaf in STACKED and isinstance(method, DeviceExperts):
             plain = method.kernel.restore(plain)
         return plain.contiguous()

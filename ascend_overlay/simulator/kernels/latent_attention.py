@@ -1,12 +1,12 @@
-"""Implements the A2's operators for DeepSeek: dense MLA, sparse MLA and the indexer."""
+"""Implements the A2's operators for DeepSeek: dense and sparse MLA, its pieces, and the indexer."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from ascend_overlay.simulator import memory
-from ascend_overlay.simulator.kernel_registry import kernel
-from ascend_overlay.simulator.kernels import arguments
+from ascend_overlay.simulator import memory, traffic
+from ascend_overlay.simulator.kernel_registry import host_function, kernel
+from ascend_overlay.simulator.kernels import arguments, workspace
 from ascend_overlay.simulator.kernels.cache import blocks_in_use
 from ascend_overlay.simulator.refusals import require
 
@@ -17,6 +17,8 @@ _BLOCK_SIZES = (16, 128)
 _INDEXER_HEAD_SIZE = 128
 _MAX_SELECTED = 2048
 _CAUSAL = 3
+_MAX_TOKEN_BYTES = 148 * 1024
+_MAX_PIECES = 16
 
 
 def decode(
@@ -35,10 +37,117 @@ def decode(
     tensors = _latent_caches(*caches, [block_size], queries[0].dtype)
     table = arguments.read("block_table", block_table, [len(lengths), "blocks"], torch.int32)
     rows = [
-        _attend_latents(token[0], [_context(cache, row, length) for cache in tensors], scale)
+        _attend_latents(token[0], _contexts(tensors, row, length), scale)
         for token, row, length in zip(query, table, lengths, strict=True)
     ]
     return memory.adopt(torch.stack(rows)[:, None].to(queries[0].dtype))
+
+
+@kernel("a2", misreads="query_rope")
+def npu_fused_infer_attention_score_v2(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    query_rope: torch.Tensor,
+    key_rope: torch.Tensor,
+    actual_seq_kvlen: Sequence[int],
+    block_table: torch.Tensor,
+    dequant_scale_query: torch.Tensor,
+    dequant_scale_key: torch.Tensor,
+    dequant_scale_value: torch.Tensor,
+    num_query_heads: int = 1,
+    num_key_value_heads: int = 0,
+    softmax_scale: float = 1.0,
+    input_layout: str = "BSH",
+    block_size: int = 0,
+    query_quant_mode: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Run MLA's decode step with query and latents in int8, over a cache of 32-byte tiles.
+
+    The scales of query and key multiply the whole score, the rotated parts' share included.
+    """
+    given = input_layout, num_key_value_heads, query_quant_mode
+    require(given == ("BSND", 1, 3), "only 'BSND', one KV head and mode 3 are simulated")
+    require(num_query_heads in HEAD_COUNTS, f"`num_query_heads` must be one of {HEAD_COUNTS}")
+    require(block_size in _BLOCK_SIZES, f"`block_size` must be one of {_BLOCK_SIZES}")
+    require(all(type(n) is int for n in actual_seq_kvlen), "`actual_seq_kvlen` must hold integers")
+    leading, half = [len(actual_seq_kvlen), 1, num_query_heads], torch.bfloat16
+    latent = arguments.output("query", query, [*leading, RANK], torch.int8)
+    rotated = arguments.output("query_rope", query_rope, [*leading, ROPE], half)
+    steps = arguments.output("dequant_scale_query", dequant_scale_query, leading, torch.float32)
+    key_step = arguments.output("dequant_scale_key", dequant_scale_key, [1], torch.float32)
+    value_step = arguments.output("dequant_scale_value", dequant_scale_value, [1], torch.float32)
+    tensors = [
+        arguments.output(name, x, ["blocks", 1, size // width, block_size, width], dtype)[:, 0]
+        for name, x, size, width, dtype in (
+            ("key", key, RANK, 32, torch.int8),
+            ("key_rope", key_rope, ROPE, 16, half),
+            ("value", value, RANK, 32, torch.int8),
+        )
+    ]
+    caches = [x.transpose(1, 2) for x in tensors]
+    table = arguments.read("block_table", block_table, [leading[0], "blocks"], torch.int32)
+    queries = torch.cat((latent.float(), rotated.float()), -1) * steps[..., None] * key_step
+    rows = [
+        _attend_latents(token[0], _contexts(caches, row, length), softmax_scale) * value_step
+        for token, row, length in zip(queries, table, actual_seq_kvlen, strict=True)
+    ]
+    softmax_lse = torch.empty(0, dtype=torch.float32)
+    return memory.adopt(torch.stack(rows)[:, None].to(half)), memory.adopt(softmax_lse)
+
+
+workspace.add_out_overload(npu_fused_infer_attention_score_v2)
+
+
+@host_function("a2")
+def _npu_fused_infer_attention_score_v2_get_max_workspace(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **others: object
+) -> torch.Tensor:
+    """Return a workspace that serves such a call at any lengths."""
+    return workspace.allocate(query)
+
+
+@kernel("a2", misreads="seq_lens")
+def npu_gather_pa_kv_cache(
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    block_tables: torch.Tensor,
+    seq_lens: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+) -> None:
+    """Copy each request's cached tokens to `key` and `value`, end to end."""
+    table = arguments.read("block_tables", block_tables, ["requests", "blocks"], torch.int32)
+    lengths = arguments.output("seq_lens", seq_lens, [len(table)], torch.int32).tolist()
+    dtype = (
+        torch.int8 if key.dtype is torch.int8 else arguments.read_half("key", key, key.shape).dtype
+    )
+    for name, cache, out in ("key", key_cache, key), ("value", value_cache, value):
+        blocks = arguments.output(f"{name}_cache", cache, ["blocks", "size", "heads", "D"], dtype)
+        rows = arguments.output(name, out, [sum(lengths), *cache.shape[2:]], dtype)
+        require(rows[0].nbytes <= _MAX_TOKEN_BYTES, f"a token may have {_MAX_TOKEN_BYTES} bytes")
+        traffic.writes(rows)
+        for target, row, length in zip(rows.split(lengths), table, lengths, strict=True):
+            target.copy_(_context(blocks, row, length).view_as(target))
+
+
+@kernel("a2", misreads="local_out")
+def npu_attention_update(
+    lse: list[torch.Tensor], local_out: list[torch.Tensor], update_type: int
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Merge attention over several pieces of a context. Type 1 gives the log-sum-exp too."""
+    require(update_type in (0, 1), "`update_type` must be 0 or 1")
+    require(1 <= len(lse) == len(local_out) <= _MAX_PIECES, "the lists must both hold 1 to 16")
+    first = local_out[0]
+    outs = torch.stack(
+        [arguments.read("local_out", x, first.shape, first.dtype) for x in local_out]
+    )
+    is_valid = first.dim() == 2 and first.shape[1] % 8 == 0 and first.shape[1] <= RANK
+    require(is_valid, "`local_out` must hold [rows, D], with D a multiple of 8 up to 512")
+    sums = torch.stack([arguments.read("lse", x, [len(first)], torch.float32) for x in lse])
+    merged = (outs * sums.softmax(0)[..., None]).sum(0).to(first.dtype)
+    return memory.adopt(merged), memory.adopt(sums.logsumexp(0)) if update_type else None
 
 
 @kernel("a2", misreads="query")
@@ -69,19 +178,18 @@ def npu_sparse_flash_attention(
     out = torch.empty(query.shape, dtype=query.dtype)
     lengths = actual_seq_lengths_query, actual_seq_lengths_kv
     for tokens, row, length in _requests(len(query), block_table, *lengths):
-        context = [_context(cache, row, length) for cache in tensors]
         for position, token in enumerate(tokens, length - len(tokens)):
             count = int((chosen[token] >= 0).sum())
             seen = chosen[token, 0, :count]
             require(count and seen.min() >= 0, "`sparse_indices` must have its valid entries first")
-            seen = seen[seen <= position]
-            out[token] = _attend_latents(queries[token], [x[seen] for x in context], scale_value)
+            context = _contexts(tensors, row, length, seen[seen <= position])
+            out[token] = _attend_latents(queries[token], context, scale_value)
     softmax_max = memory.adopt(torch.empty(0, dtype=torch.float32))
     softmax_sum = memory.adopt(torch.empty(0, dtype=torch.float32))
     return memory.adopt(out), softmax_max, softmax_sum
 
 
-@kernel("a2", misreads="query")
+@kernel("a2", misreads="weights")
 def npu_lightning_indexer(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -108,6 +216,7 @@ def npu_lightning_indexer(
         keys = _context(cache, row, length)
         for seen, token in enumerate(tokens, length - len(tokens) + 1):
             scores = (keys[:seen] @ queries[token].float().T).relu() @ head_weights[token].float()
+            traffic.computes(2 * seen * queries[token].numel())
             best = scores.argsort(descending=True)[:sparse_count]
             out[token, 0, : len(best)] = best
     return memory.adopt(out), memory.adopt(torch.empty(0, dtype=dtype))
@@ -158,13 +267,34 @@ def _latent_caches(
     ]
 
 
-def _context(cache: torch.Tensor, table_row: torch.Tensor, length: int) -> torch.Tensor:
-    blocks = blocks_in_use(table_row, length, *cache.shape[:2])
-    return cache[blocks].reshape(-1, cache.shape[-1])[:length].float()
+def _context(
+    cache: torch.Tensor, table_row: torch.Tensor, length: int, positions: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return a request's rows, or those at `positions`, from a cache of [blocks, tokens, ...]."""
+    size = cache.shape[1]
+    blocks = blocks_in_use(table_row, length, len(cache), size).long()
+    positions = torch.arange(length) if positions is None else positions.long()
+    where = blocks[positions // size], positions % size
+    traffic.reads(cache, *where)
+    return cache[where].flatten(1).float()
+
+
+def _contexts(
+    caches: Sequence[torch.Tensor],
+    table_row: torch.Tensor,
+    length: int,
+    positions: torch.Tensor | None = None,
+) -> list[torch.Tensor]:
+    """Return rows of key, key_rope and value. A value that is the key is read only once."""
+    key, rope, value = caches
+    rows = [_context(cache, table_row, length, positions) for cache in (key, rope)]
+    is_key = value.data_ptr() == key.data_ptr()
+    return [*rows, rows[0] if is_key else _context(value, table_row, length, positions)]
 
 
 def _attend_latents(
     query: torch.Tensor, context: Sequence[torch.Tensor], scale: float
 ) -> torch.Tensor:
     latent, rotated, value = context
+    traffic.computes(2 * len(query) * sum(x.numel() for x in context))
     return (scale * query @ torch.cat((latent, rotated), -1).T).softmax(-1) @ value

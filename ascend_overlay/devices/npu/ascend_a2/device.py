@@ -7,7 +7,15 @@ from torch import Tensor
 
 from ascend_overlay.devices.interface import GraphCapturer
 from ascend_overlay.devices.npu import layers, quantized
-from ascend_overlay.devices.npu.ascend_a2 import attention, gdn, matmul, mla, sampling
+from ascend_overlay.devices.npu.ascend_a2 import (
+    attention,
+    gdn,
+    matmul,
+    mla,
+    mla_prefill,
+    mla_preprocess,
+    sampling,
+)
 from ascend_overlay.devices.npu.ascend_a2 import layers as own_layers
 from ascend_overlay.devices.npu.ascend_a2.graph_tasks import Capturer
 from ascend_overlay.devices.npu.base import Npu
@@ -29,6 +37,8 @@ class AscendA2(Npu):
         matmul.CANDIDATES,
         attention.CANDIDATES,
         mla.CANDIDATES,
+        mla_prefill.CANDIDATES,
+        mla_preprocess.CANDIDATES,
         gdn.CANDIDATES,
         sampling.CANDIDATES,
     )
