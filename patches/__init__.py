@@ -60,6 +60,7 @@ INDEX = (
     "kv_cache_coordinator.no_cacheable_group",
     "kv_cache_coordinator.window_admission",
     "kv_cache_coordinator.loaded_state_block",
+    "kv_cache_coordinator.session_state",
     "connectors.pull_connector",
     "connectors.layerwise_connector",
     "connectors.pool_connector",

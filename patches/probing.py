@@ -98,12 +98,14 @@ def tiny_cache_plan(config: Any) -> Any:
     return get_kv_cache_config_from_groups(config, groups, config.cache_config.num_gpu_blocks)
 
 
-def tiny_scheduler() -> Any:
-    from vllm.v1.core.sched.scheduler import Scheduler
+def tiny_scheduler(is_async: bool = False, num_blocks: int = 8) -> Any:
     from vllm.v1.structured_output import StructuredOutputManager
 
     config = tiny_config()
-    return Scheduler(config, tiny_cache_plan(config), StructuredOutputManager(config), 16)
+    config.scheduler_config.async_scheduling = is_async
+    config.cache_config.num_gpu_blocks = config.cache_config.num_gpu_blocks_override = num_blocks
+    kind = config.scheduler_config.get_scheduler_cls()
+    return kind(config, tiny_cache_plan(config), StructuredOutputManager(config), 16)
 
 
 def scheduler_with_connector(**wishes: Any) -> Any:

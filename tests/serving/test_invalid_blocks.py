@@ -12,16 +12,9 @@ class _Steps:
     """vLLM's asynchronous scheduler, with made-up outputs."""
 
     def __init__(self):
-        from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-        from vllm.v1.structured_output import StructuredOutputManager
+        from ascend_overlay.patches.probing import tiny_scheduler
 
-        from ascend_overlay.patches.probing import tiny_cache_plan, tiny_config
-
-        config = tiny_config()
-        config.scheduler_config.async_scheduling = True
-        config.cache_config.num_gpu_blocks = config.cache_config.num_gpu_blocks_override = 32
-        plan, grammars = tiny_cache_plan(config), StructuredOutputManager(config)
-        self.scheduler = AsyncScheduler(config, plan, grammars, BLOCK)
+        self.scheduler = tiny_scheduler(is_async=True, num_blocks=32)
 
     def add(self, name, tokens):
         from vllm import SamplingParams

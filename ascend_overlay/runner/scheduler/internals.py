@@ -64,6 +64,12 @@ def recompute(scheduler: "Scheduler", request: "Request") -> None:
         request.drop_stale_output = True
 
 
+def discard_cache(scheduler: "Scheduler", request: "Request") -> None:
+    """Free the blocks of a request that is not running. It resumes from the prefix cache."""
+    scheduler._free_request_blocks(request)
+    request.num_computed_tokens = 0
+
+
 def evict(scheduler: "Scheduler", blocks: set[int]) -> None:
     """Remove blocks from the prefix cache."""
     if blocks:  # an encoder has none
