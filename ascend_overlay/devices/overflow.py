@@ -40,6 +40,11 @@ class OverflowCheck:
             if self._pending_bytes > _MAX_PENDING_BYTES:
                 self._flush()
 
+    def add_permuted(self, rows: Tensor, places: Tensor) -> None:
+        """Check rows that are in another order. `places` [tokens, k] gives each token's rows."""
+        if rows.dtype == torch.float16:
+            self.add(self._row_max_abs(rows).index_select(0, places.flatten()).view(places.shape))
+
     def overflowed(self, num_tokens: int, device: torch.device) -> Tensor:
         """Return [num_tokens, 1], true for each token that overflowed.
 

@@ -1,7 +1,6 @@
 """Loads a checkpoint's unquantized tensors through vLLM, and reports missing or extra ones."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +15,7 @@ from vllm.model_executor.utils import set_weight_attrs
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.description import FLOAT, Description
-from ascend_overlay.weights.linear import segment_rows
+from ascend_overlay.weights.linear import QuantizedInput, segment_rows
 from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of
 from ascend_overlay.weights.quant_weight import (
     FLOATS,
@@ -73,8 +72,13 @@ def load_norm_biases(model: nn.Module, files: TensorFiles) -> None:
         if (bias := f"{normalize(name)}.bias") in files.left:
             values = files.take(bias, norm.weight.shape, dtypes=FLOATS)
             if values.any():
-                on_device = values.to(norm.weight.dtype, copy=True).to(norm.weight.device)
-                norm.register_forward_hook(partial(_add_bias, on_device))
+                norm.smoothing_bias = values.to(norm.weight.dtype, copy=True).to(norm.weight.device)
+                norm.register_forward_hook(_add_bias)
+
+
+def smoothing_bias(norm: nn.Module) -> Tensor | None:
+    """Return the bias that `load_norm_biases` has given a norm, if any."""
+    return getattr(norm, "smoothing_bias", None)
 
 
 def _discard_copies(files: TensorFiles, norm: str) -> None:
@@ -87,11 +91,13 @@ def _discard_copies(files: TensorFiles, norm: str) -> None:
             files.refuse(copy, f"differs from {original}", advice)
 
 
-def _add_bias(
-    bias: Tensor, norm: nn.Module, inputs: tuple[Tensor, ...], out: Tensor | tuple[Tensor, Tensor]
-) -> Tensor | tuple[Tensor, Tensor]:
+def _add_bias(norm: RMSNorm, inputs: tuple[Tensor, ...], out: Any) -> Any:
     """Add the bias to a norm's output, and not to the residual. This is a forward hook."""
-    return (out[0] + bias, out[1]) if isinstance(out, tuple) else out + bias
+    normed, *residual = out if isinstance(out, tuple) else (out,)
+    if isinstance(normed, QuantizedInput):  # whose kernel has added it
+        return out
+    normed = normed + norm.smoothing_bias
+    return (normed, *residual) if residual else normed
 
 
 def load_floats(model: Any, files: TensorFiles, description: Description, is_tied: bool) -> None:

@@ -1,9 +1,13 @@
 """Runs vLLM's linear layers with quantized weights. They have no `weight` for vLLM to load."""
 
+from dataclasses import dataclass
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, QKVParallelLinear
 
+from ascend_overlay.devices.native.quantized import Rows
 from ascend_overlay.devices.op import KernelUser, Resolver
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import Scheme
@@ -16,6 +20,15 @@ from ascend_overlay.weights.quant_weight import (
     read_weight,
 )
 from ascend_overlay.weights.tensor_files import TensorFiles
+
+
+@dataclass(slots=True)
+class QuantizedInput:
+    """Takes the place of a norm's result, which only a `QuantizedLinear` can read."""
+
+    rows: Rows
+    shape: torch.Size  # of that result, which transformers' attention asks for
+    ndim: ClassVar = 2  # so that vLLM passes it on as it is
 
 
 class QuantizedLinear(LinearMethodBase, ReadsOwnTensors, KernelUser):
@@ -46,11 +59,17 @@ class QuantizedLinear(LinearMethodBase, ReadsOwnTensors, KernelUser):
             parts = [s.cut(files.take(f"{s.layer}.bias", [s.rows], dtypes=FLOATS)) for s in sources]
             layer.bias.data.copy_(torch.cat(parts).to(layer.bias.dtype))
 
+    def matrices(self) -> list[PreparedWeight]:
+        return [self._held]
+
     def bind_kernels(self, layer: LinearBase, resolver: Resolver) -> None:
         self._held.bind_kernel(resolver)
 
-    def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        out = self._held(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+    def apply(
+        self, layer: LinearBase, x: Tensor | QuantizedInput, bias: Tensor | None = None
+    ) -> Tensor:
+        rows = x.rows if isinstance(x, QuantizedInput) else x.flatten(0, -2)
+        out = self._held.apply(rows).unflatten(0, x.shape[:-1])
         return out if bias is None or self._held.scheme is Scheme.STATIC else out.add_(bias)
 
     def _divide(self, layer: LinearBase) -> list[Source]:

@@ -3,23 +3,31 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from ascend_overlay.devices.kernels import QuantWeight
-from ascend_overlay.devices.native.moe import for_each_expert, sort_and_apply
-from ascend_overlay.devices.op import Resolver
+from ascend_overlay.devices.native.moe import Groups
+from ascend_overlay.devices.native.quantized import Rows, in_floats
+from ascend_overlay.devices.op import Op, Resolver
 from ascend_overlay.devices.ops.activation import SWIGLU
-from ascend_overlay.devices.ops.quantized import DYNAMIC_EXPERTS
+from ascend_overlay.devices.ops.moe import PERMUTE
+from ascend_overlay.devices.ops.quantized_experts import (
+    DYNAMIC_EXPERTS,
+    DYNAMIC_EXPERTS_SWIGLU,
+    EXPERT_LOOP,
+    GROUPED_OPS,
+    INT4_EXPERTS,
+    GroupedQuantKernel,
+    GroupedShape,
+    stack,
+)
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.devices.shapes import RowShape, Scheme
+from ascend_overlay.devices.shapes import MoEShape, RowShape
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.names import STACKED
 from ascend_overlay.weights.quant_weight import PreparedWeight, Shard, Source, read_weight
 from ascend_overlay.weights.tensor_files import TensorFiles
 
-# Takes rows that are sorted by expert, and where each expert's rows end.
-GroupedMatmul = Callable[[Tensor, Tensor], Tensor]
+GroupedOp = Op[GroupedShape, GroupedQuantKernel]
 
 
 class ExpertWeights:
@@ -42,45 +50,57 @@ class ExpertWeights:
             found = read_weight(files, description.shared_label(names), sources, columns)
             return PreparedWeight(*found, current_device().torch_device)
 
-        self._num_experts = len(experts)
-        self._gate_up = [read(expert, "w13_weight", width, hidden) for expert in experts]
-        self._down = [read(expert, "w2_weight", hidden, width) for expert in experts]
-        self._gate_up_shape = RowShape(torch.get_default_dtype(), 2 * width.size)
-        self._hidden_size = hidden_size
+        self.gate_up = [read(expert, "w13_weight", width, hidden) for expert in experts]
+        self.down = [read(expert, "w2_weight", hidden, width) for expert in experts]
 
-    def bind_kernels(self, resolver: Resolver) -> None:
+    def bind_kernels(self, shape: MoEShape, resolver: Resolver) -> None:
         """Resolve the operators, and lay the matrices out for them."""
-        self._swiglu = resolver.resolve(SWIGLU, self._gate_up_shape)
-        # Only this scheme has a grouped matmul. The others go expert by expert.
-        if all(each.scheme is Scheme.DYNAMIC for each in (*self._gate_up, *self._down)):
-            self._matmuls = _grouped(self._gate_up, resolver), _grouped(self._down, resolver)
+        hidden, width = shape.hidden_size, shape.intermediate_size
+        gate_up_shape = GroupedShape(shape.dtype, shape.num_experts, hidden, 2 * width)
+        down_shape = GroupedShape(shape.dtype, shape.num_experts, width, hidden)
+        gate_up_op = _grouped_op(self.gate_up, gate_up_shape, resolver)
+        down_op = _grouped_op(self.down, down_shape, resolver)
+        fuses_swiglu = (
+            gate_up_op is DYNAMIC_EXPERTS
+            and down_op in (DYNAMIC_EXPERTS, INT4_EXPERTS)  # which round each token's inputs too
+            and resolver.device.uses(DYNAMIC_EXPERTS_SWIGLU, gate_up_shape)
+        )
+        if fuses_swiglu:
+            gate_up_op, swiglu = DYNAMIC_EXPERTS_SWIGLU, None
         else:
-            self._matmuls = (
-                _expert_by_expert(self._gate_up, resolver, self._gate_up_shape.width),
-                _expert_by_expert(self._down, resolver, self._hidden_size),
-            )
+            swiglu = resolver.resolve(SWIGLU, RowShape(shape.dtype, 2 * width))
+        gate_up = _bind(gate_up_op, self.gate_up, gate_up_shape, resolver)
+        down = _bind(down_op, self.down, down_shape, resolver)
 
-    def apply(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        """Return the weighted sum of each token's experts."""
-        gate_up, down = self._matmuls
+        def run(rows: Tensor, groups: Groups) -> Tensor:
+            product = gate_up(rows, groups)
+            return in_floats(down(swiglu(in_floats(product)) if swiglu else product, groups))
 
-        def compute(rows: Tensor, ends: Tensor) -> Tensor:
-            return down(self._swiglu(gate_up(rows, ends)), ends)
-
-        return sort_and_apply(compute, self._num_experts, x, topk_weights, topk_ids)
+        # (x, topk_weights, topk_ids) -> the weighted sum of each token's experts
+        self.apply = partial(resolver.resolve(PERMUTE, shape), run, shape.num_experts)
 
 
-def _grouped(matrices: list[PreparedWeight], resolver: Resolver) -> GroupedMatmul:
-    kernel = resolver.resolve(DYNAMIC_EXPERTS, matrices[0].input_shape)
-    weight = torch.stack([each.matrix.weight for each in matrices])
-    scale = torch.stack([each.matrix.scale for each in matrices])
-    matrices.clear()  # frees them before the stack is copied again
-    return partial(kernel.apply, kernel.prepack(QuantWeight(weight, scale)))
+def _grouped_op(
+    matrices: list[PreparedWeight], shape: GroupedShape, resolver: Resolver
+) -> GroupedOp | None:
+    """Return the operator that multiplies by all the matrices at once, if the device has one."""
+    scheme, *others = {each.scheme for each in matrices}
+    op = None if others else GROUPED_OPS.get(scheme)
+    return op if op and resolver.device.uses(op, shape) else None
 
 
-def _expert_by_expert(
-    matrices: list[PreparedWeight], resolver: Resolver, num_outputs: int
-) -> GroupedMatmul:
+def _bind(
+    op: GroupedOp | None, matrices: list[PreparedWeight], shape: GroupedShape, resolver: Resolver
+) -> Callable[[Rows, Groups], Rows]:
+    """Return the product of rows, sorted by expert, with the matrices."""
+    if op:
+        kernel = resolver.resolve(op, shape)
+        stacked = stack([each.matrix for each in matrices])
+        matrices.clear()  # frees them before the stack is copied again
+        return partial(kernel.apply, kernel.prepack(stacked))
     for each in matrices:
         each.bind_kernel(resolver)
-    return partial(for_each_expert, lambda expert, rows: matrices[expert](rows), num_outputs)
+    loop = resolver.resolve(EXPERT_LOOP, shape)
+    return lambda x, groups: loop(
+        lambda expert, rows: matrices[expert].apply(rows), shape.num_outputs, in_floats(x), groups
+    )

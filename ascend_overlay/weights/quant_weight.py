@@ -1,14 +1,14 @@
 """Reads a worker's part of a quantized matrix, and keeps it for the device's kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ascend_overlay.devices.kernels import QuantWeight
-from ascend_overlay.devices.native.quantized import unpack
+from ascend_overlay.devices.native.quantized import Rows, in_floats, unpack
 from ascend_overlay.devices.op import Resolver
 from ascend_overlay.devices.ops.linear import LINEAR
 from ascend_overlay.devices.ops.quantized import LINEAR_OPS
@@ -56,6 +56,35 @@ class Source(NamedTuple):
         return torch.cat([share.cut(piece) for share, piece in zip(shares, pieces, strict=True)])
 
 
+class PreparedWeight:
+    """Holds one matrix on the device, and multiplies by it once it has its kernel."""
+
+    apply: Callable[[Rows], Tensor]
+
+    def __init__(self, scheme: Scheme, matrix: QuantWeight, device: torch.device) -> None:
+        self.scheme = scheme
+        self.matrix = matrix.to(device)  # until the kernel has laid it out
+        self.input_shape = RowShape(torch.get_default_dtype(), matrix.weight.shape[-1])
+
+    def widen(self) -> None:
+        """Hold an int4 matrix in int8 from now on. Its products stay the same."""
+        packed = self.matrix.weight
+        self.matrix = self.matrix._replace(weight=unpack(packed.cpu()).to(packed.device))
+        self.scheme = Scheme.DYNAMIC
+
+    def bind_kernel(self, resolver: Resolver) -> None:
+        """Resolve the scheme's operator, and lay the matrix out for it."""
+        if self.scheme is Scheme.FLOAT:
+            linear = resolver.resolve(LINEAR, self.input_shape)
+            weight = linear.prepack(self.matrix.weight)
+            self.apply = lambda x: linear.apply(in_floats(x), weight, None)
+        else:
+            kernel = resolver.resolve(LINEAR_OPS[self.scheme], self.input_shape)
+            prepacked = kernel.prepack(self.matrix)
+            self.apply = lambda x: kernel.apply(x, prepacked)
+        del self.matrix
+
+
 class ReadsOwnTensors(ABC):
     """Marks a quantization method whose layer has no parameters for vLLM to load."""
 
@@ -63,28 +92,9 @@ class ReadsOwnTensors(ABC):
     def load(self, layer: nn.Module, files: TensorFiles) -> None:
         """Take the layer's tensors from the checkpoint."""
 
-
-class PreparedWeight:
-    """Holds one matrix on the device, and multiplies by it once it has its kernel."""
-
-    def __init__(self, scheme: Scheme, matrix: QuantWeight, device: torch.device) -> None:
-        self.scheme = scheme
-        self.matrix = matrix.to(device)
-        self.input_shape = RowShape(torch.get_default_dtype(), matrix.weight.shape[-1])
-
-    def bind_kernel(self, resolver: Resolver) -> None:
-        """Resolve the scheme's operator, and lay the matrix out for it."""
-        if self.scheme is Scheme.FLOAT:
-            self._linear = resolver.resolve(LINEAR, self.input_shape)
-            self.matrix = self.matrix._replace(weight=self._linear.prepack(self.matrix.weight))
-        else:
-            self._kernel = resolver.resolve(LINEAR_OPS[self.scheme], self.input_shape)
-            self.matrix = self._kernel.prepack(self.matrix)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.scheme is Scheme.FLOAT:
-            return self._linear.apply(x, self.matrix.weight, None)
-        return self._kernel.apply(x, self.matrix)
+    def matrices(self) -> list[PreparedWeight]:
+        """Return the matrices that `load` has read, until they have their kernels."""
+        return []
 
 
 def read_weight(

@@ -56,6 +56,7 @@ PATCH = Patch(
         "layer_name",
         "local_num_experts",
         "num_expert_group",
+        "params_dtype",
         "renormalize",
         "routed_scaling_factor",
         "scoring_func",

@@ -18,6 +18,10 @@ MLA = {
     *("latent_projection", "latent_rotary", "latent_write", "latent_prolog"),
 }
 INT8_CACHE = {"int8_attention", "int8_latent_attention", "int8_latent_decode", "int8_decode"}
+ONLY_ON_A2 = {
+    *("weight_only_experts", "int4_experts", "dynamic_experts_swiglu"),
+    "add_rms_norm_dynamic_quant",
+}
 # The names are released, so they are written out here.
 ROLES = {
     *("linear", "rms_norm", "add_rms_norm", "swiglu", "rotary", "row_max_abs", "experts"),
@@ -25,6 +29,8 @@ ROLES = {
     *("blocks", "write_cache", "decode", "prefill", "long_prefill", "chunked_prefill"),
     *("windowed", "bidirectional", "convolve", "scan_decode", "scan_prefill"),
     *("gemma_rms_norm", "mrope", "windowed_decode", "top_k_top_p"),
+    *("router", "permute_tokens", "expert_loop", "static_experts", "add_rms_norm_quant"),
+    *ONLY_ON_A2,
     *MLA,
     *INT8_CACHE,
 }
@@ -36,8 +42,9 @@ UNUSED_ROLES = {
         "windowed_decode",
         "int8_decode",
         "top_k_top_p",
+        *("static_experts", "add_rms_norm_quant", *ONLY_ON_A2),
     },
-    "sim-310p": MLA | INT8_CACHE | {"top_k_top_p"},
+    "sim-310p": MLA | INT8_CACHE | ONLY_ON_A2 | {"top_k_top_p"},
     "sim-a2": {"long_prefill"},
 }
 

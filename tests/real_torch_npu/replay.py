@@ -41,6 +41,9 @@ def _has_meta_kernel(name):
     # That one gives the A2's results on any chip, unlike the operator itself.
     if name == "npu_moe_init_routing_v2" and "310P" in torch.npu.get_device_name(0):
         return False
+    # This one gives its two unused results another shape than the operator does.
+    if name == "npu_add_rms_norm_dynamic_quant":
+        return False
     if "." in name or "workspace" in name:
         return False
     operator = getattr(torch.ops.npu, name, None)

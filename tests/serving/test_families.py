@@ -19,6 +19,7 @@ WITH_GEMMA_NORM = RECURRENT - {"granite"} | {"gemma3"}
 WITH_EXPERTS = set(FAMILIES) - WINDOWED - {"qwen3.5"}
 EXPERT_OPERATORS = {"npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"}
 FUSED = "npu_fused_infer_attention_score"
+MLA = {"npu_kv_rmsnorm_rope_cache", "npu_interleave_rope", "npu_transpose_batchmatmul"}
 GEMMA_NORM = "npu_gemma_rms_norm"
 PAGED = {"_npu_reshape_and_cache", "_npu_paged_attention"}
 DELTA = PAGED | {"npu_recurrent_gated_delta_rule", GEMMA_NORM, "npu_mrope"}
@@ -70,8 +71,16 @@ class TestFamily(Scenarios):
             assert ran >= around - {"npu_swiglu"}
         ran -= around
         expected = _on_310p(llm.name) if llm.device == "sim-310p" else _on_a2(llm.name)
-        assert ran == expected | (EXPERT_OPERATORS if llm.name in WITH_EXPERTS else set())
+        assert ran == expected | _for_experts(llm.device, llm.name)
         assert counts["format_conversions"] == 0
+
+
+def _for_experts(device, name):
+    if name not in WITH_EXPERTS:
+        return set()
+    if name not in ("deepseek-v3", "deepseek-v3.2"):
+        return EXPERT_OPERATORS | {"npu_moe_gating_top_k_softmax"}
+    return EXPERT_OPERATORS | ({"npu_moe_gating_top_k"} if device == "sim-a2" else set())
 
 
 def _block_bytes(device, name, block_size):
@@ -121,9 +130,9 @@ def _on_a2(name):
         "qwen3.5": DELTA,  # the prefill operator takes no float32 states
         "qwen3.5-moe": DELTA,
         "granite": PAGED | {FUSED, "npu_recurrent_gated_delta_rule"},
-        "deepseek-v2": {FUSED},
-        "deepseek-v3": {FUSED},
-        "deepseek-v3.2": {"npu_lightning_indexer", "npu_sparse_flash_attention"},
+        "deepseek-v2": MLA | {FUSED, "npu_gather_pa_kv_cache"},
+        "deepseek-v3": MLA | {FUSED, "npu_gather_pa_kv_cache"},
+        "deepseek-v3.2": MLA | {"npu_lightning_indexer", "npu_sparse_flash_attention"},
     }.get(name, PAGED | {FUSED})
 
 

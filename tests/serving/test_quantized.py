@@ -2,18 +2,19 @@
 
 import shutil
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 
 from ascend_overlay.errors import OverlayError
+from tests.serving.replays import assert_replays_like_eager_steps
 from tests.serving.scenarios import CHUNK, DEVICES, case
 from tests.support import harness, offline, vision
 from tests.support.exports import BY_THE_TOOL, FROM_THE_FORMAT, edited
 from tests.support.models import random_prompts
 from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR, end_to_end_error, layer_errors
 from tests.support.quantized_reference import Export, reference
+from tests.support.steps import decode_steps
 
 # Each scheme and each kind of cache once.
 IN_CI = {
@@ -21,6 +22,7 @@ IN_CI = {
     ("sim-310p", "llama-c8"),
     ("sim-310p", "qwen3-moe"),
     ("sim-a2", "deepseek-v3"),
+    ("sim-a2", "qwen3-moe"),
 }
 SERVED = [
     (device, name)
@@ -84,47 +86,70 @@ def _last_cache_dtype(worker):
 
 
 def test_weights_stay_quantized_and_the_chips_operators_run(llm):
-    tensors = Export(llm.folder).tensors
+    export = Export(llm.folder)
+    widening = {"W4A8_DYNAMIC": 2} if llm.device == "sim-310p" else {}
     stored = sum(
-        x.nbytes
-        for name, x in tensors.items()
+        x.nbytes * widening.get(export.labels[name], 1)
+        for name, x in export.tensors.items()
         if name.endswith(".weight") and x.dtype == torch.int8
         if not name.endswith(("kv_b_proj.weight", "wk.weight", "lm_head.weight"))
         if "visual." not in name  # which is switched off
     )
-    assert llm.call(offline.in_worker, _int8_weight_bytes) == stored
+    assert llm.call(offline.in_worker, _quantized_weight_bytes) == stored
     if llm.device == "cpu":
         return
     llm.call(offline.in_worker, offline.take_counters)
-    unpacked = llm.call(_generate_and_count_unpacked_weights)
+    llm.call(offline.generate, random_prompts([20], seed=2), 2)
     counts = llm.call(offline.in_worker, offline.take_counters)
-    expected = {"npu_quant_matmul"}
-    if llm.name == "qwen3-mixed":
+    assert _operators(llm.device, llm.name, export) <= counts["kernels"].keys()
+    assert counts["format_conversions"] == 0
+    assert not [name for name in counts["kernels"] if "shift" in name]  # which would unpack
+
+
+def _operators(device, name, export):
+    on_a2, expected = device == "sim-a2", {"npu_quant_matmul"}
+    experts = {label for layer, label in export.labels.items() if ".experts." in layer}
+    if experts:
+        expected.add("npu_grouped_matmul" if on_a2 else "npu_quant_grouped_matmul_dequant")
+        expected |= {"npu_moe_init_routing_v2", "npu_moe_token_unpermute"}
+    if on_a2 and "W8A8_DYNAMIC" in experts:
+        expected.add("npu_grouped_matmul_swiglu_quant")
+    if name == "qwen3-mixed":
         expected.add("npu_weight_quant_batchmatmul")
-    if any(".experts." in name for name in tensors):
-        expected.add(
-            "npu_grouped_matmul" if llm.device == "sim-a2" else "npu_quant_grouped_matmul_dequant"
-        )
-    assert expected <= counts["kernels"].keys()
-    # The 310P's operator tiles an int4 weight each time that it has been unpacked.
-    assert counts["format_conversions"] == (unpacked if llm.device == "sim-310p" else 0)
+    if name in ("llama-c8", "qwen2-biases", "qwen3-moe"):
+        expected.add("npu_add_rms_norm_quant")
+    if on_a2 and name in ("qwen2-biases", "qwen3-mixed", "qwen3-moe-rare", "deepseek-v3"):
+        expected.add("npu_add_rms_norm_dynamic_quant")
+    return expected
 
 
-def _generate_and_count_unpacked_weights():
-    from ascend_overlay.devices.native import quantized
-
-    with mock.patch.object(quantized, "unpack", wraps=quantized.unpack) as unpack:
-        offline.generate(random_prompts([20], seed=2), 2)
-    return unpack.call_count
-
-
-def _int8_weight_bytes(worker):
+def _quantized_weight_bytes(worker):
+    """Of the integer matrices that the kernels hold, less the zeros that pad an int4's inputs."""
     import gc
 
-    from ascend_overlay.devices.kernels import QuantWeight
+    total = 0
+    for each in gc.get_objects():
+        kind = type(each).__name__
+        if kind == "QuantWeight" and each.weight.dtype == torch.int8:
+            total += each.weight.nbytes
+        elif kind == "PackedWeight":
+            total += int(each.weight.cpu().any(-1).sum()) * each.weight.shape[-1] * 4
+    return total
 
-    weights = (each.weight for each in gc.get_objects() if type(each) is QuantWeight)
-    return sum(x.nbytes for x in weights if x.dtype == torch.int8)
+
+def test_decode_steps_are_lean_and_replays_give_the_eager_tokens(llm):
+    if llm.device == "cpu":
+        return
+    if (llm.device, llm.name) == ("sim-310p", "qwen3-moe-rare"):  # whose experts are W8A16
+        assert decode_steps(llm.call, 1, max_tokens=2)[-1]["by_layer"]
+        return
+    replayed = assert_replays_like_eager_steps(llm, random_prompts([9] * 5, seed=3), 6)
+    eager = decode_steps(llm.call, 9, max_tokens=2)[-1]  # above the largest graph
+    assert eager["by_layer"]
+    for step in *replayed, eager:
+        assert step["waits"] <= step["copies_to_host"] == 1
+        assert step["copies_to_device"] <= 2
+        assert step["format_conversions"] == 0
 
 
 def test_saving_or_checksumming_an_export_is_refused(llm, tmp_path):
@@ -167,7 +192,10 @@ TP = {"tensor_parallel_size": 2}
 )
 def test_other_ways_to_run_agree_with_one_worker(driver, export, device, name, options):
     with offline.engine(driver(device), export(name), **OPTIONS | options) as call:
+        call(offline.in_workers, offline.take_counters)
         answers = call(offline.generate, PROMPTS, 12)
+        for counts in call(offline.in_workers, offline.take_counters):
+            assert ("npu_quant_matmul" in counts["replayed"]) == (device != "cpu")
     int8_cache = _has_int8_cache(device, name)
     assert end_to_end_error(export(name), answers, int8_cache) < MEAN_LOGPROB_ERROR
     with harness.load(driver(device), export(name), **OPTIONS) as call:

@@ -5,8 +5,10 @@ import shutil
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.support.models import tiny_config, tiny_model
 from tests.support.modelslim import C8, command_line, linear_step, run_tool, save_for_the_tool
@@ -37,6 +39,16 @@ BY_THE_TOOL = {
             linear_step("W8A8", "*.self_attn.*"),
             linear_step("W8A8_DYNAMIC", "*.0.mlp.*"),
             linear_step("W4A8_DYNAMIC", "*.1.mlp.*"),
+        ],
+    ),
+    "qwen3-moe-rare": (
+        "qwen3-moe",
+        torch.float32,
+        "Qwen3-30B",
+        [
+            linear_step("W4A8_DYNAMIC", "*.self_attn.*"),
+            linear_step("W8A8", "*.0.mlp.*"),
+            linear_step("W8A16", "*.1.mlp.*"),
         ],
     ),
 }
@@ -92,6 +104,53 @@ def build_compressed(folder):
     save_file(tensors, folder / "model-rank-0-part-0.safetensors")
     (folder / DESCRIPTION).write_text(json.dumps(dict.fromkeys(tensors, "W8A8SC") | labels))
     return folder
+
+
+def build_at_random(folder, config, label):
+    """An export of any size, quickly: every projection has this label, and random numbers.
+
+    Returns the bytes of each weight.
+    """
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    shapes = {}
+    for name, tensor in model.state_dict().items():
+        experts, _, stacked = name.rpartition(".")
+        if tensor.dim() < 3:
+            shapes[name] = tensor.shape
+            continue
+        parts = [f"{part}_proj" for part in stacked.split("_")[:-1]]  # gate and up, or down
+        count, rows, columns = tensor.shape
+        names = (f"{experts}.{n}.{part}.weight" for n in range(count) for part in parts)
+        shapes |= dict.fromkeys(names, (rows // len(parts), columns))
+    found, random = SimpleNamespace(tensors={}, labels={}), np.random.default_rng(0)
+    for name, shape in shapes.items():
+        if len(shape) == 1:
+            put(found, name, "FLOAT", torch.ones(shape).half())
+            continue
+        rows, columns = shape
+        own = label if "_proj" in name else "FLOAT"
+        is_int4 = own.startswith("W4")
+        data = bytearray(random.bytes(rows * columns // (1 + is_int4)))
+        weight = torch.frombuffer(data, dtype=torch.int8).view(-1, columns)
+        step = (1 if "embed" in name else columns**-0.5) / (8 if is_int4 else 128)
+        stored = {"weight": weight, "weight_scale": torch.full((rows, 1), step)}
+        if own == "FLOAT":
+            stored = {"weight": weight.half() * step}
+        elif own == "W8A8":
+            stored = {
+                "weight": weight,
+                "input_scale": torch.tensor([2**-5]),
+                "input_offset": torch.zeros(1),
+                "deq_scale": torch.full((rows,), step * 2**-5),
+                "quant_bias": torch.zeros(rows, dtype=torch.int32),
+            }
+        for suffix, tensor in stored.items():
+            put(found, name.removesuffix("weight") + suffix, own, tensor)
+    save_file(found.tensors, folder / "quant_model_weights.safetensors")
+    (folder / DESCRIPTION).write_text(json.dumps(found.labels))
+    return {name: x.nbytes for name, x in found.tensors.items() if name.endswith(".weight")}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Computes a mixture of experts in plain torch: it routes tokens and runs the experts."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,40 @@ from torch.nn import functional
 
 from ascend_overlay.devices.overflow import current_check
 
-# (rows in their experts' order, prepacked weight, int64 row at which each expert ends)
-GroupedMatmul = Callable[[Tensor, Tensor, Tensor], Tensor]
+SMALLEST_SUM = 1e-20  # added to that of a token's scores, as every sigmoid may underflow
+
+
+class Groups:
+    """Says which of the sorted rows each expert has, in either form that an operator may take.
+
+    Counts of [2, 0, 3] are ends of [2, 2, 5]. Any later rows belong to other workers' experts.
+    """
+
+    def __init__(self, numbers: Tensor, *, cumulative: bool) -> None:
+        """`numbers` are int64, and on the device."""
+        self.numbers, self.cumulative = numbers, cumulative
+
+    @cached_property
+    def ends(self) -> Tensor:
+        # In floats, which an NPU sums on its fast cores. They are exact to 16 million rows.
+        return self.numbers if self.cumulative else self.numbers.float().cumsum(0).long()
+
+    @cached_property
+    def counts(self) -> Tensor:
+        numbers = self.numbers
+        return numbers - functional.pad(numbers[:-1], (1, 0)) if self.cumulative else numbers
+
+    def expert_of_rows(self, num_rows: int) -> Tensor:
+        """Return each row's expert, in int32. The last one also gets other workers' rows."""
+        rows = torch.arange(num_rows, dtype=torch.float32, device=self.numbers.device)
+        has_ended = rows[:, None] >= self.ends.float()
+        return has_ended.sum(1, dtype=torch.int32).clamp_(max=len(self.numbers) - 1)
+
+
+# (rows in their experts' order, prepacked weight, groups)
+GroupedMatmul = Callable[[Tensor, Tensor, Groups], Tensor]
+# Runs each expert on its own rows.
+RunExperts = Callable[[Tensor, Groups], Tensor]
 
 
 class Routing(NamedTuple):
@@ -35,44 +68,26 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
         penalty = torch.full_like(best, -torch.inf).scatter_(1, kept, 0)
         scores_for_choice = (by_group + penalty[..., None]).flatten(1)
     topk_ids = scores_for_choice.topk(routing.top_k).indices
-    topk_weights = scores.gather(1, topk_ids)
+    return to_topk_weights(routing, scores.gather(1, topk_ids)), topk_ids.int()
+
+
+def to_topk_weights(routing: Routing, scores: Tensor) -> Tensor:
+    """Renormalize and scale the chosen experts' scores, which it may overwrite."""
     if routing.renormalize:
-        topk_weights /= topk_weights.sum(-1, keepdim=True) + 1e-20  # every sigmoid may underflow
-    return topk_weights if routing.scale == 1 else topk_weights * routing.scale, topk_ids.int()
-
-
-def apply_experts(
-    matmul: GroupedMatmul,
-    swiglu: Callable[[Tensor], Tensor],
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-) -> Tensor:
-    def compute(rows: Tensor, ends: Tensor) -> Tensor:
-        return matmul(swiglu(matmul(rows, gate_up, ends)), down, ends)
-
-    return sort_and_apply(compute, len(down), x, topk_weights, topk_ids)
+        scores /= scores.sum(-1, keepdim=True) + SMALLEST_SUM
+    return scores if routing.scale == 1 else scores * routing.scale
 
 
 def sort_and_apply(
-    compute: Callable[[Tensor, Tensor], Tensor],
-    count: int,
-    x: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
+    run: RunExperts, count: int, x: Tensor, topk_weights: Tensor, topk_ids: Tensor
 ) -> Tensor:
-    """Sort the tokens by expert, run `compute` on them, and sum each token's weighted results.
-
-    `compute` gets the sorted rows, and the row at which each of the `count` experts' end.
-    """
+    """Sort the tokens by expert, `run` the `count` experts, and sum each token's results."""
     # As floats, which an NPU sorts on its fast cores.
     chosen, order = topk_ids.flatten().float().sort()
     ours = torch.arange(count, dtype=torch.float32, device=x.device)
     ends = (chosen <= ours[:, None]).sum(1, dtype=torch.int32).long()
     rows = x.index_select(0, order.int() // topk_ids.shape[1])
-    rows = compute(rows, ends)
+    rows = run(rows, Groups(ends, cumulative=True))
     by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, topk_ids.shape)
     # The rows of other workers' experts were never written.
     by_token.masked_fill_((topk_ids == count)[..., None], 0)
@@ -81,18 +96,40 @@ def sort_and_apply(
     return (by_token * topk_weights[..., None]).sum(1).to(x.dtype)
 
 
-def matmul_per_expert(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+# (the function that runs the experts, their number, x, float32 topk_weights [T, top_k], int32
+# topk_ids) -> each token's weighted sum. An id one past the last is another worker's expert, and
+# adds nothing.
+Permute = Callable[[RunExperts, int, Tensor, Tensor, Tensor], Tensor]
+
+
+def apply_experts(
+    permute: Permute,
+    matmul: GroupedMatmul,
+    swiglu: Callable[[Tensor], Tensor],
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+) -> Tensor:
+    def run(rows: Tensor, groups: Groups) -> Tensor:
+        return matmul(swiglu(matmul(rows, gate_up, groups)), down, groups)
+
+    return permute(run, len(down), x, topk_weights, topk_ids)
+
+
+def matmul_per_expert(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     return for_each_expert(
-        lambda n, part: functional.linear(part, weight[n]), weight.shape[1], rows, ends
+        lambda n, part: functional.linear(part, weight[n]), weight.shape[1], rows, groups
     )
 
 
 def for_each_expert(
-    apply: Callable[[int, Tensor], Tensor], width: int, rows: Tensor, ends: Tensor
+    apply: Callable[[int, Tensor], Tensor], width: int, rows: Tensor, groups: Groups
 ) -> Tensor:
-    """Call `apply` for each expert that has rows, and join the results."""
+    """Call `apply` for each expert that has rows, and join the results. The host reads `groups`."""
     out = rows.new_empty((len(rows), width))
-    stops = ends.tolist()
+    stops = groups.ends.tolist()
     for expert, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
         if start < stop:
             out[start:stop] = apply(expert, rows[start:stop])

@@ -1,30 +1,62 @@
 """Computes products with int8 and int4 weights, and converts an int8 cache, in plain torch."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.kernels import Pair, QuantParams, QuantWeight
-from ascend_overlay.devices.native.moe import for_each_expert
+from ascend_overlay.devices.kernels import QuantParams, QuantWeight
+from ascend_overlay.devices.native.moe import Groups, for_each_expert
 
 _PIECE = 2**20  # weights widened at a time, so that a float copy of a matrix never exists
 _SMALLEST_SCALE = 1e-30  # for a row of zeros
+
+
+@dataclass(slots=True)
+class Int8Rows:
+    """Holds a product's inputs, which the operator before it has already rounded to int8."""
+
+    values: Tensor  # [T, inputs]
+    scale: Tensor | None  # float32 [T]. None if they are in the weight's fixed range.
+    dtype: torch.dtype  # that they had, and that the product gets
+    source: Tensor | None = None  # for a fixed range: rows that are finite only where these were
+
+
+Rows = Tensor | Int8Rows
+
+
+def in_floats(x: Rows) -> Tensor:
+    """Return the rows in their dtype. Any in int8 must have a scale of their own."""
+    if isinstance(x, Tensor):
+        return x
+    assert x.scale is not None
+    return (x.values * x.scale[:, None]).to(x.dtype)
 
 
 def to_int8(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
     return (x.float() / scale + offset).round_().clamp_(-128, 127).to(torch.int8)
 
 
+def to_int8_by_expert(x: Tensor, stacked: QuantWeight, experts: Tensor) -> Tensor:
+    """Round each row to int8 in the fixed range of its expert."""
+    assert stacked.input_scale is not None
+    assert stacked.input_offset is not None
+    ranges = stacked.input_scale, stacked.input_offset
+    return to_int8(x, *(each.index_select(0, experts) for each in ranges))
+
+
 def from_int8(x: Tensor, scales: QuantParams, dtype: torch.dtype) -> Tensor:
     return (x - scales.offset).mul_(scales.scale).to(dtype)
 
 
-def by_token(x: Tensor) -> Pair:
-    """Return each row in int8, and its scale, which is not finite if the row is not."""
+def by_token(x: Rows) -> Int8Rows:
+    """Round each row to int8 by a scale of its own, which is not finite if the row is not."""
+    if isinstance(x, Int8Rows):
+        return x
     wide = x.float()
-    scale = wide.abs().amax(1, keepdim=True).div_(127).clamp_(min=_SMALLEST_SCALE)
-    return (wide / scale).round_().to(torch.int8), scale
+    scale = wide.abs().amax(1).div_(127).clamp_(min=_SMALLEST_SCALE)
+    return Int8Rows((wide / scale[:, None]).round_().to(torch.int8), scale, x.dtype)
 
 
 def unpack(packed: Tensor) -> Tensor:
@@ -32,40 +64,49 @@ def unpack(packed: Tensor) -> Tensor:
     return torch.stack(((packed << 4) >> 4, packed >> 4), 1).flatten(0, 1)
 
 
-def propagate_non_finite(x: Tensor, out: Tensor) -> Tensor:
+def propagate_non_finite(x: Rows, out: Tensor) -> Tensor:
     """Make a row of `out` NaN if that of `x` is not finite, which a fixed range would clamp."""
-    return out.add_(x.sum(1, keepdim=True, dtype=torch.float32).mul_(0).to(out.dtype))
+    source = x if isinstance(x, Tensor) else x.source
+    assert source is not None
+    return out.add_(source.sum(1, keepdim=True, dtype=torch.float32).mul_(0).to(out.dtype))
 
 
-def static(x: Tensor, matrix: QuantWeight) -> Tensor:
+def static(x: Rows, matrix: QuantWeight) -> Tensor:
     assert matrix.input_scale is not None
     assert matrix.input_offset is not None
     assert matrix.int_bias is not None
-    sums = _product(to_int8(x, matrix.input_scale, matrix.input_offset), matrix.weight)
+    if isinstance(x, Int8Rows):
+        values = x.values
+    else:
+        values = to_int8(x, matrix.input_scale, matrix.input_offset)
+    sums = _product(values, matrix.weight)
     return propagate_non_finite(x, ((sums + matrix.int_bias) * matrix.scale).to(x.dtype))
 
 
-def dynamic(x: Tensor, matrix: QuantWeight) -> Tensor:
-    rounded, scale = by_token(x)
-    return (_product(rounded, matrix.weight) * matrix.scale * scale).to(x.dtype)
+def dynamic(x: Rows, matrix: QuantWeight) -> Tensor:
+    rows = by_token(x)
+    assert rows.scale is not None
+    return (_product(rows.values, matrix.weight) * matrix.scale * rows.scale[:, None]).to(x.dtype)
 
 
-def weight_only(x: Tensor, matrix: QuantWeight) -> Tensor:
-    return (_product(x, matrix.weight) * matrix.scale).to(x.dtype)
+def weight_only(x: Rows, matrix: QuantWeight) -> Tensor:
+    return (_product(in_floats(x), matrix.weight) * matrix.scale).to(x.dtype)
 
 
-def unpacking(
-    apply: Callable[[Tensor, QuantWeight], Tensor], x: Tensor, matrix: QuantWeight
-) -> Tensor:
+def unpacking(apply: Callable[[Rows, QuantWeight], Tensor], x: Rows, matrix: QuantWeight) -> Tensor:
     """Run an int8 product on int4 weights, which are widened for the length of the call."""
     return apply(x, matrix._replace(weight=unpack(matrix.weight)))
 
 
-def dynamic_experts(stacked: QuantWeight, rows: Tensor, ends: Tensor) -> Tensor:
-    def apply(expert: int, part: Tensor) -> Tensor:
-        return dynamic(part, QuantWeight(stacked.weight[expert], stacked.scale[expert]))
+def expert_by_expert(
+    product: Callable[[Rows, QuantWeight], Tensor], stacked: QuantWeight, x: Rows, groups: Groups
+) -> Tensor:
+    """Run `product` on each expert's rows and matrix."""
 
-    return for_each_expert(apply, stacked.scale.shape[1], rows, ends)
+    def apply(expert: int, rows: Tensor) -> Tensor:
+        return product(rows, QuantWeight(*(each[expert] for each in stacked if each is not None)))
+
+    return for_each_expert(apply, stacked.scale.shape[1], in_floats(x), groups)
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Computes a mixture of experts by torch_npu's grouped matmul."""
+"""Routes tokens and runs experts by the operators of torch_npu that every chip has."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,22 +7,52 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ascend_overlay.devices.native.moe import apply_experts
+from ascend_overlay.devices.kernels import Pair
+from ascend_overlay.devices.native.moe import (
+    Groups,
+    Permute,
+    Routing,
+    RunExperts,
+    apply_experts,
+    sort_and_apply,
+    to_topk_weights,
+)
 from ascend_overlay.devices.npu.layers import SWIGLU_ALIGNMENT, npu_swiglu
 from ascend_overlay.devices.op import Candidate
 from ascend_overlay.devices.ops.activation import native_swiglu
 from ascend_overlay.devices.ops.moe import ExpertKernel
+from ascend_overlay.devices.ops.moe_router import RouterShape
 from ascend_overlay.devices.overflow import current_check
 from ascend_overlay.devices.shapes import MoEShape
 
-CUMULATIVE, COUNTS = 0, 1  # for group_list_type and expert_tokens_num_type alike
+GROUPED_MATMUL, SOFTMAX_ROUTER = "npu_grouped_matmul", "npu_moe_gating_top_k_softmax"
+MAX_GROUPS = 1024  # of a grouped matmul
+_MAX_TOP_K = 1024
+_CUMULATIVE, _COUNTS = 0, 1  # for group_list_type and expert_tokens_num_type alike
 _ONE_TENSOR, _SPLIT_BY_ROWS = 2, 0  # split_item and group_type
 
 
+def suits_softmax_router(shape: RouterShape) -> bool:
+    routing = shape.routing
+    is_plain = not (routing.sigmoid or shape.has_bias or routing.kept_groups < routing.groups)
+    return is_plain and routing.top_k <= _MAX_TOP_K
+
+
+def softmax_router(routing: Routing, logits: Tensor) -> Pair:
+    scores, topk_ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, k=routing.top_k)
+    return to_topk_weights(routing, scores.float()), topk_ids
+
+
+def permuter(shape: MoEShape, *, cumulative: bool) -> Candidate[Permute]:
+    """Return the kernel of a chip whose operator counts rows cumulatively, or by expert."""
+    kernel = partial(_permute_and_apply, shape.use_ep, cumulative)
+    return Candidate("npu_moe_init_routing_v2", kernel)
+
+
 def expert_candidates(
-    shape: MoEShape, to_format: Callable[[Tensor], Tensor], counting: int
+    shape: MoEShape, to_format: Callable[[Tensor], Tensor], permute: Permute
 ) -> list[Candidate[ExpertKernel]]:
-    """Return the kernels of a chip whose routing operator counts rows as `counting` says."""
+    """Return the kernels of unquantized experts."""
 
     def prepack(weight: Tensor) -> Tensor:
         return to_format(weight.mT.contiguous())
@@ -30,53 +60,50 @@ def expert_candidates(
     def restore(weight: Tensor) -> Tensor:
         return weight.mT
 
-    routed = ExpertKernel(prepack, partial(_route_and_apply, shape, counting), restore)
-    by_sorting = routed._replace(apply=partial(apply_experts, grouped_matmul, native_swiglu))
+    swiglu = native_swiglu if 2 * shape.intermediate_size % SWIGLU_ALIGNMENT else npu_swiglu
+    routed = ExpertKernel(prepack, partial(apply_experts, permute, grouped_matmul, swiglu), restore)
+    by_sorting = partial(apply_experts, sort_and_apply, grouped_matmul, native_swiglu)
     return [
-        Candidate("npu_grouped_matmul", routed),
-        Candidate("npu_grouped_matmul (sorted by torch)", by_sorting),
+        Candidate(GROUPED_MATMUL, routed),
+        Candidate(f"{GROUPED_MATMUL} (sorted by torch)", routed._replace(apply=by_sorting)),
     ]
 
 
-def grouped_matmul(
-    rows: Tensor, weight: Tensor, groups: Tensor, counting: int = CUMULATIVE, **int8: object
-) -> Tensor:
-    """Multiply each expert's rows by its matrix. `int8` holds the operator's scales, if any."""
+def grouped_matmul(rows: Tensor, weight: Tensor, groups: Groups, **quantized: object) -> Tensor:
+    """Multiply each expert's rows by its matrix. `quantized` holds the operator's scales."""
     return torch_npu.npu_grouped_matmul(
         [rows],
         [weight],
-        group_list=groups,
+        group_list=groups.numbers,
         split_item=_ONE_TENSOR,
         group_type=_SPLIT_BY_ROWS,
-        group_list_type=counting,
-        **int8,
+        group_list_type=_CUMULATIVE if groups.cumulative else _COUNTS,
+        **quantized,
     )[0]
 
 
-def _route_and_apply(
-    shape: MoEShape,
-    counting: int,
+def _permute_and_apply(
+    use_ep: bool,
+    cumulative: bool,
+    run: RunExperts,
+    count: int,
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
 ) -> Tensor:
-    rows, places, groups, _ = torch_npu.npu_moe_init_routing_v2(
+    rows, places, numbers, _ = torch_npu.npu_moe_init_routing_v2(
         x,
         topk_ids,
         active_num=topk_ids.numel(),
-        expert_num=len(down) + shape.use_ep,
-        expert_tokens_num_type=counting,
+        expert_num=count + use_ep,
+        expert_tokens_num_type=_CUMULATIVE if cumulative else _COUNTS,
         expert_tokens_num_flag=True,
-        active_expert_range=[0, len(down)],
+        active_expert_range=[0, count],
     )
-    matmul = partial(grouped_matmul, groups=groups.long(), counting=counting)
-    swiglu = native_swiglu if 2 * shape.intermediate_size % SWIGLU_ALIGNMENT else npu_swiglu
-    rows = matmul(swiglu(matmul(rows, gate_up)), down)
-    if not shape.use_ep:
+    rows = run(rows, Groups(numbers.long(), cumulative=cumulative))
+    if not use_ep:
         if check := current_check():  # before the routing weights scale an overflow down
-            check.add(rows.index_select(0, places).view(len(x), -1))
+            check.add_permuted(rows, places.view(topk_ids.shape))
         return torch_npu.npu_moe_token_unpermute(rows, places, probs=topk_weights.to(x.dtype))
     # Another worker's expert has place -1. It takes a row of the same token, with a weight of 0:
     # any other row may hold a NaN, from never being written or from another request.

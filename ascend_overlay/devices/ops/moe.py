@@ -1,4 +1,4 @@
-"""Defines the unquantized experts of a mixture, from routed tokens to their weighted sums."""
+"""Defines the sorting of tokens by expert, and the unquantized experts of a mixture."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ascend_overlay.devices.native.moe import apply_experts, matmul_per_expert
+from ascend_overlay.devices.kernels import Pair
+from ascend_overlay.devices.native.moe import (
+    Groups,
+    Permute,
+    apply_experts,
+    for_each_expert,
+    matmul_per_expert,
+    sort_and_apply,
+)
 from ascend_overlay.devices.op import Op, Outcome
 from ascend_overlay.devices.ops.activation import native_swiglu
 from ascend_overlay.devices.ops.samples import NUM_TOKENS, Samples
@@ -26,7 +34,7 @@ class ExpertKernel(NamedTuple):
 
 _NATIVE = ExpertKernel(
     prepack=Tensor.detach,
-    apply=partial(apply_experts, matmul_per_expert, native_swiglu),
+    apply=partial(apply_experts, sort_and_apply, matmul_per_expert, native_swiglu),
     restore=Tensor.detach,
 )
 
@@ -40,16 +48,39 @@ def _trial(samples: Samples, shape: MoEShape, kernel: ExpertKernel) -> Outcome:
     outcome = []
     for num_tokens in NUM_TOKENS, 1:
         x = samples.random(num_tokens, hidden)
-        scores = samples.random(num_tokens, 2 * count if shape.use_ep else count)
-        scores[-1, 0] = 4  # so that some expert here is chosen
-        topk_weights, topk_ids = scores.sigmoid().topk(min(shape.top_k, scores.shape[1]))
+        routed, weights = _draw_routes(samples, shape, num_tokens, count)
         gate, up = torch.einsum("th,eoh->teo", x, gate_up).chunk(2, -1)
         by_expert = torch.einsum("tew,ehw->teh", gate * gate.sigmoid() * up, down)
-        weights = torch.zeros_like(scores).scatter(1, topk_ids, topk_weights)[:, :count]
-        local_ids = samples.move(topk_ids.clamp(max=count).int())
-        found = kernel.apply(samples.put(x), *prepacked, samples.move(topk_weights), local_ids)
+        found = kernel.apply(samples.put(x), *prepacked, *routed)
         outcome.append((found, (by_expert * weights[..., None]).sum(1)))
     return outcome
+
+
+def _trial_permute(samples: Samples, shape: MoEShape, kernel: Permute) -> Outcome:
+    count, hidden = min(shape.num_experts, _MAX_EXPERTS), _narrowed(shape.hidden_size)
+    factors = samples.random(count, hidden)
+    on_device = samples.put(factors)
+
+    def run(rows: Tensor, groups: Groups) -> Tensor:
+        return for_each_expert(lambda n, part: part * on_device[n], hidden, rows, groups)
+
+    outcome = []
+    for num_tokens in NUM_TOKENS, 1:
+        x = samples.random(num_tokens, hidden)
+        routed, weights = _draw_routes(samples, shape, num_tokens, count)
+        outcome.append((kernel(run, count, samples.put(x), *routed), weights @ factors * x))
+    return outcome
+
+
+def _draw_routes(
+    samples: Samples, shape: MoEShape, num_tokens: int, count: int
+) -> tuple[Pair, Tensor]:
+    """Return `topk_weights` and `topk_ids` on the device, and each local expert's weights."""
+    scores = samples.random(num_tokens, 2 * count if shape.use_ep else count)
+    scores[-1, 0] = 4  # so that some expert here is chosen
+    topk_weights, topk_ids = scores.sigmoid().topk(min(shape.top_k, scores.shape[1]))
+    weights = torch.zeros_like(scores).scatter(1, topk_ids, topk_weights)[:, :count]
+    return (samples.move(topk_weights), samples.move(topk_ids.clamp(max=count).int())), weights
 
 
 def _narrowed(size: int) -> int:
@@ -62,4 +93,12 @@ EXPERTS = Op[MoEShape, ExpertKernel](
     native=lambda resolver, shape: _NATIVE,
     trial=_trial,
     selftest_shape=lambda model: model.moe,
+)
+# For quantized experts, whose two matrices each have a kernel of their own.
+PERMUTE = Op[MoEShape, Permute](
+    role="permute_tokens",
+    native=lambda resolver, shape: sort_and_apply,
+    trial=_trial_permute,
+    selftest_shape=lambda model: model.moe,
+    native_allows_graphs=True,
 )

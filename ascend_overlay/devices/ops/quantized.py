@@ -2,152 +2,93 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ascend_overlay.devices.kernels import QuantWeight
 from ascend_overlay.devices.native import quantized as native
-from ascend_overlay.devices.op import TOLERANCE, Op, Outcome
+from ascend_overlay.devices.native.quantized import Rows
+from ascend_overlay.devices.op import TOLERANCE, Op, Outcome, Shape, tolerance_of_dtype
 from ascend_overlay.devices.ops.samples import NUM_TOKENS, Samples
-from ascend_overlay.devices.shapes import RowShape, SampleModel, Scheme
+from ascend_overlay.devices.shapes import RowShape, Scheme
+
+Prepacked = TypeVar("Prepacked")
 
 _OUTPUTS = 48  # in the trials
 
 
-class QuantKernel(NamedTuple):
-    prepack: Callable[[QuantWeight], QuantWeight]  # lays a weight out for `apply`, once
-    apply: Callable[[Tensor, QuantWeight], Tensor]  # on x [T, inputs]
+class QuantKernel(NamedTuple, Generic[Prepacked]):
+    prepack: Callable[[QuantWeight], Prepacked]  # lays a weight out for `apply`, once
+    apply: Callable[[Rows, Prepacked], Tensor]  # on x [T, inputs]
 
 
-class GroupedQuantKernel(NamedTuple):
-    prepack: Callable[[QuantWeight], QuantWeight]  # of all experts, stacked
-    # (prepacked weights, rows in their experts' order, the row at which each expert's end)
-    apply: Callable[[QuantWeight, Tensor, Tensor], Tensor]
+def draw_product(
+    samples: Samples, scheme: Scheme, num_rows: int, num_inputs: int, num_outputs: int
+) -> tuple[Tensor, QuantWeight, Tensor]:
+    """Return rows of several magnitudes, a matrix on the host, and their product in float32."""
+    magnitudes = torch.linspace(2, 0.5, num_rows).flip(0)[:, None]  # a lone row is a large one
+    x = samples.rounded(samples.random(num_rows, num_inputs) * magnitudes)
+    bound = 8 if scheme is Scheme.INT4 else 128
+    size = num_outputs, num_inputs
+    weight = torch.randint(-bound, bound, size, generator=samples.generator).float()
+    scale = (samples.random(num_outputs).abs() + 0.5) / (bound * num_inputs**0.5)
+    stored = weight[0::2] % 16 + weight[1::2] * 16 if scheme is Scheme.INT4 else weight
+    matrix = QuantWeight(stored.to(torch.int8), scale)
+    if scheme is Scheme.WEIGHT_ONLY:
+        return x, matrix, x @ weight.T * scale
+    if scheme is not Scheme.STATIC:
+        step = x.abs().amax(1, keepdim=True) / 127
+        return x, matrix, (x / step).round() * step @ weight.T * scale
+    # Each matrix has a range of its own, which is narrow enough that some inputs are clamped.
+    step, offset = 0.0173 + samples.random(1).abs() / 100, (samples.random(1) * 4).round() - 9
+    int_bias = (samples.random(num_outputs) * 2**17).int()
+    rounded = (x / step + offset).round().clamp(-128, 127)
+    matrix = QuantWeight(matrix.weight, scale * step, step, offset, int_bias)
+    return x, matrix, (rounded @ weight.T + int_bias) * scale * step
 
 
-def _trial_static(samples: Samples, shape: RowShape, kernel: QuantKernel) -> Outcome:
-    x, weight, scale = _operands(samples, shape, bound=128)
-    # The range is narrow enough that some inputs are clamped.
-    input_scale, input_offset = torch.tensor([0.0173]), torch.tensor([-9.0])
-    int_bias = (samples.random(_OUTPUTS) * 2**17).int()
-    rounded = (x / input_scale + input_offset).round().clamp(-128, 127)
-    expected = (rounded @ weight.T + int_bias) * scale * input_scale
-    quantized = QuantWeight(
-        weight=weight.to(torch.int8),
-        scale=scale * input_scale,
-        input_scale=input_scale,
-        input_offset=input_offset,
-        int_bias=int_bias,
-    )
-    return _at_two_sizes(samples, kernel, x, quantized, expected)
+def to_host_floats(found: Rows) -> Tensor:
+    """Return what a kernel gave as float32 on the host. Rows in int8 must have their own scale."""
+    if isinstance(found, Tensor):
+        return found.cpu().float()
+    assert found.scale is not None
+    return found.values.cpu() * found.scale.cpu()[:, None]
 
 
-def _trial_dynamic(samples: Samples, shape: RowShape, kernel: QuantKernel) -> Outcome:
-    x, weight, scale = _operands(samples, shape, bound=128)
-    expected = _rounded_by_token(x) @ weight.T * scale
-    return _at_two_sizes(samples, kernel, x, QuantWeight(weight.to(torch.int8), scale), expected)
-
-
-def _trial_weight_only(samples: Samples, shape: RowShape, kernel: QuantKernel) -> Outcome:
-    x, weight, scale = _operands(samples, shape, bound=128)
-    expected = x @ weight.T * scale
-    return _at_two_sizes(samples, kernel, x, QuantWeight(weight.to(torch.int8), scale), expected)
-
-
-def _trial_int4(samples: Samples, shape: RowShape, kernel: QuantKernel) -> Outcome:
-    x, weight, scale = _operands(samples, shape, bound=8)
-    packed = (weight[0::2] % 16 + weight[1::2] * 16).to(torch.int8)
-    expected = _rounded_by_token(x) @ weight.T * scale
-    return _at_two_sizes(samples, kernel, x, QuantWeight(packed, scale), expected)
-
-
-def _trial_experts(samples: Samples, shape: RowShape, kernel: GroupedQuantKernel) -> Outcome:
-    sizes = [5, 0, NUM_TOKENS - 5]
-    inputs, weights, scales = zip(*(_operands(samples, shape, 128) for _ in sizes), strict=True)
-    x = inputs[0]
-    parts = zip(_rounded_by_token(x).split(sizes), weights, scales, strict=True)
-    expected = torch.cat([rows @ weight.T * scale for rows, weight, scale in parts])
-    stacked = QuantWeight(torch.stack(weights).to(torch.int8), torch.stack(scales))
-    prepacked = kernel.prepack(stacked.to(samples.device.torch_device))
-    ends = samples.move(torch.tensor(sizes).cumsum(0))
-    return [(kernel.apply(prepacked, samples.put(x), ends), expected)]
-
-
-def _operands(samples: Samples, shape: RowShape, bound: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return rows of several magnitudes, whole weights below `bound`, and their scales."""
-    magnitudes = torch.linspace(0.5, 2, NUM_TOKENS)[:, None]
-    x = samples.rounded(samples.random(NUM_TOKENS, shape.width) * magnitudes)
-    weight = torch.randint(-bound, bound, (_OUTPUTS, shape.width), generator=samples.generator)
-    return x, weight.float(), (samples.random(_OUTPUTS).abs() + 0.5) / (bound * shape.width**0.5)
-
-
-def _at_two_sizes(
-    samples: Samples, kernel: QuantKernel, x: Tensor, weight: QuantWeight, expected: Tensor
-) -> Outcome:
-    prepacked = kernel.prepack(weight.to(samples.device.torch_device))
+def _trial(scheme: Scheme, samples: Samples, shape: RowShape, kernel: QuantKernel) -> Outcome:
+    x, matrix, expected = draw_product(samples, scheme, NUM_TOKENS, shape.width, _OUTPUTS)
+    prepacked = kernel.prepack(matrix.to(samples.device.torch_device))
     return [(kernel.apply(samples.put(x[:n]), prepacked), expected[:n]) for n in (NUM_TOKENS, 1)]
 
 
-def _rounded_by_token(x: Tensor) -> Tensor:
-    scale = x.abs().amax(1, keepdim=True) / 127
-    return (x / scale).round() * scale
-
-
-def _tolerance_of_int8_inputs(shape: RowShape) -> float:
+def tolerance_of_int8_inputs(shape: Shape) -> float:
     """Allow, in float32 too, for an input on a tie that rounds the other way."""
     return max(TOLERANCE[shape.dtype], TOLERANCE[torch.float16])
 
 
-def _selftest_shape(model: SampleModel) -> RowShape | None:
-    return model.hidden if model.quantized else None
-
-
-def _unchanged(weight: QuantWeight) -> QuantWeight:
+def unchanged(weight: QuantWeight) -> QuantWeight:
     return weight
 
 
-STATIC_LINEAR = Op[RowShape, QuantKernel](
-    role=Scheme.STATIC.value,
-    native=lambda resolver, shape: QuantKernel(_unchanged, native.static),
-    trial=_trial_static,
-    selftest_shape=_selftest_shape,
-    tolerance=_tolerance_of_int8_inputs,
-    native_allows_graphs=True,
-)
-DYNAMIC_LINEAR = Op[RowShape, QuantKernel](
-    role=Scheme.DYNAMIC.value,
-    native=lambda resolver, shape: QuantKernel(_unchanged, native.dynamic),
-    trial=_trial_dynamic,
-    selftest_shape=_selftest_shape,
-    tolerance=_tolerance_of_int8_inputs,
-    native_allows_graphs=True,
-)
-WEIGHT_ONLY_LINEAR = Op[RowShape, QuantKernel](
-    role=Scheme.WEIGHT_ONLY.value,
-    native=lambda resolver, shape: QuantKernel(_unchanged, native.weight_only),
-    trial=_trial_weight_only,
-    selftest_shape=_selftest_shape,
-    native_allows_graphs=True,
-)
-INT4_LINEAR = Op[RowShape, QuantKernel](
-    role=Scheme.INT4.value,
-    native=lambda resolver, shape: QuantKernel(
-        _unchanged, partial(native.unpacking, native.dynamic)
-    ),
-    trial=_trial_int4,
-    selftest_shape=_selftest_shape,
-    tolerance=_tolerance_of_int8_inputs,
-    native_allows_graphs=True,
-)
-DYNAMIC_EXPERTS = Op[RowShape, GroupedQuantKernel](
-    role=Scheme.DYNAMIC_EXPERTS.value,
-    native=lambda resolver, shape: GroupedQuantKernel(_unchanged, native.dynamic_experts),
-    trial=_trial_experts,
-    selftest_shape=_selftest_shape,
-    tolerance=_tolerance_of_int8_inputs,
-)
+def _linear_op(
+    scheme: Scheme, product: Callable[[Rows, QuantWeight], Tensor]
+) -> Op[RowShape, QuantKernel]:
+    return Op(
+        role=scheme.value,
+        native=lambda resolver, shape: QuantKernel(unchanged, product),
+        trial=partial(_trial, scheme),
+        selftest_shape=lambda model: model.hidden if model.quantized else None,
+        tolerance=tolerance_of_dtype if scheme is Scheme.WEIGHT_ONLY else tolerance_of_int8_inputs,
+        native_allows_graphs=True,
+    )
+
+
+STATIC_LINEAR = _linear_op(Scheme.STATIC, native.static)
+DYNAMIC_LINEAR = _linear_op(Scheme.DYNAMIC, native.dynamic)
+WEIGHT_ONLY_LINEAR = _linear_op(Scheme.WEIGHT_ONLY, native.weight_only)
+INT4_LINEAR = _linear_op(Scheme.INT4, partial(native.unpacking, native.dynamic))
 LINEAR_OPS = {
     Scheme(op.role): op for op in (STATIC_LINEAR, DYNAMIC_LINEAR, WEIGHT_ONLY_LINEAR, INT4_LINEAR)
 }

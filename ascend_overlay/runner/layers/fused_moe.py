@@ -4,20 +4,22 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from ascend_overlay.devices.native.moe import Routing, route
+from ascend_overlay.devices.native.moe import Routing
 from ascend_overlay.devices.op import KernelUser, Resolver
 from ascend_overlay.devices.ops.moe import EXPERTS
+from ascend_overlay.devices.ops.moe_router import ROUTER, RouterShape
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import MoEShape
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.moe import ExpertWeights
 from ascend_overlay.weights.names import normalize
-from ascend_overlay.weights.quant_weight import ReadsOwnTensors, Shard
+from ascend_overlay.weights.quant_weight import PreparedWeight, ReadsOwnTensors, Shard
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 if TYPE_CHECKING:
@@ -59,14 +61,21 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
             self._local_ids = ids.to(current_device().torch_device, torch.int32)
 
     def bind_kernels(self, layer: "RoutedExperts", resolver: Resolver) -> None:
+        dtype, has_bias = layer.params_dtype, layer.e_score_correction_bias is not None
+        if not layer.custom_routing_function:
+            router = RouterShape(dtype, layer.global_num_experts, self._routing, has_bias)
+            self._route = resolver.resolve(ROUTER, router)
         shape = MoEShape(
-            dtype=layer.w13_weight.dtype,
+            dtype=dtype,
             hidden_size=self.moe.hidden_dim,
             num_experts=layer.local_num_experts,
             top_k=layer.top_k,
             intermediate_size=self.moe.intermediate_size_per_partition,
             use_ep=layer.expert_map is not None,
         )
+        self._bind_experts(layer, shape, resolver)
+
+    def _bind_experts(self, layer: "RoutedExperts", shape: MoEShape, resolver: Resolver) -> None:
         self.kernel = resolver.resolve(EXPERTS, shape)
         for name in "w13_weight", "w2_weight":
             weight = self.kernel.prepack(getattr(layer, name).data)
@@ -85,8 +94,12 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
             )
             topk_weights, topk_ids = topk_weights.float(), topk_ids.int()
         else:
-            bias = layer.e_score_correction_bias
-            topk_weights, topk_ids = route(router_logits, self._routing, bias)
+            topk_weights, topk_ids = self._route(router_logits, layer.e_score_correction_bias)
+        # A graph's padding takes the first token's experts, and so reads no weights of its own.
+        # An eager step has none, and vLLM's mask for it is on the host.
+        is_padding = get_forward_context().is_padding
+        if is_padding is not None and not is_padding.is_cpu and len(is_padding) == len(x) > 1:
+            topk_ids = torch.where(is_padding[:, None], topk_ids[:1], topk_ids)
         if self._local_ids is not None:
             topk_ids = self._local_ids[topk_ids]
         return self._apply_experts(layer, x, topk_weights, topk_ids)
@@ -119,8 +132,11 @@ class QuantizedExperts(DeviceExperts, ReadsOwnTensors):
         remote = tuple(f"{name}.{n}." for n in all_experts if local_ids[n] < 0)
         files.discard(each for each in files.left if each.startswith(remote))
 
-    def bind_kernels(self, layer: "RoutedExperts", resolver: Resolver) -> None:
-        self._weights.bind_kernels(resolver)
+    def matrices(self) -> list[PreparedWeight]:
+        return [*self._weights.gate_up, *self._weights.down]
+
+    def _bind_experts(self, layer: "RoutedExperts", shape: MoEShape, resolver: Resolver) -> None:
+        self._weights.bind_kernels(shape, resolver)
 
     def _apply_experts(
         self, layer: "RoutedExperts", x: Tensor, topk_weights: Tensor, topk_ids: Tensor

@@ -15,7 +15,8 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.attention.paged import use_int8_cache
 from ascend_overlay.runner.layers.mla import DeviceMLAWrapper
-from ascend_overlay.weights import float_tensors, kv_scales, w8a8sc
+from ascend_overlay.runner.layers.quantized_norm import fuse_norms_with_quantization
+from ascend_overlay.weights import float_tensors, int4, kv_scales, w8a8sc
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.names import layer_number
 from ascend_overlay.weights.quant_weight import ReadsOwnTensors, Shard
@@ -46,6 +47,11 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
     is_tied = any(getattr(c, "tie_word_embeddings", False) for c in (text, model_config.hf_config))
     float_tensors.load_floats(model, files, description, is_tied)
     float_tensors.refuse_unloaded(model, files)
+    device, cache = current_device(), get_current_vllm_config().cache_config
+    if device.widens_int4:
+        int4.widen_if_room(model, device, cache.kv_cache_memory_bytes)
+    if not device.is_host:
+        fuse_norms_with_quantization(model)
 
 
 def _match_description(

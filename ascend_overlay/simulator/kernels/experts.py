@@ -1,10 +1,10 @@
-"""Implements the MoE operators: permuting tokens by expert, the grouped matmul, and unpermuting."""
+"""Implements the operators that sort tokens by expert, and that sum each token's results."""
 
 from collections.abc import Sequence
 
 import torch
 
-from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator import memory
 from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernel_registry import kernel
@@ -12,7 +12,6 @@ from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
 
 _CUMULATIVE, _COUNTS = 0, 1
-_MAX_GROUPS = 1024
 
 
 @kernel("310p", "a2", misreads="x")
@@ -54,57 +53,6 @@ def npu_moe_init_routing_v2(
     counts = counts.cumsum(0).int() if limited else counts
     unused = torch.empty_like(counts) if limited else torch.empty(len(experts), dtype=torch.float32)
     return tuple(map(memory.adopt, (rows, row_indices, counts, memory.poison(unused))))
-
-
-@kernel("310p", "a2", misreads="x")
-def npu_grouped_matmul(
-    x: Sequence[torch.Tensor],
-    weight: Sequence[torch.Tensor],
-    *,
-    group_list: torch.Tensor,
-    split_item: int = 0,
-    group_type: int | None = None,
-    group_list_type: int = _CUMULATIVE,
-    scale: Sequence[torch.Tensor] = (),
-    per_token_scale: Sequence[torch.Tensor] = (),
-    output_dtype: torch.dtype | None = None,
-) -> list[torch.Tensor]:
-    """Multiply each group of rows by its expert's weight. Later rows are left unwritten."""
-    is_single = len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0
-    require(is_single, "only one tensor, split by rows, is simulated")
-    if scale:
-        require(not CARD.chip.limited_experts, "it takes float16 only")
-        require(per_token_scale and output_dtype, "int8 needs `per_token_scale` and `output_dtype`")
-        rows = arguments.read("x", x[0], ["rows", "inputs"], torch.int8)
-    else:
-        rows = arguments.read_half("x", x[0], ["rows", "inputs"])
-    arguments.require_on_device("weight", weight[0])
-    arguments.require_tensor("weight", weight[0], rows.dtype, ["experts", rows.shape[1], "outputs"])
-    weights = memory.host_alias(weight[0])
-    sizes = arguments.read("group_list", group_list, [len(weights)], torch.int64)
-    if group_list_type == _CUMULATIVE:
-        sizes = sizes.diff(prepend=sizes.new_zeros(1))
-    require(sizes.min() >= 0 and sizes.sum() <= len(rows), "`group_list` does not fit the rows")
-    if CARD.chip.limited_experts:
-        require(formats.keeps_tiles(weight[0]), "`weight` must be in format NZ, cast in this shape")
-        require(weights.shape[2] % 16 == 0, "16 must divide the outputs")
-        require(len(weights) <= _MAX_GROUPS, f"it takes at most {_MAX_GROUPS} groups")
-        require(sizes.sum() == len(rows), "the groups must cover every row")
-
-    out = memory.poison(torch.empty(len(rows), weights.shape[2], dtype=torch.float32))
-    start = 0
-    for matrix, size in zip(weights, sizes.tolist(), strict=True):
-        if size:
-            out[start : start + size] = rows[start : start + size].float() @ matrix.float()
-        start += size
-    if scale:
-        factors = arguments.read("scale", scale[0], weights.shape[::2], torch.float32)
-        out[:start] *= factors.repeat_interleave(sizes, 0)
-        token_scales = arguments.read(
-            "per_token_scale", per_token_scale[0], [len(rows)], torch.float32
-        )
-        out *= token_scales[:, None]
-    return [memory.adopt(round_to(out, output_dtype or rows.dtype))]
 
 
 @kernel("310p", "a2", misreads="permuted_tokens")

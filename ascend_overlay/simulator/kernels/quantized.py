@@ -1,18 +1,28 @@
-"""Implements quantization to int8, and matmuls with int8 weights. Sums of integers are exact."""
+"""Implements quantization to int8, and matmuls with int8 or int4 weights."""
 
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
 
-from ascend_overlay.simulator import formats, memory
+from ascend_overlay.simulator import formats, memory, traffic
 from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
+from ascend_overlay.simulator.kernels.integers import (
+    INT4_GROUP_SIZE,
+    decode_scale,
+    exact_product,
+    int4_product,
+    quantize_per_token,
+    round_to_int8,
+)
 from ascend_overlay.simulator.refusals import Refusal, require
 
 _MAX_SIDE = 65535
+_MAX_INT4_INPUTS = 29575
 
 
 @kernel("310p", "a2", misreads="input")
@@ -30,15 +40,15 @@ def npu_quantize(
     values = arguments.read("input", input, input.shape, torch.float32)
     divisors = arguments.read("scales", scales, [1], torch.float32)
     zeros = arguments.read("zero_points", zero_points, [1], torch.int32)
-    return memory.adopt(_round_to_int8(values / divisors + zeros))
+    return memory.adopt(round_to_int8(values / divisors + zeros))
 
 
-@kernel("a2", misreads="input")
+@kernel("310p", "a2", misreads="input")
 def npu_dynamic_quant(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantize each row to int8, and return the values and the rows' scales."""
-    rounded, token_scales = _quantize_per_token(
-        arguments.read_half("input", input, ["rows", "columns"])
-    )
+    values = arguments.read_half("input", input, ["rows", "columns"])
+    require(CARD.chip.name != "310p" or values.shape[1] % 32 == 0, "32 must divide a row's length")
+    rounded, token_scales = quantize_per_token(values)
     return memory.adopt(rounded), memory.adopt(token_scales)
 
 
@@ -48,22 +58,33 @@ def npu_quant_matmul(
     x2: torch.Tensor,
     scale: torch.Tensor,
     *,
+    offset: torch.Tensor | None = None,
     pertoken_scale: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     output_dtype: torch.dtype = torch.int8,
+    group_sizes: Sequence[int] = (),
 ) -> torch.Tensor:
-    """Multiply two int8 matrices, add the bias, and scale the result to 16-bit floats."""
+    """Multiply int8 by int8 or by packed int4, add the bias, and scale the result to 16 bits."""
     require(output_dtype in (torch.float16, torch.bfloat16), "only 16-bit results are simulated")
     left = arguments.read("x1", x1, ["m", "k"], torch.int8)
+    if x2.dtype is torch.int32:
+        require(
+            list(group_sizes) == [0, 0, INT4_GROUP_SIZE], "int4 needs `group_sizes` [0, 0, 256]"
+        )
+        if offset is None or pertoken_scale is None or bias is not None:
+            raise Refusal("int4 needs `offset` and `pertoken_scale`, and takes no `bias`")
+        out = _int4_matmul(left, x2, scale, offset, pertoken_scale)
+        return memory.adopt(round_to(out, output_dtype))
+    require(offset is None and not group_sizes, "`offset` and `group_sizes` are for int4 only")
     right = _read_weight("x2", x2, left.shape[1])
     outputs = right.shape[1]
     if scale.dtype is torch.int64:
         is_plain = output_dtype is torch.float16 and pertoken_scale is None
         require(is_plain, "an int64 `scale` goes with float16 and no `pertoken_scale`")
-        factors = arguments.read("scale", scale, [outputs], torch.int64).int().view(torch.float32)
+        factors = decode_scale(arguments.read("scale", scale, [outputs], torch.int64))
     else:
         factors = arguments.read("scale", scale, [outputs], torch.float32)
-    sums = left.double() @ right.double()
+    sums = exact_product(left, right)
     if bias is not None:
         sums += arguments.read("bias", bias, [outputs], torch.int32)
     if pertoken_scale is not None:
@@ -81,33 +102,8 @@ def npu_weight_quant_batchmatmul(
     left = arguments.read_half("x", x, ["m", "k"])
     right = arguments.read("weight", weight, [left.shape[1], "n"], torch.int8)
     scale = arguments.read("antiquant_scale", antiquant_scale, [right.shape[1]], x.dtype)
+    traffic.computes(2 * len(left) * right.numel())
     return memory.adopt(round_to(left.float() @ (right * scale).float(), x.dtype))
-
-
-@kernel("310p", misreads="x")
-def npu_quant_grouped_matmul_dequant(
-    x: torch.Tensor,
-    quantized_weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    group_list: torch.Tensor,
-    *,
-    quant_mode: str = "pertoken",
-) -> torch.Tensor:
-    """Quantize each row, multiply it by its expert's int8 weight, and return float16."""
-    require(quant_mode == "pertoken", "only `quant_mode` 'pertoken' is simulated")
-    rounded, token_scales = _quantize_per_token(arguments.read("x", x, ["rows", "k"]))
-    arguments.require_on_device("quantized_weight", quantized_weight)
-    arguments.require_tensor(
-        "quantized_weight", quantized_weight, torch.int8, ["e", "n", x.shape[1]]
-    )
-    require(formats.keeps_tiles(quantized_weight), "`quantized_weight` must be in format NZ")
-    weights = memory.host_alias(quantized_weight)
-    scales = arguments.read("weight_scale", weight_scale, weights.shape[:2], torch.float32)
-    ends = arguments.read("group_list", group_list, [len(weights)], torch.int64).tolist()
-    require(ends == sorted(ends) and ends[-1] == len(x), "`group_list` must add up to every row")
-    groups = zip(rounded.tensor_split(ends[:-1]), weights, scales, strict=True)
-    sums = torch.cat([rows.double() @ weight.double().T * scale for rows, weight, scale in groups])
-    return memory.adopt(round_to(sums * token_scales[:, None], torch.float16))
 
 
 @kernel("310p", misreads=None)
@@ -116,13 +112,24 @@ def npu_matmul_compress_dequant(*args: torch.Tensor) -> NoReturn:
     raise Refusal("only a card can decode a compressed weight")
 
 
-def _quantize_per_token(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    token_scales = values.float().abs().amax(1) / 127
-    return _round_to_int8(values.float() / token_scales[:, None]), token_scales
-
-
-def _round_to_int8(values: torch.Tensor) -> torch.Tensor:
-    return values.nan_to_num(0).round().clamp(-128, 127).to(torch.int8).contiguous()
+def _int4_matmul(
+    left: torch.Tensor,
+    x2: torch.Tensor,
+    scale: torch.Tensor,
+    offset: torch.Tensor,
+    pertoken_scale: torch.Tensor,
+) -> torch.Tensor:
+    require(CARD.chip.name != "310p", "this chip takes no int4")
+    groups, rest = divmod(left.shape[1], INT4_GROUP_SIZE)
+    require(not rest, f"{INT4_GROUP_SIZE} must divide the inputs of an int4 weight")
+    require(left.shape[1] <= _MAX_INT4_INPUTS, f"int4 takes at most {_MAX_INT4_INPUTS} inputs")
+    packed = arguments.read("x2", x2, [left.shape[1], "n / 8"], torch.int32)
+    require(packed.is_contiguous(), "an int4 `x2` cannot be transposed")
+    outputs = 8 * packed.shape[1]
+    scales = arguments.read("scale", scale, [groups, outputs], torch.int64)
+    correction = arguments.read("offset", offset, [outputs], torch.float32)
+    token_scales = arguments.read("pertoken_scale", pertoken_scale, [len(left), 1], torch.float32)
+    return int4_product(left, packed, scales, correction) * token_scales
 
 
 def _read_weight(name: str, tensor: torch.Tensor, inputs: int) -> torch.Tensor:
@@ -140,5 +147,5 @@ def _read_weight(name: str, tensor: torch.Tensor, inputs: int) -> torch.Tensor:
         )
         TALLY.nz_matmuls += 1
     elif CARD.chip.internal_format_by_default:
-        TALLY.format_conversions += 1  # on the 310P the operator tiles a plain weight itself
+        TALLY.converted(tensor.nbytes)  # the 310P's operator tiles a plain weight
     return memory.host_alias(tensor)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ascend_overlay.devices.interface import GraphCapturer
 from ascend_overlay.devices.kernels import BlockKernel, QuantWeight
 from ascend_overlay.devices.npu import graphs, layers, quantized
-from ascend_overlay.devices.npu.ascend_310p import attention, matmul, nz_blocks
+from ascend_overlay.devices.npu.ascend_310p import attention, matmul, moe, nz_blocks
 from ascend_overlay.devices.npu.base import NZ, TILE, Npu
 from ascend_overlay.devices.shapes import AttentionShape, Page
 from ascend_overlay.errors import OverlayError
@@ -29,7 +29,7 @@ class Ascend310P(Npu):
     chip = "310p"
     dtypes = auto_dtypes = (torch.float16,)
     has_latent_cache = has_int8_cache = has_all_collectives = has_expert_parallelism = False
-    decodes_compressed_weights = tiles_blocks = True
+    decodes_compressed_weights = widens_int4 = tiles_blocks = True
     replays_graphs = True
     max_collective_graphs = 2  # as vllm-ascend found on cards
     max_cache_tensor_bytes = _MAX_CACHE_TENSOR_BYTES
@@ -38,6 +38,7 @@ class Ascend310P(Npu):
         layers.CANDIDATES,
         quantized.CANDIDATES,
         matmul.CANDIDATES,
+        moe.CANDIDATES,
         nz_blocks.CANDIDATES,
         attention.CANDIDATES,
     )

@@ -14,6 +14,7 @@ from ascend_overlay.devices.npu.ascend_a2 import (
     mla,
     mla_prefill,
     mla_preprocess,
+    moe,
     sampling,
 )
 from ascend_overlay.devices.npu.ascend_a2 import layers as own_layers
@@ -35,6 +36,7 @@ class AscendA2(Npu):
         own_layers.CANDIDATES,
         quantized.CANDIDATES,
         matmul.CANDIDATES,
+        moe.CANDIDATES,
         attention.CANDIDATES,
         mla.CANDIDATES,
         mla_prefill.CANDIDATES,

@@ -1,46 +1,55 @@
-"""Offers the A2's and A3's products for quantized linear layers and for experts."""
+"""Offers the A2's and A3's kernels for quantized linear layers, and for the norms before them."""
 
 from functools import partial
 
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import QuantWeight
-from ascend_overlay.devices.native.quantized import unpacking
-from ascend_overlay.devices.npu import moe, quantized
-from ascend_overlay.devices.npu.quantized import MATMUL, prepacker
+from ascend_overlay.devices.native.quantized import (
+    Int8Rows,
+    Rows,
+    propagate_non_finite,
+    unpacking,
+)
+from ascend_overlay.devices.npu import quantized
+from ascend_overlay.devices.npu.ascend_a2 import int4
+from ascend_overlay.devices.npu.quantized import MATMUL, prepacker, quantize_by_token
 from ascend_overlay.devices.op import Candidate, CandidateTable
-from ascend_overlay.devices.ops.moe import EXPERTS, ExpertKernel
 from ascend_overlay.devices.ops.quantized import (
-    DYNAMIC_EXPERTS,
     DYNAMIC_LINEAR,
     INT4_LINEAR,
     STATIC_LINEAR,
-    GroupedQuantKernel,
     QuantKernel,
 )
-from ascend_overlay.devices.shapes import MoEShape, RowShape
+from ascend_overlay.devices.ops.quantized_norm import (
+    DYNAMIC_QUANT_NORM,
+    NormWeights,
+    QuantNormKernel,
+    QuantNormShape,
+)
+from ascend_overlay.devices.shapes import RowShape
+from ascend_overlay.math_utils import round_up
 
 CANDIDATES = CandidateTable()
-
-
-@CANDIDATES.offer(EXPERTS)
-def _experts(device: Device, shape: MoEShape) -> list[Candidate[ExpertKernel]]:
-    return moe.expert_candidates(shape, Tensor.detach, moe.COUNTS)
+_MAX_INT4_INPUTS = 29575
 
 
 @CANDIDATES.offer(STATIC_LINEAR)
 def _static(device: Device, shape: RowShape) -> list[Candidate[QuantKernel]]:
-    prepack = prepacker(encoded=shape.dtype == torch.float16)
-    return [Candidate(MATMUL, QuantKernel(prepack, quantized.static))]
+    def apply(x: Rows, matrix: QuantWeight) -> Tensor:
+        return propagate_non_finite(x, quantized.static(x, matrix))
+
+    return [Candidate(MATMUL, QuantKernel(prepacker(encoded=shape.dtype == torch.float16), apply))]
 
 
-def _apply_dynamic(x: Tensor, matrix: QuantWeight) -> Tensor:
-    rounded, scale = torch_npu.npu_dynamic_quant(x)
+def _apply_dynamic(x: Rows, matrix: QuantWeight) -> Tensor:
+    rows = quantize_by_token(x)
     return torch_npu.npu_quant_matmul(
-        rounded, matrix.weight.T, matrix.scale, pertoken_scale=scale, output_dtype=x.dtype
+        rows.values, matrix.weight.T, matrix.scale, pertoken_scale=rows.scale, output_dtype=x.dtype
     )
 
 
@@ -49,23 +58,50 @@ def _dynamic(device: Device, shape: RowShape) -> list[Candidate[QuantKernel]]:
     return [Candidate(MATMUL, QuantKernel(prepacker(), _apply_dynamic))]
 
 
+def _prepack_int4(matrix: QuantWeight) -> int4.PackedWeight:
+    """Pad the inputs to whole groups and the outputs to whole int32s, with zeros, and pack."""
+    num_outputs, num_inputs = len(matrix.scale), matrix.weight.shape[1]
+    more_inputs, more_outputs = -num_inputs % int4.GROUP_SIZE, -num_outputs % int4.PER_INT32
+    padded = QuantWeight(
+        functional.pad(matrix.weight.cpu(), (0, more_inputs, 0, more_outputs // 2)),
+        functional.pad(matrix.scale.cpu(), (0, more_outputs)),
+    )
+    packed = int4.pack(padded.to(matrix.weight.device), by_group=True)
+    return packed._replace(num_outputs=num_outputs)
+
+
+def _apply_int4(x: Rows, packed: int4.PackedWeight) -> Tensor:
+    rows = quantize_by_token(x)
+    assert rows.scale is not None
+    more_inputs = len(packed.weight) - rows.values.shape[1]
+    out = torch_npu.npu_quant_matmul(
+        functional.pad(rows.values, (0, more_inputs)) if more_inputs else rows.values,
+        packed.weight,
+        packed.scale,
+        offset=packed.correction,
+        pertoken_scale=rows.scale[:, None],
+        output_dtype=x.dtype,
+        group_sizes=[0, 0, int4.GROUP_SIZE],
+    )
+    return out[:, : packed.num_outputs].contiguous()
+
+
 @CANDIDATES.offer(INT4_LINEAR)
 def _int4(device: Device, shape: RowShape) -> list[Candidate[QuantKernel]]:
-    return [Candidate(MATMUL, QuantKernel(prepacker(), partial(unpacking, _apply_dynamic)))]
+    unpacked = QuantKernel(prepacker(), partial(unpacking, _apply_dynamic))
+    candidates: list[Candidate[QuantKernel]] = [Candidate(MATMUL, unpacked)]
+    if round_up(shape.width, int4.GROUP_SIZE) <= _MAX_INT4_INPUTS:
+        packed = QuantKernel(_prepack_int4, _apply_int4)
+        candidates.insert(0, Candidate(f"{MATMUL} (packed int4)", packed))
+    return candidates
 
 
-@CANDIDATES.offer(DYNAMIC_EXPERTS)
-def _dynamic_experts(device: Device, shape: RowShape) -> list[Candidate[GroupedQuantKernel]]:
-    def apply(stacked: QuantWeight, rows: Tensor, ends: Tensor) -> Tensor:
-        rounded, scale = torch_npu.npu_dynamic_quant(rows)
-        return moe.grouped_matmul(
-            rounded,
-            stacked.weight,
-            ends,
-            scale=[stacked.scale],
-            per_token_scale=[scale],
-            output_dtype=rows.dtype,
+@CANDIDATES.offer(DYNAMIC_QUANT_NORM)
+def _dynamic_norm(device: Device, shape: QuantNormShape) -> list[Candidate[QuantNormKernel]]:
+    def apply(norm: NormWeights, x: Tensor, residual: Tensor) -> tuple[Rows, Tensor]:
+        values, _, total, scale, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
+            x, residual, norm.weight, beta=norm.bias, epsilon=norm.epsilon
         )
+        return Int8Rows(values, scale, x.dtype), total
 
-    prepack = prepacker(lambda weight: weight.mT.contiguous())
-    return [Candidate("npu_grouped_matmul", GroupedQuantKernel(prepack, apply))]
+    return [Candidate("npu_add_rms_norm_dynamic_quant", lambda norm: partial(apply, norm))]
