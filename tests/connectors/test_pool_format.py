@@ -60,7 +60,7 @@ def test_the_key_and_the_object_are_frozen(deployment, cpu, tmp_path):
     store = Store(read_store_settings(deployment.master().env)[0], 2**26)
     deployment.callback(store.close)
     job = TransferJob(TransferSpec(0, ({1: 1},), None))
-    ObjectIO(store, copier, 0).save(job, Objects(format, {key: [1]}), None)
+    ObjectIO(store, copier, 0).save(job, Objects(format, {key: 1}), None)
     stored = store._client.get(key)
     assert (key, stored.hex()) == (GOLDEN_KEY, GOLDEN_OBJECT)
 

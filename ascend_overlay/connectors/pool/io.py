@@ -38,7 +38,7 @@ class Objects(NamedTuple):
     """Some objects of one format, with the positions of their blocks."""
 
     format: ObjectFormat
-    positions: Mapping[str, Sequence[int]]  # by key. A state may be loaded into two.
+    positions: Mapping[str, int]  # by key
 
 
 class ObjectIO:
@@ -71,15 +71,15 @@ class ObjectIO:
                         self._store.read(keys, places, rows.shape[1], sections[0].start)
                 if not is_intact(rows.numpy(), keys, sections):
                     raise CorruptObjectError("an object is damaged")
-                for positions in zip(*(wanted.positions[key] for key in keys), strict=True):
-                    job.copy(self._copier.scatter, _spans(job, positions, rows, sections))
+                positions = [wanted.positions[key] for key in keys]
+                job.copy(self._copier.scatter, _spans(job, positions, rows, sections))
 
     def save(self, job: TransferJob, wanted: Objects, layer_chunk: Set[str] | None) -> None:
         sections = sections_in(wanted.format, layer_chunk)
         for keys in self._batches(job, wanted, sections):
             with self._staging.slot() as slot:
                 rows, places = _rows(slot, len(keys), sections)
-                positions = [wanted.positions[key][0] for key in keys]
+                positions = [wanted.positions[key] for key in keys]
                 job.copy(self._copier.gather, _spans(job, positions, rows, sections))
                 write_checksums(rows.numpy(), keys, sections)
                 if layer_chunk is None:

@@ -150,7 +150,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
         if to_load:
             entry.to_load, entry.saved = to_load, entry.cached + to_load
             if self.loads_async:
-                self._load(entry, running_until=None)
+                self._load(entry)
 
     def plan_step(self, step: "SchedulerOutput") -> None:
         self._steps += 1
@@ -162,7 +162,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
         new = [self._entries.get(each.req_id) for each in step.scheduled_new_reqs]
         if batch := [entry for entry in new if entry and entry.to_load]:
             for each in batch:
-                self._load(each, _end_of(each.request, step))
+                self._load(each)
             self.metadata.commands.append(BlocksToInvalidate(self._filled_for_new_requests(step)))
         for name in step.num_scheduled_tokens if self._may_save() else ():
             if entry := self._entries.get(name):
@@ -178,18 +178,13 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
     def close(self) -> None:
         self._lookups.close()
 
-    def _load(self, entry: _RequestState, running_until: int | None) -> None:
-        """Start a load: within the step that runs up to `running_until`, or else asynchronously."""
+    def _load(self, entry: _RequestState) -> None:
+        """Start a load, within this step unless loads are asynchronous."""
         stop, entry.to_load = entry.cached + entry.to_load, 0
         tables = self.tables(entry.request)
         blocks = pick(tables, (group.needed(entry.cached, stop) for group in self.groups))
         hashes = self._hashes(entry, blocks)
-        for group, table, ids in zip(self.groups, tables, blocks, strict=True):
-            # The runner carries a state on to the block where it will run before it is loaded.
-            if group.is_state and running_until:
-                position = (running_until - 1) // group.block_size
-                ids[position], hashes[group][position] = table[position], entry.hashes[stop]
-        waiting = None if running_until else entry.request.request_id
+        waiting = entry.request.request_id if self.loads_async else None
         spec = self.pinned_blocks.pin(blocks, "in", partial(self._loaded, entry), waiting)
         self.metadata.commands.append(Load(spec, hashes))
 

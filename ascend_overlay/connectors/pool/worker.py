@@ -178,10 +178,11 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
     def _objects(self, hashes: Hashes, for_saving: bool) -> list[Objects]:
         found = []
         for format, turn, turns in self._assignments:
-            positions: dict[str, list[int]] = {}
-            for position, block_hash in hashes[format.group].items():
-                if not for_saving or position % turns == turn:
-                    positions.setdefault(format.key(block_hash), []).append(position)
+            positions = {
+                format.key(block_hash): position
+                for position, block_hash in hashes[format.group].items()
+                if not for_saving or position % turns == turn
+            }
             if positions:
                 found.append(Objects(format, positions))
         return found
