@@ -48,6 +48,7 @@ class Replaying:
             one = np.ones(1, np.int32)
             set_columns(Batch(one, one, np.zeros((1, 1), np.int32), BLOCK))
             layers()
+            self.inputs = columns, inputs  # which the graph does not keep alive
             self.graph = self.device.graph_capturer()(layers)
             set_columns(batch)
             counters.reset()

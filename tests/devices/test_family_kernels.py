@@ -114,14 +114,17 @@ def test_a_missing_operator_gives_way(request, change_settings, chip, sizes, ope
 
 
 def test_a_window_one_token_too_wide_is_caught(a2, torch_npu, monkeypatch):
-    sound = torch_npu.npu_fused_infer_attention_score
+    sound = torch_npu.npu_fused_infer_attention_score.out
 
     def wider(*args, pre_tokens=2**30, **kwargs):
         return sound(*args, pre_tokens=pre_tokens + 1, **kwargs)
 
-    monkeypatch.setattr(torch_npu, "npu_fused_infer_attention_score", wider)
+    monkeypatch.setattr(torch_npu.npu_fused_infer_attention_score, "out", wider)
     names = confirm(a2, block_size=128, head_size=128, window=4096).names()
-    assert (names["chunked_prefill"], names["windowed"]) == (sound.__name__, "torch")
+    assert (names["chunked_prefill"], names["windowed"]) == (
+        "npu_fused_infer_attention_score",
+        "torch",
+    )
 
 
 @pytest.mark.parametrize("outside", [-(2**30), -2, 2**30])

@@ -99,6 +99,7 @@ class PagedAttention(HostLengths):
         self.refresh()
 
     def refresh(self) -> None:
+        self._replaced = self.arguments  # a task whose update fails runs with the old workspace
         lengths = self._lengths()
         self.arguments = lengths | {"workspace": self._allocate(**lengths)}
 
