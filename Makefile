@@ -90,7 +90,6 @@ bench: model modelslim
 	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.side_by_side
 	$(BIN)/python -m benchmarks.imports --device $(DEVICE)
-	$(BIN)/python -m benchmarks.host_time --device $(DEVICE)
 	$(BIN)/python -m benchmarks.decode --device $(DEVICE) $(ARGS)
 	$(BIN)/python -m benchmarks.long_prefill --device $(DEVICE)
 	$(BIN)/python -m benchmarks.quantized

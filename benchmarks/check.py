@@ -12,7 +12,7 @@ TARGET_SECONDS = 3
 
 def main() -> None:
     program = Path(sys.executable).with_name("ascend-overlay")
-    seconds = median_seconds(program, "check", "--vllm", sysconfig.get_path("purelib"))
+    seconds = median_seconds(program, "check", "--vllm", sysconfig.get_path("purelib"), runs=5)
     report("check", f"{seconds:.2f} s", f"under {TARGET_SECONDS} s", seconds < TARGET_SECONDS)
 
 

@@ -1,7 +1,8 @@
 """Decode and prefill through `vllm serve`, beside transformers' `generate` and the matmuls alone.
 
 A decode is timed from the moment that every request has its first token, so prefill is left out.
-The sides take turns, so that a change in the machine's load meets all of them.
+After the warm-up both sides have the prompts cached, which saves the benchmark's time. They take
+turns, so that a change in the machine's load meets all of them.
 """
 
 import json
@@ -15,7 +16,6 @@ from matplotlib.figure import Figure
 
 from benchmarks import peers
 from benchmarks.engines import Call, device_parser, driver
-from benchmarks.serving import PROMPT_TOKENS as LONG_PROMPT_TOKENS
 from benchmarks.serving import first_token_seconds
 from benchmarks.targets import ratios, report
 from tests.support.models import SMOLLM2, random_prompts
@@ -23,14 +23,16 @@ from tests.support.processes import overlay_on
 from tests.support.server import Server, serve
 
 PROMPT_TOKENS = 128
+LONG_PROMPT_TOKENS = 2048
 NEW_TOKENS = 32
+WARM_UP_TOKENS = 4
 MATMUL_STEPS = 8
 SIDES = "transformers", "overlay", "the matmuls alone"
 FLAGS = "--max-model-len=2176", "--max-num-batched-tokens=4096", "--kv-cache-memory-bytes=1G"
 
 
-def overlay_speed(server: Server, prompts: list[list[int]]) -> float:
-    options = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "return_token_ids": True}
+def overlay_speed(server: Server, prompts: list[list[int]], new_tokens: int) -> float:
+    options = {"max_tokens": new_tokens, "ignore_eos": True, "return_token_ids": True}
     response = server.post("completions", prompt=prompts, stream=True, **options)
     response.raise_for_status()
     waiting, tokens, start = set(range(len(prompts))), 0, 0.0
@@ -49,12 +51,14 @@ def time_decode(server: Server, peer: Call, batch: int, rounds: int) -> list[flo
     """The median speed of each of SIDES."""
     prompts = random_prompts([PROMPT_TOKENS] * batch, seed=batch)
 
-    def one_round() -> tuple[float, float, float]:
-        _, first, *later = peer(peers.token_times, prompts, NEW_TOKENS)
+    def one_round(new_tokens: int) -> tuple[float, float, float]:
+        _, first, *later = peer(peers.token_times, prompts, new_tokens, cached=True)
         theirs = batch * len(later) / (later[-1] - first)
-        return theirs, overlay_speed(server, prompts), peer(peers.matmul_speed, batch, MATMUL_STEPS)
+        ours = overlay_speed(server, prompts, new_tokens)
+        return theirs, ours, peer(peers.matmul_speed, batch, MATMUL_STEPS)
 
-    _warm_up, *timed = [one_round() for _ in range(rounds + 1)]
+    one_round(WARM_UP_TOKENS)
+    timed = [one_round(NEW_TOKENS) for _ in range(rounds)]
     theirs, ours, floor = sides = list(zip(*timed, strict=True))
     speeds = [statistics.median(side) for side in sides]
     print(f"batch {batch}:", ", ".join(f"{a} {b:.1f}" for a, b in zip(SIDES, speeds, strict=True)))
@@ -66,19 +70,16 @@ def time_decode(server: Server, peer: Call, batch: int, rounds: int) -> list[flo
 
 
 def time_prefill(server: Server, peer: Call, rounds: int) -> None:
-    (prompt,) = random_prompts([LONG_PROMPT_TOKENS], seed=0)
-
-    def one_round() -> tuple[float, float]:
+    def one_round(prompt: list[int]) -> tuple[float, float]:
         start, first = peer(peers.token_times, [prompt], 1)
         return first - start, first_token_seconds(server, prompt)
 
-    _warm_up, *timed = [one_round() for _ in range(rounds + 1)]
-    theirs, ours = zip(*timed, strict=True)
+    prompts = random_prompts([LONG_PROMPT_TOKENS] * rounds, seed=0)  # which share no prefix
+    theirs, ours = zip(*map(one_round, prompts), strict=True)
     ratio, text = ratios(theirs, ours)
     text += f", {statistics.median(ours):.2f} s beside {statistics.median(theirs):.2f} s"
-    report(
-        f"prefill of {len(prompt)} tokens, to transformers' speed", text, "at least 1", ratio >= 1
-    )
+    figure = f"prefill of {LONG_PROMPT_TOKENS} tokens, to transformers' speed"
+    report(figure, text, "at least 1", ratio >= 1)
 
 
 def plot(speeds: dict[int, list[float]], path: Path) -> None:
@@ -94,16 +95,16 @@ def plot(speeds: dict[int, list[float]], path: Path) -> None:
 def main() -> None:
     parser = device_parser(__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("docs/decode.png"))
     arguments = parser.parse_args()
 
-    flags, env = (*FLAGS, "--no-enable-prefix-caching"), overlay_on(arguments.device)
+    env = overlay_on(arguments.device)
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("vllm", "transformers"))
     with (
         driver(arguments.device) as peer,
         tempfile.TemporaryDirectory() as folder,
-        serve(SMOLLM2, *flags, env=env, folder=Path(folder)) as server,
+        serve(SMOLLM2, *FLAGS, env=env, folder=Path(folder)) as server,
     ):
         print(f"{SMOLLM2}, {peer(peers.describe)}, {versions}")
         print(f"{PROMPT_TOKENS} tokens in, {NEW_TOKENS} out; tokens a second, median of the rounds")

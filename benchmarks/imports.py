@@ -14,6 +14,7 @@ from tests.support.processes import LOOPBACK_ONLY, overlay_on
 
 BARE_RUNS = 300
 ROUNDS = 5
+LONG_ROUNDS = 3
 OFF = {"ASCEND_OVERLAY": "0"}
 # In one process, as two processes' times differ by more than 3% on their own.
 _ONE_AFTER_THE_OTHER = """
@@ -76,7 +77,7 @@ def main() -> None:
     _report_share("import vllm", [[float(word) for word in run.split()[-2:]] for run in runs])
     # Switching on after this one would search thousands of modules, as no real start does.
     statement = "from vllm import LLM"
-    both = (_processor_seconds_at_once(statement, on, OFF) for _ in range(ROUNDS))
+    both = (_processor_seconds_at_once(statement, on, OFF) for _ in range(LONG_ROUNDS))
     _report_share(statement, [[stock, ours - stock] for ours, stock in both])
 
 

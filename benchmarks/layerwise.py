@@ -6,11 +6,9 @@ pushes after its prefill has ended. Both come from the servers' own metrics.
 
 import statistics
 
-from benchmarks.serving import FLAGS, PROMPT_TOKENS, deployed, first_token_seconds
+from benchmarks.serving import FLAGS, PROMPT_TOKENS, ROUNDS, deployed, first_token_seconds
 from tests.support.deployment import PULL, PUSH, Forked
 from tests.support.models import SMOLLM2, random_prompts
-
-ROUNDS = 5
 
 
 def _totals(prefiller: Forked, mover: Forked) -> tuple[float, float]:

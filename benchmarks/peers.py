@@ -2,8 +2,9 @@
 matmuls alone. These run in a child that has the overlay on, which is what opens a card.
 """
 
+import copy
 import time
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -37,9 +38,20 @@ def describe() -> str:
     return f"{_device().name}, {_model().dtype}, {torch.get_num_threads()} threads"
 
 
-def token_times(prompts: list[list[int]], new_tokens: int) -> list[float]:
-    """When `generate` began, and when it had the scores of each token."""
+@lru_cache(1)
+@torch.no_grad()
+def _cache_of(prompts: tuple[tuple[int, ...], ...]) -> Any:
     inputs = torch.tensor(prompts, device=_model().device)
+    return _model().model(inputs, use_cache=True).past_key_values
+
+
+def token_times(prompts: list[list[int]], new_tokens: int, cached: bool = False) -> list[float]:
+    """When `generate` began, and when it had the scores of each token.
+
+    With `cached`, all but each prompt's last token are computed before that, and only once.
+    """
+    inputs = torch.tensor(prompts, device=_model().device)
+    past = copy.deepcopy(_cache_of(tuple(tuple(x[:-1]) for x in prompts))) if cached else None
     times = [_now()]
 
     def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -49,6 +61,7 @@ def token_times(prompts: list[list[int]], new_tokens: int) -> list[float]:
     _model().generate(
         inputs,
         attention_mask=torch.ones_like(inputs),
+        past_key_values=past,
         do_sample=False,
         min_new_tokens=new_tokens,
         max_new_tokens=new_tokens,

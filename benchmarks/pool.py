@@ -12,7 +12,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.serving import FLAGS, PROMPT_TOKENS, deployed, first_token_seconds
+from benchmarks.serving import FLAGS, PROMPT_TOKENS, ROUNDS, deployed, first_token_seconds
 from benchmarks.targets import ratios
 from tests.support.deployment import POOL, connector
 from tests.support.models import SMOLLM2, random_prompts
@@ -80,7 +80,7 @@ def plot(first_token: Seconds, cold: Seconds, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--block-size", type=int, default=16)
     parser.add_argument("--plot", type=Path, default=Path("docs/pool.png"))
     arguments = parser.parse_args()

@@ -13,6 +13,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from benchmarks.engines import device_parser
 from tests.support import offline
 from tests.support.models import SMOLLM2
 from tests.support.modelslim import command_line, linear_step, run_tool
@@ -73,6 +74,9 @@ def measure(
 
 
 def main() -> None:
+    parser = device_parser(__doc__)
+    parser.set_defaults(device="cpu")
+    device = parser.parse_args().device
     os.environ.update(LOOPBACK_ONLY)
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2, local_files_only=True)
     found = passages(tokenizer)
@@ -81,11 +85,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         texts = [tokenizer.decode(tokens[: TOKENS // 4]) for tokens in calibrating]
         quantized = export(tokenizer, texts, Path(folder))
-        for device in "cpu", "sim-310p":
-            with child(overlay_on(device, **VARIABLES)) as call:
-                for name, model in ("float", SMOLLM2), ("W8A8", quantized):
-                    with offline.engine(call, model, **OPTIONS):
-                        print(f"{device}, {name}: {measure(call, tokenizer, scored)}")
+        with child(overlay_on(device, **VARIABLES)) as call:
+            for name, model in ("float", SMOLLM2), ("W8A8", quantized):
+                with offline.engine(call, model, **OPTIONS):
+                    print(f"{device}, {name}: {measure(call, tokenizer, scored)}")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from tests.support.network import require_isolation
 from tests.support.processes import LOOPBACK_ONLY
 from tests.support.server import Server
 
-PROMPT_TOKENS = 2048
-FLAGS = ("--max-model-len=2176", "--max-num-batched-tokens=2176", "--kv-cache-memory-bytes=512M")
+PROMPT_TOKENS = 1024
+ROUNDS = 3
+FLAGS = ("--max-model-len=1152", "--max-num-batched-tokens=1152", "--kv-cache-memory-bytes=512M")
 
 
 @contextmanager

@@ -9,14 +9,13 @@ from pathlib import Path
 from benchmarks.imports import compile_as_an_installer_does
 from benchmarks.targets import report
 
-RUNS = 15
 TARGET_SECONDS = 0.5
 
 
-def median_seconds(*command: str | Path) -> float:
+def median_seconds(*command: str | Path, runs: int = 15) -> float:
     compile_as_an_installer_does()
     times = []
-    for _ in range(RUNS):
+    for _ in range(runs):
         start = time.perf_counter()
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         times.append(time.perf_counter() - start)

@@ -12,14 +12,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.side_by_side.engine import BATCHES, DTYPES, PREFILL_TOKENS, SAMPLING, Step
-from benchmarks.side_by_side.sides import OURS, PEER, Side, environment, side
+from benchmarks.side_by_side.engine import (
+    BATCHES,
+    DTYPES,
+    MAX_MODEL_LEN,
+    MODEL,
+    PREFILL_TOKENS,
+    SAMPLING,
+    Step,
+)
+from benchmarks.side_by_side.sides import OURS, PEER, RunningEngine, Side, environment, side
 from benchmarks.targets import ratios, report
 from tests.real_torch_npu.cann import Counts
 from tests.support.network import isolated, require_isolation
 
 TARGET, AIM = 0.8, 0.5
+LONGEST, NOISE = MODEL["max_position_embeddings"], 1.1
 ROUNDS = 9
 STEPS = {"decode": 5, "prefill": 1}  # in one turn
 PROFILED_STEPS = 20
@@ -28,13 +38,20 @@ PROFILED_STEPS = 20
 MAX_DOWNLOAD_BYTES = 64
 
 
+class Result(NamedTuple):
+    """Holds one engine's time for a step in each round, and its usual counts."""
+
+    seconds: list[float]
+    counts: Counts
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.side_by_side", description=__doc__)
     choices = {
         "--side": [OURS, PEER],
         "--chip": list(DTYPES),
         "--mode": ["default", "eager"],
-        "--case": [*SAMPLING, "prefill"],
+        "--case": [*SAMPLING, "prefill", "length"],
         "--batch": list(BATCHES),
     }
     for flag, values in choices.items():
@@ -53,46 +70,71 @@ def describe(counts: Counts) -> str:
     )
 
 
-def time_cell(sides: list[Side], cell: str, method: str, batch: int, profile: bool) -> None:
-    turns: dict[str, list[list[Step]]] = {each.name: [] for each in sides}
+def measure(engines: list[RunningEngine], method: str) -> list[Result]:
+    """Let the engines take turns, and return each one's result."""
+    turns: dict[RunningEngine, list[list[Step]]] = {engine: [] for engine in engines}
     for number in range(ROUNDS):
-        for each in reversed(sides) if number % 2 else sides:
-            turns[each.name].append(each.ask(method, STEPS[method]))
-    times, counts = {}, {}
-    for name, rounds in turns.items():
-        times[name] = [statistics.median(step.seconds for step in turn) for turn in rounds]
+        for engine in reversed(engines) if number % 2 else engines:
+            turns[engine].append(engine.ask(method, STEPS[method]))
+    results = []
+    for rounds in turns.values():
+        seconds = [statistics.median(step.seconds for step in turn) for turn in rounds]
         columns = zip(*(step.counts for turn in rounds for step in turn), strict=True)
-        counts[name] = Counts(*map(statistics.median_low, columns))
-    if len(sides) == 1:
+        results.append(Result(seconds, Counts(*map(statistics.median_low, columns))))
+    return results
+
+
+def measure_decode(engines: list[RunningEngine], sampling: str, batch: int) -> list[Result]:
+    for engine in engines:
+        engine.ask("begin_decoding", sampling, batch)
+    return measure(engines, "decode")
+
+
+def print_ratio(cell: str, results: list[Result], batch: int | None) -> None:
+    """Print a cell's heading. A prefill has no `batch`, and one side alone has no ratio."""
+    if len(results) == 1:
         print(cell)
-    else:
-        ratio, text = ratios(times[OURS], times[PEER])
-        is_timed_truly = counts[OURS].downloaded_bytes <= MAX_DOWNLOAD_BYTES * batch
-        text += "" if is_timed_truly else ", and more on real results"
-        if method == "decode":
-            report(cell, text, f"{TARGET}, aim {AIM}", ratio <= TARGET and is_timed_truly)
-        else:
-            print(f"{cell}: {text} (no target)")
-    for each in sides:
-        milliseconds = 1e3 * statistics.median(times[each.name])
-        print(f"  {each.name:11} {milliseconds:6.2f} ms; {describe(counts[each.name])}", flush=True)
-        if profile:
-            print(each.ask("profile", method, PROFILED_STEPS))
+        return
+    ours, theirs = results
+    ratio, text = ratios(ours.seconds, theirs.seconds)
+    if batch is None:
+        print(f"{cell}: {text} (no target)")
+        return
+    is_timed_truly = ours.counts.downloaded_bytes <= MAX_DOWNLOAD_BYTES * batch
+    text += "" if is_timed_truly else ", and more on real results"
+    report(cell, text, f"{TARGET}, aim {AIM}", ratio <= TARGET and is_timed_truly)
 
 
-def time_mode(sides: list[Side], chip: str, mode: str, arguments: argparse.Namespace) -> None:
+def print_details(engines: list[RunningEngine], results: list[Result]) -> None:
+    for engine, (seconds, counts) in zip(engines, results, strict=True):
+        milliseconds = 1e3 * statistics.median(seconds)
+        print(f"  {engine.label:11} {milliseconds:6.2f} ms; {describe(counts)}", flush=True)
+
+
+def time_mode(sides: list[Side], mode: str, arguments: argparse.Namespace) -> None:
+    title = f"{sides[0].chip}, {mode}"
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda each: each.start(mode), sides))
-    for each in sides:
-        print(f"{chip}, {mode}, {each.name}: {each.ask('describe')}")
-    for case, batch in product(arguments.case, arguments.batch):
-        if case in SAMPLING:
-            for each in sides:
-                each.ask("begin_decoding", case, batch)
-            time_cell(sides, f"{chip}, {mode}, {case}, {batch}", "decode", batch, arguments.profile)
-    if "prefill" in arguments.case:
-        cell = f"{chip}, {mode}, prefill of {PREFILL_TOKENS}"
-        time_cell(sides, cell, "prefill", 1, arguments.profile)
+        engines = list(threads.map(lambda each: each.start(mode), sides))
+    for engine in engines:
+        print(f"{title}, {engine.label}: {engine.ask('describe')}")
+    decodes = product((case for case in arguments.case if case in SAMPLING), arguments.batch)
+    for case, batch in [*decodes, *[("prefill", None)] * ("prefill" in arguments.case)]:
+        results = measure_decode(engines, case, batch) if batch else measure(engines, case)
+        print_ratio(f"{title}, {case}, {batch or PREFILL_TOKENS}", results, batch)
+        print_details(engines, results)
+        for engine in engines if arguments.profile else ():
+            print(engine.ask("profile", "decode" if batch else case, PROFILED_STEPS))
+    if "length" in arguments.case and mode == "default" and sides[0].name == OURS:
+        time_longest(title, [sides[0].start(mode, LONGEST), engines[0]])
+
+
+def time_longest(title: str, engines: list[RunningEngine]) -> None:
+    """Compare the overlay with itself: room for long requests must cost short ones nothing."""
+    long, short = results = measure_decode(engines, "penalised", max(BATCHES))
+    ratio, text = ratios(long.seconds, short.seconds)
+    cell = f"{title}, penalised, {max(BATCHES)}, --max-model-len {LONGEST} / {MAX_MODEL_LEN}"
+    report(cell, text, f"1, or within {NOISE}", ratio <= NOISE)
+    print_details(engines, results)
 
 
 def main() -> None:
@@ -106,9 +148,10 @@ def main() -> None:
     print(f"CPU time of the scheduler and the worker in a step: {OURS} / {PEER}", flush=True)
     for chip in arguments.chip:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            sides = [stack.enter_context(side(x, chip, Path(folder))) for x in arguments.side]
+            names = sorted(set(arguments.side))  # ours first
+            sides = [stack.enter_context(side(name, chip, Path(folder))) for name in names]
             for mode in arguments.mode:
-                time_mode(sides, chip, mode, arguments)
+                time_mode(sides, mode, arguments)
 
 
 if __name__ == "__main__":

@@ -25,10 +25,11 @@ MODEL = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 128,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 131072,
     "tie_word_embeddings": False,
 }
 DTYPES = {"310p": "float16", "a2": "bfloat16"}
+MAX_MODEL_LEN = 4096
 BATCHES = (1, 32, 128)
 PROMPT_TOKENS = 128
 PREFILL_TOKENS = 2048
@@ -52,7 +53,7 @@ class Step(NamedTuple):
 class Engine:
     """Holds vLLM's engine, with its core and its worker in this process."""
 
-    def __init__(self, shims: ModuleType, chip: str, mode: str) -> None:
+    def __init__(self, shims: ModuleType, chip: str, mode: str, max_model_len: int) -> None:
         from vllm import LLM
 
         switch_on("skips_card_copies")
@@ -65,11 +66,11 @@ class Engine:
                 skip_tokenizer_init=True,
                 dtype=DTYPES[chip],
                 enforce_eager=mode == "eager",
-                max_model_len=MODEL["max_position_embeddings"],
+                max_model_len=max_model_len,
                 max_num_seqs=max(BATCHES),
                 max_num_batched_tokens=PREFILL_TOKENS,
                 block_size=_BLOCK_SIZE,
-                num_gpu_blocks_override=2 * max(BATCHES) + 64,
+                num_gpu_blocks_override=max(2 * max(BATCHES), max_model_len // _BLOCK_SIZE) + 64,
                 **shims.OPTIONS,
             ).llm_engine
         self._random = random.Random(0)

@@ -8,33 +8,43 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.side_by_side import overlay_shims, peer_shims
-from benchmarks.side_by_side.engine import Engine
+from benchmarks.side_by_side.engine import MAX_MODEL_LEN, Engine
 from tests.real_torch_npu.hosts import host
 from tests.support.processes import LOOPBACK_ONLY, overlay_on
 from tests.support.real_torch_npu import stand_in_cann
 
 OURS, PEER = "overlay", "vllm-ascend"
 _SHIMS = {OURS: overlay_shims, PEER: peer_shims}
-_held = SimpleNamespace()  # the fork in a side's interpreter, and the engine in that fork
+_forks: dict[str, ProcessPoolExecutor] = {}  # in a side's interpreter, by their engines' labels
+_engines: list[Engine] = []  # the one in such a fork
 
 
-class Side:
-    """Passes calls to a side's current engine."""
+class RunningEngine(NamedTuple):
+    """Passes calls to an engine in another process."""
 
-    def __init__(self, name: str, chip: str, call: Callable[..., Any]) -> None:
-        self.name, self._chip, self._call = name, chip, call
-
-    def start(self, mode: str) -> None:
-        """Start an engine in place of the last."""
-        self._call(_fork_engine, self.name, self._chip, mode)
+    label: str
+    call: Callable[..., Any]
 
     def ask(self, method: str, *args: Any) -> Any:
         """Call a method of `Engine`."""
-        return self._call(_in_fork, _ask_engine, method, *args)
+        return self.call(_in_fork, self.label, _ask_engine, method, *args)
+
+
+class Side(NamedTuple):
+    """Starts one plugin's engines."""
+
+    name: str
+    chip: str
+    call: Callable[..., Any]
+
+    def start(self, mode: str, max_model_len: int = MAX_MODEL_LEN) -> RunningEngine:
+        """Start an engine, in place of any other of that length."""
+        label = self.name if max_model_len == MAX_MODEL_LEN else f"at {max_model_len:,}"
+        self.call(_fork_engine, label, self.name, self.chip, mode, max_model_len)
+        return RunningEngine(label, self.call)
 
 
 def environment(name: str, chip: str) -> dict[str, str]:
@@ -61,30 +71,31 @@ def side(name: str, chip: str, folder: Path) -> Iterator[Side]:
             raise
         finally:
             with suppress(BrokenProcessPool):
-                interpreter.call(_end_fork)
+                interpreter.call(_end_forks)
 
 
-def _fork_engine(name: str, chip: str, mode: str) -> None:
-    if not hasattr(_held, "fork"):
+def _fork_engine(label: str, name: str, chip: str, *options: Any) -> None:
+    if not _forks:
         _SHIMS[name].load(chip)
-    _end_fork()
-    _held.fork = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-    _in_fork(_start_engine, name, chip, mode)
+    if label in _forks:
+        _forks[label].shutdown()
+    _forks[label] = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+    _in_fork(label, _start_engine, name, chip, *options)
 
 
-def _end_fork() -> None:
-    if hasattr(_held, "fork"):
-        _held.fork.shutdown()
+def _end_forks() -> None:
+    for fork in _forks.values():
+        fork.shutdown()
 
 
-def _in_fork(function: Callable[..., Any], *args: Any) -> Any:
-    return _held.fork.submit(function, *args).result()
+def _in_fork(label: str, function: Callable[..., Any], *args: Any) -> Any:
+    return _forks[label].submit(function, *args).result()
 
 
-def _start_engine(name: str, chip: str, mode: str) -> None:
-    _held.engine = Engine(_SHIMS[name], chip, mode)
+def _start_engine(name: str, *options: Any) -> None:
+    _engines.append(Engine(_SHIMS[name], *options))
     gc.set_threshold(700, 10, 10)  # Python's own, in place of those that speed up imports
 
 
 def _ask_engine(method: str, *args: Any) -> Any:
-    return getattr(_held.engine, method)(*args)
+    return getattr(_engines[0], method)(*args)
