@@ -30,8 +30,12 @@ def starting(warnings: list[str]) -> Iterator[None]:
     logger.addHandler(log)
     with (
         mock.patch("ascend_overlay.devices.verification.confirm._find_fault", return_value=None),
-        mock.patch("torch.allclose", return_value=True),
-        mock.patch("torch.equal", return_value=True),
+        mock.patch("torch.allclose", _agree),
+        mock.patch("torch.equal", _agree),
     ):
         yield
     warnings += [record.getMessage() for record in log.buffer]
+
+
+def _agree(*args: Any, **kwargs: Any) -> bool:
+    return True  # a Mock would fail in torch.compile, which reads the names of torch's functions
