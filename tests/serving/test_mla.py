@@ -154,3 +154,14 @@ def test_a_smoothed_norms_bias_is_not_lost_to_a_fused_operator(driver, tmp_path)
         assert PROLOG not in _operators(call)[1]
     assert end_to_end_error(folder, answers, False) < MEAN_LOGPROB_ERROR
     assert end_to_end_error(source, answers, False) > MEAN_LOGPROB_ERROR
+
+
+@pytest.mark.full
+def test_a_model_whose_operators_before_attention_fail_is_still_replayed(driver, tmp_path):
+    model = save_with_real_ranks("deepseek-v3", tmp_path)
+    missing = ",".join([PROLOG, BY_HEAD, *sorted(SEPARATE | PIECES)])
+    faulty = driver("sim-a2", ASCEND_OVERLAY_SIM_MISSING_OPS=missing)
+    with running(faulty, "sim-a2", "deepseek-v3", model, harness.load, **OPTIONS) as llm:
+        _operators(llm.call)
+        llm.check(random_prompts([2, CHUNK + 9], seed=7), 8)
+        assert _operators(llm.call) == [{FUSED}, {FUSED}]

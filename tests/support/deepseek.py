@@ -24,5 +24,5 @@ def save_with_real_ranks(name, folder, int8=False):
     if not int8:
         return floats
     with exports.edited(floats, export := folder / "export") as found:
-        exports._quantize_by_token(found)
+        exports.quantize_by_token(found)
     return export

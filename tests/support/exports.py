@@ -73,7 +73,7 @@ def build_from_the_format(name, folder):
     else:
         tiny_model(name).bfloat16().save_pretrained(floats)
     with edited(floats, target) as found:
-        _quantize_by_token(found)
+        quantize_by_token(found)
         _add_latent_ranges(found)
         if name == "deepseek-v3":
             _fix_attentions_input_range(found)
@@ -175,7 +175,7 @@ def put(found, name, label, tensor):
     found.tensors[name], found.labels[name] = tensor, label
 
 
-def _quantize_by_token(found):
+def quantize_by_token(found):
     floats = ("embed", "lm_head", ".gate.", "_gate.", "weights_proj", "linear_fc2")
     for name, weight in list(found.tensors.items()):
         if name.endswith(".weight") and weight.dim() == 2 and not any(f in name for f in floats):

@@ -1,5 +1,6 @@
 """Defines what comes before MLA's attention: as separate operators, and as one prolog."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -171,7 +172,8 @@ def _native_prolog(resolver: Resolver, shape: PrologShape) -> PrologKernel:
     rms_norm = resolver.resolve(RMS_NORM, RowShape(shape.dtype, shape.query_rank))
     by_head, rotate = resolver.resolve(MLA_BY_HEAD, mla), resolver.resolve(MLA_ROTATE, mla)
     write = resolver.resolve(MLA_WRITE, mla)
-    prepack, linear = _as_it_is, _float_linear
+    prepack: Callable[[QuantWeight], QuantWeight] = _as_it_is
+    linear: Callable[[Tensor, QuantWeight], Tensor] = _float_linear
     if shape.int8:
         product = resolver.resolve(DYNAMIC_LINEAR, RowShape(shape.dtype, shape.hidden_size))
         prepack, linear = product.prepack, product.apply

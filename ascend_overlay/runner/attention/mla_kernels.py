@@ -125,7 +125,8 @@ class MLAKernels:
         latent_scale = selected = None
         if shape.int8_cache:
             latent_scale = QuantParams(*zeros(2, 1, dtype=torch.float32) + 1)
-            keys = native.write_normed(self.rotate, *kv.split(shape.rank, 1), to, latent_scale)
+            latent, key_rope = kv.split([shape.rank, shape.rope_size], -1)
+            keys = native.write_normed(self.rotate, latent, key_rope, to, latent_scale)
         else:
             keys = self.write(kv, Norm(zeros(shape.rank), epsilon=1.0), to)
         if shape.top_k:

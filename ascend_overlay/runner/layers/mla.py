@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
 from ascend_overlay.devices.kernels import Pair, QuantParams
@@ -62,7 +63,7 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
         self._kernels = self.mla_attn.impl.kernels = MLAKernels(resolver, shape)
         # A card would copy strided matrices in every step.
         self._up = mla_weights.take_up_projections(self.mla_attn, not resolver.device.is_host)
-        # Only kernels that write the cache themselves need this.
+        # For the kernels that norm the latents and write them, which take no int8 cache.
         self._kv_norm = None if shape.int8_cache else _plain_norm(self.kv_a_layernorm)
         if self.q_lora_rank is not None:
             self._bind_prolog(resolver)
@@ -179,6 +180,6 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
             return metadata.step.select(cache.impl.kernels, query, weights, key[:, 0], keys)
 
 
-def _plain_norm(norm: nn.Module) -> Norm | None:
+def _plain_norm(norm: RMSNorm) -> Norm | None:
     """Return a norm's weights, unless a hook must see its result: one adds ModelSlim's bias."""
     return None if norm._forward_hooks else Norm(norm.weight.data, norm.variance_epsilon)

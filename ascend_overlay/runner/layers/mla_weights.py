@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from ascend_overlay.devices.kernels import QuantWeight
@@ -35,7 +36,7 @@ class MovedWeight(UnquantizedLinearMethod):
             layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
 
 
-def take_up_projections(attention: nn.Module, contiguous: bool) -> UpProjections:
+def take_up_projections(attention: MLAAttention, contiguous: bool) -> UpProjections:
     """Take `kv_b_proj` from vLLM's inner MLA layer, which has made strided views of its halves."""
     for half in attention.W_UK_T, attention.W_UV:
         if contiguous:
@@ -56,9 +57,10 @@ def plain_matrix(layer: LinearBase) -> QuantWeight | None:
         return None
     if isinstance(method, UnquantizedLinearMethod):
         return QuantWeight(layer.weight.data, torch.ones(0, device="cpu"))
-    if isinstance(method, QuantizedLinear) and method._held.scheme is Scheme.DYNAMIC:
-        return method._held.matrix
-    return None
+    if not isinstance(method, QuantizedLinear):
+        return None
+    (held,) = method.matrices()
+    return held.matrix if held.scheme is Scheme.DYNAMIC else None
 
 
 def take_for_prolog(
