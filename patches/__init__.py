@@ -27,6 +27,7 @@ INDEX = (
     "platform.live_metrics",
     "platform.npu_profiler",
     "runner_310p.host_ops",
+    "runner_310p.host_top_k",
     "runner_310p.non_finite_logits",
     "runner_310p.request_failures",
     "runner_310p.pipeline_tokens",

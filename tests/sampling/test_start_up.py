@@ -8,7 +8,7 @@ from ascend_overlay.devices.sampling.stages import Stage, Stages
 from ascend_overlay.runner.distributed.consensus import TrialError
 from ascend_overlay.runner.sample import device_sampler, start_up
 from ascend_overlay.simulator.chips import GRAPHS
-from tests.sampling.rig import Rig
+from tests.sampling.rig import Rig, params
 
 VOCABULARY = 4500
 MARKERS = [1], [2], [3, 2]
@@ -86,6 +86,25 @@ def test_faulty_graphs_are_not_used(card, change_settings):
 def test_256_requests_take_41_graphs(card):
     sampler = Rig(card, 256, 64, graphs=range(1, 257)).card
     assert (sampler.sizes, len(sampler.graphs)) == ([1, 8, 32, 128, 256], 41)
+
+
+def test_no_step_takes_more_memory_than_the_profile(card):
+    rig, names = Rig(card, 16, VOCABULARY), list(map(str, range(16)))
+    logits = torch.zeros(16, VOCABULARY)
+
+    def peak_of(run):
+        card.reset_peak_memory()
+        run()
+        return card.memory()
+
+    profiled = peak_of(lambda: start_up.profile(rig.card, logits.to(rig.dtype).npu(), 20))
+    options = {"repetition_penalty": 2, "presence_penalty": 1, "logprobs": 20, "temperature": 1}
+    for number, name in enumerate(names):
+        given = params(top_k=[0, 5, 100][number % 3], allowed_token_ids=[1], **options)
+        rig.add(name, given, range(50))
+    found = peak_of(lambda: rig.step(names, logits))
+    assert found.held == profiled.held
+    assert 0.9 * profiled.transient < found.transient < 1.01 * profiled.transient
 
 
 def test_an_index_from_a_row_that_is_not_finite_stays_in_range():
