@@ -83,10 +83,11 @@ def test_the_a2_offers_no_grouped_matmul_beyond_its_limits(a2, role, sizes, expe
 def test_the_a2_pads_an_int4_matrix_to_its_operators_sizes(a2, num_inputs, num_outputs):
     samples = Samples(a2, HALF)
     x, matrix, expected = draw_product(samples, Scheme.INT4, 3, num_inputs, num_outputs)
-    name, kernel, _ = candidates(a2, "int4_linear", RowShape(HALF, num_inputs))[0]
-    found = kernel.apply(samples.put(x), kernel.prepack(matrix.to(a2.torch_device)))
-    assert "packed int4" in name
-    assert largest_error([(found, expected)]) < 1e-3
+    packed = candidates(a2, "int4_linear", RowShape(HALF, num_inputs))[:-2]
+    assert ["packed int4" in each.name for each in packed] == [True] * (1 + (num_inputs < 18432))
+    for _, kernel, _ in packed:
+        found = kernel.apply(samples.put(x), kernel.prepack(matrix.to(a2.torch_device)))
+        assert largest_error([(found, expected)]) < 1e-3
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -152,7 +153,7 @@ MATRICES, NORM = GroupedShape(HALF, 4, 256, 64), QuantNormShape(HALF, 128, True)
         ("a2", "router", GROUPED_ROUTER, GENERAL, "torch", False),
         ("a2", "permute_tokens", PERMUTED, "npu_moe_init_routing_v2", "torch", False),
         ("npu", "dynamic_linear", ROWS, "npu_dynamic_quant", "npu_quant_matmul", False),
-        ("a2", "int4_linear", ROWS, "npu_quant_matmul", "torch", False),
+        ("a2", "int4_linear", ROWS, GROUPED, "npu_quant_matmul (packed int4)", False),
         ("npu", "static_experts", MATRICES, DEQUANT, "torch", True),
         ("a2", "int4_experts", MATRICES, GROUPED, "torch", True),
         ("a2", "dynamic_experts_swiglu", MATRICES, f"{GROUPED}_swiglu_quant", "torch", False),

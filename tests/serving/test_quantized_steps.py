@@ -78,7 +78,7 @@ def test_a_step_moves_little_but_the_active_weights_and_cache(driver, tmp_path, 
             in_use = expert and call(_experts_of_an_eager_step, prompts)
             weights = others + in_use * expert
             moved = sum(step["bytes_read"].values()) + sum(step["bytes_written"].values())
-            print(f"\nRATIO {model}, batch {batch}: {moved / (weights + batch * block):.2f}")
+            print(f"{model}, batch {batch}: {moved / (weights + batch * block):.2f}")
             assert 0.99 < moved / (widening * weights + batch * block) <= 1.2
             assert not step["by_layer"]  # so it was replayed
             assert sum(step["launches"].values()) <= MAX_LAUNCHES

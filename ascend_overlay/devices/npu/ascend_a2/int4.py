@@ -1,4 +1,4 @@
-"""Lays int4 weights out as the A2's and A3's matmuls read them, with no unpacking."""
+"""Lays int4 weights out as the A2's and A3's matmuls read them, and multiplies by them packed."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.kernels import QuantWeight
-from ascend_overlay.devices.native.quantized import unpack
-from ascend_overlay.devices.npu.quantized import encode_scale
+from ascend_overlay.devices.native.moe import Groups
+from ascend_overlay.devices.native.quantized import Rows, unpack
+from ascend_overlay.devices.npu.moe import grouped_matmul
+from ascend_overlay.devices.npu.quantized import encode_scale, quantize_by_token
 
 PER_INT32 = 8
+MAX_GROUPED_INPUTS = 18432  # of the grouped matmul
 GROUP_SIZE = 256  # inputs that share a scale; the only size that the operators take
 
 
@@ -41,4 +44,18 @@ def pack(matrix: QuantWeight, *, by_group: bool) -> PackedWeight:
         scale=encode_scale(matrix.scale.unsqueeze(-2).expand(*experts, num_groups, num_outputs)),
         correction=8 * sums.view_as(matrix.scale) * matrix.scale,
         num_outputs=num_outputs,
+    )
+
+
+def grouped_product(packed: PackedWeight, x: Rows, groups: Groups) -> Tensor:
+    """Multiply each expert's rows by its matrix."""
+    rows = quantize_by_token(x)
+    return grouped_matmul(
+        rows.values,
+        packed.weight,
+        Groups(groups.counts, cumulative=False),  # it would take ends for counts
+        bias=[packed.correction],
+        scale=[packed.scale],
+        per_token_scale=[rows.scale],
+        output_dtype=x.dtype,
     )

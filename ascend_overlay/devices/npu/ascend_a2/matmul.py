@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import QuantWeight
+from ascend_overlay.devices.native.moe import Groups
 from ascend_overlay.devices.native.quantized import (
     Int8Rows,
     Rows,
@@ -17,6 +18,7 @@ from ascend_overlay.devices.native.quantized import (
 )
 from ascend_overlay.devices.npu import quantized
 from ascend_overlay.devices.npu.ascend_a2 import int4
+from ascend_overlay.devices.npu.moe import GROUPED_MATMUL
 from ascend_overlay.devices.npu.quantized import MATMUL, prepacker, quantize_by_token
 from ascend_overlay.devices.op import Candidate, CandidateTable
 from ascend_overlay.devices.ops.quantized import (
@@ -58,16 +60,23 @@ def _dynamic(device: Device, shape: RowShape) -> list[Candidate[QuantKernel]]:
     return [Candidate(MATMUL, QuantKernel(prepacker(), _apply_dynamic))]
 
 
-def _prepack_int4(matrix: QuantWeight) -> int4.PackedWeight:
-    """Pad the inputs to whole groups and the outputs to whole int32s, with zeros, and pack."""
+def _prepack_int4(by_group: bool, matrix: QuantWeight) -> int4.PackedWeight:
+    """Pad the outputs to whole int32s and any groups of inputs to whole ones, and pack."""
     num_outputs, num_inputs = len(matrix.scale), matrix.weight.shape[1]
-    more_inputs, more_outputs = -num_inputs % int4.GROUP_SIZE, -num_outputs % int4.PER_INT32
-    padded = QuantWeight(
-        functional.pad(matrix.weight.cpu(), (0, more_inputs, 0, more_outputs // 2)),
-        functional.pad(matrix.scale.cpu(), (0, more_outputs)),
-    )
-    packed = int4.pack(padded.to(matrix.weight.device), by_group=True)
+    more_inputs = -num_inputs % int4.GROUP_SIZE if by_group else 0
+    more_outputs = -num_outputs % int4.PER_INT32
+    weight = functional.pad(matrix.weight.cpu(), (0, more_inputs, 0, more_outputs // 2))
+    scale = functional.pad(matrix.scale.cpu(), (0, more_outputs))
+    padded = QuantWeight(weight, scale) if by_group else QuantWeight(weight[None], scale[None])
+    packed = int4.pack(padded.to(matrix.weight.device), by_group=by_group)
     return packed._replace(num_outputs=num_outputs)
+
+
+def _apply_int4_as_one_expert(x: Rows, packed: int4.PackedWeight) -> Tensor:
+    rows = quantize_by_token(x)
+    count = torch.full((1,), len(rows.values), dtype=torch.int64, device=rows.values.device)
+    out = int4.grouped_product(packed, rows, Groups(count, cumulative=False))
+    return out[:, : packed.num_outputs].contiguous()
 
 
 def _apply_int4(x: Rows, packed: int4.PackedWeight) -> Tensor:
@@ -88,12 +97,16 @@ def _apply_int4(x: Rows, packed: int4.PackedWeight) -> Tensor:
 
 @CANDIDATES.offer(INT4_LINEAR)
 def _int4(device: Device, shape: RowShape) -> list[Candidate[QuantKernel]]:
-    unpacked = QuantKernel(prepacker(), partial(unpacking, _apply_dynamic))
-    candidates: list[Candidate[QuantKernel]] = [Candidate(MATMUL, unpacked)]
+    candidates: list[Candidate[QuantKernel]] = []
+    # The grouped matmul comes first, as the other's scale for each group adds 6% to a weight.
+    if shape.width <= int4.MAX_GROUPED_INPUTS:
+        kernel = QuantKernel(partial(_prepack_int4, False), _apply_int4_as_one_expert)
+        candidates.append(Candidate(f"{GROUPED_MATMUL} (packed int4)", kernel, documented=False))
     if round_up(shape.width, int4.GROUP_SIZE) <= _MAX_INT4_INPUTS:
-        packed = QuantKernel(_prepack_int4, _apply_int4)
-        candidates.insert(0, Candidate(f"{MATMUL} (packed int4)", packed))
-    return candidates
+        kernel = QuantKernel(partial(_prepack_int4, True), _apply_int4)
+        candidates.append(Candidate(f"{MATMUL} (packed int4)", kernel))
+    unpacked = QuantKernel(prepacker(), partial(unpacking, _apply_dynamic))
+    return [*candidates, Candidate(MATMUL, unpacked)]
 
 
 @CANDIDATES.offer(DYNAMIC_QUANT_NORM)

@@ -41,7 +41,6 @@ Grouped = list[Candidate[GroupedQuantKernel]]
 
 _MAX_ROUTED_EXPERTS = 2048  # with each group padded to a multiple of 32
 _MAX_SWIGLU_OUTPUTS = 10240
-_MAX_INT4_INPUTS = 18432
 
 
 @CANDIDATES.offer(ROUTER)
@@ -176,23 +175,11 @@ def _weight_only_experts(device: Device, shape: GroupedShape) -> Grouped:
 
 @CANDIDATES.offer(INT4_EXPERTS)
 def _int4_experts(device: Device, shape: GroupedShape) -> Grouped:
-    def apply(packed: int4.PackedWeight, x: Rows, groups: Groups) -> Tensor:
-        rows = quantize_by_token(x)
-        return grouped_matmul(
-            rows.values,
-            packed.weight,
-            Groups(groups.counts, cumulative=False),  # it would take ends for counts
-            bias=[packed.correction],
-            scale=[packed.scale],
-            per_token_scale=[rows.scale],
-            output_dtype=x.dtype,
-        )
-
     def candidate(name: str, *, by_group: bool) -> Candidate[GroupedQuantKernel]:
-        kernel = GroupedQuantKernel(partial(int4.pack, by_group=by_group), apply)
+        kernel = GroupedQuantKernel(partial(int4.pack, by_group=by_group), int4.grouped_product)
         return Candidate(f"{GROUPED_MATMUL} ({name})", kernel, documented=by_group)
 
-    too_large = shape.num_experts > MAX_GROUPS or shape.num_inputs > _MAX_INT4_INPUTS
+    too_large = shape.num_experts > MAX_GROUPS or shape.num_inputs > int4.MAX_GROUPED_INPUTS
     if too_large or shape.num_outputs % int4.PER_INT32:
         return []
     # vllm-ascend passes one scale for each output. Huawei documents only one for each group.
