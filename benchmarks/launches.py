@@ -1,53 +1,108 @@
-"""What a decode step of a dense Qwen3 asks of the card. These are the simulator's counts."""
+"""What a decode step asks of the card, for every family and kind of request, on both chips.
 
-from typing import Any
+These are the simulator's counts, at the widths of published models. docs/simulator.md has the method.
+"""
 
-from benchmarks.engines import driver, tiny_engine
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
 from benchmarks.targets import report
-from tests.support.steps import SAMPLING, decode_steps
-
-BATCHES = 1, 3, 32
-DEPTHS = 2, 8
-EAGER = [("sim-310p", "auto"), ("sim-310p", "transformers"), ("sim-a2", "auto")]
-OPTIONS = {"max_model_len": 256, "max_num_seqs": max(BATCHES)}
+from tests.support.drivers import drivers
+from tests.support.processes import LOOPBACK_ONLY
+from tests.support.real_widths import BOTH_CHIPS, MODELS
+from tests.support.step_costs import BATCHES, MOST_BYTES, REQUESTS, Cost, measure
 
 
-def _steps(call: Any, layers: int, vocabulary: int, **options: Any) -> dict[Any, dict[str, Any]]:
-    changes = {"num_hidden_layers": layers, "vocab_size": vocabulary}
-    with tiny_engine(call, "qwen3-mild", changes, **OPTIONS, **options):
-        return {
-            (batch, name): decode_steps(call, batch, **sampling)[-1]
-            for batch in BATCHES
-            for name, sampling in SAMPLING.items()
-        }
+class Step(NamedTuple):
+    request: str
+    batch: int
+    cost: Cost
 
 
-def _launches(step: dict[str, Any]) -> int:
-    return sum(step["launches"].values())
+class Target(NamedTuple):
+    column: str
+    figure: str
+    most: float
+    find: Callable[[Step], float | None]  # None where the target does not apply
+
+
+TARGETS = (
+    Target("launches", "launches in a step", 25, lambda s: sum(s.cost.counts["launches"].values())),
+    Target("waits", "waits in a step", 1, lambda s: s.cost.counts["waits"]),
+    Target(
+        "between",
+        "waits between two steps' launches, with no grammar",
+        0,
+        lambda s: None if s.request == "grammar" else s.cost.counts["drains"],
+    ),
+    Target(
+        "to host",
+        "bytes to the host for each request, with no logprobs",
+        64,
+        lambda s: None if s.request == "logprobs" else s.cost.counts["bytes_to_host"] / s.batch,
+    ),
+    *(
+        Target(
+            f"bytes@{batch}",
+            f"bytes moved to those needed, at batch {batch}",
+            MOST_BYTES,
+            lambda s, batch=batch: s.cost.ratio if s.batch == batch else None,  # type: ignore[misc]
+        )
+        for batch in BATCHES
+    ),
+    Target("recurrent", "launches in a recurrent layer", 40, lambda s: s.cost.recurrent_launches),
+)
+
+
+def _worst(target: Target, steps: list[Step]) -> float | None:
+    return max((x for x in map(target.find, steps) if x is not None), default=None)
+
+
+def _text(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}".removesuffix(".00")
+
+
+def _cells(steps: list[Step]) -> Iterator[str]:
+    for target in TARGETS:
+        worst = _worst(target, steps)
+        yield _text(worst) + ("*" if worst is not None and worst > target.most else "")
+    yield str(max(step.cost.counts["graph_updates"] for step in steps))
+
+
+def _print_row(title: str, cells: list[str] | Iterator[str]) -> None:
+    print(f"{title:<28}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
 
 
 def main() -> None:
-    print(f"Counts from the simulator: the most over batches {BATCHES} and {', '.join(SAMPLING)}")
-    every = []
-    with driver("sim-310p") as on_310p, driver("sim-a2") as on_a2:
-        for device, backend in EAGER:
-            call = on_a2 if device == "sim-a2" else on_310p
-            steps = _steps(call, DEPTHS[0], 512, model_impl=backend, enforce_eager=True).values()
-            most = max(max(step["by_layer"][1:]) for step in steps)
-            report(f"launches a layer, {device}, {backend}", str(most), "at most 16", most <= 16)
-            every += steps
-        small, large = _steps(on_310p, DEPTHS[0], 512), _steps(on_310p, DEPTHS[1], 16384)
-    for layers, found in zip(DEPTHS, (small, large), strict=True):
-        counts = sorted(map(_launches, found.values()))
-        text = f"{counts[0]} to {counts[-1]}"
-        report(f"launches a replayed step, {layers} layers", text, "at most 20", counts[-1] <= 20)
-        every += found.values()
-    for key, limit in ("synchronizations", 1), ("copies_to_device", 2), ("format_conversions", 0):
-        most = max(step[key] for step in every)
-        report(f"{key.replace('_', ' ')} a step", str(most), f"at most {limit}", most <= limit)
-    few, many = (max(step["bytes_to_host"] for step in x.values()) for x in (small, large))
-    text = f"{few} with 512 tokens and {many} with 16,384"
-    report("bytes to the host a step", text, "the same for any vocabulary", few == many)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chip", nargs="+", choices=BOTH_CHIPS, default=BOTH_CHIPS)
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    options = parser.parse_args()
+    os.environ.update(LOOPBACK_ONLY, VLLM_LOGGING_LEVEL="ERROR")
+    print(
+        f"The most over batches {BATCHES}. * is a miss. Updates are those of one layer of a kind."
+    )
+    found: dict[str, list[Step]] = {}
+    with drivers() as driver:
+        for chip in options.chip:
+            for name in (name for name in options.model if chip in MODELS[name].chips):
+                costs = measure(driver, chip, MODELS[name])
+                steps = found[f"{name} on the {chip}"] = [Step(*k, x) for k, x in costs.items()]
+                print()
+                _print_row(f"{name}, {chip}", [*(each.column for each in TARGETS), "updates"])
+                _print_row("  at most", [f"{each.most:g}" for each in TARGETS])
+                for request in REQUESTS:
+                    _print_row(f"  {request}", _cells([x for x in steps if x.request == request]))
+    print()
+    for target in TARGETS:
+        worst = {
+            name: x for name, steps in found.items() if (x := _worst(target, steps)) is not None
+        }
+        missed = [f"{_text(x)} for {name}" for name, x in worst.items() if x > target.most]
+        text = "; ".join(missed) or _text(max(worst.values(), default=None))
+        report(target.figure, text, f"at most {target.most:g}", not missed)
 
 
 if __name__ == "__main__":

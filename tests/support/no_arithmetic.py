@@ -1,0 +1,133 @@
+"""Lets the simulator count a model of real widths in seconds, by not computing its large tensors.
+
+Every check and count of the simulator still runs. Only the host's own operators change: one with a
+large tensor gives zeros that take no memory or, if its result is small, random numbers.
+"""
+
+import math
+import mmap
+from functools import cache
+
+import torch
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_NEED_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+# Their results have either sign, so that a router spreads the tokens over its experts.
+_SIGNED = ("mm", "index", "embedding")
+_MAP_NORESERVE = 0x4000
+
+
+class NoArithmetic(TorchDispatchMode):
+    def __init__(self, large=2**19):
+        super().__init__()
+        self._large, self._outlines = large, {}
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is compiled, and torch's wrapper costs time in each call
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        kind = _kind_of(op)
+        if kind == "view":
+            return op._op(*args, **kwargs)
+        tensors = _tensors((*args, *kwargs.values()))
+        device = kwargs.get("device")
+        devices = {x.device.type for x in tensors if not x.is_cpu} | {device and device.type}
+        if "meta" in devices:
+            return op(*args, **kwargs)
+        if places := [i for i in _tensor_places(op) if isinstance(args[i], (int, float))]:
+            args = list(args)
+            for i in places:  # torch hands the 3 of `x % 3` to Python as a number
+                args[i] = torch.tensor(
+                    args[i], dtype=torch.result_type(tensors[0], args[i]), device="cpu"
+                )
+        if kind == "composite":
+            with self:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if "npu" in devices:
+            with self:  # the simulator's kernel, whose work on the host comes back here
+                return op._op_dk(_key_on_card(op), *args, **kwargs)
+        if kind == "exact":
+            return op(*args, **kwargs)
+        size = max((x.numel() for x in tensors), default=0)
+        if kind == "factory":
+            size = math.prod(next(x for x in args if isinstance(x, list | tuple)))
+        if size < self._large:
+            return op(*args, **kwargs)
+        return self._skip(op, args, kwargs)
+
+    def _skip(self, op, args, kwargs):
+        schema = op._schema
+        if schema.is_mutable:
+            given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+            written = [given[a.name] for a in schema.arguments if a.alias_info]
+            return written[0] if len(written) == 1 else tuple(written)
+        key = op, _map(_geometry, args), _map(_geometry, tuple(kwargs.items()))
+        if key not in self._outlines:
+            options = {name: _map(_on_meta, x) for name, x in kwargs.items()}
+            if any(argument.name == "device" for argument in schema.arguments):
+                options["device"] = torch.device("meta")
+            self._outlines[key] = op(*_map(_on_meta, args), **options)
+        return _map(lambda x: self._make_up(schema.name, x), self._outlines[key])
+
+    def _make_up(self, name, like):
+        if like.numel() >= self._large:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+            pages = mmap.mmap(-1, like.untyped_storage().nbytes(), flags)
+            return torch.frombuffer(pages, dtype=like.dtype).as_strided(like.shape, like.stride())
+        made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        if not made.is_floating_point():
+            return made.fill_(name == "aten::all")
+        return made.uniform_(-1 if any(word in name for word in _SIGNED) else 0.5, 1)
+
+
+@cache
+def _kind_of(op):
+    name = op._schema.name
+    if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        return "composite"
+    if op.is_view or torch.Tag.inplace_view in op.tags or name.endswith(("_view", "pinned")):
+        return "view"
+    if op.namespace != "aten" or (_NEED_VALUES & set(op.tags) and name != "aten::index"):
+        return "exact"
+    return "factory" if any(a.name == "size" for a in op._schema.arguments) else "plain"
+
+
+@cache
+def _key_on_card(op):
+    keys = "PrivateUse1", "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"
+    return next(filter(op.has_kernel_for_dispatch_key, (getattr(DispatchKey, k) for k in keys)))
+
+
+@cache
+def _tensor_places(op):
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return []
+    arguments = enumerate(op._schema.arguments)
+    return [i for i, a in arguments if str(a.type) == "Tensor" and not a.kwarg_only]
+
+
+def _tensors(values):
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors(value)
+    return found
+
+
+def _map(function, value):
+    if isinstance(value, (list, tuple)):
+        return tuple(_map(function, element) for element in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def _geometry(tensor):
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _on_meta(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
