@@ -33,8 +33,7 @@ def pin_memory(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
 
 def copies_directly(host: torch.Tensor, device: torch.Tensor) -> bool:
     """Return whether torch_npu can copy between the two with no pageable tensor between them."""
-    same = host.dtype == device.dtype and host.numel() == device.numel()
-    return same and host.is_contiguous() and _has_pinned_storage(host)
+    return host.numel() == device.numel() and host.is_contiguous() and _has_pinned_storage(host)
 
 
 @dataclass(eq=False)

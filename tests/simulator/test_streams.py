@@ -184,7 +184,7 @@ def test_pinned_memory(side):
         (lambda: torch.ones(4).pin_memory(), False, 1),
         (lambda: torch.ones(4), True, 1),
         (lambda: torch.ones(8).pin_memory()[::2], True, 1),
-        (lambda: torch.ones(4).half().pin_memory(), True, 1),
+        (lambda: torch.ones(4).half().pin_memory(), True, 0),
     ],
 )
 def test_only_a_direct_copy_from_pinned_memory_does_not_wait(side, source, non_blocking, waits):

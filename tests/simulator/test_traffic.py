@@ -36,7 +36,7 @@ ATEN = {
     "index_select": (lambda x, i: functional.embedding(i, x), (48 + 24, 48, 0)),
     "index": (lambda x, i: x[:, i], (600 + 24, 600, 0)),
     "gather": (lambda x, i: x.gather(1, i[:, None]), (6 + 24, 6, 0)),
-    "index_copy_": (lambda x, i: x.index_copy_(0, i, x[50:53]), (48 + 24, 48, 0)),
+    "index_copy_": (lambda x, i: x[:50].index_copy_(0, i, x[50:53]), (48 + 24, 48, 0)),
     "index_copy": (lambda x, i: x.index_copy(0, i, x[50:53]), (1600 + 48 + 24, 1600, 0)),
     "index_add_": (lambda x, i: x[:50].index_add_(0, i, x[50:53]), (48 + 48 + 24, 48, 24)),
     "_index_put_impl_": (lambda x, i: x[:50].index_put_((i, i), x[50, :3]), (6 + 48, 6, 0)),

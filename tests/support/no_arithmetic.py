@@ -60,17 +60,28 @@ class NoArithmetic(TorchDispatchMode):
 
     def _skip(self, op, args, kwargs):
         schema = op._schema
-        if schema.is_mutable:
-            given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
-            written = [given[a.name] for a in schema.arguments if a.alias_info]
-            return written[0] if len(written) == 1 else tuple(written)
+        given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+        written = [given[a.name] for a in schema.arguments if a.alias_info]
+        if not written:
+            return _map(lambda x: self._make_up(schema.name, x), self._outline(op, args, kwargs))
+        if any(a.is_out for a in schema.arguments):
+            outlines = _tensors([self._outline(op, args, kwargs)])
+            for out, like in zip(written, outlines, strict=True):
+                if out.shape != like.shape:
+                    out.set_(self._make_up(schema.name, like))
+                elif like.numel() < self._large:
+                    out.copy_(self._make_up(schema.name, like))
+        return written[0] if len(written) == 1 else tuple(written)
+
+    def _outline(self, op, args, kwargs):
+        """The results as tensors with no values."""
         key = op, _map(_geometry, args), _map(_geometry, tuple(kwargs.items()))
         if key not in self._outlines:
             options = {name: _map(_on_meta, x) for name, x in kwargs.items()}
-            if any(argument.name == "device" for argument in schema.arguments):
+            if any(argument.name == "device" for argument in op._schema.arguments):
                 options["device"] = torch.device("meta")
             self._outlines[key] = op(*_map(_on_meta, args), **options)
-        return _map(lambda x: self._make_up(schema.name, x), self._outlines[key])
+        return self._outlines[key]
 
     def _make_up(self, name, like):
         if like.numel() >= self._large:

@@ -67,6 +67,7 @@ _V3 = Model(
     | _deepseek("deepseek-v3", q_lora_rank=1536, n_routed_experts=256, n_shared_experts=1)
     | {"num_experts_per_tok": 8, "moe_intermediate_size": 2048, "n_group": 8, "topk_group": 4}
     | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    chips=("a2",),  # one 310P cannot take its 128 heads
 )
 _DYNAMIC, _INT4 = "W8A8_DYNAMIC", "W4A8_DYNAMIC"
 
@@ -126,7 +127,7 @@ MODELS = {
         | {"num_experts_per_tok": 6, "moe_intermediate_size": 1408, "n_group": 1, "topk_group": 1},
     ),
     "DeepSeek-V3": _V3,
-    "DeepSeek-V3.2": _V3._replace(model_type="deepseek_v32", chips=("a2",), context=4096),
+    "DeepSeek-V3.2": _V3._replace(model_type="deepseek_v32", context=4096),
     "Qwen2.5-VL-3B": Model(
         "qwen2_5_vl",
         {FULL: 36},
@@ -147,7 +148,7 @@ MODELS = {
     "Qwen3-30B-A3B-W8A8": _QWEN3_MOE._replace(attention_label="W8A8", mlp_label=_DYNAMIC),
     "Qwen3-30B-A3B-W4A8": _QWEN3_MOE._replace(attention_label="W8A8", mlp_label=_INT4),
     "DeepSeek-V3-W8A8-FA": _V3._replace(
-        attention_label=_DYNAMIC, mlp_label=_DYNAMIC, int8_cache=True, chips=("a2",)
+        attention_label=_DYNAMIC, mlp_label=_DYNAMIC, int8_cache=True
     ),
 }
 

@@ -71,6 +71,7 @@ def _upload(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> N
         with timeline.LOCK:
             pinned.follow_earlier_copies(source, is_upload=True)
             pinned.queue_upload(traffic.enqueue(_UPLOAD, accesses), source)
+        _count_cast(source, target)
     else:
         timeline.wait_before_upload()
         traffic.touch(_UPLOAD, accesses)
@@ -81,7 +82,9 @@ def _download(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) ->
     """Copy to the host. A non-blocking copy arrives only when the host next waits for it."""
     TALLY.copied_to_host(source.nbytes)
     accesses = [traffic.access(source, False)]
-    if not (non_blocking and pinned.copies_directly(target, source)):
+    if non_blocking and pinned.copies_directly(target, source):
+        _count_cast(source, target)
+    else:
         timeline.wait_for_stream()
     if non_blocking:
         with timeline.LOCK:
@@ -90,6 +93,12 @@ def _download(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) ->
     else:
         traffic.touch(_DOWNLOAD, accesses)
         target.copy_(_values(source))
+
+
+def _count_cast(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Count the cast of a copy that does not wait, which torch_npu leaves to the card."""
+    if source.dtype != target.dtype:
+        TALLY.ran("aten::copy_", source.nbytes, target.nbytes)
 
 
 def _count_copy(source: torch.Tensor, target: torch.Tensor) -> None:
