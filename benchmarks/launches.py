@@ -1,6 +1,6 @@
 """What a decode step asks of the card, for every family and kind of request, on both chips.
 
-These are the simulator's counts, at the widths of published models. docs/simulator.md has the method.
+These are the simulator's counts, at published models' widths. docs/simulator.md has the method.
 """
 
 import argparse
@@ -13,6 +13,14 @@ from tests.support.drivers import drivers
 from tests.support.processes import LOOPBACK_ONLY
 from tests.support.real_widths import BOTH_CHIPS, MODELS
 from tests.support.step_costs import BATCHES, MOST_BYTES, REQUESTS, Cost, measure
+
+
+# One model of each family. `--model` takes the others.
+FAMILIES = (
+    *("Qwen2.5-1.5B", "Gemma-3-1B", "Ministral-8B", "Qwen1.5-MoE-A2.7B", "Qwen3.5-4B"),
+    *("Granite-4.0-H-Tiny", "DeepSeek-V2-Lite", "DeepSeek-V3.2", "Qwen3-VL-2B"),
+    *("Qwen3-1.7B-W8A8", "Qwen3-1.7B-W4A8", "Qwen3-1.7B-W8A8-C8"),
+)
 
 
 class Step(NamedTuple):
@@ -78,12 +86,11 @@ def _print_row(title: str, cells: list[str] | Iterator[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chip", nargs="+", choices=BOTH_CHIPS, default=BOTH_CHIPS)
-    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=FAMILIES)
     options = parser.parse_args()
-    os.environ.update(LOOPBACK_ONLY, VLLM_LOGGING_LEVEL="ERROR")
-    print(
-        f"The most over batches {BATCHES}. * is a miss. Updates are those of one layer of a kind."
-    )
+    os.environ.update(LOOPBACK_ONLY, VLLM_LOGGING_LEVEL="ERROR", TRANSFORMERS_VERBOSITY="error")
+    print(f"Each count is the most over batches {BATCHES}, and * marks a missed target.")
+    print("The updates are those of a model with one layer of each kind.")
     found: dict[str, list[Step]] = {}
     with drivers() as driver:
         for chip in options.chip:

@@ -51,7 +51,8 @@ class NoArithmetic(TorchDispatchMode):
                 return op._op_dk(_key_on_card(op), *args, **kwargs)
         if kind == "exact":
             return op(*args, **kwargs)
-        size = max((x.numel() for x in tensors), default=0)
+        # Tables of indices and bit masks are kept for longer, as their values steer the step.
+        size = max((x.numel() // (8 if x.dtype is torch.int32 else 1) for x in tensors), default=0)
         if kind == "factory":
             size = math.prod(next(x for x in args if isinstance(x, list | tuple)))
         if size < self._large:

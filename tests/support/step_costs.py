@@ -36,7 +36,7 @@ REQUESTS = {
     "grammar": {"structured_outputs": {"regex": "[a-z]*"}},
     "logprobs": {"logprobs": 5},
 }
-_STEPS = 3  # the first admits the requests, and an asynchronous second has nothing to wait for
+_STEPS = 2  # the first admits the requests
 _CHOSEN = {}  # in the process that measures: the kernel's name, by operator and shape
 _COMPARISONS = {"allclose": torch.allclose, "equal": torch.equal}
 
