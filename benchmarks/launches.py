@@ -14,7 +14,6 @@ from tests.support.processes import LOOPBACK_ONLY
 from tests.support.real_widths import BOTH_CHIPS, MODELS
 from tests.support.step_costs import BATCHES, MOST_BYTES, REQUESTS, Cost, measure
 
-
 # One model of each family. `--model` takes the others.
 FAMILIES = (
     *("Qwen2.5-1.5B", "Gemma-3-1B", "Ministral-8B", "Qwen1.5-MoE-A2.7B", "Qwen3.5-4B"),

@@ -7,7 +7,6 @@ their prefill, as if a connector had loaded their blocks.
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -86,8 +85,8 @@ def _load(model, folder, batches):
     # A graph's results are made up, so cannot be compared. Kernels have their real trials.
     with (
         mock.patch.object(KernelResolver, "_choose", _remembering(KernelResolver._choose)),
-        mock.patch("torch.allclose", lambda *args, **kwargs: True),
-        mock.patch("torch.equal", lambda *args: True),
+        mock.patch("torch.allclose", _agree),
+        mock.patch("torch.equal", _agree),
     ):
         harness._load(
             str(folder),
@@ -102,6 +101,10 @@ def _load(model, folder, batches):
                 "reasoning_config": {"reasoning_start_str": "<", "reasoning_end_str": ">"},
             },
         )
+
+
+def _agree(*args, **options):
+    return True
 
 
 def _remembering(choose):
@@ -168,7 +171,7 @@ def _scale(model, needs, batch, counts, layers):
 
 
 class _Watch:
-    """Notes each decoder layer's bytes, active experts and recurrent launches, within a replay too."""
+    """Notes each layer's bytes, active experts and recurrent launches, within a replay too."""
 
     def __init__(self):
         self.layers = []
