@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from tests.serving.replays import assert_replays_like_eager_steps
 from tests.serving.scenarios import running
 from tests.support import harness, offline
 from tests.support.models import random_prompts
 
+_OF_RECURRENT_LAYERS = "aten::softplus"  # which tells the model's graph from the sampler's
 IN_CI = {
     ("sim-310p", "qwen3-next", True),
     ("sim-310p", "granite", False),
@@ -32,7 +34,7 @@ CASES = [
 @pytest.fixture(scope="module", params=CASES)
 def llm(request, driver, checkpoint):
     device, name, caching = request.param
-    options = {"enable_prefix_caching": caching, "num_gpu_blocks_override": 40}
+    options = {"enable_prefix_caching": caching, "num_gpu_blocks_override": 20}
     with running(driver(device), device, name, checkpoint(name), harness.load, **options) as llm:
         llm.caching = caching
         llm.call(offline.in_worker, _watch)
@@ -55,11 +57,11 @@ def test_replays_give_the_eager_tokens_and_move_states_with_no_launch_or_wait(ll
     eager, eager_steps = _serve(llm, replaying=False)
     replayed, steps = _serve(llm, replaying=True)
     assert [x.tokens for x in replayed] == [x.tokens for x in eager]
-    assert not any(step["replayed"] for step in eager_steps)
+    assert not any(_OF_RECURRENT_LAYERS in step["replayed"] for step in eager_steps)
     kinds = Counter(kind for step in steps for kind in step["kinds"])
     assert kinds.keys() == {"new", "stays"} | ({"moves on"} if llm.caching else set())
     for step in steps:
-        assert "aten::softplus" in step["replayed"], step["kinds"]  # of the recurrent layers
+        assert _OF_RECURRENT_LAYERS in step["replayed"], step["kinds"]
         assert sum(step["launches"].values()) <= 25
         assert step["waits"] <= 1
     # Crossing into a new block adds nothing, so the count cannot grow with the model's depth.
@@ -68,13 +70,21 @@ def test_replays_give_the_eager_tokens_and_move_states_with_no_launch_or_wait(ll
     assert [step["launches"] for step in later] == [first["launches"]] * len(later)
 
 
+def test_replays_give_the_eager_tokens_under_preemption(llm):
+    llm.call(_start_anew, True)
+    before = llm.call(offline.preemptions)
+    # They fit at first, and then outgrow the cache together.
+    assert_replays_like_eager_steps(llm, random_prompts([121] * 6, seed=3), 16)
+    assert llm.call(offline.preemptions) >= before + 2  # once each way
+
+
 @pytest.mark.parametrize("on_plain_torch", [False, True])
 def test_a_recurrent_layer_has_at_most_40_launches_in_a_graph(llm, on_plain_torch):
-    few, many = (
-        llm.call(offline.in_worker, _replay_one_layer, size, on_plain_torch) for size in (1, 20)
-    )
-    assert max(sum(few.values()), sum(many.values())) <= 40
     has_operator = llm.device == "sim-a2" and not on_plain_torch
+    # One call of the operator takes half as many requests as the cache has blocks.
+    sizes = 1, 10 if has_operator else 40
+    few, many = (llm.call(offline.in_worker, _replay_one_layer, n, on_plain_torch) for n in sizes)
+    assert max(sum(few.values()), sum(many.values())) <= 40
     assert many.get("npu_recurrent_gated_delta_rule", 0) == has_operator
 
 
@@ -100,7 +110,9 @@ def _replay_one_layer(worker, size, on_plain_torch):
     x = torch.ones(size, runner.model_config.get_hidden_size(), dtype=runner.dtype).npu()
     graph, chosen = torch.npu.NPUGraph(), layer.kernels.scan_decode
     if on_plain_torch:
-        layer.kernels.scan_decode = partial(native.scan_decode, runner.compute_device, layer.shape())
+        layer.kernels.scan_decode = partial(
+            native.scan_decode, runner.compute_device, layer.shape()
+        )
     with torch.npu.graph(graph):
         metadata = {layer.prefix: MambaGraphSupport().build_from_columns(columns)}
         with set_forward_context(metadata, runner.vllm_config):

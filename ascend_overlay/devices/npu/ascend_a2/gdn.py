@@ -51,12 +51,15 @@ def _decode_plain_sum(device: Device, batch: StateBatch) -> Scan:
     """
     by_delta_rule = _decode(device, batch, scale=1 / _SHRINK)
 
+    def scaled(x: Tensor, factor: float) -> Tensor:
+        return torch.mul(x, factor, out=x.new_empty(x.shape, dtype=torch.bfloat16))
+
     def scan(inputs: ScanInputs) -> Tensor:
         return by_delta_rule(
             inputs._replace(
-                query=inputs.query * _SHRINK,
-                key=inputs.key * _SHRINK,
-                value=inputs.value * (2 / _SHRINK),
+                query=scaled(inputs.query, _SHRINK),
+                key=scaled(inputs.key, _SHRINK),
+                value=scaled(inputs.value, 2 / _SHRINK),
                 beta=torch.full_like(inputs.log_decay, 0.5, dtype=torch.bfloat16),
             )
         )
