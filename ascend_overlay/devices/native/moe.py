@@ -85,15 +85,15 @@ def sort_and_apply(
     # As floats, which an NPU sorts on its fast cores.
     chosen, order = topk_ids.flatten().float().sort()
     ours = torch.arange(count, dtype=torch.float32, device=x.device)
-    ends = (chosen <= ours[:, None]).sum(1, dtype=torch.int32).long()
+    ends = (chosen <= ours.unsqueeze(1)).sum(1, dtype=torch.int32).long()
     rows = x.index_select(0, order.int() // topk_ids.shape[1])
     rows = run(rows, Groups(ends, cumulative=True))
     by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, topk_ids.shape)
     # The rows of other workers' experts were never written.
-    by_token.masked_fill_((topk_ids == count)[..., None], 0)
+    by_token.masked_fill_((topk_ids == count).unsqueeze(2), 0)
     if check := current_check():  # before the routing weights scale an overflow down
         check.add(by_token.flatten(1))
-    return (by_token * topk_weights[..., None]).sum(1).to(x.dtype)
+    return (by_token * topk_weights.unsqueeze(2)).sum(1).to(x.dtype)
 
 
 # (the function that runs the experts, their number, x, float32 topk_weights [T, top_k], int32

@@ -56,7 +56,7 @@ def by_token(x: Rows) -> Int8Rows:
         return x
     wide = x.float()
     scale = wide.abs().amax(1).div_(127).clamp_(min=_SMALLEST_SCALE)
-    return Int8Rows((wide / scale[:, None]).round_().to(torch.int8), scale, x.dtype)
+    return Int8Rows((wide / scale.unsqueeze(1)).round_().to(torch.int8), scale, x.dtype)
 
 
 def unpack(packed: Tensor) -> Tensor:
@@ -86,7 +86,8 @@ def static(x: Rows, matrix: QuantWeight) -> Tensor:
 def dynamic(x: Rows, matrix: QuantWeight) -> Tensor:
     rows = by_token(x)
     assert rows.scale is not None
-    return (_product(rows.values, matrix.weight) * matrix.scale * rows.scale[:, None]).to(x.dtype)
+    sums = _product(rows.values, matrix.weight)
+    return sums.mul_(matrix.scale).mul_(rows.scale.unsqueeze(1)).to(x.dtype)
 
 
 def weight_only(x: Rows, matrix: QuantWeight) -> Tensor:
@@ -111,4 +112,5 @@ def expert_by_expert(
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     wide, pieces = x.float(), weight.split(max(_PIECE // weight.shape[1], 1))
-    return torch.cat([wide @ piece.float().T for piece in pieces], 1)
+    parts = [wide @ piece.float().T for piece in pieces]
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
