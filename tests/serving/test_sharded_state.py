@@ -17,8 +17,8 @@ from tests.support.models import random_prompts, tiny_config, tiny_model
 OPTIONS = {"max_model_len": 128, "kv_cache_memory_bytes": 2**25, "enforce_eager": True}
 PROMPTS = random_prompts([3, 40], seed=0)
 TIED_EXPERTS = "qwen3-moe-tied"
-# oneDNN's layout, and the parameters that MLA derives; NZ, transposed experts and a tied head; norms
-# that hold 1 + weight.
+# oneDNN's layout, and the parameters that MLA derives; NZ, transposed experts and a tied head;
+# norms that hold 1 + weight.
 IN_CI = {("cpu", "deepseek-v3"), ("sim-310p", TIED_EXPERTS), ("sim-310p", "qwen3.5")}
 MODELS = [*SERVED, *((device, TIED_EXPERTS) for device in DEVICES)]
 WAYS = {
