@@ -97,9 +97,7 @@ def test_each_way_of_resting_on_vllm_is_covered(vllm_copy):
 
 def test_renaming_a_private_attribute_that_a_patch_relies_on_fails(vllm_copy):
     vllm_copy.edit("v1/core/sched/scheduler.py", "grammar_compile_error_reqs", "failed_reqs")
-    vllm_copy.edit(
-        "v1/worker/cpu/pp_utils.py", "self.broadcast_group", "self.broadcast_to"
-    )
+    vllm_copy.edit("v1/worker/cpu/pp_utils.py", "self.broadcast_group", "self.broadcast_to")
     vllm_copy.edit("v1/request.py", "self._all_token_ids", "self._token_ids")
     report = check("--vllm", vllm_copy.path, "--offline")
 
