@@ -227,9 +227,9 @@ class Device(ABC):
         return staged.to(self.torch_device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Queue a copy to the host. Return a function, for any thread, that waits and gives it."""
+        """Queue a copy on the model's stream. Return a function, for any thread, that awaits it."""
         copy = self._pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
-        event = self.record_event()
+        event = self.record_model_event()
 
         def wait() -> Tensor:
             event.synchronize()
@@ -239,6 +239,10 @@ class Device(ABC):
 
     def record_event(self) -> Event:
         """Mark the work that this thread has queued so far. The host queues none."""
+        raise NotImplementedError
+
+    def record_model_event(self) -> Event:
+        """Mark the work that is queued on the model's stream so far."""
         raise NotImplementedError
 
     def _pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

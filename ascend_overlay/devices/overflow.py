@@ -5,7 +5,7 @@ instead, and the next norm turns that into plausible numbers. So the tensors tha
 given to an `OverflowCheck`, which looks for values that are not below 65504 in magnitude.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -23,22 +23,24 @@ class OverflowCheck:
     def __init__(self, row_max_abs: Callable[[Tensor], Tensor], defer: bool) -> None:
         """`defer` allows keeping tensors, which is wrong if the model then changes one in place."""
         self._row_max_abs, self._defer = row_max_abs, defer
-        self._pending: list[Tensor] = []
+        self._pending: dict[int, Tensor] = {}  # by id
         self._pending_bytes = 0
         # By the number of rows, as a vision encoder has rows for patches and for tokens.
         self._max_abs: dict[int, Tensor] = {}
 
     def add(self, tensor: Tensor, *, defer: bool = True) -> None:
         """Check a tensor that has a row for each token, along all but its last dimension."""
-        if tensor.dtype != torch.float16 or not tensor.numel():
+        if (defer and id(tensor) in self._pending) or tensor.dtype != torch.float16:
             return
-        if not (defer and self._defer) or tensor.nbytes > _MAX_PENDING_BYTES // 4:
+        if not (nbytes := tensor.nbytes):
+            return
+        if not (defer and self._defer) or nbytes > _MAX_PENDING_BYTES // 4:
             self._reduce([tensor])
-        elif not any(tensor is other for other in self._pending[-2:]):
-            self._pending.append(tensor)
-            self._pending_bytes += tensor.nbytes
-            if self._pending_bytes > _MAX_PENDING_BYTES:
-                self._flush()
+            return
+        self._pending[id(tensor)] = tensor
+        self._pending_bytes += nbytes
+        if self._pending_bytes > _MAX_PENDING_BYTES:
+            self._flush()
 
     def add_permuted(self, rows: Tensor, places: Tensor) -> None:
         """Check rows that are in another order. `places` [tokens, k] gives each token's rows."""
@@ -64,14 +66,14 @@ class OverflowCheck:
         )
 
     def _flush(self) -> None:
-        self._reduce(self._pending)
-        self._pending, self._pending_bytes = [], 0
+        self._reduce(self._pending.values())
+        self._pending, self._pending_bytes = {}, 0
 
-    def _reduce(self, tensors: list[Tensor]) -> None:
+    def _reduce(self, tensors: Iterable[Tensor]) -> None:
         by_rows: dict[int, list[Tensor]] = {}
         for tensor in tensors:
-            rows = tensor.reshape(-1, tensor.shape[-1])
-            by_rows.setdefault(len(rows), []).append(rows)
+            rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+            by_rows.setdefault(rows.shape[0], []).append(rows)
         for num_rows, parts in by_rows.items():
             max_abs = self._row_max_abs(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
             earlier = self._max_abs.get(num_rows)

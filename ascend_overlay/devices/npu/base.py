@@ -76,6 +76,8 @@ class Npu(Device):
                 f"it cards of one kind, with {self.visibility_variable}."
             )
         torch_npu.npu.set_compile_mode(jit_compile=False)
+        # Kept, as a CUDA build of torch looks for GPUs whenever torch_npu makes a Stream object.
+        self._model_stream = torch_npu.npu.current_stream(self.torch_device)
         self._free_when_opened: int = torch_npu.npu.mem_get_info()[0]
 
     def seed(self, seed: int) -> None:
@@ -88,9 +90,10 @@ class Npu(Device):
         torch_npu.npu.set_device(self.torch_device)  # every thread starts on the default stream
 
     def record_event(self) -> Event:
-        event = torch_npu.npu.Event()
-        event.record(torch_npu.npu.current_stream(self.torch_device))  # spares it a slow search
-        return event
+        return torch_npu.npu.current_stream(self.torch_device).record_event()
+
+    def record_model_event(self) -> Event:
+        return self._model_stream.record_event()
 
     def new_stream(self) -> Callable[[], AbstractContextManager[object]]:
         return partial(torch_npu.npu.stream, torch_npu.npu.Stream(self.torch_device))

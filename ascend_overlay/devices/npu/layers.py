@@ -88,8 +88,7 @@ def _rotary(device: Device, shape: AttentionShape) -> list[Candidate[RotaryKerne
     # Not _npu_rotary_embedding: it keeps the first cos/sin table that it sees for good.
     def kernel(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
         query, key = query.contiguous(), key.contiguous()
-        cos, sin = (x.contiguous()[None, :, None] for x in (cos, sin))
-        torch_npu.npu_apply_rotary_pos_emb(query[None], key[None], cos, sin)
+        torch_npu.npu_apply_rotary_pos_emb(query, key, cos.contiguous(), sin.contiguous())
         return query, key
 
     assert isinstance(device, Npu)

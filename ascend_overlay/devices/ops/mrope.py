@@ -81,12 +81,14 @@ def _native(resolver: Resolver, shape: RopeShape) -> MRopeKernel:
 def _rotate(
     shape: RopeShape, kernel: RotaryKernel, cos: Tensor, sin: Tensor, query: Tensor, key: Tensor
 ) -> Pair:
-    parts = [x.unflatten(1, (-1, shape.head_size))[..., : shape.rotary_dim] for x in (query, key)]
+    parts = [
+        x.unflatten(1, (-1, shape.head_size))[None, ..., : shape.rotary_dim] for x in (query, key)
+    ]
     if not shape.is_neox:  # seen as the first of each pair, and then the second of each
-        parts = [x.unflatten(2, (-1, 2)).mT for x in parts]
-    new_query, new_key = kernel(parts[0].flatten(2), parts[1].flatten(2), cos, sin)
+        parts = [x.unflatten(3, (-1, 2)).mT for x in parts]
+    new_query, new_key = kernel(parts[0].flatten(3), parts[1].flatten(3), cos, sin)
     if shape.is_neox and shape.rotary_dim == shape.head_size:
-        return new_query.flatten(1), new_key.flatten(1)
+        return new_query[0].flatten(1), new_key[0].flatten(1)
     for part, new in zip(parts, (new_query, new_key), strict=True):
         if new is not part:  # one token's one head is contiguous, and may be rotated where it lies
             part.copy_(new.reshape(part.shape))

@@ -10,19 +10,18 @@ from ascend_overlay.devices.op import Op, Outcome
 from ascend_overlay.devices.ops.samples import NUM_TOKENS, Samples
 from ascend_overlay.devices.shapes import AttentionShape
 
-# (query [T, H, D], key, cos [T, D], sin). It may overwrite query and key.
+# (query [1, T, H, D], key, cos [1, T, 1, D], sin), as torch_npu's operators take them: each further
+# view would cost an eager layer microseconds. It may overwrite query and key.
 RotaryKernel = Callable[[Tensor, Tensor, Tensor, Tensor], Pair]
 
 
 def cos_and_sin(rows: Tensor) -> Pair:
     """Return the kernel's cos and sin from rows of vLLM's table, which hold half of each."""
-    cos, sin = (torch.cat((half, half), dim=-1) for half in rows.chunk(2, dim=-1))
+    cos, sin = (torch.cat((half, half), dim=-1) for half in rows[None, :, None].chunk(2, dim=-1))
     return cos, sin
 
 
 def _native(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
-
     def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
         return torch.addcmul(x * cos, torch.cat((-second, first), dim=-1), sin)
@@ -31,13 +30,13 @@ def _native(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
 
 
 def _trial(samples: Samples, shape: AttentionShape, kernel: RotaryKernel) -> Outcome:
-    query = samples.random(NUM_TOKENS, shape.num_heads, shape.head_size)
-    key = samples.random(NUM_TOKENS, shape.num_kv_heads, shape.head_size)
-    angles = samples.random(NUM_TOKENS, shape.head_size // 2)
+    query = samples.random(1, NUM_TOKENS, shape.num_heads, shape.head_size)
+    key = samples.random(1, NUM_TOKENS, shape.num_kv_heads, shape.head_size)
+    angles = samples.random(1, NUM_TOKENS, 1, shape.head_size // 2)
     turn = torch.polar(torch.ones_like(angles), angles)
-    cos, sin = turn.real.repeat(1, 2), turn.imag.repeat(1, 2)
+    cos, sin = turn.real.tile(2), turn.imag.tile(2)
     found = kernel(*map(samples.put, (query, key, cos, sin)))
-    turned = (torch.complex(*x.chunk(2, -1)) * turn[:, None] for x in (query, key))
+    turned = (torch.complex(*x.chunk(2, -1)) * turn for x in (query, key))
     return list(zip(found, (torch.cat((z.real, z.imag), -1) for z in turned), strict=True))
 
 

@@ -6,13 +6,16 @@ calls an implementation only if the `takes_` function beside it agrees.
 
 import math
 from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
 
+import torch
 from torch import Tensor
 
+from ascend_overlay.devices.kernels import Pair
 from ascend_overlay.devices.op import K
 from ascend_overlay.devices.ops.mrope import MROPE, RopeShape, Rotate
 from ascend_overlay.devices.ops.norm import ADD_RMS_NORM, RMS_NORM
-from ascend_overlay.devices.ops.rotary import ROTARY, cos_and_sin
+from ascend_overlay.devices.ops.rotary import ROTARY, RotaryKernel, cos_and_sin
 from ascend_overlay.devices.shapes import AttentionShape, RowShape
 from ascend_overlay.runner.layers.model_kernels import find_kernel, once_per_forward_pass
 
@@ -21,7 +24,7 @@ def rms_norm(
     x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> Tensor:
     assert weight is not None
-    kernel = find_kernel(RMS_NORM, RowShape(x.dtype, len(weight)))
+    kernel = find_kernel(RMS_NORM, _row_shape(x.dtype, weight.shape))
     assert kernel is not None
     return kernel(x, weight, epsilon)
 
@@ -31,7 +34,7 @@ def takes_rms_norm(
 ) -> bool:
     if weight is None or weight.dtype != x.dtype or variance_size is not None:
         return False
-    return find_kernel(RMS_NORM, RowShape(x.dtype, len(weight))) is not None
+    return find_kernel(RMS_NORM, _row_shape(x.dtype, weight.shape)) is not None
 
 
 def add_rms_norm(
@@ -42,7 +45,7 @@ def add_rms_norm(
     variance_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     assert weight is not None
-    kernel = find_kernel(ADD_RMS_NORM, RowShape(x.dtype, len(weight)))
+    kernel = find_kernel(ADD_RMS_NORM, _row_shape(x.dtype, weight.shape))
     assert kernel is not None
     return kernel(x, x_residual, weight, epsilon)
 
@@ -57,6 +60,11 @@ def takes_add_rms_norm(
     return takes_rms_norm(x, weight, epsilon, variance_size)  # a norm resolves both
 
 
+@lru_cache  # as each norm of an eager step asks twice
+def _row_shape(dtype: torch.dtype, weight_shape: torch.Size) -> RowShape:
+    return RowShape(dtype, int(weight_shape[0]))
+
+
 def rotary(
     positions: Tensor,
     query: Tensor,
@@ -66,21 +74,9 @@ def rotary(
     is_neox: bool,
 ) -> tuple[Tensor, Tensor]:
     """Rotate `query` and `key`, which it may overwrite."""
-    heads = count_heads(query, key, head_size)
-    shape = RopeShape.of(heads, int(cos_sin_cache.shape[-1]), is_neox)
-    if not shape.is_plain:
-        return rotate_by_shape(shape, positions, query, key, cos_sin_cache)
-    kernel = find_kernel(ROTARY, heads)
-    assert kernel is not None
-    cos, sin = _once_for(
-        "angles",
-        positions,
-        cos_sin_cache,
-        lambda: cos_and_sin(cos_sin_cache.index_select(0, positions.flatten())),
-    )
-    by_head = (cos.shape[0], -1, head_size)  # not `len`, which a trace would freeze
-    new_query, new_key = kernel(query.view(by_head), key.view(by_head), cos, sin)
-    return new_query.view(query.shape), new_key.view(key.shape)
+    rotate = _find_rotate(positions, query, key, head_size, cos_sin_cache, is_neox)
+    assert rotate is not None
+    return rotate(query, key)
 
 
 def takes_rotary(
@@ -93,11 +89,40 @@ def takes_rotary(
 ) -> bool:
     if key is None or cos_sin_cache.dtype != query.dtype:
         return False
-    heads = count_heads(query, key, head_size)
-    shape = RopeShape.of(heads, int(cos_sin_cache.shape[-1]), is_neox)
-    if shape.is_plain:
-        return find_kernel(ROTARY, heads) is not None
-    return serves_rope(shape, cos_sin_cache)
+    return _find_rotate(positions, query, key, head_size, cos_sin_cache, is_neox) is not None
+
+
+def _find_rotate(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, table: Tensor, is_neox: bool
+) -> Rotate | None:
+    """Return the function that rotates such tensors. Layers of equal sizes look it up once."""
+
+    def find() -> Rotate | None:
+        heads = count_heads(query, key, head_size)
+        shape = RopeShape.of(heads, int(table.shape[-1]), is_neox)
+        if not shape.is_plain:
+            rotate = partial(rotate_by_shape, shape, positions, cos_sin_cache=table)
+            return rotate if serves_rope(shape, table) else None
+        if (kernel := find_kernel(ROTARY, heads)) is None:
+            return None
+        angles = _once_for(
+            "angles",
+            positions,
+            table,
+            lambda: cos_and_sin(table.index_select(0, positions.flatten())),
+        )
+        by_head = (1, angles[0].shape[1], -1, head_size)
+        return partial(_rotate_whole_heads, kernel, by_head, angles)
+
+    # While the host traces, a size is a tensor and equals no other. Each layer then looks again.
+    return _once_for((query.shape, key.shape, head_size, is_neox), positions, table, find)
+
+
+def _rotate_whole_heads(
+    kernel: RotaryKernel, by_head: tuple[int, ...], angles: Pair, query: Tensor, key: Tensor
+) -> Pair:
+    new_query, new_key = kernel(query.view(by_head), key.view(by_head), *angles)
+    return new_query.view_as(query), new_key.view_as(key)
 
 
 def serves_rope(shape: RopeShape, cos_sin_cache: Tensor) -> bool:
@@ -134,8 +159,9 @@ def transformers_rotary(
     """Rotate `query` and `key` [1, H, T, D], which it may overwrite, by cos and sin [1, T, D]."""
     kernel = find_kernel(ROTARY, _shape_by_head(query, key))
     assert kernel is not None
-    new_query, new_key = kernel(query[0].transpose(0, 1), key[0].transpose(0, 1), cos[0], sin[0])
-    return new_query.transpose(0, 1)[None], new_key.transpose(0, 1)[None]
+    cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
+    new_query, new_key = kernel(query.transpose(1, 2), key.transpose(1, 2), cos, sin)
+    return new_query.transpose(1, 2), new_key.transpose(1, 2)
 
 
 def takes_transformers_rotary(query: Tensor, key: Tensor, cos: Tensor) -> bool:

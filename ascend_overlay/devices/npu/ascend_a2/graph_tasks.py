@@ -143,8 +143,7 @@ class _Tasks(list[_Task]):
 
     def replay(self, launch: Callable[[], None]) -> None:
         """Launch the graph, and update its tasks while its first layers run."""
-        stream = self._capturer.stream
-        main = torch_npu.npu.current_stream(stream.device)  # else a CUDA torch looks for GPUs first
+        stream, main = self._capturer.stream, self._capturer.model_stream
         stream.wait_stream(main)  # an earlier replay may still need the old lengths
         launch()
         done = 0
@@ -175,6 +174,7 @@ class Capturer:
 
     def __init__(self) -> None:
         self.stream = torch_npu.npu.Stream()
+        self.model_stream = torch_npu.npu.current_stream()  # which is slow to ask for in a step
         self._pool = torch_npu.npu.graph_pool_handle()
         self._workspace: Tensor | None = None
 

@@ -28,9 +28,7 @@ def _gemma_rms_norm(device: Device, shape: RowShape) -> list[Candidate[GemmaNorm
 @CANDIDATES.offer(ROTARY)
 def _rotary(device: Device, shape: AttentionShape) -> list[Candidate[RotaryKernel]]:
     def kernel(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-        cos, sin = cos[None, :, None], sin[None, :, None]
-        query, key = (torch_npu.npu_rotary_mul(x[None], cos, sin)[0] for x in (query, key))
-        return query, key
+        return torch_npu.npu_rotary_mul(query, cos, sin), torch_npu.npu_rotary_mul(key, cos, sin)
 
     usable = shape.num_heads <= _MAX_ROTARY_HEADS and shape.head_size <= _MAX_ROTARY_SIZE
     return [Candidate("npu_rotary_mul", kernel)] if usable else []
