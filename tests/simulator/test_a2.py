@@ -74,7 +74,7 @@ def test_fused_attention(torch_npu, case, paged, changes, reach):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda c: {"input_layout": "BSH"}, "TND"),
+        (lambda c: {"input_layout": "BSH"}, "'BSH' is not simulated"),
         (lambda c: {"actual_seq_lengths": QUERIES}, "must be cumulative"),
         (lambda c: {"actual_seq_lengths": torch.tensor([3, 23])}, "list of Python integers"),
         (lambda c: {"actual_seq_lengths_kv": [130, 150]}, "block 9 is out of range"),
