@@ -37,6 +37,18 @@ def _note_release(original: Callable[..., None]) -> Callable[..., None]:
     return _free_request_blocks
 
 
+def _note_copies(original: Callable[..., Any]) -> Callable[..., Any]:
+    def schedule(self: Any, *args: Any, **kwargs: Any) -> Any:
+        step = original(self, *args, **kwargs)
+        if step.kv_cache_block_copies:
+            from ascend_overlay.runner.scheduler.invalid_blocks import note_copies
+
+            note_copies(self, step.kv_cache_block_copies)
+        return step
+
+    return schedule
+
+
 def _probe() -> Evidence:
     from vllm import SamplingParams
     from vllm.v1.outputs import ModelRunnerOutput
@@ -59,6 +71,7 @@ PATCH = Patch(
     targets={
         f"{SCHEDULER}.update_from_output": _fail_requests_first,
         f"{SCHEDULER}._free_request_blocks": _note_release,
+        f"{SCHEDULER}.schedule": _note_copies,
     },
     versions=">=0.34.0",
     reason=(
@@ -83,6 +96,8 @@ PATCH = Patch(
             "req_ids",
             "sampled_token_ids",
         ),
+        "vllm.v1.core.kv_cache_utils:KVCacheBlockCopy",
+        "vllm.v1.core.sched.output:SchedulerOutput.kv_cache_block_copies",
         "vllm.v1.outputs:KVConnectorOutput.invalid_block_ids",
     ),
 )

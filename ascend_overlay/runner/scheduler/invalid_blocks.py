@@ -5,7 +5,7 @@ may have scheduled further steps that read them. What those write is wrong too.
 """
 
 from collections import deque
-from collections.abc import Container, Set
+from collections.abc import Container, Iterable, Set
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -24,6 +24,8 @@ class _State:
     # Of the requests that gave up their blocks with a step in flight. It has a list for each of
     # the last outputs, as many as there can be steps in flight.
     released: deque[list[BlockUse]]
+    # The source and destination of each block that those steps copy, in lists of the same kind.
+    copies: deque[list[tuple[int, int]]]
     unzeroed: set[int] = field(default_factory=set)  # evicted, and waiting to be zeroed
     wrong: set[int] = field(default_factory=set)  # those of them that no request may read
 
@@ -33,7 +35,8 @@ _STATES: "WeakKeyDictionary[Scheduler, _State]" = WeakKeyDictionary()
 
 def _state(scheduler: "Scheduler") -> _State:
     if scheduler not in _STATES:
-        _STATES[scheduler] = _State(deque([[]], scheduler.vllm_config.max_concurrent_batches))
+        steps = scheduler.vllm_config.max_concurrent_batches
+        _STATES[scheduler] = _State(deque([[]], steps), deque([[]], steps))
     return _STATES[scheduler]
 
 
@@ -41,6 +44,15 @@ def note_release(scheduler: "Scheduler", request: "Request") -> None:
     """Remember the blocks of a request that ends or is preempted, while a step still uses them."""
     if request.num_in_flight_tokens:
         _state(scheduler).released[-1].append(block_use(scheduler, request))
+
+
+def note_copies(scheduler: "Scheduler", copies: Iterable[tuple[int, int]]) -> None:
+    """Remember the copies of a step that was just scheduled.
+
+    For a hit within a block, vLLM gives the reader a copy of it. A recurrent state's writer keeps
+    its block, and the prefix cache gets the copy, which is then in no request's table.
+    """
+    _state(scheduler).copies[-1].extend(copies)
 
 
 def blocks_of(scheduler: "Scheduler", request: "Request") -> set[int]:
@@ -65,9 +77,11 @@ def recompute_readers(
     state, wrong = _state(scheduler), set(blocks)
     uses = [*chain(*state.released), *(block_use(scheduler, each) for each in scheduler.running)]
     readers: list[BlockUse] = []
-    # A reader's own blocks may have had a hit in turn.
-    while (found := [use for use in uses if not wrong.isdisjoint(use.held())]) != readers:
-        readers = found
+    known = 0
+    while len(wrong) > known:  # a reader's own blocks may have had a hit or a copy in turn
+        known = len(wrong)
+        wrong |= {copy for source, copy in chain(*state.copies) if source in wrong}
+        readers = [use for use in uses if not wrong.isdisjoint(use.held())]
         wrong.update(*(use.written() for use in readers))
     invalidate(scheduler, wrong)
     state.wrong |= wrong
@@ -83,9 +97,14 @@ def recompute_readers(
 
 def recompute_late_readers(scheduler: "Scheduler") -> None:
     """Recompute the requests that had a hit on wrong blocks, and then waited for a transfer."""
-    wrong = _state(scheduler).wrong
-    if wrong and any(wrong & block_use(scheduler, each).held() for each in scheduler.running):
-        recompute_readers(scheduler, wrong)
+    state = _state(scheduler)
+    if not state.wrong:
+        return
+    # What was released or copied before the last output has been looked at then.
+    uses = [*state.released[-1], *(block_use(scheduler, each) for each in scheduler.running)]
+    read = {source for source, _ in state.copies[-1]}.union(*(use.held() for use in uses))
+    if not state.wrong.isdisjoint(read):
+        recompute_readers(scheduler, state.wrong)
 
 
 def after_output(scheduler: "Scheduler") -> None:
@@ -96,6 +115,7 @@ def after_output(scheduler: "Scheduler") -> None:
     """
     state = _state(scheduler)
     state.released.append([])
+    state.copies.append([])
     if state.unzeroed and (free := internals.unheld(scheduler, state.unzeroed)):
         state.unzeroed -= free
         state.wrong -= free
