@@ -5,10 +5,11 @@ import torch
 
 from ascend_overlay.devices.sampling import draw
 from ascend_overlay.devices.sampling.stages import Stage, Stages
+from ascend_overlay.devices.shapes import RowShape
 from ascend_overlay.runner.distributed.consensus import TrialError
 from ascend_overlay.runner.sample import device_sampler, start_up
 from ascend_overlay.simulator.chips import GRAPHS
-from tests.sampling.rig import Rig, params
+from tests.sampling.rig import HIDDEN_SIZE, Rig, params
 
 VOCABULARY = 4500
 MARKERS = [1], [2], [3, 2]
@@ -53,6 +54,37 @@ def test_a_faulty_operator_fails_the_trial(npu, monkeypatch, name):
     monkeypatch.setattr(Operator, "compute", compute)
     with pytest.raises(TrialError, match="differs"):
         start_up.confirm(rig.card)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("add", {"num_slots": 3800}),
+        ("add", {"max_rows": 128, "vocab_size": 133_000}),
+        ("index_add_", {"max_rows": 3800}),
+    ],
+    ids=["counts", "logits", "bars"],
+)
+def test_indices_that_pass_through_float32_fail_the_trial(npu, monkeypatch, name, sizes):
+    from ascend_overlay.simulator.aten.compute import Operator
+
+    rig, sound = Rig(npu, 2, VOCABULARY), Operator.compute
+    shape, hidden = rig.card.shape._replace(**sizes), RowShape(rig.dtype, HIDDEN_SIZE)
+    large = device_sampler.DeviceSampler(rig.resolver, shape, hidden)
+
+    def rounded(x):
+        return x.float().int() if getattr(x, "dtype", None) is torch.int32 else x
+
+    def compute(self, *args, **kwargs):
+        if self.name == f"aten::{name}":
+            return rounded(sound(self, *map(rounded, args), **kwargs))
+        return sound(self, *args, **kwargs)
+
+    start_up.confirm(large)
+    monkeypatch.setattr(Operator, "compute", compute)
+    start_up.confirm(rig.card)
+    with pytest.raises(TrialError, match="differs"):
+        start_up.confirm(large)
 
 
 def test_a_card_that_forces_no_token_fails_the_trial(npu, monkeypatch):

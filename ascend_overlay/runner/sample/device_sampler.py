@@ -19,7 +19,7 @@ from ascend_overlay.runner.graphs.capture import padded_size
 
 GRAPH_LOGPROBS = 20  # vLLM's default for --max-logprobs. A step that asks for more ranks eagerly.
 GRAPH_BARS = 2048  # a step that has more applies them eagerly
-_ROWS_AT_ONCE = 128  # bounds the working memory, which is several copies of these rows' logits
+ROWS_AT_ONCE = 128  # bounds the working memory, which is several copies of these rows' logits
 
 
 class Biases(NamedTuple):
@@ -132,7 +132,7 @@ def _report_logprobs(stages: Stages, size: int, top: int) -> Tensor:
 
 
 def _pieces(size: int) -> list[slice]:
-    return [slice(row, min(row + _ROWS_AT_ONCE, size)) for row in range(0, size, _ROWS_AT_ONCE)]
+    return [slice(row, min(row + ROWS_AT_ONCE, size)) for row in range(0, size, ROWS_AT_ONCE)]
 
 
 @cache

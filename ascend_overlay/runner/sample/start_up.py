@@ -14,8 +14,10 @@ from ascend_overlay.devices.sampling import draw
 from ascend_overlay.devices.sampling import settings as column
 from ascend_overlay.devices.sampling.stages import (
     ALWAYS,
+    BARRED,
     FIRST_LOGPROB,
     IN_PROMPT,
+    TOKEN,
     SamplerShape,
     Stage,
     Stages,
@@ -23,7 +25,12 @@ from ascend_overlay.devices.sampling.stages import (
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
 from ascend_overlay.runner.graphs.capture import Graphs, require_agreement
-from ascend_overlay.runner.sample.device_sampler import DeviceSampler, StepInputs, run_stage
+from ascend_overlay.runner.sample.device_sampler import (
+    ROWS_AT_ONCE,
+    DeviceSampler,
+    StepInputs,
+    run_stage,
+)
 
 _GRAPH_SIZES = (1, 8, 32, 128)  # and the largest. Each takes a graph for every stage.
 # Temperature, top-k, top-p and min-p. The first row has the most stages, as it is a size alone.
@@ -132,6 +139,38 @@ def confirm(sampler: DeviceSampler) -> None:
         outcomes.append(torch.cat((*parts, overflowed)))
     allowed = TOLERANCE[torch.float16]  # less than one id differs from the next
     _require_close(*outcomes, allowed)
+    middle = shape.vocab_size // 2  # so that a rounded index stays within its tensor
+    for token, barred in (middle, middle - 1), (middle - 1, middle):
+        _confirm_highest_places(sampler, token, barred)
+
+
+def _confirm_highest_places(sampler: DeviceSampler, token: int, barred: int) -> None:
+    """Bar a token, and choose and count another, in the last row and slot of the real tensors.
+
+    Their places in the flat tensors can exceed 2**24, where float32 has no odd numbers. A card that
+    computes indices in that type would take a neighbouring token.
+    """
+    stages, shape, device = sampler.stages, sampler.shape, sampler.device
+    row, slot = shape.max_rows - 1, shape.num_slots - 1
+    rows = slice(max(shape.max_rows - ROWS_AT_ONCE, 0), shape.max_rows)
+    settings = sampler.neutral[rows].copy()
+    settings[-1, [column.SLOT, column.FREQUENCY_PENALTY]] = slot, 0.25
+    logits = np.zeros(shape.vocab_size, np.float32)
+    logits[[token, barred]] = 1, 2
+    bars = np.array([[row * shape.vocab_size + barred], [slot], [ALWAYS]])
+    device.upload_into(stages.settings[rows], settings)
+    device.upload_into(stages.logits[row], logits)
+    stages.counts[slot].zero_()
+
+    stages.apply_bars(device.upload(bars, torch.int32))
+    stages.finish(rows)
+    stages.penalize_frequency(slice(row, row + 1))  # which shows what was counted
+
+    parts = stages.logits[row], stages.report[row, TOKEN:], stages.newest_tokens[slot : slot + 1]
+    found = torch.cat([part.cpu().float() for part in parts])
+    expected = np.concatenate((logits, (token, 1, token)), dtype=np.float32)
+    expected[[token, barred]] = 0.75, BARRED
+    _require_close(found.clamp_(min=-1e30), torch.from_numpy(expected).clamp_(min=-1e30), 0.01)
 
 
 def _require_close(found: Tensor, expected: Tensor, allowed: float) -> None:
