@@ -26,7 +26,11 @@ _HOST_VALUES = 2**19  # of the states that the host decodes at once, so that the
 
 
 class StateAccess:
-    """Reads and writes the states of a batch's requests, in any layer's cache."""
+    """Reads and writes the states of a batch's requests, in any layer's cache.
+
+    A cache may be a transposed view. It is indexed as it is stored, since CANN would copy all of a
+    strided tensor out and back. That could undo a load on the stream of the transfers.
+    """
 
     def __init__(self, device: Device, batch: StateBatch) -> None:
         if batch.on_device is None:
@@ -43,9 +47,13 @@ class StateAccess:
         """Return a copy of each request's state before the step."""
         if self._may_start_anew:  # padding has written there, perhaps in the layer before
             cache[NULL_BLOCK].zero_()
-        return cache.index_select(0, self._sources)
+        if cache.is_contiguous():
+            return cache.index_select(0, self._sources)
+        return cache.mT.index_select(0, self._sources).mT
 
     def write(self, cache: Tensor, states: Tensor) -> None:
+        if not cache.is_contiguous():
+            cache, states = cache.mT, states.mT
         cache.index_copy_(0, self._blocks, states.to(cache.dtype))
 
 

@@ -12,6 +12,11 @@ def _rows(tensor: torch.Tensor, dim: int, index: torch.Tensor, *rest: Any) -> In
     return [None] * (dim % tensor.dim()) + [index]
 
 
+def _copied_rows(tensor: torch.Tensor, dim: int, index: torch.Tensor, *rest: Any) -> Indices:
+    """Select all of a strided tensor, which CANN makes contiguous and then copies back."""
+    return _rows(tensor, dim, index) if tensor.is_contiguous() else ()
+
+
 def _elements(tensor: torch.Tensor, dim: int, index: torch.Tensor, *rest: Any) -> Indices:
     ranges = (torch.arange(size, device=index.device) for size in index.shape)
     indices = list(torch.meshgrid(*ranges, indexing="ij")) if index.dim() else [index]
@@ -36,7 +41,7 @@ SELECTIONS: dict[str, Callable[..., Indices]] = {
     "aten::_index_put_impl_": _advanced,
     "aten::index_select": _rows,
     "aten::index_add_": _rows,
-    "aten::index_copy_": _rows,
+    "aten::index_copy_": _copied_rows,
     "aten::index_fill_": _rows,
     "aten::gather": _elements,
     "aten::scatter_": _elements,
