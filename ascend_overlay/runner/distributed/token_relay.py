@@ -38,6 +38,7 @@ class TokenRelay:
         arrival = distributed.broadcast(tokens, self._source, self._group, async_op=True)
 
         def fetch() -> Tensor:
+            assert arrival is not None
             arrival.wait()
             return tokens
 

@@ -7,7 +7,7 @@ Nothing is replayed by default. A model is only if the backends of all its layer
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from ascend_overlay.runner.distributed.consensus import TrialError
 if TYPE_CHECKING:
     from ascend_overlay.runner.model_runner import OverlayModelRunner
 
-ModelOutput = Tensor | IntermediateTensors
+ModelOutput: TypeAlias = Tensor | IntermediateTensors
 
 
 class DecodeStep(NamedTuple):

@@ -187,8 +187,8 @@ class CardRequests:
             slot for slot, x in requests if x.has_budget or (x.rules and x.rules.has_triggers)
         ]:
             newest = self._history[triggered, self._states.prefill_len_np[triggered] - 1]
-            places = upload(np.array(triggered), torch.int64)
-            stages.newest_tokens.index_copy_(0, places, upload(newest, torch.int32))
+            index = upload(np.array(triggered), torch.int64)
+            stages.newest_tokens.index_copy_(0, index, upload(newest, torch.int32))
 
     def _count(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
         """Count the tokens that a request came with, as places in the flat table and values."""

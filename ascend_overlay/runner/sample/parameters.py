@@ -50,7 +50,8 @@ def request_needs_the_host(host: CPUSampler, slot: int, params: SamplingParams) 
 
     It leaves a stripped copy of the request in the host's slot.
     """
-    if any(getattr(params, name) != default for name, default in _new_fields(type(params)).items()):
+    kind: type = type(params)
+    if any(getattr(params, name) != default for name, default in _new_fields(kind).items()):
         return True
     # vLLM says whether a request needs more than the argmax. Asked about a copy without what the
     # card applies, it tells of all else that it would do to the logits.

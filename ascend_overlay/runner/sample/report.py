@@ -43,7 +43,7 @@ class ReportReader(NamedTuple):
         non_finite = {
             self.req_ids[row] for row in np.flatnonzero(~(values[:, MAX_ABS] < self.limit))
         }
-        failures = {}
+        failures: dict[str, Failure] = {}
         for rows, token in self.refused_ends:
             failures |= self._fail(rows[tokens[rows] == token], Failure.FORCED_TOKEN_REFUSED)
         if len(rows := np.flatnonzero(values[:, PROCESSED_LOGIT] < LEAST_LOGIT)):

@@ -203,7 +203,7 @@ def _merge_logprobs(
 
     A request reads only as many columns as it asked for, so the others are padding.
     """
-    parts = [(from_card, slice(None)), (from_host, rows)]
+    parts = (from_card, torch.arange(num_rows)), (from_host, rows)
     widest = max(found.logprobs.shape[1] for found, _ in parts if found)
     token_ids = torch.zeros(num_rows, widest, dtype=torch.int64)
     logprobs = torch.full(token_ids.shape, -torch.inf)

@@ -138,7 +138,7 @@ def confirm(sampler: DeviceSampler) -> None:
         parts = (each[: _NUM_ROWS - 1].flatten() for each in (found, *counted))
         outcomes.append(torch.cat((*parts, overflowed)))
     allowed = TOLERANCE[torch.float16]  # less than one id differs from the next
-    _require_close(*outcomes, allowed)
+    _require_close(outcomes[0], outcomes[1], allowed)
     middle = shape.vocab_size // 2  # so that a rounded index stays within its tensor
     for token, barred in (middle, middle - 1), (middle - 1, middle):
         _confirm_highest_places(sampler, token, barred)
