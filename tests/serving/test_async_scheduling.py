@@ -249,7 +249,7 @@ def test_prompt_logprobs_in_a_slot_that_held_placeholders(llm):
 def _serve_without_waiting(planned):
     from ascend_overlay.devices.selection import current_device
 
-    with mock.patch.object(current_device(), "record_event", mock.Mock()):
+    with mock.patch.object(current_device(), "record_model_event", mock.Mock()):
         return serve(planned)
 
 
