@@ -14,6 +14,11 @@ Pair = tuple[Tensor, Tensor]
 
 MAX_PREFILL_LEN = 2048  # bounds the square mask that a prefill kernel may need
 MAX_REQUESTS = 2000  # in one batch; the lowest of any attention operator's limits
+# CANN's decode attention splits a long context among cores that a small batch would leave idle. It
+# does so above 1,024 tokens, or from 2,048 where heads share their K and V (ops-transformer,
+# `IsFlashDecode`).
+MAX_UNSPLIT_LEN = 1024
+SPLIT_KV_LEN = 2048 + 30  # at which a lone request takes that path, if any batch does
 
 
 class QuantParams(NamedTuple):

@@ -1,5 +1,6 @@
 """Each chip's decode kernels, captured at one length and replayed at others."""
 
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -127,6 +128,24 @@ def test_a_failed_update_raises_and_leaves_the_card_running(a2, torch_npu, faili
     assert torch.npu.current_stream() == stream
     torch.npu.synchronize()  # which raises if the replay still waits for an event
     kernel.graph.replay()
+
+
+def test_graphs_keep_only_the_latest_replays_workspace(a2, torch_npu):
+    sound, workspaces = torch_npu._npu_paged_attention_get_workspace, []
+
+    def allocate(**arguments):
+        workspaces.append(weakref.ref(workspace := sound(**arguments)))
+        return workspace
+
+    with (
+        mock.patch.object(torch_npu, "_npu_paged_attention_get_workspace", allocate),
+        mock.patch.object(a2, "graph_capturer", return_value=a2.graph_capturer()),
+    ):
+        errors, kernels = zip(*(_replay(a2, "decode", [5, n]) for n in (200, 900)), strict=True)
+        for kernel in kernels * 2:
+            kernel.graph.replay()
+    assert max(errors) <= 1
+    assert [each() is not None for each in workspaces] == [False] * (len(workspaces) - 1) + [True]
 
 
 def test_windows_of_one_group_share_an_upload_that_follows_the_contexts():

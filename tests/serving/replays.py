@@ -4,9 +4,10 @@ from contextlib import ExitStack
 from unittest import mock
 
 from tests.support import offline
-from tests.support.agreement import MEAN_LOGPROB_ERROR
 
 MAX_LAUNCHES = 25
+# On the tiny models, rounding gave at most 0.031, and one row that was 5% too large gave 0.14.
+MAX_LOGPROB_GAP = 0.05
 _UPDATED = "_npu_paged_attention", "npu_fused_infer_attention_score"
 
 
@@ -14,14 +15,8 @@ def assert_replays_like_eager_steps(llm, prompts, max_tokens, **options):
     """Serve the prompts both ways. Each step of decodes alone must be replayed, and lean."""
     replayed, steps = _serve(llm.call, prompts, max_tokens, options, replaying=True)
     eager, _ = _serve(llm.call, prompts, max_tokens, options, replaying=False)
-    for ours, theirs in zip(replayed, eager, strict=True):
-        scores = zip(ours.logprobs, theirs.logprobs, strict=True)
-        for token, other, (score, other_score) in zip(
-            ours.tokens, theirs.tokens, scores, strict=True
-        ):
-            if token != other:  # padding changes the rounding, which may decide a tie
-                assert abs(score - other_score) < MEAN_LOGPROB_ERROR, (ours, theirs)
-                break
+    gaps = [gap for pair in zip(replayed, eager, strict=True) for gap in _logprob_gaps(*pair)]
+    assert all(gap <= MAX_LOGPROB_GAP for gap in gaps), f"the logprobs differ by {gaps}"
     assert sum(x.tokens != y.tokens for x, y in zip(replayed, eager, strict=True)) <= 1
     assert len(steps) >= max_tokens - 2
     for step in steps:
@@ -31,6 +26,16 @@ def assert_replays_like_eager_steps(llm, prompts, max_tokens, **options):
         tasks = sum(n for name, n in step["replayed"].items() if name.startswith(_UPDATED))
         assert step["graph_updates"] == tasks * (llm.device == "sim-a2")
     return steps
+
+
+def _logprob_gaps(ours, theirs):
+    """Yield a gap for each token, up to and including the first that differs."""
+    for token, other, score, other_score in zip(
+        ours.tokens, theirs.tokens, ours.logprobs, theirs.logprobs, strict=True
+    ):
+        yield abs(score - other_score)
+        if token != other:  # padding changes the rounding, which may decide a tie
+            return
 
 
 def _serve(call, prompts, max_tokens, options, replaying):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -88,15 +89,28 @@ def _a_backend_offers_none(runner):
     return mock.patch.object(builder, "graph_support", return_value="odd layers")
 
 
-def _there_is_no_room(runner):
-    return mock.patch.object(runner, "largest_step_bytes", 2**40)
+def _the_largest_step_leaves_no_margin(runner):
+    memory = runner.compute_device.memory()
+    return mock.patch.object(runner, "largest_step_bytes", memory.free - memory.total // 100)
 
 
-def _there_is_room_for_one_token(runner):
+def _long_contexts_get_no_update(runner):
+    from ascend_overlay.devices.npu.ascend_a2.graph_tasks import PagedAttention
+
+    refresh = PagedAttention.refresh
+
+    def refresh_if_short(self):
+        if self._context_lens.max() < 2048:
+            refresh(self)
+
+    return mock.patch.object(PagedAttention, "refresh", refresh_if_short)
+
+
+def _there_is_room_for(num_tokens, runner):
     run, total = runner.model.run, runner.compute_device.memory().total
 
     def hungry(**inputs):
-        if len(inputs["positions"]) > 1:
+        if len(inputs["positions"]) > num_tokens:
             torch.empty(total, dtype=torch.uint8, device="npu")
         return run(**inputs)
 
@@ -111,7 +125,8 @@ def _there_is_room_for_one_token(runner):
         ([_updates_are_missing], "cannot update a graph"),
         ([_graphs_lose_the_mark], "does not mark an overflow"),
         ([_a_backend_offers_none], "no graph takes odd layers"),
-        ([_there_is_no_room], "no room for the largest step"),
+        ([_long_contexts_get_no_update], "a replay differs from the eager step"),
+        ([_the_largest_step_leaves_no_margin], "no room for the largest step"),
     ],
 )
 def test_a_model_without_graphs_warns_and_says_why(llm, faults, reason):
@@ -121,10 +136,10 @@ def test_a_model_without_graphs_warns_and_says_why(llm, faults, reason):
     assert reason in warning
 
 
-def test_with_little_room_only_the_largest_sizes_are_dropped(llm):
-    sizes, (warning,) = _capture_with(llm, _there_is_room_for_one_token)
-    assert sizes == [1]
-    assert warning.startswith("Batches above 1 have no graphs")
+def test_with_little_room_the_largest_size_is_halved(llm):
+    sizes, (warning,) = _capture_with(llm, partial(_there_is_room_for, 2))
+    assert sizes == [1, 2]
+    assert warning.startswith("Batches above 2 have no graphs")
 
 
 def _count_nonzero_in_cache(worker):
@@ -153,15 +168,39 @@ def test_one_upload_holds_only_the_blocks_in_use(llm):
         assert step["bytes_to_device"] < 4 * 4 * 4096 // 128  # one whole table, for four tokens
 
 
+def _scale_a_replayed_row(worker):
+    """Scale one request's logits, which leaves its greedy tokens as they were."""
+    graphs = worker.model_runner.graph_runner.graphs
+
+    def spoilt(graph):
+        def replay():
+            graph.replay()
+            graph.result[0] *= 1.05
+
+        return graph._replace(replay=replay)
+
+    worker.fault = mock.patch.dict(graphs, {key: spoilt(x) for key, x in graphs.items()})
+    worker.fault.start()
+
+
+def test_the_comparison_with_eager_steps_sees_one_wrong_row(llm):
+    llm.call(offline.in_worker, _scale_a_replayed_row)
+    try:
+        with pytest.raises(AssertionError, match="the logprobs differ"):
+            assert_replays_like_eager_steps(llm, PROMPTS, 5)
+    finally:
+        llm.call(offline.in_worker, _end_fault)
+
+
 def _freeze_lengths(worker):
     from ascend_overlay.devices.npu.ascend_a2.graph_tasks import PagedAttention
 
-    worker.frozen = mock.patch.object(PagedAttention, "refresh")
-    worker.frozen.start()
+    worker.fault = mock.patch.object(PagedAttention, "refresh")
+    worker.fault.start()
 
 
-def _thaw_lengths(worker):
-    worker.frozen.stop()
+def _end_fault(worker):
+    worker.fault.stop()
 
 
 def test_a_skipped_update_gives_wrong_numbers(llm):
@@ -171,7 +210,7 @@ def test_a_skipped_update_gives_wrong_numbers(llm):
         with pytest.raises(AssertionError):
             llm.check(random_prompts([20, 30], seed=1), 5)
     finally:
-        llm.call(offline.in_worker, _thaw_lengths)
+        llm.call(offline.in_worker, _end_fault)
         llm.call(_forget_prefixes)
 
 
@@ -213,7 +252,12 @@ def test_no_list_of_sizes_exhausts_a_cards_streams():
     assert sizes[-1] == 2000
 
 
-def _sizes(max_num_seqs, asked, most):
+def test_under_a_lower_limit_both_of_two_sizes_are_chosen_again():
+    assert _sizes(256, None, 2, limit=128) == [16, 128]
+    assert _sizes(256, None, 2, limit=64) == [8, 64]
+
+
+def _sizes(max_num_seqs, asked, most, limit=None):
     from ascend_overlay.runner.graphs.capture import capture_sizes
 
     config = SimpleNamespace(
@@ -223,4 +267,4 @@ def _sizes(max_num_seqs, asked, most):
             cudagraph_capture_sizes=asked, max_cudagraph_capture_size=None
         ),
     )
-    return capture_sizes(config, SimpleNamespace(replays_graphs=True, name="card"), most)
+    return capture_sizes(config, SimpleNamespace(replays_graphs=True, name="card"), most, limit)

@@ -78,6 +78,36 @@ def test_replays_give_the_eager_tokens_under_preemption(llm):
     assert llm.call(offline.preemptions) >= before + 2  # once each way
 
 
+@pytest.mark.parametrize(
+    ("num_reqs", "size", "expected"),
+    [(1, 16, True), (17, 32, True), (17, 256, False), (127, 256, False), (128, 256, True)],
+)
+def test_only_a_small_batch_is_more_than_doubled(num_reqs, size, expected):
+    from ascend_overlay.runner.attention.mamba import MambaGraphSupport
+
+    assert MambaGraphSupport().is_worth_padding(num_reqs, size) == expected
+
+
+def _set_small_batch(worker, size):
+    from ascend_overlay.runner.attention.mamba import MambaGraphSupport
+
+    before, MambaGraphSupport._SMALL_BATCH = MambaGraphSupport._SMALL_BATCH, size
+    return before
+
+
+def test_a_step_that_is_not_worth_padding_runs_eagerly(llm):
+    llm.call(_start_anew, True)
+    usual = llm.call(offline.in_worker, _set_small_batch, 2)
+    try:
+        for count in 3, 4:  # the next graph is for eight
+            llm.check(random_prompts([2] * count, seed=count), 2)
+    finally:
+        llm.call(offline.in_worker, _set_small_batch, usual)
+    steps = llm.call(offline.in_worker, _take)
+    replayed = {len(x["kinds"]): _OF_RECURRENT_LAYERS in x["replayed"] for x in steps}
+    assert replayed == {3: False, 4: True}
+
+
 @pytest.mark.parametrize("on_plain_torch", [False, True])
 def test_a_recurrent_layer_has_at_most_40_launches_in_a_graph(llm, on_plain_torch):
     has_operator = llm.device == "sim-a2" and not on_plain_torch

@@ -6,7 +6,12 @@ import numpy as np
 import torch
 
 from ascend_overlay.devices.batch import PackedBatch
-from ascend_overlay.devices.kernels import MAX_PREFILL_LEN, AttentionInputs, AttentionKernel
+from ascend_overlay.devices.kernels import (
+    MAX_PREFILL_LEN,
+    SPLIT_KV_LEN,
+    AttentionInputs,
+    AttentionKernel,
+)
 from ascend_overlay.devices.native.attention import NativeAttention
 from ascend_overlay.devices.op import Op, Outcome, Resolver
 from ascend_overlay.devices.ops.cache import BLOCKS
@@ -83,9 +88,16 @@ def compare_packed(
     return list(zip(out.split(lengths), expected, strict=True))
 
 
-def _trial_decode(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+def _trial_decode(
+    samples: Samples, shape: AttentionShape, kernel: AttentionKernel, int8: bool = False
+) -> Outcome:
+    """Run contexts at each side of a block's boundary, and then a long one alone."""
     block = shape.block_size
-    return compare_paged(samples, shape, kernel, [1] * 4, [1, block, block + 1, 2 * block + 5])
+    return [
+        pair
+        for lens in ([1, block, block + 1, 2 * block + 5], [SPLIT_KV_LEN])
+        for pair in compare_paged(samples, shape, kernel, [1] * len(lens), lens, int8=int8)
+    ]
 
 
 def _trial_prefill(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
@@ -138,7 +150,11 @@ def _trial_windowed_decode(
     """Run a tiny window at each side of a block's boundary, and then the layer's own."""
     block = shape.block_size
     wide = min(shape.window or 0, 2 * MAX_PREFILL_LEN)
-    batches = [([2, 9, block, 2 * block + 2], 3), ([5, wide + wide // 2 + 9], wide)]
+    batches = [
+        ([2, 9, block, 2 * block + 2], 3),
+        ([5, wide + wide // 2 + 9], wide),
+        ([SPLIT_KV_LEN], wide),
+    ]
     return [
         pair
         for lens, window in batches
@@ -149,10 +165,8 @@ def _trial_windowed_decode(
 
 
 def _trial_int8_decode(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
-    if shape.window:
-        return _trial_windowed_decode(samples, shape, kernel, int8=True)
-    lengths = [1, shape.block_size, 2 * shape.block_size + 5]
-    return compare_paged(samples, shape, kernel, [1] * 3, lengths, int8=True)
+    trial = _trial_windowed_decode if shape.window else _trial_decode
+    return trial(samples, shape, kernel, int8=True)
 
 
 def _trial_encoder(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:

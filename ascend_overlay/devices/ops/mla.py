@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascend_overlay.devices.batch import Batch
+from ascend_overlay.devices.kernels import SPLIT_KV_LEN
 from ascend_overlay.devices.mla import (
     MLAInputs,
     MLAKernel,
@@ -133,10 +134,9 @@ def _as_mask(positions: Tensor, length: int) -> Tensor:
 
 
 def _trial_decode(samples: Samples, shape: MLAShape, kernel: MLAKernel) -> Outcome:
-    block = shape.block_size
-    return compare_mla(
-        samples, shape, kernel, [1, 1, 1], [1, block + 1, 2 * block + shape.top_k + 5]
-    )
+    lengths = [1, shape.block_size + 1, 2 * shape.block_size + shape.top_k + 5]
+    short = compare_mla(samples, shape, kernel, [1, 1, 1], lengths)
+    return [*short, *compare_mla(samples, shape, kernel, [1], [SPLIT_KV_LEN])]
 
 
 def _trial_prefill(samples: Samples, shape: MLAShape, kernel: PrefillKernel) -> Outcome:
@@ -147,6 +147,12 @@ def _trial_prefill(samples: Samples, shape: MLAShape, kernel: PrefillKernel) -> 
 
 def _trial_any_batch(samples: Samples, shape: MLAShape, kernel: MLAKernel) -> Outcome:
     return compare_mla(samples, shape, kernel, [1, 3, 9], [7, 3, 2 * shape.top_k + 9])
+
+
+def _trial_sparse(samples: Samples, shape: MLAShape, kernel: MLAKernel) -> Outcome:
+    """Run a long decode alone as well, as this kernel also serves steps of decodes."""
+    mixed = _trial_any_batch(samples, shape, kernel)
+    return [*mixed, *compare_mla(samples, shape, kernel, [1], [SPLIT_KV_LEN])]
 
 
 def _trial_selection(samples: Samples, shape: IndexerShape, kernel: SelectKernel) -> Outcome:
@@ -187,7 +193,7 @@ MLA_PREFILL = Op[MLAShape, PrefillKernel](
 SPARSE_MLA = MLAOp(
     role="sparse_attention",
     native=_native,
-    trial=_trial_any_batch,
+    trial=_trial_sparse,
     selftest_shape=lambda model: model.mla if model.indexer else None,
 )
 # The same over int8 latents. A step of decodes never runs it.

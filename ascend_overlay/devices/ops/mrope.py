@@ -108,13 +108,14 @@ def _trial(samples: Samples, shape: RopeShape, kernel: MRopeKernel) -> Outcome:
     rotate = kernel(given, samples.put(torch.cat((angles.cos(), angles.sin()), 1)))
     counts = shape.num_heads, shape.num_kv_heads
     heads = [samples.random(NUM_TOKENS, count, shape.head_size) for count in counts]
-    found = rotate(samples.put(heads[0].flatten(1)), samples.put(heads[1].flatten(1)))
+    rows = [x.flatten(1) for x in heads]
+    found = *rotate(*map(samples.put, rows)), *rotate(*samples.put_side_by_side(rows, 1))
     pairs = torch.arange(2 * half)
     first, second = pairs.view(2, half) if shape.is_neox else pairs.view(half, 2).T
     for x in heads:
         turned = torch.complex(x[..., first], x[..., second]) * torch.exp(1j * angle[:, None])
         x[..., first], x[..., second] = turned.real, turned.imag
-    return [(new, x.flatten(1)) for new, x in zip(found, heads, strict=True)]
+    return [(new, x.flatten(1)) for new, x in zip(found, heads * 2, strict=True)]
 
 
 def _selftest_shape(model: SampleModel) -> RopeShape | None:

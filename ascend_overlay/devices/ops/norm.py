@@ -76,7 +76,8 @@ def _trial(samples: Samples, shape: RowShape, kernel: RMSNormKernel) -> Outcome:
         weight = samples.random(x.shape[-1])
         found = kernel(samples.put(x), samples.put(weight), _EPSILON)
         outcome.append((found, _reference(x, weight)))
-    return outcome
+    strided, _ = samples.put_side_by_side((by_head, -by_head), 1)
+    return [*outcome, (kernel(strided, samples.put(weight), _EPSILON), _reference(by_head, weight))]
 
 
 def _trial_add(samples: Samples, shape: RowShape, kernel: AddRMSNormKernel) -> Outcome:
@@ -92,8 +93,10 @@ def _trial_gemma(samples: Samples, shape: RowShape, kernel: GemmaNormKernel) -> 
     weight = samples.random(shape.width)
     bound = kernel(samples.put(weight), _EPSILON)
     normed, total = bound.add_and_norm(samples.put(x), samples.put(residual))
+    strided, _ = samples.put_side_by_side((by_head, -by_head), 1)
     return [
         (bound.norm(samples.put(by_head)), _reference(by_head, 1 + weight)),
+        (bound.norm(strided), _reference(by_head, 1 + weight)),
         (normed, _reference(x + residual, 1 + weight)),
         (total, x + residual),
     ]

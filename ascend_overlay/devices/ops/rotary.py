@@ -35,8 +35,9 @@ def _trial(samples: Samples, shape: AttentionShape, kernel: RotaryKernel) -> Out
     angles = samples.random(1, NUM_TOKENS, 1, shape.head_size // 2)
     turn = torch.polar(torch.ones_like(angles), angles)
     cos, sin = turn.real.tile(2), turn.imag.tile(2)
-    found = kernel(*map(samples.put, (query, key, cos, sin)))
-    turned = (torch.complex(*x.chunk(2, -1)) * turn for x in (query, key))
+    layouts = map(samples.put, (query, key)), samples.put_side_by_side((query, key), 2)
+    found = [x for q, k in layouts for x in kernel(q, k, samples.put(cos), samples.put(sin))]
+    turned = (torch.complex(*x.chunk(2, -1)) * turn for x in (query, key) * 2)
     return list(zip(found, (torch.cat((z.real, z.imag), -1) for z in turned), strict=True))
 
 

@@ -1,5 +1,6 @@
 """Makes random inputs for the trials, and caches that hold them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,10 @@ class Samples:
     def put(self, tensor: Tensor) -> Tensor:
         """Return a copy on the device, in the trial's dtype."""
         return self.move(tensor.to(self.dtype, copy=True))
+
+    def put_side_by_side(self, tensors: Sequence[Tensor], dim: int) -> Sequence[Tensor]:
+        """Return copies that are views of one tensor, as query and key are of the QKV product."""
+        return self.put(torch.cat(list(tensors), dim)).split([x.shape[dim] for x in tensors], dim)
 
     def move(self, tensor: Tensor) -> Tensor:
         """Return the tensor on the device, in its own dtype."""

@@ -139,6 +139,10 @@ class GraphSupport(ABC, Generic[Metadata]):
         There may be more rows than the step has, with zeros or an earlier step's numbers.
         """
 
+    def is_worth_padding(self, num_reqs: int, size: int) -> bool:
+        """Return whether a replay for `size` requests is expected to beat an eager step."""
+        return True
+
     @property
     def can_trace(self) -> bool:
         """Whether the host may trace these layers, through the two methods below."""

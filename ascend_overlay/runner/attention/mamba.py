@@ -152,6 +152,8 @@ class MambaGraphSupport(GraphSupport[MambaMetadata]):
     So the same launches serve a request that is new, or that leaves a checkpoint behind.
     """
 
+    _SMALL_BATCH = 16  # up to which an eager step's launches are taken to cost more than padding
+
     def num_decodes(self, metadata: MambaMetadata) -> int | None:
         return len(metadata.batch) if (metadata.batch.query_lens == 1).all() else None
 
@@ -166,6 +168,10 @@ class MambaGraphSupport(GraphSupport[MambaMetadata]):
     def build_from_columns(self, columns: Columns) -> MambaMetadata:
         (sources, blocks), on_device = columns.rows(slice(2))
         return MambaMetadata(StateBatch(np.ones_like(blocks), sources, blocks, on_device))
+
+    def is_worth_padding(self, num_reqs: int, size: int) -> bool:
+        # Padding costs attention one token, but these layers as much as a request does.
+        return size <= max(2 * num_reqs, self._SMALL_BATCH)
 
 
 class MambaMetadataBuilder(MetadataBuilder):

@@ -19,13 +19,15 @@ _MAX_SIZES = 64
 Key = TypeVar("Key", bound=Hashable)
 
 
-def capture_sizes(config: VllmConfig, device: Device, most: int | None = None) -> list[int]:
-    """Return the numbers of requests to capture graphs for: at `most` so many, or none at all."""
+def capture_sizes(
+    config: VllmConfig, device: Device, most: int | None = None, limit: int | None = None
+) -> list[int]:
+    """Return the numbers of requests to capture graphs for: at `most` so many, up to `limit`."""
     compilation, scheduler = config.compilation_config, config.scheduler_config
     if config.model_config.enforce_eager or not device.replays_graphs:
         return []
     largest = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens)
-    largest = min(largest, compilation.max_cudagraph_capture_size or largest)
+    largest = min(largest, compilation.max_cudagraph_capture_size or largest, limit or largest)
     asked = compilation.cudagraph_capture_sizes
     sizes = sorted({min(size, largest) for size in asked or _SIZES if size > 0})
     most = most or _MAX_SIZES

@@ -30,10 +30,11 @@ class Example:
     """Holds a step of at most `num_reqs` requests, for a cache that no request has used yet.
 
     Its tokens are successive ones of one text, so each reads what others wrote, across a block's
-    boundary. In a recurrent layer, each request has a state of its own.
+    boundary. In a recurrent layer, each request has a state of its own. The text has `min_context`
+    tokens or more, if the cache and --max-model-len allow.
     """
 
-    def __init__(self, runner: "OverlayModelRunner", num_reqs: int) -> None:
+    def __init__(self, runner: "OverlayModelRunner", num_reqs: int, min_context: int = 0) -> None:
         self._runner = runner
         self._random = cache(self._draw)
         groups, plan = attention_groups(runner), runner.kv_cache_config
@@ -44,7 +45,8 @@ class Example:
         if len(sizes) < len(groups):
             num_reqs = min(num_reqs, share, _MAX_STATES)
         num_tokens = min(num_reqs, longest // query_len) * query_len
-        end = min(max(max(sizes, default=0) + num_tokens // 2 + 1, num_tokens), longest)
+        across_blocks = max(sizes, default=0) + num_tokens // 2 + 1
+        end = self.context_len = min(max(across_blocks, num_tokens, min_context), longest)
         positions = np.arange(end - num_tokens, end, dtype=np.int32)
         context_lens = positions[query_len - 1 :: query_len] + 1
         tables = [_table(x, context_lens, 1 + x.kv_cache_group_id * share) for x in groups]

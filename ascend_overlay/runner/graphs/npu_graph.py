@@ -13,6 +13,7 @@ from vllm.forward_context import BatchDescriptor, get_forward_context
 from vllm.sequence import IntermediateTensors
 
 from ascend_overlay.devices.interface import Graph
+from ascend_overlay.devices.kernels import MAX_UNSPLIT_LEN, SPLIT_KV_LEN
 from ascend_overlay.kv_cache.allocation import zero_blocks
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.attention.base import Columns, kv_connector_layer_hooks
@@ -25,6 +26,9 @@ from ascend_overlay.runner.graphs.runner import DecodeStep, GraphRunner, ModelOu
 from ascend_overlay.runner.overflow import is_marked
 
 _NO_ROOM = "they leave no room for the largest step; make the cache smaller"
+# The share of the card that graphs must leave beside the largest step: for fragmentation, and
+# for the workspaces of a replay, which follow its contexts.
+_MARGIN = 0.02
 
 
 class NpuGraphRunner(GraphRunner):
@@ -40,7 +44,8 @@ class NpuGraphRunner(GraphRunner):
     def _run(self, descriptor: BatchDescriptor, step: DecodeStep) -> ModelOutput:
         size = padded_size(descriptor.num_reqs, self.sizes) or descriptor.num_reqs
         padded = replace(descriptor, num_reqs=size, num_tokens=size * self._query_len)
-        if graph := self.graphs.get(padded):
+        graph = self.graphs.get(padded)
+        if graph and all(x.is_worth_padding(descriptor.num_reqs, size) for x in self._supports):
             self._set_inputs(self._inputs[padded], step)
             with kv_connector_layer_hooks(self._layer_names):
                 graph.replay()
@@ -92,8 +97,9 @@ class NpuGraphRunner(GraphRunner):
         while not self._capture_all(sizes):
             self._inputs = {}
             gc.collect()
-            if not (sizes := [size for size in sizes if size <= sizes[-1] // 2]):
+            if sizes == [1]:
                 raise TrialError(_NO_ROOM)
+            sizes = capture_sizes(self._config, self._device, most, limit=sizes[-1] // 2)
         self.sizes = sizes
         logger.info("Decode steps are replayed from graphs, at batch sizes %s.", sizes)
         if sizes != wanted:
@@ -108,6 +114,8 @@ class NpuGraphRunner(GraphRunner):
                 descriptor = self._descriptor(size)
                 with closing(Example(self._runner, max(size - 1, 1))) as example:
                     self._capture_one(graphs, descriptor, example, thorough=size == sizes[0])
+                if size == sizes[0]:
+                    self._compare_long_context(graphs[descriptor], self._inputs[descriptor])
                 if size in (sizes[0], sizes[-1]):
                     run_on_all_ranks(self._require_room)
         except TrialError as error:
@@ -153,6 +161,21 @@ class NpuGraphRunner(GraphRunner):
             overflowed = on_example(replay, huge=True), on_example(forward, huge=True)
             run_on_all_ranks(lambda: _require_marks(*overflowed))
 
+    def _compare_long_context(self, graph: Graph, inputs: Columns) -> None:
+        """Compare a replay whose attention splits the context, which the captured one did not."""
+
+        def replay() -> Tensor:
+            graph.replay()
+            return graph.result
+
+        with closing(Example(self._runner, 1, min_context=SPLIT_KV_LEN)) as example:
+            if example.context_len > MAX_UNSPLIT_LEN:
+                expected = self._on_example(example, inputs, partial(self._forward, inputs))
+                found = self._on_example(example, inputs, replay)
+                run_on_all_ranks(
+                    lambda: capture.require_agreement(found, expected, self._tolerance)
+                )
+
     def _forward(self, inputs: Columns) -> Tensor:
         is_padding = inputs.device[IS_PADDING] > 0
         with self._outside_a_step(self._layout.metadata(inputs), len(is_padding), is_padding):
@@ -185,7 +208,8 @@ class NpuGraphRunner(GraphRunner):
 
     def _require_room(self) -> None:
         """Check the graphs' memory, which is theirs alone and was unknown when sizing the cache."""
-        if self._device.memory().free < self._runner.largest_step_bytes:
+        memory = self._device.memory()
+        if memory.free < self._runner.largest_step_bytes + _MARGIN * memory.total:
             raise TrialError(_NO_ROOM)
 
 

@@ -37,7 +37,11 @@ class HostLengths(ABC):
 
     @abstractmethod
     def reserve(self, args: Sequence[object], kwargs: Arguments, capturer: "Capturer") -> None:
-        """Add a workspace to the arguments, which is large enough for such a call."""
+        """Provide for the workspace of such a call."""
+
+    def temporaries(self) -> Arguments:
+        """Allocate the arguments that serve the present lengths alone."""
+        return {}
 
     def refresh(self) -> None:
         """Read the lengths again, once for all layers."""
@@ -96,12 +100,9 @@ class PagedAttention(HostLengths):
 
     def reserve(self, args: Sequence[object], kwargs: Arguments, capturer: "Capturer") -> None:
         self._allocate = partial(torch_npu._npu_paged_attention_get_workspace, **kwargs)
-        self.refresh()
 
-    def refresh(self) -> None:
-        self._replaced = self.arguments  # a task whose update fails runs with the old workspace
-        lengths = self._lengths()
-        self.arguments = lengths | {"workspace": self._allocate(**lengths)}
+    def temporaries(self) -> Arguments:
+        return {"workspace": self._allocate(**self.arguments)}
 
 
 class _Task(NamedTuple):
@@ -130,13 +131,13 @@ class _Tasks(list[_Task]):
         if lengths not in self._lengths:
             lengths.reserve(args, kwargs, self._capturer)
             self._lengths.append(lengths)
-        call = partial(operator, *args, **kwargs)
+        call, temporaries = partial(operator, *args, **kwargs), lengths.temporaries()
         stream, event = torch_npu.npu.current_stream(), torch_npu.npu.ExternalEvent()
         event.wait(stream)
         event.reset(stream)
         torch_npu.npu.graph_task_group_begin(stream)
         try:
-            call(**lengths.arguments)
+            call(**lengths.arguments, **temporaries)
         finally:
             handle = torch_npu.npu.graph_task_group_end(stream)
         self.append(_Task(call, lengths, handle, event))
@@ -147,18 +148,24 @@ class _Tasks(list[_Task]):
         stream.wait_stream(main)  # an earlier replay may still need the old lengths
         launch()
         done = 0
+        arguments: dict[HostLengths, Arguments] = {}
+        self._capturer.in_use.append(arguments)
         try:
             torch_npu.npu.set_stream(stream)
             for lengths in self._lengths:
                 lengths.refresh()
+                arguments[lengths] = lengths.arguments | lengths.temporaries()
             for call, lengths, handle, event in self:
                 torch_npu.npu.graph_task_update_begin(stream, handle)
                 try:
-                    call(**lengths.arguments)
+                    call(**arguments[lengths])
                 finally:
                     torch_npu.npu.graph_task_update_end(stream)
                 event.record(stream)
                 done += 1
+            # Only now, as a task whose update fails runs with its old workspace. The memory returns
+            # to the updates' stream, which has waited for the replays that used it.
+            del self._capturer.in_use[:-1]
         finally:
             torch_npu.npu.set_stream(main)
             # After an error, which ends the step, the card would wait for these for ever.
@@ -175,6 +182,7 @@ class Capturer:
     def __init__(self) -> None:
         self.stream = torch_npu.npu.Stream()
         self.model_stream = torch_npu.npu.current_stream()  # which is slow to ask for in a step
+        self.in_use: list[object] = []  # keeps the latest replay's workspaces alive
         self._pool = torch_npu.npu.graph_pool_handle()
         self._workspace: Tensor | None = None
 
