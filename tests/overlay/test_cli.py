@@ -80,7 +80,7 @@ def test_listing_imports_neither_torch_nor_vllm(env):
 
 
 def test_a_mistyped_id_gets_the_nearest():
-    assert "Did you mean host-ops?" in refusal(command("show", "hostops"))
+    assert "Did you mean host-ops" in refusal(command("show", "hostops"))
 
 
 @pytest.mark.parametrize("words", [[], ["show"], ["list-patches", "--json", "--markdown"], ["x"]])
