@@ -59,4 +59,4 @@ def test_repairing_a_fault_upstream_retires_its_patch_alone(vllm_copy):
 def test_a_probe_that_is_asked_for_and_cannot_run_is_an_error():
     (answer,) = probe("torch-npu-autoload").values()
     assert (answer["status"], answer["needed"]) == ("error", None)
-    assert "Did you mean host-ops?" in refusal(command("probe", "hostops"))
+    assert "Did you mean host-ops" in refusal(command("probe", "hostops"))

@@ -49,7 +49,7 @@ SAMPLED = [
 def _workload(stop_tokens=()):
     """The first three cross into a second block together. Others take the slots that come free."""
     prompts = random_prompts([124, 122, 120, 5, 150, 9, 1, 30], seed=0)
-    greedy = {"max_tokens": 14, "logprobs": 2}
+    greedy = {"max_tokens": 14, "logprobs": 5}  # enough to hold every token of a tie
     planned = [Planned(prompt, greedy, arrives=row) for row, prompt in enumerate(prompts)]
     planned[3] = planned[3]._replace(aborted_after=3)
     planned[4] = planned[4]._replace(options=greedy | {"stop_token_ids": list(stop_tokens)})
