@@ -100,7 +100,7 @@ def test_a_step_that_is_not_worth_padding_runs_eagerly(llm):
     usual = llm.call(offline.in_worker, _set_small_batch, 2)
     try:
         for count in 3, 4:  # the next graph is for eight
-            llm.check(random_prompts([2] * count, seed=count), 2)
+            llm.check(random_prompts([2] * count, seed=count), 8)
     finally:
         llm.call(offline.in_worker, _set_small_batch, usual)
     steps = llm.call(offline.in_worker, _take)

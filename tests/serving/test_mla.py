@@ -38,7 +38,9 @@ def _set_piece_len(worker, length):
 def llm(request, driver, tmp_path_factory):
     (name,) = request.param
     model = save_with_real_ranks(name, tmp_path_factory.mktemp("real-ranks"))
-    with running(driver("sim-a2"), "sim-a2", name, model, harness.load, **OPTIONS) as llm:
+    # Padding changes the rounding, and so now and then which tokens an indexer selects.
+    options = OPTIONS | ({"cudagraph_capture_sizes": [1, 2, 3]} if name == "deepseek-v3.2" else {})
+    with running(driver("sim-a2"), "sim-a2", name, model, harness.load, **options) as llm:
         usual = llm.call(offline.in_worker, _set_piece_len, 128)
         yield llm
         llm.call(offline.in_worker, _set_piece_len, usual)

@@ -63,11 +63,11 @@ def test_a_step_moves_little_but_the_active_weights_and_cache(driver, tmp_path, 
     device, name, label = model
     config = tiny_config(name, **HEADS | CONFIGS[name])
     sizes = build_at_random(tmp_path, config, label)
+    if (device, label) == ("sim-310p", "W4A8_DYNAMIC"):  # which widens int4 to int8
+        sizes |= {layer: 2 * n for layer, n in sizes.items() if layer.endswith("_proj.weight")}
     expert = sum(size for layer, size in sizes.items() if ".experts.0." in layer)
     others = sum(sizes.values()) - EXPERTS * expert - sizes["model.embed_tokens.weight"]
     block = BLOCK_SIZE * config.num_key_value_heads * config.head_dim * 2 * 2  # K and V
-    # The 310P reads no int4, so it holds and moves twice the checkpoint's bytes.
-    widening = 2 if (device, label) == ("sim-310p", "W4A8_DYNAMIC") else 1
     # Batch 1 is padded to 2, and the padding must read no experts of its own.
     options = OPTIONS | {"cudagraph_capture_sizes": [2, 32], "kv_cache_memory_bytes": 2**25}
     with harness.load(driver(device), tmp_path, **options) as call:
@@ -79,7 +79,7 @@ def test_a_step_moves_little_but_the_active_weights_and_cache(driver, tmp_path, 
             weights = others + in_use * expert
             moved = sum(step["bytes_read"].values()) + sum(step["bytes_written"].values())
             print(f"{model}, batch {batch}: {moved / (weights + batch * block):.2f}")
-            assert 0.99 < moved / (widening * weights + batch * block) <= 1.2
+            assert 0.99 < moved / (weights + batch * block) <= 1.2
             assert not step["by_layer"]  # so it was replayed
             assert sum(step["launches"].values()) <= MAX_LAUNCHES
 
