@@ -31,7 +31,7 @@ class DisaggSettings(Struct):
     use_ascend_direct: bool = False
     protocol: Literal["tcp", "rdma"] = "tcp"
     device_name: str = ""
-    staging_size: Size = Size(64 * 2**20)  # each slot costs a round trip, so few and large
+    staging_size: Size = Size(128 * 2**20)  # each slot costs a round trip, so few and large
     allowed_peers: list[str] | str | None = None
     kv_load_failure_policy: Literal["fail", "recompute"] = "fail"
 
