@@ -16,20 +16,24 @@ _SELFTEST_WIDTH = 32_000
 
 
 def native_top_k_top_p(logits: Tensor, k: Tensor, p: Tensor) -> Tensor:
-    """Find each row's thresholds in its sorted weights, so that nothing is scattered back."""
-    weights, p = logits.softmax(-1), p[:, None]
-    ranked = weights.topk(weights.shape[1]).values
-    weights.masked_fill_(weights < ranked.gather(1, k[:, None].long() - 1), 0)
+    """Find each row's threshold in its sorted logits, so that nothing is scattered back.
 
-    # A token stays while those ahead of it weigh less than this. Rounding may take a sum past 1.
-    limit = p.masked_fill(p >= 1, 2) * weights.sum(-1, keepdim=True)
-    is_beyond = ranked.cumsum(-1).sub_(ranked) >= limit
-    edge = ranked.masked_fill_(is_beyond, 1).amin(-1, keepdim=True)
+    It compares logits, as two that differ can round to the same weight.
+    """
+    width, least, p = logits.shape[1], torch.finfo(logits.dtype).min, p[:, None]
+    ranked = logits.topk(width).values
+    is_cut = ranked < ranked.gather(1, k[:, None].long() - 1)
+    chances = ranked.masked_fill_(is_cut, least).softmax(-1)
+    # A token stays while those ahead of it weigh less than p. Rounding may take a sum past 1.
+    is_cut = is_cut | (chances.cumsum(-1).sub_(chances) >= p.masked_fill(p >= 1, 2))
+    num_cut = is_cut.float().sum(-1, keepdim=True)
+    edge = ranked.gather(1, (width - 1 - num_cut).clamp_(min=0).long())
+
     # Ties are common in 16-bit logits. As in vLLM, only as many stay as are needed.
-    above = weights.masked_fill(weights <= edge, 0)
-    tied = (weights == edge).float().cumsum(-1)  # so far, along the row
-    room = (limit - above.sum(-1, keepdim=True)) / edge.clamp(min=1e-30)
-    return torch.where((weights == edge) & (tied > tied[:, -1:] - room.ceil()), weights, above)
+    is_below, is_tied = logits < edge, logits == edge
+    num_ties_cut = num_cut - is_below.float().sum(-1, keepdim=True)
+    is_cut = is_below | (is_tied & (is_tied.float().cumsum(-1) <= num_ties_cut))
+    return logits.masked_fill(is_cut, least).softmax(-1)
 
 
 def _reference(logits: Tensor, k: int, p: float) -> Tensor:
