@@ -1,0 +1,1 @@
+"""Decodes speculatively: a drafter proposes tokens, and the next step verifies them."""
