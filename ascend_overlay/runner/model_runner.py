@@ -26,7 +26,7 @@ from ascend_overlay.devices.verification.confirm import KernelResolver
 from ascend_overlay.runner.distributed.token_relay import TokenRelay
 from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
 from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
-from ascend_overlay.runner.graphs.runner import GraphRunner
+from ascend_overlay.runner.graphs.runner import GraphRunner, attention_groups
 from ascend_overlay.runner.model_wrapper import ModelWrapper
 from ascend_overlay.runner.overflow import mark_last_tokens, marked_requests
 from ascend_overlay.runner.sample.request_failures import (
@@ -141,6 +141,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[Tensor, ...], Tensor]:
         """Gather block tables as wide as this batch needs, not as the longest context would."""
+        for group in attention_groups(self):
+            group.get_metadata_builder(0).note_requests(input_batch)
         tables, requests = self.block_tables, input_batch.idx_mapping
         counts = tables.num_blocks_np[:, input_batch.idx_mapping_np]
         narrow = tuple(torch.from_numpy(np.empty((len(x), x.max()), np.int32)) for x in counts)

@@ -8,7 +8,8 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 def _recompute_a_state_that_ran_on(original: Callable[..., bool]) -> Callable[..., bool]:
     def _handle_stopped_request(self: Any, request: Any) -> bool:
         is_finished = original(self, request)
-        if not is_finished and request.num_in_flight_tokens and self.has_mamba_layers:
+        may_have_run_on = request.num_in_flight_tokens or self.num_spec_tokens
+        if not is_finished and may_have_run_on and self.has_mamba_layers:
             from ascend_overlay.runner.scheduler.internals import discard_cache
 
             discard_cache(self, request)
@@ -45,13 +46,14 @@ PATCH = Patch(
     reason=(
         "With streaming input and asynchronous scheduling, a recurrent model gives wrong text "
         "after a turn that ends on a stop token. The step in flight adds that token to the state, "
-        "and vLLM resumes as if it had not. The patch has the session computed again."
+        "and vLLM resumes as if it had not. Drafts do the same. The patch has the session "
+        "computed again."
     ),
     remove_when="vLLM rolls a session's recurrent state back, or schedules no step ahead for it.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "Keys and values are simply overwritten."),
     probe=_probe,
     relies_on=(
-        *members(SCHEDULER, "_free_request_blocks", "has_mamba_layers"),
+        *members(SCHEDULER, "_free_request_blocks", "has_mamba_layers", "num_spec_tokens"),
         *members(REQUEST, "num_computed_tokens", "num_in_flight_tokens"),
     ),
 )

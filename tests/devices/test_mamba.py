@@ -1,5 +1,7 @@
 """The kernels of recurrent layers, beside the recurrence token by token."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,15 @@ def test_every_kernel_follows_the_recurrence(device, monkeypatch, delta_rule, se
     _assert_all_agree(device, "convolve", shape, compare_convolution, [1] * 7)
     _assert_all_agree(device, "scan_prefill", shape, compare_scan, lengths)
     _assert_all_agree(device, "scan_decode", shape, compare_scan, [1] * 7)
+
+
+@pytest.mark.parametrize("length", [2, 7, 8, 16])  # a call of the A2's operator takes 7
+@pytest.mark.parametrize("delta_rule", [True, False])
+def test_the_state_after_each_draft_is_kept(device, monkeypatch, delta_rule, length):
+    monkeypatch.setattr(native, "_HOST_VALUES", 5000)
+    shape = _shape(device, delta_rule=delta_rule)
+    for role, compare in ("convolve", compare_convolution), ("scan_decode", compare_scan):
+        _assert_all_agree(device, role, shape, partial(compare, drafts=True), [length] * 4)
 
 
 def test_padding_and_what_the_null_block_held_harm_no_request(device):

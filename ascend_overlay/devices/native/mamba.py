@@ -34,14 +34,12 @@ class StateAccess:
 
     def __init__(self, device: Device, batch: StateBatch) -> None:
         if batch.on_device is None:
-            self._sources, self._blocks = device.upload(
-                np.stack((batch.sources, batch.blocks)), torch.int64
-            )
-            self._may_start_anew = NULL_BLOCK in batch.sources
+            table = device.upload(np.ascontiguousarray(batch.table), torch.int64)
         else:
-            self._sources, blocks = batch.on_device
-            self._blocks = blocks.long()  # index_copy_ takes no other
-            self._may_start_anew = True
+            table = batch.on_device
+        self._sources, self._blocks = table[0], table[1:].long()  # index_copy_ takes no other
+        self._may_start_anew = batch.on_device is not None or NULL_BLOCK in batch.sources
+        self.num_states = len(self._blocks)  # that are kept of each request
 
     def read(self, cache: Tensor) -> Tensor:
         """Return a copy of each request's state before the step."""
@@ -51,16 +49,19 @@ class StateAccess:
             return cache.index_select(0, self._sources)
         return cache.mT.index_select(0, self._sources).mT
 
-    def write(self, cache: Tensor, states: Tensor) -> None:
+    def write(self, cache: Tensor, states: Tensor, token: int | slice = 0) -> None:
+        """Write each request's state after one token, or after several, one token after another."""
         if not cache.is_contiguous():
             cache, states = cache.mT, states.mT
-        cache.index_copy_(0, self._blocks, states.to(cache.dtype))
+        cache.index_copy_(0, self._blocks[token].flatten(), states.to(cache.dtype))
 
 
 def convolve(device: Device, width: int, batch: StateBatch) -> Convolve:
     access, kept, lens = StateAccess(device, batch), width - 1, batch.query_lens
     if (lens == 1).all():
         return partial(_convolve_one_token, access)
+    if access.num_states > 1:
+        return partial(_convolve_drafts, access)
     # Each request's kept inputs lie before all new ones, in the table that `rows` indexes.
     first_kept, first_new = np.arange(len(lens)) * kept, len(lens) * kept + lens.cumsum() - lens
 
@@ -92,6 +93,15 @@ def _convolve_one_token(
     return _activate((window * weight).sum(1), bias)
 
 
+def _convolve_drafts(
+    access: StateAccess, x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor
+) -> Tensor:
+    whole = torch.cat((access.read(cache), x.unflatten(0, (-1, access.num_states))), 1)
+    windows = torch.stack([whole[:, t : t + len(weight)] for t in range(access.num_states)])
+    access.write(cache, windows.flatten(0, 1)[:, 1:], slice(None))
+    return _activate((windows * weight).sum(2), bias).transpose(0, 1).flatten(0, 1)
+
+
 def _activate(total: Tensor, bias: Tensor | None) -> Tensor:
     return functional.silu(total if bias is None else total.add_(bias), inplace=True)
 
@@ -100,8 +110,16 @@ def scan_decode(device: Device, shape: MambaShape, batch: StateBatch) -> Scan:
     most = len(batch)  # a card takes all at once, for the fewest launches
     if device.is_host:
         most = cdiv(_HOST_VALUES, shape.value_heads * shape.value_size * shape.key_size)
-    parts = [slice(first, first + most) for first in range(0, len(batch), most)]
-    return joined([(part, partial(_step, StateAccess(device, batch.take(part)))) for part in parts])
+    length = batch.blocks.size // len(batch)
+    return joined(
+        [
+            (
+                slice(first * length, (first + most) * length),
+                partial(_decode, StateAccess(device, batch.take(slice(first, first + most)))),
+            )
+            for first in range(0, len(batch), most)
+        ]
+    )
 
 
 def joined(scans: list[tuple[slice, Scan]]) -> Scan:
@@ -111,10 +129,22 @@ def joined(scans: list[tuple[slice, Scan]]) -> Scan:
     return lambda inputs: torch.cat([scan(inputs.take(tokens)) for tokens, scan in scans])
 
 
-def _step(access: StateAccess, inputs: ScanInputs) -> Tensor:
-    """Advance each state by one token, going over it as seldom as torch's operators allow."""
+def _decode(access: StateAccess, inputs: ScanInputs) -> Tensor:
+    """Advance each state token by token, and write it after each."""
+    state, count = access.read(inputs.states), access.num_states
+    results = []
+    for token in range(count):
+        result, state = _step(state, inputs.take(slice(token, None, count)))
+        state = state.to(inputs.states.dtype)  # as a step without drafts would read it
+        access.write(inputs.states, state, token)
+        results.append(result)
+    return torch.stack(results, 1).flatten(0, 1) if count > 1 else results[0]
+
+
+def _step(state: Tensor, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
+    """Return one token's results and the new states, going over those as seldom as torch allows."""
     groups = inputs.key.shape[1], -1
-    state = access.read(inputs.states).unflatten(1, groups)  # [B, G, R, value size, key size]
+    state = state.unflatten(1, groups)  # [B, G, R, value size, key size]
     if state.is_cpu:  # where that costs less than arithmetic in 16 bits
         state = state.float()
     decay = inputs.log_decay.exp().unflatten(1, groups)[..., None]
@@ -130,8 +160,7 @@ def _step(access: StateAccess, inputs: ScanInputs) -> Tensor:
         update = (update - by_key).mul_(inputs.beta.unflatten(1, groups)[..., None])
         result = torch.addcmul(by_query, update, (probes @ probes.mT)[..., :1, 1:])
         state = _decay_and_add(state, decay, update, inputs.key)
-    access.write(inputs.states, state.flatten(1, 2))
-    return result.flatten(1, 2)
+    return result.flatten(1, 2), state.flatten(1, 2)
 
 
 def _recall(state: Tensor, probes: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from ascend_overlay.devices.batch import ordinals
 from ascend_overlay.devices.kernels import ConvolutionKernel, ScanInputs, ScanKernel
 from ascend_overlay.devices.mamba_batch import NULL_BLOCK, StateBatch
 from ascend_overlay.devices.native import mamba as native
@@ -17,10 +18,14 @@ _CHANNELS = 80  # in the convolution's trial
 
 
 def compare_convolution(
-    samples: Samples, shape: MambaShape, kernel: ConvolutionKernel, lengths: list[int]
+    samples: Samples,
+    shape: MambaShape,
+    kernel: ConvolutionKernel,
+    lengths: list[int],
+    drafts: bool = False,
 ) -> Outcome:
     """Run one batch. Return a pair for its results, and one for the inputs that it cached."""
-    batch, num_blocks = _scattered_batch(samples, lengths)
+    batch, num_blocks = _scattered_batch(samples, lengths, drafts)
     x = samples.random(sum(lengths), _CHANNELS)
     weight = samples.random(shape.conv_width, _CHANNELS)
     bias = samples.random(_CHANNELS)
@@ -29,26 +34,29 @@ def compare_convolution(
     found = kernel(batch)(samples.put(x), samples.move(weight), samples.put(bias), cache)
     states[NULL_BLOCK] = 0
     expected = []
-    for source, block, new in zip(batch.sources, batch.blocks, x.split(lengths), strict=True):
+    for source, blocks, new in zip(batch.sources, _by_token(batch), x.split(lengths), strict=True):
         whole = torch.cat((states[source], new))
         total = (whole.unfold(0, shape.conv_width, 1) * weight.T).sum(-1) + bias
         expected.append(total * total.sigmoid())
-        states[block] = whole[len(new) :]
+        for first, block in enumerate(blocks, 1):
+            states[block] = whole[first : first + shape.conv_width - 1]
     return [(found, torch.cat(expected)), (cache[1:], states[1:])]
 
 
 def _convolution_trial(samples: Samples, shape: MambaShape, kernel: ConvolutionKernel) -> Outcome:
-    decodes, prefills = (
-        compare_convolution(samples, shape, kernel, lengths) for lengths in ([1, 1, 1], [1, 2, 19])
-    )
-    return decodes + prefills
+    compare = partial(compare_convolution, samples, shape, kernel)
+    return compare([1, 1, 1]) + compare([1, 2, 19]) + compare([3, 3, 3], drafts=True)
 
 
 def compare_scan(
-    samples: Samples, shape: MambaShape, kernel: ScanKernel, lengths: list[int]
+    samples: Samples,
+    shape: MambaShape,
+    kernel: ScanKernel,
+    lengths: list[int],
+    drafts: bool = False,
 ) -> Outcome:
     """Run one batch, beside the recurrence token by token. Return its results and its states."""
-    batch, num_blocks = _scattered_batch(samples, lengths)
+    batch, num_blocks = _scattered_batch(samples, lengths, drafts)
     num_tokens, heads = sum(lengths), shape.value_heads
     directions = samples.random(2, num_tokens, shape.key_heads, shape.key_size)
     if shape.delta_rule:
@@ -70,10 +78,13 @@ def compare_scan(
     found = kernel(batch)(inputs)
     query, key = (x.repeat_interleave(heads // shape.key_heads, 1) for x in (query, key))
     states[NULL_BLOCK] = 0
-    states[batch.blocks] = states[batch.sources]
     expected = torch.empty_like(value)
-    for t, block in enumerate(batch.blocks.repeat(lengths)):
-        state = states[block] * log_decay[t, :, None, None].exp()
+    blocks = np.concatenate(_by_token(batch))
+    sources = np.where(
+        ordinals(batch.query_lens), np.roll(blocks, 1), batch.sources.repeat(lengths)
+    )
+    for t, (source, block) in enumerate(zip(sources, blocks, strict=True)):
+        state = states[source] * log_decay[t, :, None, None].exp()
         update = value[t]
         if shape.delta_rule:
             update = beta[t, :, None] * (update - torch.einsum("hvk,hk->hv", state, key[t]))
@@ -82,15 +93,25 @@ def compare_scan(
     return [(found, expected), (inputs.states[1:], states[1:])]
 
 
-def _scattered_batch(samples: Samples, lengths: list[int]) -> tuple[StateBatch, int]:
+def _decode_trial(samples: Samples, shape: MambaShape, kernel: ScanKernel) -> Outcome:
+    compare = partial(compare_scan, samples, shape, kernel)
+    return compare([1, 1, 1]) + compare([3, 3, 3], drafts=True)
+
+
+def _by_token(batch: StateBatch) -> list[np.ndarray]:
+    """Return, for each request, the block that holds its state after each token."""
+    return [np.broadcast_to(x, n) for x, n in zip(batch.blocks, batch.query_lens, strict=True)]
+
+
+def _scattered_batch(samples: Samples, lengths: list[int], drafts: bool) -> tuple[StateBatch, int]:
     """Return requests in random blocks, and the cache's size. Other blocks must stay as they are.
 
     The requests take turns to move on from a checkpoint, to stay in their block, and to be new.
     """
-    count = len(lengths)
-    blocks, others = samples.permutation(2 * count).numpy().reshape(2, count) + 1
-    sources = np.choose(np.arange(count) % 3, (others, blocks, NULL_BLOCK))
-    return StateBatch(np.array(lengths), sources, blocks), 2 * count + 1
+    count, height = len(lengths), 1 + (lengths[0] if drafts else 1)
+    ids = samples.permutation(height * count).numpy().reshape(height, count) + 1
+    sources = np.choose(np.arange(count) % 3, (ids[-1], ids[0], NULL_BLOCK))
+    return StateBatch(np.array(lengths), sources, ids[:-1].T if drafts else ids[0]), ids.size + 1
 
 
 def _tolerance_of_state(shape: MambaShape) -> float:
@@ -105,11 +126,11 @@ CONVOLVE = Op[MambaShape, ConvolutionKernel](
     selftest_shape=lambda model: model.mamba,
     native_allows_graphs=True,
 )
-# One token a request.
+# One token a request, or as many for each, with the state after each one kept.
 SCAN_DECODE = Op[MambaShape, ScanKernel](
     role="scan_decode",
     native=lambda resolver, shape: partial(native.scan_decode, resolver.device, shape),
-    trial=partial(compare_scan, lengths=[1, 1, 1]),
+    trial=_decode_trial,
     selftest_shape=lambda model: model.mamba,
     tolerance=_tolerance_of_state,
     native_allows_graphs=True,

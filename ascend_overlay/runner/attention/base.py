@@ -26,6 +26,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.worker.cpu.input_batch import InputBatch
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.kernels import BlockKernel
@@ -189,6 +190,9 @@ class MetadataBuilder(AttentionMetadataBuilder):
     def graph_support(self) -> GraphSupport | str:
         """Return the means to replay its layers, or what it is that no graph takes."""
         return self.layer_kind
+
+    def note_requests(self, batch: InputBatch) -> None:
+        """Learn which requests the next `build` is for. A made-up step comes without this call."""
 
     def batch(self, common: CommonAttentionMetadata) -> Batch:
         """Return the step's requests, in views of vLLM's buffers."""

@@ -1,8 +1,10 @@
 """Defines the backend of recurrent layers, whose cache is one state for each request."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker.cpu.input_batch import InputBatch
 
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.kernels import Convolve, Scan, ScanInputs
@@ -29,7 +32,7 @@ from ascend_overlay.runner.attention.base import (
     MetadataBuilder,
     OverlayBackend,
 )
-from ascend_overlay.runner.attention.phases import count_decodes
+from ascend_overlay.runner.attention.state_columns import state_columns, token_columns
 
 _PROFILED_BLOCKS = 16  # the A2's decode takes no more tokens in a call than the cache has blocks
 
@@ -75,8 +78,12 @@ class MambaKernels:
 class MambaMetadata:
     """Holds where each request's state is, and what each distinct layer's kernels have prepared."""
 
-    def __init__(self, batch: StateBatch) -> None:
+    def __init__(self, batch: StateBatch, token_blocks: np.ndarray | None = None) -> None:
         self.batch = batch
+        # [requests, 1 + drafts]: where the state goes after each token, unless a request has more.
+        self.token_blocks = batch.blocks.reshape(len(batch), -1)
+        if token_blocks is not None:
+            self.token_blocks = token_blocks
         self._convolvers: dict[MambaShape, Convolve] = {}
         self._scans: dict[MambaShape, Scan] = {}
 
@@ -94,17 +101,37 @@ class MambaMetadata:
         """Prepare both at once, as the first copy to a busy card waits for it."""
         if kernels.key in self._scans:
             return
-        self._convolvers[kernels.key] = kernels.convolve(self.batch)
-        # A request with several tokens takes the prefill kernel, drafts or not. As the others have
-        # one each, these slices fit tokens and requests alike.
-        num_decodes = count_decodes(self.batch.query_lens)
-        parts = (
-            (slice(0, num_decodes), kernels.scan_decode),
-            (slice(num_decodes, None), kernels.scan_prefill),
-        )
+        parts = list(self._parts())
+        if any(part.blocks.size > len(part) for _, part, _ in parts):
+            convolvers = [(tokens, kernels.convolve(part)) for tokens, part, _ in parts]
+        else:  # only last states are kept, which one call does for any lengths
+            convolvers = [(slice(None), kernels.convolve(self.batch))]
+        self._convolvers[kernels.key] = _joined_convolvers(convolvers)
         self._scans[kernels.key] = joined(
-            [(part, kernel(some)) for part, kernel in parts if len(some := self.batch.take(part))]
+            [
+                (tokens, (kernels.scan_decode if is_decode else kernels.scan_prefill)(part))
+                for tokens, part, is_decode in parts
+            ]
         )
+
+    def _parts(self) -> Iterator[tuple[slice, StateBatch, bool]]:
+        """Yield each run of decodes of one length, or of prefills: its tokens, and which it is."""
+        most, first_token = self.token_blocks.shape[1], 0
+        lengths = np.minimum(self.batch.query_lens, most + 1)
+        changes = (np.flatnonzero(np.diff(lengths)) + 1).tolist()
+        for start, stop in pairwise([0, *changes, len(lengths)]):
+            part, length = self.batch.take(slice(start, stop)), int(lengths[start])
+            if length <= most:
+                part = replace(part, blocks=self.token_blocks[start:stop, :length])
+            tokens = slice(first_token, first_token + int(part.query_lens.sum()))
+            yield tokens, part, length <= most
+            first_token = tokens.stop
+
+
+def _joined_convolvers(parts: list[tuple[slice, Convolve]]) -> Convolve:
+    if len(parts) == 1:
+        return parts[0][1]
+    return lambda x, *others: torch.cat([run(x[tokens], *others) for tokens, run in parts])
 
 
 class MambaLayer(KernelUser):
@@ -131,6 +158,11 @@ class MambaLayer(KernelUser):
     def get_attn_backend(self) -> type["MambaBackend"]:
         return MambaBackend
 
+    def get_state_shape(self) -> tuple[tuple[int, ...], ...]:
+        """Keep the convolution's state as it is without drafts, as each token has a block."""
+        self.num_spec = 0  # by which vLLM would widen it
+        return super().get_state_shape()  # type: ignore[misc]
+
     def get_cache_checkpoint_alignment(self) -> None:
         """Disable checkpoints within a step, so that the scheduler ends steps on blocks."""
 
@@ -147,27 +179,35 @@ class MambaLayer(KernelUser):
 
 
 class MambaGraphSupport(GraphSupport[MambaMetadata]):
-    """Gives a graph two rows: the block of each request's state before the step, and after it.
+    """Gives a graph two rows: the block of each request's state before the step, and after a token.
 
-    So the same launches serve a request that is new, or that leaves a checkpoint behind.
+    So the same launches serve a request that is new, leaves a checkpoint behind, or rolls back.
     """
 
     _SMALL_BATCH = 16  # up to which an eager step's launches are taken to cost more than padding
 
+    def __init__(self, query_len: int = 1) -> None:
+        self._query_len = query_len
+
     def num_decodes(self, metadata: MambaMetadata) -> int | None:
-        return len(metadata.batch) if (metadata.batch.query_lens == 1).all() else None
+        return len(metadata.batch) if (metadata.batch.query_lens == self._query_len).all() else None
 
     def max_rows(self, max_model_len: int) -> int:
         return 2
 
     def prepare_for_replay(self, metadata: MambaMetadata, num_tokens: int) -> np.ndarray:
+        blocks = metadata.token_blocks[:, : self._query_len].ravel()
         rows = np.full((2, num_tokens), NULL_BLOCK, np.int32)
-        rows[:, : len(metadata.batch)] = metadata.batch.sources, metadata.batch.blocks
+        rows[:, : len(blocks)] = metadata.batch.sources.repeat(self._query_len), blocks
         return rows
 
     def build_from_columns(self, columns: Columns) -> MambaMetadata:
-        (sources, blocks), on_device = columns.rows(slice(2))
-        return MambaMetadata(StateBatch(np.ones_like(blocks), sources, blocks, on_device))
+        (sources, blocks), table = columns.rows(slice(2))
+        length = self._query_len
+        if length > 1:
+            table = torch.cat((table[:1, ::length], table[1].view(-1, length).T))
+        sources, blocks = sources[::length], blocks.reshape(-1, length)
+        return MambaMetadata(StateBatch(np.full_like(sources, length), sources, blocks, table))
 
     def is_worth_padding(self, num_reqs: int, size: int) -> bool:
         # Padding costs attention one token, but these layers as much as a request does.
@@ -176,9 +216,30 @@ class MambaGraphSupport(GraphSupport[MambaMetadata]):
 
 class MambaMetadataBuilder(MetadataBuilder):
     layer_kind = "recurrent layers"
+    # For the step that is to be built: where each request's last step ended, rejected drafts
+    # included, and whether this one is padded. None for a made-up step.
+    _noted: tuple[np.ndarray, np.ndarray] | None = None
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        """Hold where each request's last step ended, by its slot."""
+        return np.zeros(self.vllm_config.scheduler_config.max_num_seqs, np.int32)
 
     def graph_support(self) -> GraphSupport | str:
-        return MambaGraphSupport() if self.decode_query_len == 1 else "drafts in recurrent layers"
+        return MambaGraphSupport(self.decode_query_len)
+
+    def note_requests(self, batch: InputBatch) -> None:
+        if self.decode_query_len == 1:
+            return
+        slots, ends, is_prefill = (
+            batch.idx_mapping_np,
+            batch.seq_lens.numpy(),
+            batch.is_prefilling_np,
+        )
+        starts = ends - batch.num_scheduled_tokens
+        is_padded = is_prefill & (ends > batch.prefill_len_np)
+        self._noted = np.where(is_prefill, starts, self._ends[slots]), is_padded
+        self._ends[slots] = np.where(is_padded, batch.prefill_len_np, ends)
 
     def build(
         self,
@@ -187,13 +248,20 @@ class MambaMetadataBuilder(MetadataBuilder):
         fast_build: bool = False,
     ) -> MambaMetadata:
         batch = self.batch(common_attn_metadata)
-        # A state is in the block of its last token. So with prefix caching it moves on at each
-        # block boundary, and leaves a checkpoint behind.
-        cached = batch.context_lens - batch.query_lens
-        last_tokens = np.maximum(np.stack((cached, batch.context_lens)) - 1, 0)
-        sources, blocks = batch.block_table[np.arange(len(batch)), last_tokens // batch.block_size]
-        sources[cached <= 0] = NULL_BLOCK
-        return MambaMetadata(StateBatch(batch.query_lens, sources, blocks))
+        ends, size, table = batch.context_lens, batch.block_size, batch.block_table
+        starts, rows = ends - batch.query_lens, np.arange(len(batch))
+        sources, blocks = table[rows, np.maximum(np.stack((starts, ends)) - 1, 0) // size]
+        token_blocks = None
+        if self.decode_query_len > 1:
+            last_ends, is_padded = self._noted or (starts, np.zeros(len(batch), bool))
+            self._noted = None
+            sources = table[rows, state_columns(starts, last_ends, size)]
+            is_decode = batch.query_lens <= self.decode_query_len
+            firsts = np.where(is_decode, starts, ends - 1)
+            columns = token_columns(firsts, ends, is_padded, self.decode_query_len, size)
+            token_blocks = table[rows[:, None], columns]
+        sources[starts <= 0] = NULL_BLOCK
+        return MambaMetadata(StateBatch(batch.query_lens, sources, blocks), token_blocks)
 
 
 class MambaBackend(OverlayBackend):

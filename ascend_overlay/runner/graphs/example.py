@@ -43,13 +43,16 @@ class Example:
         sizes = [x.kv_cache_spec.block_size for x in groups if not x.backend.is_ssm()]
         longest = min([runner.max_model_len, *(share * size for size in sizes)])
         if len(sizes) < len(groups):
-            num_reqs = min(num_reqs, share, _MAX_STATES)
+            num_reqs = max(min(num_reqs, share // query_len, _MAX_STATES), 1)
         num_tokens = min(num_reqs, longest // query_len) * query_len
         across_blocks = max(sizes, default=0) + num_tokens // 2 + 1
         end = self.context_len = min(max(across_blocks, num_tokens, min_context), longest)
         positions = np.arange(end - num_tokens, end, dtype=np.int32)
         context_lens = positions[query_len - 1 :: query_len] + 1
-        tables = [_table(x, context_lens, 1 + x.kv_cache_group_id * share) for x in groups]
+        tables = [
+            1 + x.kv_cache_group_id * share + _table(x, context_lens, query_len) % share
+            for x in groups
+        ]
         self.step = _step(runner, positions, context_lens, tables)
         layers = runner.compilation_config.static_forward_context
         self._blocks: list[tuple[list[LayerCache], list[int]]] = [
@@ -90,16 +93,20 @@ class Example:
 def padding_step(runner: "OverlayModelRunner") -> DecodeStep:
     """Return a step whose one request is as good as padding: it starts a text in block 0."""
     query_len = decode_query_len(runner.vllm_config)
-    sizes = (group.kv_cache_spec.block_size for group in attention_groups(runner))
-    tables = [np.zeros((1, cdiv(query_len, size)), np.int32) for size in sizes]
     positions = np.arange(query_len, dtype=np.int32)
-    return _step(runner, positions, positions[-1:] + 1, tables)
+    context_lens = positions[-1:] + 1
+    tables = [0 * _table(group, context_lens, query_len) for group in attention_groups(runner)]
+    return _step(runner, positions, context_lens, tables)
 
 
-def _table(group: AttentionGroup, context_lens: np.ndarray, first_id: int) -> np.ndarray:
-    shape = len(context_lens), cdiv(int(context_lens[-1]), group.kv_cache_spec.block_size)
-    ids = np.arange(shape[0])[:, None] if group.backend.is_ssm() else np.arange(shape[1])[::-1]
-    return np.broadcast_to(first_id + ids, shape).astype(np.int32)
+def _table(group: AttentionGroup, context_lens: np.ndarray, query_len: int) -> np.ndarray:
+    """Number a group's blocks from 0. A recurrent layer has one for each token of a request."""
+    count, width = len(context_lens), cdiv(int(context_lens[-1]), group.kv_cache_spec.block_size)
+    if group.backend.is_ssm():
+        ids = np.arange(count)[:, None] * query_len + np.arange(width + query_len - 1) % query_len
+    else:
+        ids = np.tile(np.arange(width)[::-1], (count, 1))
+    return ids.astype(np.int32)
 
 
 def _step(

@@ -3,6 +3,7 @@
 Both operators are given extra tokens whose key is zero. Such a token only decays the state.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -20,6 +21,7 @@ from ascend_overlay.devices.shapes import MambaShape
 
 CANDIDATES = CandidateTable()
 _MAX_DECODE_HEADS, _MAX_DECODE_SIZE = 256, 512
+_MAX_DECODE_TOKENS = 8  # of one request
 _MAX_PREFILL_HEADS, _MAX_PREFILL_SIZE = 64, 128
 # Both take 0 < beta < 1, and the decode g < 0. Rounding can reach those ends.
 _TINY = 2.0**-100
@@ -71,48 +73,74 @@ def _decode(device: Device, batch: StateBatch, scale: float = 1.0) -> Scan:
     """Prepare a step in which each request has an idle token, and then its own.
 
     The operator starts from the block of a request's first token, and writes the state after each
-    token to that token's block. So the idle one rewrites the source as it was, and the real one
-    writes the new block. Both of padding's are idle, which keeps the null block zero.
+    token to that token's block. So the idle one rewrites the source as it was, and the real ones
+    write the new blocks. All of padding's are idle, which keeps the null block zero.
     """
+    if batch.on_device is None:
+        table = device.upload(np.ascontiguousarray(batch.table.T), torch.int32)
+    else:
+        table = torch.stack(batch.on_device.unbind(), 1)
+    length, most = table.shape[1] - 1, _MAX_DECODE_TOKENS - 1
+    # With more drafts than a call takes, the next starts from the last block of the one before.
+    rounds = [
+        (slice(first, first + most), _round(device, table[:, first : first + most + 1], scale))
+        for first in range(0, length, most)
+    ]
+
+    def scan(inputs: ScanInputs) -> Tensor:
+        assert inputs.beta is not None
+        tensors = (
+            *(x.bfloat16() for x in (inputs.query, inputs.key, inputs.value)),
+            inputs.beta.bfloat16().clamp(*_BETA_RANGE),
+            inputs.log_decay.clamp(max=-_TINY),
+        )
+        by_request = [x.unflatten(0, (-1, length)) for x in tensors]
+        inputs.states[NULL_BLOCK].zero_()
+        results = [run(inputs.states, [x[:, tokens] for x in by_request]) for tokens, run in rounds]
+        return (torch.cat(results, 1) if len(results) > 1 else results[0]).float().flatten(0, 1)
+
+    return scan
+
+
+def _round(
+    device: Device, blocks: Tensor, scale: float
+) -> Callable[[Tensor, list[Tensor]], Tensor]:
+    """Prepare calls for `blocks`, [requests, 1 + tokens]. Tensors are [requests, tokens, ...]."""
 
     def constant(values: float | list[int], dtype: torch.dtype) -> Tensor:
         return device.constant(f"{values} {dtype}", lambda: device.upload(np.array(values), dtype))
 
-    if batch.on_device is None:
-        blocks = device.upload(np.stack((batch.sources, batch.blocks), 1), torch.int32)
-    else:
-        blocks = torch.stack(batch.on_device.unbind(), 1)
-    is_real = blocks > constant([torch.iinfo(torch.int32).max, NULL_BLOCK], torch.int32)
-    lengths = blocks.new_full((len(batch),), 2)
+    blocks = blocks.contiguous()
+    count, width = blocks.shape
+    limits = [torch.iinfo(torch.int32).max] + [NULL_BLOCK] * (width - 1)
+    is_real = blocks > constant(limits, torch.int32)
+    lengths = blocks.new_full((count,), width)
 
-    def after_idle_tokens(x: Tensor, idle: float) -> Tensor:
-        wanted = is_real.view(-1, 2, *[1] * (x.dim() - 1))
-        return torch.where(wanted, x[:, None], constant(idle, x.dtype))
+    def after_idle_token(x: Tensor, idle: float) -> Tensor:
+        wanted = is_real.view(count, width, *[1] * (x.dim() - 2))
+        x = torch.cat((x[:, :1], x), 1) if width > 2 else x  # one token is broadcast
+        return torch.where(wanted, x, constant(idle, x.dtype))
 
-    def scan(inputs: ScanInputs) -> Tensor:
-        assert inputs.beta is not None
-        vectors = inputs.query, inputs.key, inputs.value
-        query, key, value = (after_idle_tokens(x.bfloat16(), 0.0) for x in vectors)
-        beta = after_idle_tokens(inputs.beta.bfloat16().clamp(*_BETA_RANGE), 0.5)
-        log_decay = after_idle_tokens(inputs.log_decay.clamp(max=-_TINY), -_TINY)
-        inputs.states[NULL_BLOCK].zero_()
+    def run(states: Tensor, tensors: list[Tensor]) -> Tensor:
+        idle = 0.0, 0.0, 0.0, 0.5, -_TINY
+        query, key, value, beta, log_decay = map(after_idle_token, tensors, idle)
 
         def call(rows: slice) -> Tensor:
             return torch_npu.npu_recurrent_gated_delta_rule(
                 *(x[rows].flatten(0, 1) for x in (query, key, value)),
-                inputs.states,
+                states,
                 beta=beta[rows].flatten(0, 1),
                 scale=scale,
                 actual_seq_lengths=lengths[rows],
                 ssm_state_indices=blocks[rows].flatten(),
                 g=log_decay[rows].flatten(0, 1),
-            )[1::2]
+            ).unflatten(0, (-1, width))[:, 1:]
 
-        most = len(inputs.states) // 2  # a call may have as many tokens as the cache has blocks
-        results = [call(slice(first, first + most)) for first in range(0, len(batch), most)]
-        return (torch.cat(results) if len(results) > 1 else results[0]).float()
+        most = len(states) // width  # a call may have as many tokens as the cache has blocks
+        results = [call(slice(first, first + most)) for first in range(0, count, most)]
+        return torch.cat(results) if len(results) > 1 else results[0]
 
-    return scan
+    return run
 
 
 @CANDIDATES.offer(SCAN_PREFILL)
