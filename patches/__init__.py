@@ -16,6 +16,7 @@ INDEX = (
     "platform.no_triton",
     "platform.host_empty_cache",
     "platform.early_refusals",
+    "platform.layer_admission",
     "platform.startup_refusals",
     "platform.request_limits",
     "platform.guidance_errors",

@@ -49,12 +49,12 @@ class _StoppingKernel:
 def bind_kernels(model: Any) -> None:
     """Give stand-in kernels to those of a model's layers that a patch has made ours."""
     from ascend_overlay.devices.selection import current_device
-    from ascend_overlay.runner.layers.binding import bind_kernel_users
+    from ascend_overlay.runner.layers.binding import bind_layers
 
     resolver = SimpleNamespace(
         device=current_device(), resolve=lambda op, shape: _StoppingKernel(op.role)
     )
-    bind_kernel_users(model, resolver)
+    bind_layers(model, resolver)
 
 
 @contextmanager

@@ -1,10 +1,10 @@
-"""Each cell of the table of models has a test, and the table lists what start-up admits."""
+"""Each cell of the table of models has a test, and start-up knows that it has."""
 
 import re
 
 from transformers.models.auto import modeling_auto as auto
 
-from ascend_overlay.runner.config.architectures import ARCHITECTURES
+from ascend_overlay.runner.admission.compared import compared
 from tests.serving import test_dense_models, test_families, test_pooling, test_vision
 from tests.serving.scenarios import DEVICES
 from tests.support.models import TINY
@@ -30,9 +30,8 @@ def _rows():
             yield from ((family, name, cells) for name in re.findall(r"`(\w+)`", names))
 
 
-def test_the_table_lists_the_architectures_that_are_admitted():
-    listed = {(family, name) for family, name, _ in _rows()}
-    assert listed == {(family, name) for family, names in ARCHITECTURES.items() for name in names}
+def test_no_architecture_that_ci_runs_is_said_to_be_uncompared():
+    assert {name: compared().get(name) for _, name, _ in _rows()} == {x[1]: "" for x in _rows()}
 
 
 def test_each_cell_is_backed_by_a_test_that_ci_runs():

@@ -4,7 +4,7 @@ import pytest
 
 from ascend_overlay.patches import INDEX
 from ascend_overlay.patching.index import load_index
-from ascend_overlay.runner.config.architectures import SUPPORTED
+from ascend_overlay.runner.admission.compared import compared
 from ascend_overlay.version_gates.records import supported_releases
 from tests.support.processes import ROOT, command, last_line, overlay_on
 
@@ -34,7 +34,7 @@ def test_any_model_may_be_the_first_thing_imported():
         from vllm.model_executor.models.registry import ModelRegistry
 
         failed = []
-        for name in set({SUPPORTED}) & set(ModelRegistry.models):
+        for name in set({list(compared())}) & set(ModelRegistry.models):
             load = ModelRegistry.models[name].load_model_cls
             (process := multiprocessing.get_context("fork").Process(target=load)).start()
             process.join()

@@ -4,7 +4,6 @@ import re
 from functools import partial
 
 import pytest
-from transformers import AutoConfig
 
 from ascend_overlay.errors import OverlayError
 from tests.support import offline
@@ -100,16 +99,6 @@ def test_sizes_that_nobody_asked_for_are_lowered_to_the_310ps_limits(driver, tmp
         plan(most + 1, max_model_len=64, num_gpu_blocks_override=most + 1)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "architecture"),
-    [("gemma2", "Gemma2ForCausalLM"), ("mixtral", "MixtralForCausalLM")],
-)
-def test_other_architectures(driver, tmp_path, model_type, architecture):
-    config = AutoConfig.for_model(model_type, architectures=[architecture], dtype="bfloat16")
-    config.save_pretrained(tmp_path)
-    _refused(driver, tmp_path, f"is a {architecture}, which is not supported yet.*Qwen3")
-
-
 def _why_not(model):
     try:
         offline.start(model)
@@ -149,22 +138,6 @@ def _configure(model, **options):
     from vllm import EngineArgs
 
     EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
-
-
-def test_a_layer_that_no_kernel_of_ours_serves(driver):
-    with pytest.raises(OverlayError, match="Layer 0 is a ShortConv, which is not supported yet"):
-        driver("sim-310p")(_bind_short_convolution)
-
-
-def _bind_short_convolution():
-    import torch
-    from vllm.model_executor.layers.mamba.short_conv import ShortConv
-
-    from ascend_overlay.runner.layers.binding import bind_layers
-
-    layer = object.__new__(ShortConv)
-    torch.nn.Module.__init__(layer)
-    bind_layers(torch.nn.Sequential(layer), None)
 
 
 def test_a_worker_with_other_patches_than_its_driver(driver, checkpoint):

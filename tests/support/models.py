@@ -8,6 +8,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer
 
 from tests.support.families import FAMILIES
+from tests.support.relatives import RELATIVES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 512
@@ -59,6 +60,7 @@ TINY = {
         {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 131072},
     ),
     **FAMILIES,
+    **RELATIVES,
 }
 
 

@@ -123,19 +123,8 @@ class PagedAttentionImpl(AttentionImpl, KernelUser):
         kv_sharing_target_layer_name: str | None = None,
         **others: object,
     ) -> None:
+        """Take any option: `admission/rules.py` lists those that are read, and refuses others."""
         self._is_causal = attn_type == AttentionType.DECODER
-        features = others | {
-            "ALiBi": alibi_slopes,
-            "a window in both directions": None if self._is_causal else sliding_window,
-            "a soft cap": logits_soft_cap,
-            "a shared cache": kv_sharing_target_layer_name,
-            f"{attn_type} attention": attn_type not in _TYPES or None,
-        }
-        if used := [name for name, value in features.items() if value is not None]:
-            raise OverlayError(
-                f"The model's attention uses {', '.join(used)}, which is not supported yet. "
-                "Serve another model."
-            )
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_size = head_size

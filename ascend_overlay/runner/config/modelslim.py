@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.runner.config.architectures import ARCHITECTURES, Family
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -17,10 +16,10 @@ def use_modelslim_loader(config: "VllmConfig", device: Device) -> None:
     """Set the load format to the ModelSlim loader's, or raise a start-up error."""
     model = config.model_config
     load = config.load_config
-    if model.runner_type != "generate" or model.architectures[0] in ARCHITECTURES[Family.MAMBA]:
+    if model.runner_type != "generate":
         raise OverlayError(
-            f"{model.model} is a ModelSlim export, which is not supported yet for pooling or for "
-            "Mamba layers. Serve an unquantized checkpoint."
+            f"{model.model} is a ModelSlim export, which is not supported yet for pooling. "
+            "Serve an unquantized checkpoint."
         )
     if load.load_format not in _ACCEPTED_FORMATS:
         raise OverlayError(

@@ -10,7 +10,6 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.config.architectures import SUPPORTED
 from ascend_overlay.weights.description import METHOD
 from ascend_overlay.weights.hub import is_export
 
@@ -61,15 +60,10 @@ _CHOICES = {
 def check_model(
     name: str, revision: str | None, hf_config: "PretrainedConfig", device: Device
 ) -> None:
-    """Check that the device can serve a model's architecture and quantization."""
+    """Check that the device can serve a model's dtypes and quantization."""
     from vllm.config.model import _is_valid_dtype
 
     architectures = hf_config.architectures or [hf_config.model_type]
-    if unknown := [each for each in architectures if each not in SUPPORTED]:
-        raise OverlayError(
-            f"{name} is a {', '.join(unknown)}, which is not supported yet. "
-            f"Serve one of these: {', '.join(SUPPORTED)}."
-        )
     if not any(_is_valid_dtype(hf_config.model_type, dtype) for dtype in device.dtypes):
         raise OverlayError(
             f"{name} is a {architectures[0]}, which vLLM bars from float16 as it overflows there, "
@@ -124,7 +118,10 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
 
         check_model_for_connectors(config)
     if model.use_mla and model.using_transformers_backend():
-        raise OverlayError("--model-impl transformers cannot serve MLA layers yet. Leave it out.")
+        raise OverlayError(
+            "--model-impl transformers cannot serve MLA layers yet, and vLLM takes it for a model "
+            "that it has no code for. Leave the flag out, or serve another model."
+        )
     if config.cache_config.prefix_match_unit and not model.is_hybrid:
         raise OverlayError("--prefix-match-unit is for models with recurrent layers. Leave it out.")
     # These can come from the environment, or from the model, where `check_flags` does not look.
@@ -152,11 +149,8 @@ def _check_experts(config: "VllmConfig", device: Device) -> None:
 
 
 def _check_indexer(model: "ModelConfig", device: Device) -> None:
-    """Check that a sparse MLA model has the latent cache, and an indexer in every layer."""
-    text = model.hf_text_config
-    if not hasattr(text, "index_topk"):
-        return
-    if not model.use_mla:
+    """Check that a sparse MLA model has the latent cache."""
+    if hasattr(model.hf_text_config, "index_topk") and not model.use_mla:
         cause = (
             "VLLM_MLA_DISABLE switches off"
             if device.has_latent_cache
@@ -165,11 +159,6 @@ def _check_indexer(model: "ModelConfig", device: Device) -> None:
         raise OverlayError(
             f"Sparse MLA needs the compressed cache, which {cause}. Serve {model.model} on an A2 "
             "or A3 or on the host, with that variable unset."
-        )
-    if getattr(text, "index_topk_freq", 1) != 1 or getattr(text, "index_topk_pattern", None):
-        raise OverlayError(
-            "Layers that reuse another's indexer (index_topk_freq, index_topk_pattern) are not "
-            "supported yet. Start without those overrides."
         )
 
 

@@ -15,7 +15,6 @@ from ascend_overlay.devices.ops.moe import EXPERTS
 from ascend_overlay.devices.ops.moe_router import ROUTER, RouterShape
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import MoEShape
-from ascend_overlay.errors import OverlayError
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.moe import ExpertWeights
 from ascend_overlay.weights.names import normalize
@@ -35,18 +34,6 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
         return True
 
     def process_weights_after_loading(self, layer: "RoutedExperts") -> None:
-        unsupported = {
-            f"the activation {layer.activation.value}": layer.activation.value != "silu",
-            f"the scoring {layer.scoring_func}": layer.scoring_func not in ("softmax", "sigmoid"),
-            "biases": self.moe.has_bias,
-            "a clamped activation": layer.swiglu_limit is not None,
-            "routing weights applied to the input": layer.apply_router_weight_on_input,
-        }
-        if used := [name for name, is_used in unsupported.items() if is_used]:
-            raise OverlayError(
-                f"The experts of {layer.layer_name} use {', '.join(used)}, which is not supported "
-                "yet. Serve another model."
-            )
         self._routing = Routing(
             top_k=layer.top_k,
             sigmoid=layer.scoring_func == "sigmoid",

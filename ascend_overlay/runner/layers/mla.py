@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
@@ -48,9 +48,18 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
             rope_size=self.qk_rope_head_dim,
             nope_size=self.qk_nope_head_dim,
             block_size=config.cache_config.block_size,
-            top_k=0 if self.indexer is None else self.indexer.topk_tokens,
+            top_k=self._top_k(config),
             value_size=self.v_head_dim,
         )
+
+    def _top_k(self, config: VllmConfig) -> int:
+        if self.indexer is not None:
+            return self.indexer.topk_tokens
+        return config.model_config.hf_text_config.index_topk if self.is_sparse else 0
+
+    def cache_holders(self) -> list[nn.Module]:
+        """Return vLLM's inner layers whose caches this layer reads and writes."""
+        return [self.mla_attn, *([self.indexer.k_cache] if self.indexer else [])]
 
     def use_int8_cache(self, latent_scale: QuantParams) -> None:
         """Keep the latents in int8, with this scale."""
@@ -118,8 +127,11 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
                     query, kernels.rotate(query_rope, to.angles), self._write(kv, to)
                 )
             if self.is_sparse:
-                selected = self._select(positions, hidden_states, query_latent)
-                tokens = tokens._replace(selected=selected)
+                # A layer with `skip_topk` sees the tokens that the last indexer before it chose.
+                latest: dict[str, Tensor] = once_per_forward_pass(IndexerKernels, dict)
+                if not self.skip_topk:
+                    latest["selected"] = self._select(positions, hidden_states, query_latent)
+                tokens = tokens._replace(selected=latest["selected"])
             kept = MLAWeights(self._up, cache, inner.scale, self._latent_scale)
             out = step.attend(kernels, tokens, kept)
         return self.o_proj(out.flatten(1))[0]

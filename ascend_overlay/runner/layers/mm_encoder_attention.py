@@ -22,7 +22,7 @@ class DeviceEncoderAttention(MMEncoderAttention, KernelUser):
         return torch.from_numpy(cu_seqlens)
 
     def bind_kernels(self, layer: nn.Module, resolver: Resolver) -> None:
-        shape = AttentionShape(self.dtype, self.num_heads, self.num_heads, self.head_size)
+        shape = AttentionShape(self.dtype, self.num_heads, self.num_kv_heads, self.head_size)
         self._kernel = resolver.resolve(BIDIRECTIONAL, shape)
 
     def forward_oot(
@@ -35,6 +35,8 @@ class DeviceEncoderAttention(MMEncoderAttention, KernelUser):
         sequence_lengths: Tensor | None = None,
     ) -> Tensor:
         num_images, length = query.shape[:2]
+        if key.shape[1] != length:  # a resampler's own queries, which no kernel of ours takes
+            return self.forward_native(query, key, value, cu_seqlens, max_seqlen, sequence_lengths)
         all_lengths = [length] * num_images if cu_seqlens is None else cu_seqlens.diff().tolist()
         lengths = tuple(filter(None, all_lengths))
         # An encoder's layers attend within windows, or within whole images.
