@@ -87,6 +87,8 @@ def command_line(source, target, adapter, steps, texts=_SENTENCES, *, in_parts=T
 def run_tool(*command_lines):
     """In one process, as most of an export's time goes to imports."""
     assert _TOOL.is_dir(), "Run `make modelslim`."
-    code = "import sys; from msmodelslim.cli.__main__ import main\n"
+    # The tool collects garbage after each layer, which would take most of the rest.
+    code = "import gc, sys; gc.disable(); gc.collect = lambda: 0\n"
+    code += "from msmodelslim.cli.__main__ import main\n"
     code += f"for sys.argv in {command_lines!r}: main()"
     succeed(sys.executable, "-c", code, env={"PYTHONPATH": _TOOL})

@@ -2,10 +2,11 @@
 
 import gc
 import multiprocessing
+import os
 import time
 from collections import Counter
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from typing import NamedTuple
 
 CAPTURE_SIZES = [2, 8]  # few, as each is slow to capture on the simulator
@@ -46,6 +47,7 @@ def start(model, **options):
 def import_what_workers_need():
     """Once here, not again in each process that is forked. `vllm serve` tests the cold start."""
     import torch
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
     from vllm.model_executor.models import registry
 
     import ascend_overlay.runner.worker  # noqa: F401
@@ -59,7 +61,11 @@ def import_what_workers_need():
     # Else each fork's collections go through all that was imported, and copy its pages. What
     # comes later stays in the collector's sight, so that a model can be freed.
     gc.freeze()
+    os.register_at_fork(after_in_child=gc.freeze)
     gc.freeze = gc.unfreeze = lambda: None
+    # A worker would spin for a second after each step, on a core that another process needs.
+    SpinCondition.__init__ = partialmethod(SpinCondition.__init__, busy_loop_s=0)
+    torch.compiler.set_stance("force_eager")  # compiling vLLM's sampler takes seconds
 
 
 def stop():
