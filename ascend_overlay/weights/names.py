@@ -9,7 +9,7 @@ _PREFIXES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("model", "language_model"): ("model",),
     ("model", "visual"): ("visual",),
 }
-_WRAPPERS = {"mla_attn", "routed_experts"}  # modules of vLLM's own
+_WRAPPERS = {"mla_attn", "mtp_block", "routed_experts"}  # modules of vLLM's own
 
 # Each of vLLM's fused layers, and how many of its segments each checkpoint layer fills.
 FUSED = {

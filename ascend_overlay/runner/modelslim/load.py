@@ -1,10 +1,10 @@
 """Loads a ModelSlim checkpoint. Quantized layers read their own tensors; vLLM loads the rest."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import PretrainedConfig
 from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import Attention
@@ -16,9 +16,9 @@ from ascend_overlay.logger import logger
 from ascend_overlay.runner.attention.paged import use_int8_cache
 from ascend_overlay.runner.layers.mla import DeviceMLAWrapper
 from ascend_overlay.runner.layers.quantized_norm import fuse_norms_with_quantization
+from ascend_overlay.runner.modelslim.mtp import as_stored, is_mtp_name
 from ascend_overlay.weights import float_tensors, int4, kv_scales, w8a8sc
 from ascend_overlay.weights.description import Description
-from ascend_overlay.weights.names import layer_number
 from ascend_overlay.weights.quant_weight import ReadsOwnTensors, Shard
 from ascend_overlay.weights.tensor_files import TensorFiles, find_files
 
@@ -38,11 +38,18 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
         return
 
     files, text = TensorFiles(find_files(folder)), model_config.hf_text_config
-    _match_description(files, description, text)
+    is_draft = model_config.runner_type == "draft"
+
+    def is_wanted(name: str) -> bool:
+        return is_mtp_name(name, get_current_vllm_config().model_config.hf_text_config) == is_draft
+
+    _match_description(files, description, is_wanted)
+    if is_draft:
+        model = as_stored(model, files, text.hidden_size)
     float_tensors.discard_other_stages(model, files)
     float_tensors.add_linear_biases(model, files, description)
     _load_quantized_layers(model, files)
-    _load_kv_scales(model, files, model_config.get_total_num_kv_heads())
+    _load_kv_scales(model, files, model_config.get_total_num_kv_heads(), is_wanted)
     float_tensors.load_norm_biases(model, files)
     is_tied = any(getattr(c, "tie_word_embeddings", False) for c in (text, model_config.hf_config))
     float_tensors.load_floats(model, files, description, is_tied)
@@ -55,16 +62,10 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
 
 
 def _match_description(
-    files: TensorFiles, description: Description, config: PretrainedConfig
+    files: TensorFiles, description: Description, is_wanted: Callable[[str], bool]
 ) -> None:
-    first_draft = config.num_hidden_layers
-    drafts = range(first_draft, first_draft + (getattr(config, "num_nextn_predict_layers", 0) or 0))
-
-    def is_drafts(name: str) -> bool:
-        return name.startswith(("mtp.", "rot.")) or layer_number(name) in drafts
-
-    files.discard(filter(is_drafts, files.left))
-    if missing := [n for n in description.labels if n not in files and not is_drafts(n)]:
+    files.discard(name for name in files.left if not is_wanted(name))
+    if missing := [name for name in description.labels if name not in files and is_wanted(name)]:
         files.refuse_missing(missing[:3])
 
 
@@ -75,14 +76,18 @@ def _load_quantized_layers(model: nn.Module, files: TensorFiles) -> None:
             method.load(layer, files)
 
 
-def _load_kv_scales(model: nn.Module, files: TensorFiles, kv_heads: int) -> None:
+def _load_kv_scales(
+    model: nn.Module, files: TensorFiles, kv_heads: int, is_wanted: Callable[[str], bool]
+) -> None:
     device, group = current_device(), get_tp_group()
     cached = get_current_vllm_config().compilation_config.static_forward_context
     layers = {name: layer for name, layer in cached.items() if isinstance(layer, Attention)}
     layers |= {m.prefix: m for m in model.modules() if isinstance(m, DeviceMLAWrapper)}
     unused = False
     for name, layer in layers.items():
-        attention = f"model.layers.{extract_layer_index(name)}.self_attn"
+        root = "mtp" if name.startswith("mtp.") else "model"
+        if not is_wanted(attention := f"{root}.layers.{extract_layer_index(name)}.self_attn"):
+            continue
         if isinstance(layer, DeviceMLAWrapper):
             if layer.indexer is not None:
                 layer.rotations = kv_scales.read_rotations(files, attention, layer.indexer, device)

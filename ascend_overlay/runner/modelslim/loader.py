@@ -21,6 +21,13 @@ class ModelSlimLoader(BaseModelLoader):
         return list(folder.glob("model-rank-*-part-*.safetensors")) or find_files(folder)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
+        from vllm.config import replace
+        from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
         from ascend_overlay.runner.modelslim.load import load_export
 
-        load_export(model, model_config, self.download_model(model_config))
+        if model_config.quantization:
+            load_export(model, model_config, self.download_model(model_config))
+        else:  # a draft in floats, which vLLM gives the target's loader
+            floats = DefaultModelLoader(replace(self.load_config, load_format="auto"))
+            floats.load_weights(model, model_config)
