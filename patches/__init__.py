@@ -46,6 +46,7 @@ INDEX = (
     "runner_310p.expert_kernels",
     "runner_310p.latent_kernels",
     "runner_310p.indexer_cache",
+    "runner_310p.mtp_float16",
     "runner_310p.delta_kernels",
     "runner_310p.mamba_kernels",
     "runner_310p.vision_kernels",

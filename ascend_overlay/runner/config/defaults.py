@@ -47,6 +47,8 @@ def configure(config: "VllmConfig", device: Device) -> None:
         config.parallel_config.worker_cls = "ascend_overlay.runner.worker.OverlayWorker"
     if config.model_config is None:  # vLLM builds such a configuration for its defaults
         return
+    if config.model_config.runner_type == "draft":  # a worker's copy, which shares the cache's part
+        return
     validation.check_configuration(config, device)
     if config.model_config.quantization:
         use_modelslim_loader(config, device)
@@ -56,15 +58,22 @@ def configure(config: "VllmConfig", device: Device) -> None:
     if config.model_config.attn_type != "encoder_only":
         device.check_attention(_attention_shape(config))
         _check_context_len(config, device)
-    set_nested_dtypes(config.model_config.hf_config, config.model_config.dtype)
+    for model in _models(config):
+        set_nested_dtypes(model.hf_config, model.dtype)
     # This runs again in the engine's process, which must not replace the driver's word.
     config.additional_config.setdefault(PLUGIN_NAME, _identity(device))
 
 
+def _models(config: "VllmConfig") -> list["ModelConfig"]:
+    """Return the target, and its draft if there is one."""
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    return [config.model_config, draft] if draft else [config.model_config]
+
+
 def _choose_block_sizes(config: "VllmConfig", device: Device) -> None:
-    cache, shape = config.cache_config, _attention_shape(config)
+    cache = config.cache_config
     if not cache.user_specified_block_size:
-        cache.block_size = device.default_block_size(shape.head_size)
+        cache.block_size = min(device.default_block_size(_head_size(x)) for x in _models(config))
         if config.model_config.is_hybrid and device.torch_type == "cpu":
             cache.block_size = _HYBRID_BLOCK_SIZE
     if config.model_config.is_hybrid and cache.enable_prefix_caching:

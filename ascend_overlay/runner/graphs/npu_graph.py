@@ -117,7 +117,7 @@ class NpuGraphRunner(GraphRunner):
                 if size == sizes[0]:
                     self._compare_long_context(graphs[descriptor], self._inputs[descriptor])
                 if size in (sizes[0], sizes[-1]):
-                    run_on_all_ranks(self._require_room)
+                    run_on_all_ranks(self.require_room)
         except TrialError as error:
             if str(error).startswith((_NO_ROOM, torch.OutOfMemoryError.__name__)):
                 return False
@@ -206,7 +206,7 @@ class NpuGraphRunner(GraphRunner):
         if roles := self._runner.resolver.roles_that_bar_graphs():
             raise TrialError(f"plain torch serves {' and '.join(roles)}")
 
-    def _require_room(self) -> None:
+    def require_room(self) -> None:
         """Check the graphs' memory, which is theirs alone and was unknown when sizing the cache."""
         memory = self._device.memory()
         if memory.free < self._runner.largest_step_bytes + _MARGIN * memory.total:

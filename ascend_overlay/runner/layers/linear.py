@@ -15,6 +15,8 @@ class DeviceLinearMethod(UnquantizedLinearMethod, KernelUser):
     """Serves one layer. A head that is tied to the embedding becomes a second copy."""
 
     def bind_kernels(self, layer: LinearBase, resolver: Resolver) -> None:
+        if hasattr(self, "_kernel"):  # a draft shares the target's head
+            return
         weight = layer.weight.data
         self._kernel = resolver.resolve(LINEAR, RowShape(weight.dtype, weight.shape[1]))
         layer.weight = nn.Parameter(self._kernel.prepack(weight), requires_grad=False)

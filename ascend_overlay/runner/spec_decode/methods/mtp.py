@@ -1,0 +1,30 @@
+"""Drafts with the target's own multi-token prediction layer, which runs once for each draft."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ascend_overlay.devices.interface import Device
+from ascend_overlay.runner.spec_decode.autoregressive import AutoregressiveDrafter
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class MtpDrafter(AutoregressiveDrafter):
+    speculator = "MTPSpeculator"
+
+    @classmethod
+    def refusals(cls, config: "VllmConfig", device: Device) -> Iterator[str]:
+        yield from super().refusals(config, device)
+        draft = config.speculative_config.draft_model_config
+        # vLLM sets this for each family with such layers, to None if their number is not given.
+        if getattr(draft.hf_config, "n_predict", 0) == 0:
+            yield f"{draft.model} has no MTP layer. Use another method, such as ngram or eagle3."
+        if config.quant_config and config.quant_config.description.is_compressed:
+            yield (
+                f"{draft.model} is W8A8SC, which keeps no MTP layer. Serve the W8A8S export that "
+                "it was compressed from, or use another method."
+            )
+
+
+DRAFTER = MtpDrafter
