@@ -83,6 +83,10 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=device
             )
 
+    def bind_kernels(self) -> None:
+        """Confirm the model's kernels, and lay its weights out for them."""
+        self.model.bind_kernels(self.model_config, self.resolver)
+
     def move_sampling_to_card(self) -> None:
         """Sample on the card from now on, if the server's flags and the card's trial allow it."""
         if self.sampler is not None and not self.compute_device.is_host:
@@ -132,12 +136,15 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             self._history.mend(keep=self.vllm_config.max_concurrent_batches)
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
         self._step = _StepState(StepResults(batch))
+        self._prepare_sampling(batch)
+        return batch
+
+    def _prepare_sampling(self, batch: InputBatch) -> None:
         if isinstance(self.sampler, SplitSampler):
             self._step.sampling = self.sampler.prepare(batch)
         if self.sampler and not self.compute_device.is_host and batch.num_tokens > batch.num_reqs:
             rows = batch.logits_indices.numpy()
             self._step.last_tokens = self.compute_device.upload(rows, torch.int64)
-        return batch
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[Tensor, ...], Tensor]:
         """Gather block tables as wide as this batch needs, not as the longest context would."""
@@ -172,13 +179,21 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     def sample(
         self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
     ) -> tuple[SamplerOutput, Tensor, Tensor]:
+        """Leave placeholders for the card's tokens, which `StepOutput` and the history await."""
+        output = self._sample_rows(hidden_states, input_batch, grammar_output)
+        if from_card := self._step.results.from_card:
+            self._history.expect(lambda: from_card().tokens, input_batch)
+        return output, output.num_sampled, output.num_rejected
+
+    def _sample_rows(
+        self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
+    ) -> SamplerOutput:
         """Sample on the card for the requests that allow it, and through vLLM for the rest."""
         plan, sampler = self._step.sampling, self.sampler
         if self._step.last_tokens is not None and self.model.overflow_detector:
             mark_last_tokens(hidden_states, self._step.last_tokens)
         if plan is None or not isinstance(sampler, SplitSampler):
-            output = self._sample_on_host(hidden_states, input_batch, grammar_output)
-            return output, output.num_sampled, output.num_rejected
+            return self._sample_on_host(hidden_states, input_batch, grammar_output)
 
         last = hidden_states
         if self._step.last_tokens is not None:
@@ -195,9 +210,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             merged = sampler.merge(plan, from_card(), from_host)
             from_card = cache(lambda: merged)
         self._step.results.from_card = from_card
-        self._history.expect(lambda: from_card().tokens, input_batch)
-        output = plan.output(placeholders(input_batch.idx_mapping_np))
-        return output, output.num_sampled, output.num_rejected
+        return plan.output(placeholders(input_batch.idx_mapping_np))
 
     def _sample_on_host(
         self, hidden_states: Tensor, batch: InputBatch, grammar_output: GrammarOutput | None
@@ -215,6 +228,9 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         output = super().sample_tokens(grammar_output)
         if output is None or not self.is_last_pp_rank:
             return output
+        return self._complete(output)
+
+    def _complete(self, output: ModelRunnerOutput) -> ModelRunnerOutput | StepOutput:
         results = self._step.results
         results.non_finite |= non_finite_prompt_logprobs(output)
         results.failures, self._barred.failures = self._barred.failures, {}

@@ -31,7 +31,7 @@ class ModelWrapper(nn.Module):
         self.inner = model
         self.forward = forward
         self.overflow_detector: OverflowDetector | None = None
-        self.newest_tokens: Tensor | None = None  # the sampler's, if ids may be placeholders
+        self.newest_tokens: Tensor | None = None  # what placeholders among the ids stand for
         self._device = device
         self._pinning = nullcontext if device.is_host else PinnedUploads
         self._non_finite_rows: list[int] | None = None
@@ -44,10 +44,13 @@ class ModelWrapper(nn.Module):
             self.overflow_detector = OverflowDetector(self.inner, config, resolver)
 
     def run(self, **inputs: object) -> Tensor:
-        """Run the model eagerly, on inputs that are on the device."""
+        """Run the model eagerly, on inputs that are on the device.
+
+        If it gives auxiliary hidden states for a drafter, they follow the final ones in each row.
+        """
         if isinstance(input_ids := inputs.get("input_ids"), Tensor):
             inputs["input_ids"] = self._resolved(input_ids)
-        run = partial(self.inner, **inputs)
+        run = partial(self._as_one_tensor, inputs)
         with self._kernels.in_use():
             return self.overflow_detector.forward(run) if self.overflow_detector else run()
 
@@ -85,6 +88,10 @@ class ModelWrapper(nn.Module):
             yield self._non_finite_rows
         finally:
             self._non_finite_rows = None
+
+    def _as_one_tensor(self, inputs: dict[str, object]) -> Tensor:
+        output = self.inner(**inputs)
+        return torch.cat((output[0], *output[1]), dim=-1) if isinstance(output, tuple) else output
 
     def _resolved(self, input_ids: Tensor) -> Tensor:
         return input_ids if self.newest_tokens is None else resolve(input_ids, self.newest_tokens)

@@ -7,7 +7,7 @@ from vllm.v1.worker.cpu.logprob import CHUNK_SIZE
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Memory
 from ascend_overlay.devices.kernels import MAX_PREFILL_LEN
-from ascend_overlay.runner.attention.base import cache_kernels
+from ascend_overlay.runner.attention.base import cache_kernels, decode_query_len
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.sample import start_up
 from ascend_overlay.runner.sample.sampler import SplitSampler
@@ -42,10 +42,11 @@ def _profile_sampling(runner: OverlayModelRunner) -> None:
         size = min(most_rows, runner.max_num_tokens), runner.model_config.get_hidden_size()
         return torch.zeros(size, dtype=runner.dtype, device=runner.compute_device.torch_device)
 
-    # Prompt logprobs ask for more rows of logits at once than any batch does.
-    runner.model.compute_logits(hidden_states(CHUNK_SIZE))
+    # Prompt logprobs may ask for more rows of logits at once than any batch does.
+    num_rows = runner.max_num_reqs * decode_query_len(runner.vllm_config)
+    runner.model.compute_logits(hidden_states(max(CHUNK_SIZE, num_rows)))
     if isinstance(runner.sampler, SplitSampler):
-        logits = runner.model.inner.compute_logits(hidden_states(runner.max_num_reqs))
+        logits = runner.model.inner.compute_logits(hidden_states(num_rows))
         start_up.profile(runner.sampler.card, logits, runner.model_config.max_logprobs)
 
 
@@ -57,7 +58,7 @@ def _largest_batches(runner: OverlayModelRunner) -> list[tuple[list[int], list[i
         lengths = [min(length, num_tokens - start) for start in range(0, num_tokens, length)]
         return lengths[:num_reqs]
 
-    decodes = fill(1)
+    decodes = [1] * min(num_tokens, num_reqs * decode_query_len(runner.vllm_config))
     prompts = fill(min(context, MAX_PREFILL_LEN))
     chunks = fill(max(context - 1, 1))
     batches = [

@@ -27,6 +27,7 @@ from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.profile_run import profile_memory
 from ascend_overlay.runner.scheduler.non_finite import describe_non_finite
+from ascend_overlay.runner.spec_decode.runner import SpeculativeRunner
 from ascend_overlay.runner.step_output import StepOutput
 
 
@@ -57,7 +58,8 @@ class OverlayWorker(Worker):
         self._init_workspace_and_model_runner()
 
     def _make_model_runner(self) -> OverlayModelRunner:
-        return OverlayModelRunner(self.vllm_config, self._make_resolver())
+        kind = SpeculativeRunner if self.vllm_config.speculative_config else OverlayModelRunner
+        return kind(self.vllm_config, self._make_resolver())
 
     def _make_resolver(self) -> KernelResolver:
         return KernelResolver(current_device())
@@ -70,9 +72,8 @@ class OverlayWorker(Worker):
         threads = torch.get_num_threads()
         try:
             super().load_model(load_dummy_weights=load_dummy_weights)
-            runner = self.model_runner
             self._weights = PlainWeights(self.get_model())
-            runner.model.bind_kernels(self.model_config, runner.resolver)
+            self.model_runner.bind_kernels()
         except torch.OutOfMemoryError as error:
             raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
         if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU

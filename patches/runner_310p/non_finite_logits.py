@@ -20,11 +20,21 @@ def _fail_requests_first(original: Callable[..., Any]) -> Callable[..., Any]:
             from ascend_overlay.runner.scheduler.non_finite import fail_non_finite_requests
 
             fail_non_finite_requests(self, model_runner_output)
+        _mark_padding_among_drafts(scheduler_output, model_runner_output)
         outputs = original(self, scheduler_output, model_runner_output)
         invalid_blocks.after_output(self)
         return outputs
 
     return update_from_output
+
+
+def _mark_padding_among_drafts(step: Any, output: Any) -> None:
+    """Give vLLM 0.34's metrics the counts of real drafts, which later ones read from the output."""
+    counts = getattr(output, "num_drafted_tokens_per_req", None)
+    if counts and hasattr(step, "num_invalid_spec_tokens"):
+        scheduled = step.scheduled_spec_decode_tokens
+        pairs = zip(output.req_ids, counts, strict=True)
+        step.num_invalid_spec_tokens = {x: len(scheduled.get(x, ())) - count for x, count in pairs}
 
 
 def _note_release(original: Callable[..., None]) -> Callable[..., None]:
@@ -78,6 +88,7 @@ PATCH = Patch(
         "After a float16 overflow the request goes on with wrong text and no error, and its "
         "blocks stay in the prefix cache. vLLM can only count NaNs or stop the whole engine. "
         "A request whose parameters bar every token is ended in the same way, or would get token 0."
+        " On vLLM 0.34 the same wrapper keeps padding out of the metrics of speculative decoding."
     ),
     remove_when="vLLM's scheduler fails a request whose logits are not finite.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM treats NaN logits as a metric."),

@@ -95,6 +95,7 @@ class Rig:
             seq_lens=states.total_len[slots] - short,
             prefill_len_np=states.prefill_len_np[slots],
             cu_num_logits=torch.arange(len(names) + 1),
+            expanded_local_pos=torch.zeros(len(names), dtype=torch.int32),
         )
 
     def launch(self, batch, logits, grammars=None, hidden_states=None):

@@ -1,14 +1,11 @@
 """What a decode step asks of the card, eagerly and from graphs, and sampling there."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 from ascend_overlay.simulator.chips import GRAPHS
 from tests.serving.scenarios import case, running
-from tests.support import harness, offline
-from tests.support.agreement import assert_agrees
+from tests.support import offline
 from tests.support.models import random_prompts, reference_logprobs
 from tests.support.steps import SAMPLING, decode_steps
 
@@ -180,39 +177,3 @@ def test_the_host_traces_no_model_that_reads_its_positions(driver, checkpoint):
     with offline.engine(driver("cpu"), checkpoint("qwen2"), **LOGGING, **options) as call:
         (warning,) = call(offline.in_worker, _warnings)
     assert "depends on its inputs' values" in warning
-
-
-def _capture_for_two_tokens_a_request(worker):
-    """Also note each later step's number of tokens, if the model's Python did not run in it."""
-    runner = worker.model_runner
-    with mock.patch.object(type(runner.vllm_config), "num_speculative_tokens", 1):
-        runner.attn_groups[0][0].get_metadata_builder(0).decode_query_len = 2
-        runner.capture_decode_steps()
-    worker.replayed, forward, eager = [], runner.model.forward, mock.Mock(wraps=runner.model.run)
-    runner.model.run = eager
-
-    def watched(**inputs):
-        eager.reset_mock()
-        output = forward(**inputs)
-        if not eager.called:
-            worker.replayed.append(len(inputs["input_ids"]))
-        return output
-
-    runner.model.forward = watched
-
-
-def _replayed(worker):
-    return worker.replayed
-
-
-@pytest.mark.parametrize("device", ["cpu", "sim-310p"])
-def test_steps_of_two_tokens_a_request_are_replayed(driver, checkpoint, device):
-    # Prompts that are read two tokens a step make such steps, as drafts would.
-    options = SMALL | {"long_prefill_token_threshold": 2, "cudagraph_capture_sizes": [1, 4]}
-    model = checkpoint("qwen3")
-    with harness.load(driver(device), model, max_model_len=256, **options) as call:
-        call(offline.in_worker, _capture_for_two_tokens_a_request)
-        answers = call(offline.generate, random_prompts([132, 6, 132], seed=0), 1)
-        replayed = call(offline.in_worker, _replayed)
-    assert_agrees(model, answers, exact=device == "cpu")
-    assert replayed == [6] * 3 + [4] * 63

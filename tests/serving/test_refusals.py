@@ -13,7 +13,6 @@ from tests.support.processes import BIN, overlay_on, refusal, run
 pytestmark = pytest.mark.serving
 
 QWEN3 = ["Qwen3ForCausalLM"]
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 
 
@@ -34,7 +33,6 @@ def _refused(driver, model, expected, **options):
         ({"quantization": "fp8"}, "--quantization"),
         ({"prefix_match_unit": 16}, "--prefix-match-unit"),
         ({"enable_lora": True}, "--enable-lora"),
-        ({"speculative_config": NGRAM}, "--speculative-config"),
         ({"kv_transfer_config": CONNECTOR}, "--kv-transfer-config names ExampleConnector"),
         ({"kv_offloading_size": 1}, "--kv-offloading-size"),
         ({"use_replayssm": True}, "--use-replayssm"),

@@ -26,8 +26,9 @@ _LEAST_TOP_P = 1e-9  # less could round to 0, and leave no token
     ALLOWED_MASK,  # a row of the bit masks. Row 0 allows every token.
     GRAMMAR_MASK,
     NAMES_LOGPROBS,  # 1 if the request has `logprob_token_ids`
+    NUM_DRAFTS,  # of its request's, that come before this row's token
     NOISE,  # the first of its offsets
-) = range(13)
+) = range(14)
 # The token that must come next, or NO_TOKEN. A column follows for each trigger, with what to add to
 # this one if the request's newest token is that trigger.
 FORCED = NOISE + NUM_OFFSETS

@@ -55,6 +55,7 @@ class SamplerShape(NamedTuple):
     max_named_logprobs: int
     normalize: bool  # whether to report logprobs, and not logits
     triggers: Sequence[int] = ()  # the tokens that can change which one is forced next
+    max_drafts: int = 0  # of a request in one step, each of which adds a row
 
     @property
     def spare_slot(self) -> int:
@@ -90,6 +91,7 @@ class Stages:
         self.newest_tokens = zeros(slots, dtype=torch.int32)
         self.counts = zeros(slots, vocab_size)
         self.named_ids = zeros(slots, shape.max_named_logprobs, dtype=torch.int32)
+        self.drafts = zeros(slots, shape.max_drafts, dtype=torch.int32)
         # A set bit allows a token. After row 0 come the slots' masks, then the step's grammars.
         num_masks = shape.first_grammar_mask + rows
         self.masks = zeros(num_masks, shape.mask_words, dtype=torch.int32).fill_(-1)
@@ -97,14 +99,16 @@ class Stages:
         self._bits = (1 << torch.arange(MASK_BITS, device="cpu")).int().to(device)
         self._noise = torch.from_numpy(draw.noise_table(vocab_size)).to(device)
         self._triggers = torch.tensor(shape.triggers, dtype=torch.int32, device="cpu").to(device)
+        self._draft_numbers = torch.arange(shape.max_drafts, device="cpu").float().to(device)
+        self._row_starts = (torch.arange(rows, device="cpu") * vocab_size).int().to(device)
 
     def penalize_repetition(self, rows: slice) -> None:
         logits, penalty = self.logits[rows], self._setting(rows, column.REPETITION_PENALTY)
-        is_new = self._by_slot(self.counts, rows) == 0
+        is_new = self._counts(rows) == 0
         logits.div_(torch.where(logits > 0, penalty, 1 / penalty).masked_fill_(is_new, 1))
 
     def penalize_frequency(self, rows: slice) -> None:
-        logits, counts = self.logits[rows], self._by_slot(self.counts, rows).floor_()
+        logits, counts = self.logits[rows], self._counts(rows).floor_()
         logits.addcmul_(counts, self._setting(rows, column.FREQUENCY_PENALTY), value=-1)
         logits.addcmul_(
             counts.clamp_(max=1), self._setting(rows, column.PRESENCE_PENALTY), value=-1
@@ -155,6 +159,8 @@ class Stages:
         self.tokens[rows] = tokens
 
         slots, counts = self.settings[rows, column.SLOT].int(), self.counts.view(-1)
+        if self.shape.max_drafts:  # a token after a draft may be dropped, so the host counts it
+            slots.masked_fill_(self.settings[rows, column.NUM_DRAFTS] > 0, self.shape.spare_slot)
         self.newest_tokens.index_copy_(0, slots.long(), tokens[:, 0])
         places = slots * vocab_size + tokens[:, 0]
         counts.index_copy_(0, places.long(), counts.index_select(0, places) + 1)
@@ -185,6 +191,15 @@ class Stages:
 
     def _by_slot(self, table: Tensor, rows: slice) -> Tensor:
         return table.index_select(0, self.settings[rows, column.SLOT].int())
+
+    def _counts(self, rows: slice) -> Tensor:
+        """Return a copy of each row's counts, with the drafts that come before its token."""
+        counts = self._by_slot(self.counts, rows)
+        if self.shape.max_drafts:
+            places = self._by_slot(self.drafts, rows) + self._row_starts[: len(counts), None]
+            is_before = self._draft_numbers < self._setting(rows, column.NUM_DRAFTS)
+            counts.view(-1).index_add_(0, places.flatten(), is_before.float().flatten())
+        return counts
 
     def _mask(self, rows: slice, index: int) -> Tensor:
         return self.masks.index_select(0, self.settings[rows, index].int())

@@ -11,10 +11,21 @@ import numpy as np
 from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, UploadedBatch
+from ascend_overlay.devices.kernels import MAX_REQUESTS
 from ascend_overlay.math_utils import cdiv
 from ascend_overlay.runner.attention.base import Columns
 
 _CONTEXT_LEN, _FIRST_BLOCK = range(2)
+
+
+def count_as_decodes(batch: Batch, decode_query_len: int) -> int | None:
+    """Return how many full decodes hold a step's rows, or None if a request has more than one's.
+
+    With three drafts, requests of 4, 1 and 2 tokens fit in the 8 rows of two decodes.
+    """
+    if batch.query_lens.max() > decode_query_len or batch.num_tokens > MAX_REQUESTS:
+        return None
+    return cdiv(batch.num_tokens, decode_query_len)
 
 
 class DecodeRows:

@@ -10,7 +10,6 @@ from vllm.v1.attention.backend import AttentionImplBase, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from ascend_overlay.devices.batch import Batch
-from ascend_overlay.devices.kernels import MAX_REQUESTS
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.kv_cache.block_layout import BlockRows
 from ascend_overlay.kv_cache.layout import Layout
@@ -21,7 +20,7 @@ from ascend_overlay.runner.attention.base import (
     MetadataBuilder,
     OverlayBackend,
 )
-from ascend_overlay.runner.attention.decode_rows import DecodeRows
+from ascend_overlay.runner.attention.decode_rows import DecodeRows, count_as_decodes
 from ascend_overlay.runner.attention.mla_kernels import MLAStep
 from ascend_overlay.runner.attention.paged import pages_of, rows_of_pages
 
@@ -49,9 +48,7 @@ class MLAGraphSupport(GraphSupport[MLAMetadata]):
         self._decode_query_len = decode_query_len
 
     def num_decodes(self, metadata: MLAMetadata) -> int | None:
-        batch = metadata.batch
-        is_uniform = (batch.query_lens == self._decode_query_len).all()
-        return len(batch) if is_uniform and batch.num_tokens <= MAX_REQUESTS else None
+        return count_as_decodes(metadata.batch, self._decode_query_len)
 
     def max_rows(self, max_model_len: int) -> int:
         return self._rows.max_rows(max_model_len)

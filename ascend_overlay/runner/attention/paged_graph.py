@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.cpu.attention import Scores, SparseDecode, scores_fit
-from ascend_overlay.devices.kernels import MAX_REQUESTS, Attend, AttentionInputs
+from ascend_overlay.devices.kernels import Attend, AttentionInputs
 from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.runner.attention.base import Columns, GraphSupport
-from ascend_overlay.runner.attention.decode_rows import DecodeRows
+from ascend_overlay.runner.attention.decode_rows import DecodeRows, count_as_decodes
 from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata, PagedKernels
 
 
@@ -43,9 +43,8 @@ class PagedGraphSupport(GraphSupport[AttentionMetadata]):
 
     def num_decodes(self, metadata: AttentionMetadata) -> int | None:
         batch = metadata.batch
-        if (batch.query_lens != self._decode_query_len).any() or batch.num_tokens > MAX_REQUESTS:
-            return None
-        return len(batch) if all(each.decode.takes(batch) for each in self._kernels) else None
+        is_taken = all(each.decode.takes(batch) for each in self._kernels)
+        return count_as_decodes(batch, self._decode_query_len) if is_taken else None
 
     def max_rows(self, max_model_len: int) -> int:
         return self._rows.max_rows(max_model_len)

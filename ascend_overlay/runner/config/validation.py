@@ -37,9 +37,6 @@ _SWITCHES = (
     "logits_processors",
     "offload_group_size",
     "quantization_config",
-    "spec_method",
-    "spec_model",
-    "speculative_config",
     "use_replayssm",
     "video_pruning_rate",
     "weight_transfer_config",
@@ -113,6 +110,10 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     _check_experts(config, device)
     _check_indexer(model, device)
     check_profiler_config(config.profiler_config, device)
+    if config.speculative_config:
+        from ascend_overlay.runner.spec_decode.config import check_speculation
+
+        check_speculation(config, device)
     if config.kv_transfer_config:
         from ascend_overlay.connectors.config import check_model_for_connectors
 
@@ -183,6 +184,10 @@ def _ignored_settings(arguments: "EngineArgs") -> Iterator[str]:
     for name in arguments.additional_config or ():
         if name != PLUGIN_NAME:
             yield f"--additional-config: {name} is ignored, as the overlay has no such setting."
+    if arguments.speculative_config or arguments.spec_method or arguments.spec_model:
+        from ascend_overlay.runner.spec_decode.config import check_arguments
+
+        yield from check_arguments(arguments)
     if arguments.kv_transfer_config:
         from ascend_overlay.connectors.config import check_connectors
 

@@ -8,7 +8,10 @@ from torch import Tensor
 from vllm.config import VllmConfig
 
 from ascend_overlay.devices.interface import Device, Graph
+from ascend_overlay.devices.kernels import MAX_REQUESTS
 from ascend_overlay.logger import logger
+from ascend_overlay.math_utils import cdiv
+from ascend_overlay.runner.attention.base import decode_query_len
 from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
 
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -26,9 +29,13 @@ def capture_sizes(
     compilation, scheduler = config.compilation_config, config.scheduler_config
     if config.model_config.enforce_eager or not device.replays_graphs:
         return []
-    largest = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens)
-    largest = min(largest, compilation.max_cudagraph_capture_size or largest, limit or largest)
-    asked = compilation.cudagraph_capture_sizes
+    query_len = decode_query_len(config)  # vLLM's flags count tokens
+    num_tokens = min(scheduler.max_num_batched_tokens, MAX_REQUESTS)
+    num_tokens = min(num_tokens, compilation.max_cudagraph_capture_size or num_tokens)
+    largest = min(scheduler.max_num_seqs, num_tokens // query_len, limit or num_tokens)
+    if not largest:
+        return []
+    asked = [cdiv(size, query_len) for size in compilation.cudagraph_capture_sizes or ()]
     sizes = sorted({min(size, largest) for size in asked or _SIZES if size > 0})
     most = most or _MAX_SIZES
     if len(sizes) <= most:

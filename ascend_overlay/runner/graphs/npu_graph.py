@@ -42,6 +42,7 @@ class NpuGraphRunner(GraphRunner):
         return MatrixLayout(self._supports, self._runner.model_config)
 
     def _run(self, descriptor: BatchDescriptor, step: DecodeStep) -> ModelOutput:
+        num_tokens = len(step.input_ids)  # the descriptor's, unless some drafts are missing
         size = padded_size(descriptor.num_reqs, self.sizes) or descriptor.num_reqs
         padded = replace(descriptor, num_reqs=size, num_tokens=size * self._query_len)
         graph = self.graphs.get(padded)
@@ -50,10 +51,10 @@ class NpuGraphRunner(GraphRunner):
             with kv_connector_layer_hooks(self._layer_names):
                 graph.replay()
             if self._runner.is_last_pp_rank:
-                return graph.result[: descriptor.num_tokens]
-            tensors = graph.result[:, : descriptor.num_tokens]
+                return graph.result[:num_tokens]
+            tensors = graph.result[:, :num_tokens]
             return IntermediateTensors(dict(zip(self._output_names, tensors, strict=True)))
-        inputs = self._upload(self._layout.pack(step, descriptor.num_tokens))
+        inputs = self._upload(self._layout.pack(step, num_tokens))
         get_forward_context().attn_metadata.update(self._by_layer(self._layout.metadata(inputs)))
         return self._call_model(inputs.device)
 

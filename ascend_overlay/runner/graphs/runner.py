@@ -42,7 +42,7 @@ def attention_groups(runner: "OverlayModelRunner") -> list[AttentionGroup]:
 
 
 class GraphRunner(ABC):
-    """Runs the steps in which every request has a decode's number of tokens."""
+    """Runs the steps in which no request has more than a decode's number of tokens."""
 
     def __init__(self, runner: "OverlayModelRunner") -> None:
         self._runner = runner
@@ -51,7 +51,10 @@ class GraphRunner(ABC):
         self._tolerance = TOLERANCE[runner.dtype]
         self._query_len = decode_query_len(runner.vllm_config)
         self._groups = attention_groups(runner)
-        self._layer_names = [name for group in self._groups for name in group.layer_names]
+        layers = runner.compilation_config.static_forward_context
+        own = set(runner.get_model().modules())  # a drafter's layers are in the groups too
+        names = (name for group in self._groups for name in group.layer_names)
+        self._layer_names = [name for name in names if layers[name] in own]
         offers = [group.get_metadata_builder(0).graph_support() for group in self._groups]
         self._unsupported = list(dict.fromkeys(x for x in offers if isinstance(x, str)))
         self._supports: list[GraphSupport] = [] if self._unsupported else offers
@@ -81,7 +84,9 @@ class GraphRunner(ABC):
         counts = [x.num_decodes(y) for x, y in zip(self._supports, metadata, strict=True)]
         if None in counts:
             return None
-        descriptor = self._descriptor(batch.num_reqs, context.batch_descriptor.num_active_loras)
+        descriptor = self._descriptor(
+            max(filter(None, counts)), context.batch_descriptor.num_active_loras
+        )
         positions = inputs["positions"]
         assert positions is not None
         return self._run(

@@ -15,7 +15,7 @@ from vllm.v1.worker.cpu.sampler import CPUSampler
 from ascend_overlay.devices.sampling import draw
 from ascend_overlay.devices.sampling import settings as column
 from ascend_overlay.devices.sampling.settings import Method
-from ascend_overlay.devices.sampling.stages import IN_PROMPT, MASK_BITS, Stage
+from ascend_overlay.devices.sampling.stages import ALWAYS, IN_PROMPT, MASK_BITS, Stage
 from ascend_overlay.runner.sample.device_sampler import Biases, DeviceSampler, StepInputs
 from ascend_overlay.runner.sample.request_failures import is_allowed
 from ascend_overlay.runner.sample.thinking import Markers, ThinkingBudgets
@@ -35,6 +35,11 @@ class _Request(NamedTuple):
     num_named_logprobs: int = 0
     # With a grammar and `min_tokens`: the mask of what it may draw other than a stop token.
     continuations: np.ndarray | None = None
+
+    @property
+    def has_triggers(self) -> bool:
+        """Whether its newest token decides which tokens are barred or forced."""
+        return self.has_budget or bool(self.rules and self.rules.has_triggers)
 
 
 class Grammars(NamedTuple):
@@ -67,6 +72,8 @@ class CardRequests:
         self._settings = card.neutral[:1].repeat(num_slots, axis=0)
         self._seeds = np.zeros(num_slots, np.int64)
         self._requests = [_Request()] * num_slots
+        self._has_triggers, self._has_penalties = np.zeros((2, num_slots), bool)
+        self._ones = card.device.upload(np.ones(card.shape.max_rows), torch.float32)
         self._new_slots: set[int] = set()  # whose tokens the card has yet to be told
         self._batch: _Batch | None = None
 
@@ -100,15 +107,22 @@ class CardRequests:
             len(named),
             self._continuations(params),
         )
+        self._has_triggers[slot] = self._requests[slot].has_triggers
+        self._has_penalties[slot] = bool(stages & _PENALTIES)
         self._new_slots.add(slot)
         self._batch = None
 
     def inputs(
-        self, slots: np.ndarray, positions: np.ndarray, grammars: Grammars | None
+        self,
+        slots: np.ndarray,
+        positions: np.ndarray,
+        num_drafts: np.ndarray,
+        grammars: Grammars | None,
     ) -> StepInputs:
         """Return a step's inputs, given each row's slot and the position of its newest token.
 
-        A row whose token no request gets has the spare slot.
+        A row whose token no request gets has the spare slot. On a server that speculates, the card
+        does not follow the newest tokens, so the history must have those of `has_triggers`.
         """
         if self._batch is None or not np.array_equal(slots, self._batch.slots):
             self._upload_new_tokens(slots)
@@ -118,8 +132,15 @@ class CardRequests:
         if stages & _DRAWS:
             offsets = draw.noise_offsets(self._seeds[slots], positions)
             settings[:, column.NOISE : column.FORCED] = offsets
+        if max_drafts := self._shape.max_drafts:
+            settings[:, column.NUM_DRAFTS] = num_drafts
         if self._budgets and len(rows := batch.budget_rows):
-            settings[rows, column.FORCED :] = self._budgets.forced(slots[rows], positions[rows])
+            if max_drafts:
+                settings[rows, column.FORCED] = self._budgets.forced_among_drafts(
+                    slots[rows], positions[rows], num_drafts[rows], max_drafts
+                )
+            else:
+                settings[rows, column.FORCED :] = self._budgets.forced(slots[rows], positions[rows])
         if grammars:
             masks = self._shape.first_grammar_mask + np.arange(len(grammars.rows))
             settings[grammars.rows, column.GRAMMAR_MASK] = masks
@@ -127,10 +148,23 @@ class CardRequests:
         if batch.rules:
             may_stop = _rows_that_must_stop(batch.continuations, grammars)
             bars = batch.rules.bars(positions, self._history, may_stop)
+            if max_drafts:
+                bars = self._triggered(bars, positions)
             stages |= Stage.BARS.value if bars.size else 0
         return batch.inputs._replace(
             settings=settings, stages=stages, bars=bars, grammar_masks=grammars and grammars.masks
         )
+
+    def has_triggers(self, slots: np.ndarray) -> bool:
+        """Return whether the newest token of any of these requests can bar or force another."""
+        return bool(self._has_triggers[slots].any())
+
+    def count(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        """Count tokens that were drawn after accepted drafts, for the requests with penalties."""
+        if (is_counted := self._has_penalties[slots]).any():
+            places = (slots * self._shape.vocab_size + tokens)[is_counted]
+            upload, counts = self._card.device.upload, self._card.stages.counts.view(-1)
+            counts.index_add_(0, upload(places, torch.int32), self._ones[: len(places)])
 
     def num_named_logprobs(self) -> np.ndarray:
         """Return the number of `logprob_token_ids` in each row of the latest step."""
@@ -145,6 +179,14 @@ class CardRequests:
             (grammars.rows[~is_allowed(grammars.masks, token)], token)
             for token in set(self._budgets.markers.forced_end)
         ]
+
+    def _triggered(self, bars: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Return the bars that hold, going by the history, so that the card need not decide."""
+        places, slots, triggers = bars
+        newest = self._history[slots, positions[places // self._shape.vocab_size]]
+        holding = bars[:, (triggers == ALWAYS) | (triggers == newest)]
+        holding[2] = ALWAYS
+        return holding
 
     def _set_draw(self, slot: int, row: np.ndarray, params: SamplingParams) -> Stage:
         if not params.temperature:
@@ -173,19 +215,16 @@ class CardRequests:
         """Upload the tokens that came with each request that now draws for the first time."""
         new = sorted(self._new_slots.intersection(slots.tolist()))
         self._new_slots.difference_update(new)
-        requests = [(slot, self._requests[slot]) for slot in new]
         stages, upload = self._card.stages, self._card.device.upload
 
-        if counted := [slot for slot, request in requests if request.stages & _PENALTIES]:
+        if counted := [slot for slot in new if self._has_penalties[slot]]:
             places, counts = map(np.concatenate, zip(*map(self._count, counted), strict=True))
             for slot in counted:
                 stages.counts[slot].zero_()
             if len(places):
                 values = upload(counts, torch.float32)
                 stages.counts.view(-1).index_copy_(0, upload(places, torch.int64), values)
-        if triggered := [
-            slot for slot, x in requests if x.has_budget or (x.rules and x.rules.has_triggers)
-        ]:
+        if triggered := [slot for slot in new if self._has_triggers[slot]]:
             newest = self._history[triggered, self._states.prefill_len_np[triggered] - 1]
             index = upload(np.array(triggered), torch.int64)
             stages.newest_tokens.index_copy_(0, index, upload(newest, torch.int32))

@@ -52,6 +52,7 @@ class SamplingPlan(NamedTuple):
     host_rows: np.ndarray  # if there are any, the step must wait for their logits
     slots: np.ndarray
     positions: np.ndarray  # of each row's newest token
+    num_drafts: np.ndarray  # of its request's, that come before each row's token
 
     def output(self, tokens: Tensor) -> SamplerOutput:
         """Return these [rows, 1] tokens of the host as vLLM's sampler would."""
@@ -104,7 +105,16 @@ class SplitSampler:
         slots, lengths = batch.idx_mapping_np, batch.seq_lens.numpy()
         host_rows = np.flatnonzero(self._on_host[slots])
         is_sampled = lengths >= batch.prefill_len_np
-        return SamplingPlan(batch.req_ids, is_sampled, host_rows, slots, lengths - 1)
+        num_drafts = batch.expanded_local_pos.numpy()
+        return SamplingPlan(batch.req_ids, is_sampled, host_rows, slots, lengths - 1, num_drafts)
+
+    def reads_drafts(self, slots: np.ndarray) -> bool:
+        """Return whether the host must know these requests' drafts before `launch`."""
+        return bool(self._on_host[slots].any()) or self._requests.has_triggers(slots)
+
+    def count(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        """Tell the card's penalties of the tokens that were drawn after accepted drafts."""
+        self._requests.count(slots, tokens)
 
     def launch(
         self,
@@ -121,7 +131,7 @@ class SplitSampler:
         is_wanted[plan.host_rows] = False
         slots = np.where(is_wanted, plan.slots, self.card.shape.spare_slot)
         requests, grammars = self._requests, self._grammars(plan, grammar_output)
-        inputs = requests.inputs(slots, plan.positions, grammars)
+        inputs = requests.inputs(slots, plan.positions, plan.num_drafts, grammars)
         report = self.card.sample(logits, hidden_states, inputs)
         limit = min(torch.finfo(logits.dtype).max, torch.finfo(hidden_states.dtype).max)
         named, refused = requests.num_named_logprobs(), requests.refused_ends(grammars)
@@ -163,17 +173,19 @@ def thinking_markers(host: CPUSampler) -> Markers | None:
     )
 
 
-def sampler_shape(host: CPUSampler, dtype: torch.dtype) -> SamplerShape:
+def sampler_shape(host: CPUSampler, dtype: torch.dtype, max_drafts: int = 0) -> SamplerShape:
     """Return the sizes of a card's sampler that stands in for `host`, given the logits' dtype."""
     states, markers = host.req_states, thinking_markers(host)
+    with_drafts = min(states.max_num_reqs * (1 + max_drafts), states.max_num_batched_tokens)
     return SamplerShape(
         dtype,
         states.vocab_size,
-        max_rows=states.max_num_reqs,
+        max_rows=max(states.max_num_reqs, with_drafts),
         num_slots=states.max_num_reqs,
         max_named_logprobs=MAX_LOGPROB_TOKEN_IDS,
         normalize=host.logprobs_mode == "raw_logprobs",
         triggers=markers.triggers if markers else (),
+        max_drafts=max_drafts,
     )
 
 
@@ -182,7 +194,7 @@ def split_sampler(
 ) -> CPUSampler | SplitSampler:
     """Return a sampler that uses the card, or `host` if a flag or the card's trial forbids that."""
     model = config.model_config
-    shape = sampler_shape(host, model.head_dtype)
+    shape = sampler_shape(host, model.head_dtype, config.num_speculative_tokens)
     is_too_large = (max(shape.max_rows, shape.num_slots) + 1) * shape.vocab_size > _MAX_PLACES
     if is_too_large or server_needs_the_host(host, config):
         return host

@@ -32,7 +32,7 @@ from ascend_overlay.runner.sample.device_sampler import (
     run_stage,
 )
 
-_GRAPH_SIZES = (1, 8, 32, 128)  # and the largest. Each takes a graph for every stage.
+_GRAPH_SIZES = (1, 8, 32, 128)  # requests, and the largest. Each takes a graph for every stage.
 # Temperature, top-k, top-p and min-p. The first row has the most stages, as it is a size alone.
 _RANDOM_ROWS = ((0.7, 5, 0.8, 0), (1.5, 0, 0.5, 0), (1, 0, 1, 0.5), (1.2, 9, 1, 0.1), (1, 0, 1, 0))
 _NUM_ROWS = len(_RANDOM_ROWS) + 3  # one is greedy, one has its token forced, and one overflowed
@@ -68,6 +68,7 @@ class _Example:
         settings[:, column.REPETITION_PENALTY : column.PRESENCE_PENALTY + 1] = 1.3, 0.11, 0.23
         settings[:, [column.ALLOWED_MASK, column.GRAMMAR_MASK]] = 1, shape.first_grammar_mask
         settings[1, column.NAMES_LOGPROBS] = 1
+        settings[1:4, column.NUM_DRAFTS] = np.minimum([1, 2, shape.max_drafts], shape.max_drafts)
         settings[-2, column.FORCED + 1 : column.FORCED + 2] = 1 + self.likely[-1]
         settings = np.resize(settings, (rows, settings.shape[1]))
         seeds = np.arange(rows, dtype=np.int64)
@@ -92,6 +93,8 @@ class _Example:
         upload(stages.masks[1], self.masks[0])
         upload(stages.masks[self._shape.first_grammar_mask], self.masks[1])
         upload(stages.named_ids[0], np.resize(self.likely[::-1], stages.named_ids.shape[1]))
+        if self._shape.max_drafts:  # one of them twice
+            upload(stages.drafts[0], np.resize(self.likely[[9, 9, 2]], self._shape.max_drafts))
         stages.newest_tokens[:1].fill_(self.newest)
         stages.tokens.zero_()
 
@@ -127,6 +130,8 @@ def confirm(sampler: DeviceSampler) -> None:
         stages.settings[:, column.SLOT] = torch.arange(_NUM_ROWS, device=stages.settings.device)
         for table in stages.counts, stages.named_ids, stages.newest_tokens:
             table[1:] = table[:1]
+        if shape.max_drafts:
+            stages.drafts[1:] = stages.drafts[:1]
         max_abs = native_row_max_abs if stages is host else sampler.row_max_abs
         marks = stages.raw_logits[:, :1]
         torch.maximum(max_abs(stages.logits.to(shape.dtype)), marks, out=stages.max_abs)
@@ -183,8 +188,9 @@ def capture(sampler: DeviceSampler, model_sizes: Sequence[int]) -> None:
     """Capture each stage at a few sizes. If one fails, the sampler runs eagerly."""
     if not model_sizes:
         return
-    largest = min(model_sizes[-1], sampler.shape.max_rows)
-    sizes = [size for size in _GRAPH_SIZES if size < largest] + [largest]
+    rows = 1 + sampler.shape.max_drafts  # of a request
+    largest = min(model_sizes[-1] * rows, sampler.shape.max_rows)
+    sizes = [size * rows for size in _GRAPH_SIZES if size * rows < largest] + [largest]
     example = _Example(sampler.shape)
     try:
         graphs = Graphs[tuple[Stage, int]](sampler.device, tolerance=0)

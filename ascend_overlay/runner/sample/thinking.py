@@ -78,6 +78,26 @@ class ThinkingBudgets:
             tokens[:, 1:] = 0
         return tokens
 
+    def forced_among_drafts(
+        self, slots: np.ndarray, positions: np.ndarray, num_drafts: np.ndarray, max_drafts: int
+    ) -> np.ndarray:
+        """Return the token that each row must draw, or NO_TOKEN. The history has the drafts.
+
+        Only what precedes a request's first row is remembered, as its drafts may be rejected.
+        """
+        is_first = num_drafts == 0
+        for back in range(max_drafts, -1, -1):  # over what the last step may have accepted
+            self.forced(slots[is_first], positions[is_first] - back)
+        remembered = self._last_start.copy(), self._last_end.copy()
+        tokens = np.empty(len(slots), np.int64)
+        for count in range(num_drafts.max() + 1):
+            rows = num_drafts == count
+            cases = self.forced(slots[rows], positions[rows])
+            is_newest = self._history[slots[rows], positions[rows], None] == self._cases[1:]
+            tokens[rows] = cases[:, 0] + (cases[:, 1:] * is_newest).sum(axis=1)
+        self._last_start, self._last_end = remembered
+        return tokens
+
 
 def _ends_with(tokens: np.ndarray, marker: Sequence[int]) -> np.ndarray:
     return np.asarray((tokens[:, tokens.shape[1] - len(marker) :] == marker).all(axis=1))

@@ -75,6 +75,9 @@ class Drafter(ABC):
         runs one whenever the others step.
         """
 
+    def initialize_kv_cache(self) -> None:  # noqa: B027
+        """Take its layers' part of the cache, and of the runner's `attn_groups`."""
+
     def capture(self) -> None:  # noqa: B027
         """Capture its graphs, after the target's and while the cache is still empty."""
 

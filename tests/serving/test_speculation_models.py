@@ -1,0 +1,65 @@
+"""Drafts are verified over each kind of cache, from graphs, and on several workers."""
+
+import pytest
+
+from tests.serving.scenarios import case
+from tests.support import harness, offline, speculation
+from tests.support.agreement import assert_agrees
+from tests.support.models import random_prompts
+from tests.support.speculation import NGRAM
+from tests.support.stepping import Planned, counts_by_step
+
+OPTIONS = {"max_model_len": 200, "max_num_batched_tokens": 160, "max_num_seqs": 4}
+OPTIONS |= {"speculative_config": NGRAM, "cudagraph_capture_sizes": [12]}
+PROMPTS = random_prompts([30, 120, 185], seed=0)  # past a window, a block and the model's length
+
+
+def _ragged_steps():
+    """Return the counts of the steps in which only some of the requests have n-grams to draft."""
+    offline.in_worker(speculation.restore)
+    repeating = {"allowed_token_ids": [7], "max_tokens": 12}
+    planned = [Planned([7] * 9, repeating), Planned([9], {"max_tokens": 4, "presence_penalty": 2})]
+    launches, _ = counts_by_step(planned)
+    return [step for step in launches[1:] if len(set(step["tokens"])) > 1]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        case("cpu", "deepseek-v3.2"),
+        case("sim-a2", "deepseek-v3.2"),
+        case("sim-310p", "ministral"),
+        case("cpu", "ministral", full=True),
+        case("sim-a2", "ministral", full=True),
+        *(case(device, "deepseek-v3", full=True) for device in ("cpu", "sim-310p", "sim-a2")),
+    ],
+)
+def test_each_kind_of_attention_verifies_drafts(driver, checkpoint, parts):
+    device, model = parts[0], checkpoint(parts[1])
+    with harness.load(driver(device), model, **OPTIONS) as call:
+        answers = call(speculation.generate, PROMPTS, 18, on_device=True)
+        _, accepted = call(speculation.acceptance)
+        steps = call(_ragged_steps)
+    assert [len(answer.tokens) for answer in answers] == [18, 18, 15]
+    assert_agrees(model, answers, exact=device == "cpu")
+    assert accepted > 12
+    assert steps
+    for step in steps if device != "cpu" else ():
+        assert sum(step["launches"].values()) <= 25, step["launches"]
+        assert step["synchronizations"] == 1
+
+
+@pytest.mark.parametrize("parts", [case("sim-310p", "suffix"), case("cpu", "ngram", full=True)])
+def test_two_ranks_verify_and_draft_alike(driver, checkpoint, parts):
+    (device, method), model = parts, checkpoint("qwen3")
+    config = {"method": method, "num_speculative_tokens": 3}
+    options = OPTIONS | {"speculative_config": config, "async_scheduling": True}
+    with offline.engine(driver(device), model, tensor_parallel_size=2, **options) as call:
+        answers = call(speculation.generate, PROMPTS[:2], 12, on_device=method == "ngram")
+        _, accepted = call(speculation.acceptance)
+        if method == "suffix":  # which has those answers by now
+            call(offline.in_workers, speculation.restore)
+            answers += call(offline.generate, PROMPTS[:1], 12)
+            assert call(speculation.acceptance)[1] - accepted >= 7
+    assert_agrees(model, answers, exact=device == "cpu")
+    assert accepted > 6
