@@ -22,7 +22,8 @@ CONNECTOR_RELIES_ON = (
     *members(KV_CACHE_MANAGER, "block_pool", "coordinator", "get_block_ids"),
     f"{COORDINATOR}.single_type_managers",
     *members(SINGLE_TYPE_MANAGER, "block_size", "get_num_skipped_tokens"),
-    *members(BLOCK_POOL, "blocks", "free_blocks", "touch"),
+    *members(BLOCK_POOL, "blocks", "free_blocks", "num_hash_lookahead_tokens", "touch"),
+    "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase.is_draft_layer",
     *members(
         REQUEST,
         "all_token_ids",
@@ -37,7 +38,8 @@ CONNECTOR_RELIES_ON = (
 )
 DISAGG_CHANGES = (
     "On a prefiller this connector also changes vLLM's Request: it removes the prompt's last "
-    "token, which the decoder computes, from the token lists, the count and the block hashes. It "
+    "token, which the decoder computes, from the token lists, the count and the block hashes. With "
+    "a draft model, it sets a logit bias for that token in a copy of the sampling parameters. It "
     "finds the client's request id by cutting off vLLM's sample prefix and 9-character suffix."
 )
 DISAGG_RELIES_ON = (
@@ -49,6 +51,7 @@ DISAGG_RELIES_ON = (
         "kv_transfer_params",
         "max_tokens",
         "prompt_token_ids",
+        "sampling_params",
     ),
     f"{BLOCK_POOL}.hash_block_size",
     "vllm.v1.engine.input_processor:InputProcessor.assign_request_id",

@@ -3,7 +3,7 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -20,8 +20,9 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from ascend_overlay.connectors.cache_groups import Blocks, CacheGroup
 from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
+from ascend_overlay.connectors.draft_cache import DraftCache, draft_layers
 from ascend_overlay.connectors.errors import CANCELLED, TransferFailure
-from ascend_overlay.connectors.hashing import identify_model
+from ascend_overlay.connectors.hashing import identify_draft, identify_model
 from ascend_overlay.connectors.jobs import (
     PinnedBlockTracker,
     TransferJob,
@@ -57,6 +58,7 @@ class HandshakeMetadata(KVConnectorHandshakeMetadata):
     tensors: list[BlockBytes]
     model: str | None = None  # only the first worker reads the files
     endpoint: Endpoint | None = None
+    draft: DraftCache | None = None  # from the first worker too
 
 
 @dataclass
@@ -84,6 +86,7 @@ class WorkerContext(NamedTuple):
     copier: BlockCopier
     tensors: list[BlockBytes]
     worker_index: int  # among the engine's workers, by pipeline stage and then by rank
+    draft_layers: frozenset[str] = frozenset()
 
 
 class ConnectorScheduler(ABC, Generic[Command]):
@@ -99,6 +102,9 @@ class ConnectorScheduler(ABC, Generic[Command]):
         self.clock = clock
         self.manager, self.groups = manager, _groups_of(manager)
         self.model, self.dtype = str(workers[0].model), str(config.model_config.dtype)
+        self.draft = workers[0].draft
+        # How many tokens after a block the draft's keys and values in it depend on.
+        self.lookahead: int = manager.block_pool.num_hash_lookahead_tokens
         self.pinned_blocks = PinnedBlockTracker(manager.block_pool, len(workers))
         self.metadata: ConnectorMetadata[Command] = ConnectorMetadata()
         self.failures: dict[str, str] = {}  # the message for the client, by request id
@@ -183,13 +189,14 @@ class ConnectorWorker(ABC, Generic[Command]):
             if result := job.result():
                 del self._jobs[result.job_id]
                 if result.error and job.spec.waiting_request_id:
-                    self._zero(job.spec.blocks)
+                    # They may hold a peer's NaNs, which vLLM would leave.
+                    self.zero(job.spec.blocks, self.tensors)
                 finished.append((job.spec, result))
         return finished
 
-    def _zero(self, blocks: Blocks) -> None:
-        """Clear a failed load's blocks, which may hold a peer's NaNs that vLLM would leave."""
-        for tensor in self.tensors:
+    def zero(self, blocks: Blocks, tensors: Iterable[BlockBytes]) -> None:
+        """Clear blocks of these tensors, on the model's stream."""
+        for tensor in tensors:
             if ids := list(blocks[tensor.group].values()):
                 self.copier.zero(tensor, ids)
 
@@ -237,6 +244,7 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._half: ConnectorScheduler | ConnectorWorker | None = None
         self._results: list[TransferResult] = []
+        self._draft: DraftCache | None = None
 
     def shutdown(self) -> None:
         if self._half:
@@ -251,14 +259,19 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         tensors = describe_shard(config, groups, kv_caches, device, rank)
         index = get_pp_group().rank_in_group * ranks.world_size + rank
         self._model = None if index else identify_model(config)
+        drafting = draft_layers(config, kv_caches)
+        if drafting and not index:
+            self._draft = DraftCache(identify_draft(config), sorted(drafting))
         copier = BlockCopier(device, kv_caches)
-        self.start_worker(WorkerContext(device, copier, tensors, index))
+        self.start_worker(WorkerContext(device, copier, tensors, index, drafting))
 
     def start_worker(self, context: WorkerContext) -> None:
         self._half = self.worker = self.worker_class(self._vllm_config.kv_transfer_config, context)
 
     def get_handshake_metadata(self) -> HandshakeMetadata:
-        return HandshakeMetadata(self.worker.tensors, self._model, self.worker.endpoint)
+        return HandshakeMetadata(
+            self.worker.tensors, self._model, self.worker.endpoint, self._draft
+        )
 
     def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -273,7 +286,9 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        self.worker.after_layer(layer_name)
+        # A draft's layer may run several times in a step, so its blocks move after the step.
+        if layer_name not in self.worker.context.draft_layers:
+            self.worker.after_layer(layer_name)
 
     def wait_for_save(self) -> None:
         """End the step without waiting for saves, whose blocks the scheduler keeps pinned."""
@@ -349,6 +364,11 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         return None if stats.is_empty() else stats
 
     # In the front end.
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: "KVTransferConfig") -> bool:
+        """Return True: no key or message of ours holds one of vLLM's block hashes."""
+        return True
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> TransferStats:

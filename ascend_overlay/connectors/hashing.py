@@ -5,6 +5,7 @@ import json
 import os
 import struct
 from collections.abc import Collection, Iterator
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -50,6 +51,11 @@ class PrefixHashes:
             self._known.append(hashlib.sha256(whole.encode()).hexdigest())
         return self._known[length // unit - 1]
 
+    def with_lookahead(self, length: int, count: int) -> str:
+        """Return the hash with the `count` next tokens, on which a draft's K and V may depend."""
+        following = self._request.all_token_ids[length : length + count]
+        return ":".join(map(str, [self[length], *following]))
+
 
 _WINDOWS, _WINDOW_BYTES = 4, 1024  # of each tensor
 _OPAQUE_WINDOWS = 4096  # of a file whose tensors cannot be told apart without running it
@@ -75,6 +81,22 @@ def identify_model(config: "VllmConfig") -> str:
     described = require_folder(model.hf_config_path or model.model, model.revision)
     settings = {name: value for name, value in settings.items() if value}
     loaded = loaded_files(config, weights) or ()
+    return identify_folder(weights, settings, described, descriptions, loaded)
+
+
+def identify_draft(config: "VllmConfig") -> str:
+    """Return a digest of the method, and of the draft's files unless they are the target's."""
+    speculation, own = config.speculative_config, copy(config)
+    draft = own.model_config = speculation.draft_model_config
+    if draft.model == config.model_config.model:
+        return str(speculation.method)
+    own.load_config = speculation.draft_load_config or config.load_config
+    settings = {"method": speculation.method}
+    if own.load_config.load_format == "dummy":
+        settings["random"] = draft.seed
+    weights, descriptions = find_weights(own)
+    described = require_folder(draft.model, draft.revision)
+    loaded = loaded_files(own, weights) or ()
     return identify_folder(weights, settings, described, descriptions, loaded)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -46,11 +47,16 @@ class TransferJob:
         self.spec = spec
         self.error: TransferFailure | None = None
         self.is_finished = False
-        self.nbytes = 0
+        self.copied: Counter[str] = Counter()  # bytes, by layer
         self._changed = threading.Condition()
         self._copying = 0
         self._began = self._ended = time.monotonic()
         self._events: dict[str | None, Event] = {}  # by layer; None stands for all others
+
+    @property
+    def nbytes(self) -> int:
+        with self._changed:
+            return self.copied.total()
 
     def order_after(self, event: Event | None, layers: Iterable[str | None] = (None,)) -> None:
         """Make later copies of these layers wait for `event`, which is on the model's stream.
@@ -82,14 +88,15 @@ class TransferJob:
         with self._changed:
             self.check_open()
             self._copying += 1
-        nbytes = 0
+        moved: list[Span] = []
         try:
             move(spans)
-            nbytes = sum(span.buffer.numel() for span in spans)
+            moved = spans
         finally:
             with self._changed:
                 self._copying -= 1
-                self.nbytes += nbytes
+                for span in moved:
+                    self.copied[span.tensor.layer] += span.buffer.numel()
                 self._changed.notify_all()
 
     def end(self, error: TransferFailure | None = None) -> None:

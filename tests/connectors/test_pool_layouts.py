@@ -62,6 +62,7 @@ class _Engine:
             kv_transfer_config=KVTransferConfig(**connector(POOL, "both", **extra)),
             parallel_config=SimpleNamespace(pipeline_parallel_size=1),
             model_config=SimpleNamespace(dtype=torch.bfloat16, multimodal_config=None),
+            speculative_config=None,
         )
         sizes = {"scheduler_block_size": 256, "hash_block_size": 4, "enable_caching": False}
         self.manager = cache_manager(groups, BLOCKS - 1, **sizes)

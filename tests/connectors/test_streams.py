@@ -80,7 +80,8 @@ def _push(sender, receiver):
 
 def _save_and_load(sender, receiver):
     (format,) = formats_of(str(id(sender)), "uint8", [GROUP], SHARD)
-    setup, hashes = pool.Setup([[pool.FormatAssignment(format, 0, 1)]]), {GROUP: {0: "a", 1: "b"}}
+    setup = pool.Setup([[pool.FormatAssignment(format, 0, 1)]])
+    hashes = {(GROUP, False): {0: "a", 1: "b"}}
     sender.step(setup, pool.Save(_spec(SOURCES), hashes), computes=True)
     sender.step(pool.CommitSave(0, is_valid=True))
     if error := sender.error():

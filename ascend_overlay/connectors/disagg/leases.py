@@ -10,7 +10,7 @@ from cachetools import FIFOCache
 
 from ascend_overlay.connectors.clock import Clock
 from ascend_overlay.connectors.disagg.params import Offer
-from ascend_overlay.connectors.disagg.reshard import check_compatible, plan
+from ascend_overlay.connectors.disagg.reshard import check_compatible, plan, without_draft
 from ascend_overlay.connectors.disagg.transfer_client import PeerRoute
 from ascend_overlay.connectors.errors import TransferError, TransferFailure, failure_of
 from ascend_overlay.connectors.transport.addresses import Address
@@ -29,6 +29,7 @@ from ascend_overlay.connectors.transport.messages import (
 from ascend_overlay.connectors.transport.peers import AllowedPeers, own_host
 from ascend_overlay.connectors.transport.releases import ReleaseSender
 from ascend_overlay.connectors.transport.rpc import Connection, ConnectionPool
+from ascend_overlay.logger import logger
 
 LEASE_SECONDS = 15.0  # after which a claim expires, unless it is renewed
 RENEWAL_SECONDS = 2.0
@@ -288,7 +289,16 @@ class LeaseClient:
 
     def _route(self, theirs: EngineDescription) -> list[bytes]:
         """Check that the peer is compatible and allowed, and return our workers' routes to it."""
-        check_compatible(self._ours, theirs)
+        ours = self._ours
+        if ours.draft != theirs.draft:
+            if (theirs if self._pushes else ours).draft:
+                logger.warning(
+                    "The prefiller does not have the decoder's draft model, so the draft sees no "
+                    "prompt. The text is the same, but fewer drafts are accepted. Give both the "
+                    "same --speculative-config; only num_speculative_tokens may differ."
+                )
+            ours, theirs = without_draft(ours), without_draft(theirs)
+        check_compatible(ours, theirs)
         for endpoint in theirs.endpoints:
             for address in endpoint.address, *endpoint.channels.values():
                 self._allowed.check(address.host)
@@ -297,7 +307,7 @@ class LeaseClient:
                         f"this server is at {own_host()} and its peer at {address.host}. Mooncake "
                         "speaks only one of IPv4 and IPv6, so use one in both VLLM_HOST_IPs"
                     )
-        return encode_routes(self._ours, theirs, self._pushes)
+        return encode_routes(ours, theirs, self._pushes)
 
 
 def encode_routes(ours: EngineDescription, theirs: EngineDescription, pushes: bool) -> list[bytes]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ascend_overlay.connectors.errors import TransferError
 from ascend_overlay.connectors.transport.messages import EngineDescription
 from ascend_overlay.kv_cache.block_layout import BlockBytes
@@ -74,6 +76,13 @@ def _append(byte_ranges: list[ByteRange], byte_range: ByteRange) -> None:
         byte_ranges[-1] = last._replace(width=last.width + byte_range.width)
     else:
         byte_ranges.append(byte_range)
+
+
+def without_draft(engine: EngineDescription) -> EngineDescription:
+    """Return the description of an engine's target alone."""
+    layers = engine.draft.layers if engine.draft else []
+    shards = [[tensor for tensor in shard if tensor.layer not in layers] for shard in engine.shards]
+    return replace(engine, shards=shards, draft=None)
 
 
 def check_compatible(ours: EngineDescription, theirs: EngineDescription) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 
 
 _ID_SUFFIX_LENGTH = 9  # vLLM's InputProcessor.assign_request_id appends "-" and 8 random characters
+_DECISIVE_BIAS = 1e4
 
 
 @dataclass(eq=False)
@@ -82,6 +84,7 @@ class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
             self.groups,
             [worker.tensors for worker in workers],
             [worker.endpoint for worker in workers if worker.endpoint],
+            self.draft,
         )
         self.transfers: dict[str, Transfer] = {}
         self.claimants: set[Transfer] = set()
@@ -237,9 +240,15 @@ class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
         The decoder computes that token, so recurrent states and windows must be left as they are
         before it. The records of the connectors' patches name the fields that this changes.
         """
+        if self.draft:
+            # A drafter reads the sampled token as the one after the prompt. A bias makes that the
+            # true one. Unlike a list of allowed tokens, it cannot clash with a grammar.
+            request.sampling_params = copy(request.sampling_params)
+            request.sampling_params.logit_bias = {request.prompt_token_ids[-1]: _DECISIVE_BIAS}
         del request.prompt_token_ids[-1], request._all_token_ids[-1]
         request.num_prompt_tokens -= 1
-        del request.block_hashes[request.num_tokens // self.manager.block_pool.hash_block_size :]
+        hashed = max(request.num_tokens - self.lookahead, 0)
+        del request.block_hashes[hashed // self.manager.block_pool.hash_block_size :]
 
     def _answer(self, connection: Connection, message: Message) -> Message:
         if isinstance(message, LeaseUpdate):

@@ -81,6 +81,9 @@ class DisaggWorker(ConnectorWorker[DisaggCommand]):
 
     def handle_commands(self, commands: Sequence[DisaggCommand]) -> None:
         for command in commands:
+            if command.spec.waiting_request_id:  # a prefiller with no such draft sends none
+                drafts = (x for x in self.tensors if x.layer in self.context.draft_layers)
+                self.zero(command.spec.blocks, drafts)
             job = self.start_job(command.spec)
             if isinstance(command, TransferBlocks):
                 routes = _decode_routes(command.routes[self.context.worker_index])
@@ -93,10 +96,12 @@ class DisaggWorker(ConnectorWorker[DisaggCommand]):
                 self._server.open(command.lease_id, job)
 
     def end(self, job: TransferJob, error: TransferFailure | None) -> None:
-        """End a job, checking a prefiller's claim that it has pushed every byte."""
+        """End a job, checking a prefiller's claim that it has pushed every byte of the target's."""
         if error is None and job.spec.waiting_request_id:
-            blocks = job.spec.blocks
-            if job.nbytes < sum(len(blocks[each.group]) * each.nbytes for each in self.tensors):
+            blocks, drafts = job.spec.blocks, self.context.draft_layers
+            wanted = [each for each in self.tensors if each.layer not in drafts]
+            arrived = sum(job.copied[layer] for layer in {each.layer for each in wanted})
+            if arrived < sum(len(blocks[each.group]) * each.nbytes for each in wanted):
                 error = TransferFailure("the prefiller sent only a part of the blocks")
         job.end(error)
 

@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from ascend_overlay.connectors.cache_groups import CacheGroup
+from ascend_overlay.connectors.draft_cache import DraftCache
 from ascend_overlay.kv_cache.block_layout import BlockBytes, in_model_order
 from ascend_overlay.math_utils import round_up
 
@@ -35,6 +36,7 @@ class ObjectFormat(NamedTuple):
     group: CacheGroup
     prefix: str  # of its keys
     sections: tuple[Section, ...]
+    is_draft: bool = False  # its hashes also cover the tokens that the draft looks ahead to
 
     @property
     def nbytes(self) -> int:
@@ -45,9 +47,23 @@ class ObjectFormat(NamedTuple):
 
 
 def formats_of(
-    model: str, dtype: str, groups: Sequence[CacheGroup], shard: Sequence[BlockBytes]
+    model: str,
+    dtype: str,
+    groups: Sequence[CacheGroup],
+    shard: Sequence[BlockBytes],
+    draft: DraftCache | None = None,
 ) -> list[ObjectFormat]:
-    """Return one format for each kind of cache that a worker's `shard` holds."""
+    """Return one format for each kind of cache that a worker's `shard` holds.
+
+    A draft's layers have objects of their own, so the target's are those of any other server.
+    """
+    if draft:
+        target = [each for each in shard if each.layer not in draft.layers]
+        own = [each for each in shard if each.layer in draft.layers]
+        drafts = formats_of(f"{model}+{draft.model}", dtype, groups, own)
+        return formats_of(model, dtype, groups, target) + [
+            x._replace(is_draft=True) for x in drafts
+        ]
     formats = []
     for group in dict.fromkeys(groups):
         if tensors := in_model_order(each for each in shard if groups[each.group] == group):
@@ -107,13 +123,14 @@ def _checks(
 _EFFICIENT_BYTES = 256 * 2**10
 
 
-def divide_into_layer_chunks(formats: Iterable[ObjectFormat]) -> list[frozenset[str]]:
+def divide_into_layer_chunks(formats: Sequence[ObjectFormat]) -> list[frozenset[str]]:
     """Group the layers that move together, as Mooncake is slow with small pieces.
 
     The first chunk is one layer, so that computing starts soon. Each next one is twice as large, up
-    to _EFFICIENT_BYTES.
+    to _EFFICIENT_BYTES. A draft's layers run last, whatever their names, and are the last chunk.
     """
-    sections = [section for each in formats for section in each.sections]
+    drafts = frozenset(x.layer for each in formats if each.is_draft for x in each.sections)
+    sections = [section for each in formats if not each.is_draft for section in each.sections]
     sizes = Counter({section.layer: section.stop - section.start for section in sections})
     layer_chunks: list[frozenset[str]] = []
     layer_chunk, size, wanted = [], 0, 0
@@ -123,4 +140,4 @@ def divide_into_layer_chunks(formats: Iterable[ObjectFormat]) -> list[frozenset[
         if size >= wanted:
             layer_chunks.append(frozenset(layer_chunk))
             layer_chunk, size, wanted = [], 0, min(2 * size, _EFFICIENT_BYTES)
-    return [*layer_chunks, frozenset(layer_chunk)] if layer_chunk else layer_chunks
+    return [each for each in (*layer_chunks, frozenset(layer_chunk), drafts) if each]

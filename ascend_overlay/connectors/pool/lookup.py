@@ -73,14 +73,16 @@ class LookupClient:
         """Leave the pool alone for BACKOFF_SECONDS."""
         self._backoff_until = self._clock.now() + BACKOFF_SECONDS
 
-    def begin(self, hashes: PrefixHashes, start: int, stop: int) -> Lookup:
+    def begin(self, hashes: PrefixHashes, start: int, stop: int, lookahead: int = 0) -> Lookup:
         lookup, asked = Lookup(start, stop, self._clock.now() + _DEADLINE_SECONDS), []
         for each in self._formats:
             size = each.group.block_size
             positions = usable_positions(
                 each.group, range(start // size, stop // size), self._alignment
             )
-            asked += [(each.group, p, each.key(hashes[(p + 1) * size])) for p in positions]
+            for position in positions:
+                block_hash = hashes.with_lookahead((position + 1) * size, lookahead * each.is_draft)
+                asked.append((each.group, position, each.key(block_hash)))
         self._thread.submit(self._ask, lookup, asked)
         return lookup
 

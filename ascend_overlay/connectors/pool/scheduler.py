@@ -77,6 +77,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
         super().__init__(config, manager, workers, clock)
         transfer = config.kv_transfer_config
         self._settings = settings = read_pool_settings(transfer)
+        self._speculates = config.speculative_config is not None
         self._saves = transfer.is_kv_producer or settings.save_decode_cache
         # With several stages, later steps would already have used a load when it fails.
         self.loads_async = config.parallel_config.pipeline_parallel_size > 1 or (
@@ -91,7 +92,9 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
                 or _CHECKPOINT_BLOCKS * alignment
             )
             self.state_interval = round_up(interval, alignment)
-        formats = [formats_of(self.model, self.dtype, self.groups, w.tensors) for w in workers]
+        formats = [
+            formats_of(self.model, self.dtype, self.groups, w.tensors, self.draft) for w in workers
+        ]
         self.metadata.commands.append(Setup(_assignments(formats)))
         store_settings, _ = read_store_settings(os.environ)
         store = Store(store_settings, segment_bytes=0, clock=clock)
@@ -131,7 +134,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
         lookup = entry.lookup
         # An old answer will do: were an object gone since, its load would fail, and be computed.
         if not (lookup and lookup.start <= cached and lookup.stop == stop):
-            lookup = entry.lookup = self._lookups.begin(entry.hashes, cached, stop)
+            lookup = entry.lookup = self._lookups.begin(entry.hashes, cached, stop, self.lookahead)
         if not self.wait_briefly(lookup.answered) and self.clock.now() <= lookup.deadline:
             return None, False
         if lookup.error or not lookup.answered.is_set():
@@ -166,8 +169,7 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
             self.metadata.commands.append(BlocksToInvalidate(self._filled_for_new_requests(step)))
         for name in step.num_scheduled_tokens if self._may_save() else ():
             if entry := self._entries.get(name):
-                # A token that is still on the card has no hash. Its block is saved a step later.
-                self._save(entry, min(_end_of(entry.request, step), entry.request.num_tokens))
+                self._save(entry, _end_of(entry.request, step))
 
     def finish(self, request: "Request") -> None:
         entry = self._entries.pop(request.request_id, None)
@@ -215,14 +217,20 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
     def _save(self, entry: _RequestState, end: int) -> None:
         """Start saving the blocks that are complete once `end` tokens are computed."""
         request = entry.request
-        stop = end if self._settings.save_decode_cache else min(end, request.num_prompt_tokens)
+        # A draft has no hash, nor has a token that is still on the card. Its block is saved later.
+        end = min(end, request.num_tokens)
+        stop = min(end, request.num_tokens - self.lookahead)
+        if not self._settings.save_decode_cache:
+            stop = min(stop, request.num_prompt_tokens)
         if stop // self._unit <= entry.saved // self._unit:
             return
         positions = []
         for group in self.groups:
-            full = range(entry.saved // group.block_size, stop // group.block_size)
-            if group.is_state:  # which exists only where a step ends
-                full = full[-1:] if end == stop and end % group.block_size == 0 else full[:0]
+            size = group.block_size
+            full = range(entry.saved // size, stop // size)
+            if group.is_state:  # which exists only where a step ends, or a verified draft does
+                is_decoded = self._speculates and request.num_prompt_tokens < full.stop * size
+                full = full[-1:] if is_decoded or (end == stop and end % size == 0) else full[:0]
             positions.append(usable_positions(group, full, self._alignment))
         entry.saved = stop
         blocks = _in_whole_kinds(self.groups, pick(self.tables(request), positions))
@@ -260,8 +268,14 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
 
     def _hashes(self, entry: _RequestState, blocks: Blocks) -> Hashes:
         return {
-            group: {p: entry.hashes[(p + 1) * group.block_size] for p in ids}
+            (group, is_draft): {
+                p: entry.hashes.with_lookahead(
+                    (p + 1) * group.block_size, self.lookahead * is_draft
+                )
+                for p in ids
+            }
             for group, ids in zip(self.groups, blocks, strict=True)
+            for is_draft in ([False, True] if self.draft else [False])
         }
 
     def _warn(self, subject: str, error: TransferFailure) -> None:

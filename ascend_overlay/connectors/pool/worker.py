@@ -26,8 +26,8 @@ from ascend_overlay.logger import logger
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig
 
-# For each kind of cache, block hashes by position.
-Hashes = dict[CacheGroup, dict[int, str]]
+# For each kind of cache, and whether it is a draft's: block hashes by position.
+Hashes = dict[tuple[CacheGroup, bool], dict[int, str]]
 
 
 class FormatAssignment(NamedTuple):
@@ -180,7 +180,7 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
         for format, turn, turns in self._assignments:
             positions = {
                 format.key(block_hash): position
-                for position, block_hash in hashes[format.group].items()
+                for position, block_hash in hashes[format.group, format.is_draft].items()
                 if not for_saving or position % turns == turn
             }
             if positions:

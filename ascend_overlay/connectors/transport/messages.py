@@ -9,6 +9,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from ascend_overlay.connectors.cache_groups import CacheGroup
+from ascend_overlay.connectors.draft_cache import DraftCache
 from ascend_overlay.connectors.errors import CANCELLED, TransferFailure
 from ascend_overlay.connectors.transport.addresses import Address
 from ascend_overlay.kv_cache.block_layout import BlockBytes
@@ -52,7 +53,7 @@ class DescribeRequest(Message, frozen=True, tag="Hello"):
     engine: Name  # new at each start, so that a restart shows
 
 
-class EngineDescription(Message, frozen=True, tag="Description"):
+class EngineDescription(Message, frozen=True, tag="Description", omit_defaults=True):
     """An engine's model and cache layout, with one shard and one endpoint for each worker."""
 
     connector: str
@@ -62,6 +63,7 @@ class EngineDescription(Message, frozen=True, tag="Description"):
     groups: list[CacheGroup]
     shards: list[list[BlockBytes]]
     endpoints: list[Endpoint]
+    draft: DraftCache | None = None  # whose layers are among the shards
 
 
 class ClaimRequest(NamedTuple):

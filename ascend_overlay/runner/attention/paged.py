@@ -57,7 +57,10 @@ class PagedBackend(OverlayBackend):
         ranks = config.parallel_config.tensor_parallel_size
         num_kv_heads = layer.num_kv_heads * ranks
         if layer.num_kv_heads == 1:  # several ranks may hold the same head
-            num_kv_heads = min(ranks, config.model_config.get_total_num_kv_heads())
+            model = config.model_config
+            if layer.is_draft_layer:
+                model = config.speculative_config.draft_model_config
+            num_kv_heads = min(ranks, model.get_total_num_kv_heads())
         return rows_of_pages(layout, num_kv_heads)
 
 

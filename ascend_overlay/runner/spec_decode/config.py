@@ -84,7 +84,6 @@ def check_speculation(config: "VllmConfig", device: Device) -> None:
         "--watermark-config": config.watermark_config,
         "--enable-trace-replay": model.enable_trace_replay,
         "--return-sampling-mask": model.return_sampling_mask,
-        "--kv-transfer-config": config.kv_transfer_config,
     }
     refused = [
         f"{_FLAG} is not supported yet with {name}. Start without one of them."

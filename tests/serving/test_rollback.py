@@ -1,0 +1,113 @@
+"""A hybrid verifies drafts, and goes on from the state of the last one that it accepted."""
+
+import numpy as np
+import pytest
+
+from tests.serving.scenarios import case, running
+from tests.support import drafts, harness, offline, speculation, stepping
+from tests.support.agreement import assert_agrees
+from tests.support.models import random_prompts
+
+_OF_RECURRENT_LAYERS = "aten::softplus"
+CASES = [
+    case("cpu", "qwen3.5", "mtp", "async", serving=True),
+    case("cpu", "granite", "ngram", "sync"),
+    case("sim-310p", "qwen3.5", "mtp", "async"),
+    case("sim-a2", "granite", "ngram", "sync", full=True),
+    case("sim-a2", "qwen3-next", "mtp", "async", full=True),
+    case("sim-310p", "granite", "ngram", "no-caching", full=True),
+    case("cpu", "qwen3-next", "mtp", "no-caching", full=True),
+]
+
+
+@pytest.fixture(scope="module", params=CASES)
+def llm(request, driver, checkpoint, tmp_path_factory):
+    device, name, method, mode = request.param
+    if method == "mtp":
+        model, config = drafts.save_pair(method, name, tmp_path_factory.mktemp(name))
+    else:
+        model, config = checkpoint(name), speculation.NGRAM
+    block_size = 64 if device == "sim-310p" else 16
+    options = {
+        "speculative_config": config | {"num_speculative_tokens": 3},
+        "async_scheduling": mode == "async",
+        "enable_prefix_caching": mode != "no-caching",
+        "block_size": block_size,
+        "max_model_len": 4 * block_size,
+        "num_gpu_blocks_override": 64,
+        "cudagraph_capture_sizes": [16],
+    }
+    with running(driver(device), device, name, model, harness.load, **options) as llm:
+        llm.block_size, llm.caching = block_size, mode != "no-caching"
+        yield llm
+
+
+def _speculate(llm, prompts, max_tokens, accuracy=0.75):
+    before = llm.call(speculation.acceptance)
+    answers = llm.call(speculation.generate, prompts, max_tokens, accuracy)
+    drafted, accepted = np.subtract(llm.call(speculation.acceptance), before)
+    assert_agrees(llm.model, answers, exact=llm.device == "cpu")
+    return answers, accepted / drafted
+
+
+def test_a_warm_prefix_cache_is_right_after_drafts_have_filled_its_blocks(llm):
+    """The drafts meet a block's end at each of their places, and are rejected around it."""
+    size = llm.block_size
+    prompts = random_prompts([size - 2, size - 3, size - 4, size - 7], seed=1)
+    for accuracy in 0.75, 1.0:
+        answers, share = _speculate(llm, prompts, 12, accuracy)
+        assert 0.2 < share < 0.8 if accuracy < 1 else share > 0.5
+        warm = llm.check([x.prompt + x.tokens for x in answers], 3)
+        assert [x.cached_tokens for x in warm] == [size * llm.caching] * len(warm)
+
+
+def test_short_prompts_and_the_end_of_the_context(llm):
+    limit = 4 * llm.block_size
+    answers, _ = _speculate(llm, random_prompts([1, 2, 4, limit - 9], seed=2), 12)
+    assert [len(x.tokens) for x in answers] == [12, 12, 12, 9]
+
+
+def _leave_room_for(count):
+    """Take blocks from the pool, until so many requests of one block fit, or give them back."""
+    manager = offline.newest().llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
+    pool, groups = manager.block_pool, len(manager.coordinator.single_type_managers)
+    pool.free_blocks(vars(pool).pop("taken", []))
+    if count:
+        wanted = count * (1 + 4 * (groups - 1))  # a state has three spare blocks
+        pool.taken = pool.get_new_blocks(pool.get_num_free_blocks() - wanted)
+
+
+def _generate_in_a_small_cache(prompts, max_tokens):
+    plain = speculation.generate(prompts, max_tokens, None)
+    offline.newest().reset_prefix_cache()
+    offline.in_workers(speculation.inject, [(x.prompt, x.tokens) for x in plain])
+    before = offline.preemptions()
+    _leave_room_for(len(prompts))
+    answers = offline.generate(prompts, max_tokens)
+    _leave_room_for(0)
+    return answers, offline.preemptions() - before
+
+
+def test_preemption(llm):
+    prompts = random_prompts([llm.block_size - 10] * 3, seed=3)
+    answers, preemptions = llm.call(_generate_in_a_small_cache, prompts, 20)
+    assert preemptions
+    assert_agrees(llm.model, answers, exact=llm.device == "cpu")
+
+
+def test_rolling_back_takes_no_launch_and_no_wait(llm):
+    if llm.device == "cpu":
+        return
+    prompts = random_prompts([llm.block_size - 5] * 3, seed=4)
+    llm.call(speculation.generate, prompts, 12)
+    planned = [stepping.Planned(prompt, {"max_tokens": 12}) for prompt in prompts]
+    launches, outputs = llm.call(stepping.counts_by_step, planned)
+    verifying = [each for each in launches if each["tokens"] == [4] * 3]
+    assert len(verifying) > 2
+    for each in verifying:
+        assert _OF_RECURRENT_LAYERS in each["replayed"]
+        assert _OF_RECURRENT_LAYERS not in each["launches"]
+        assert sum(each["launches"].values()) <= 25 * (1 + 3 * (llm.name != "granite"))
+        assert each["waits"] == 1
+        assert ("npu_recurrent_gated_delta_rule" in each["replayed"]) == (llm.device == "sim-a2")
+    assert not any(each["waits"] for each in outputs)
