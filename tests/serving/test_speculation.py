@@ -1,6 +1,7 @@
 """Drafts change no output, whatever a request asks for, and a step with them stays lean."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -162,6 +163,21 @@ def test_only_a_row_that_is_kept_can_fail_its_request(call):
     assert _tokens(drafted) == _tokens(plain) == [[A] * 4, [A] * 16]
 
 
+def _with_a_scheduler_that_never_asks_for_drafts(planned):
+    executor = offline.newest().llm_engine.engine_core.engine_core.model_executor
+    with mock.patch.object(executor, "take_draft_token_ids", return_value=None):
+        return _with_and_without(planned, 1)
+
+
+def test_no_draft_stands_under_masks_that_were_made_without_it(call):
+    # vLLM 0.34 makes those for a request that sat out the step before.
+    options = {"structured_outputs": Grammar(regex="(ab){9}"), "max_tokens": 8}
+    _, drafted, accepted = call(
+        _with_a_scheduler_that_never_asks_for_drafts, [Planned([7], options)]
+    )
+    assert (_tokens(drafted), accepted) == ([[A, B] * 4], 0)
+
+
 def _draws(prompt, text, count):
     offline.in_worker(speculation.inject, [(prompt, text)], 1, True)
     before = speculation.acceptance()
@@ -209,7 +225,11 @@ def _decode_steps(options, on_device):
     planned = [Planned(prompt, options | {"max_tokens": 10}) for prompt in prompts]
     texts = [(x.prompt_token_ids, x.outputs[0].token_ids) for x in serve(planned)]
     offline.in_worker(speculation.inject, texts, 0.75, on_device)
-    return [step for step in counts_by_step(planned)[0][1:] if set(step["tokens"]) == {4}]
+    wrapper = offline.in_worker(lambda worker: worker.model_runner.model)
+    with mock.patch.object(wrapper, "run", wraps=wrapper.run) as eager:
+        _, *steps = counts_by_step(planned)[0]
+    assert eager.call_count == 1, "more than the prefill ran eagerly"
+    return [step for step in steps if set(step["tokens"]) == {4}]
 
 
 @pytest.mark.parametrize("on_device", [False, True], ids=["host-drafts", "card-drafts"])
@@ -217,11 +237,9 @@ def _decode_steps(options, on_device):
     "options", [{}, FILTERED | KINDS["repetition"] | {"seed": 1}], ids=["greedy", "penalised"]
 )
 def test_a_step_is_replayed_with_one_wait_and_at_most_25_launches(call, options, on_device):
-    if call.is_host:
-        pytest.skip("the host has no launches")
     steps = call(_decode_steps, options, on_device)
     assert len(steps) >= 3
-    for step in steps:
+    for step in () if call.is_host else steps:
         assert sum(step["launches"].values()) <= 25, step["launches"]
         assert step["synchronizations"] == 1
         assert any("paged_attention" in name for name in step["replayed"])

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.serving.scenarios import case
+from tests.serving.test_overflow import model as overflowing  # noqa: F401
 from tests.support import harness, offline, speculation
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
@@ -47,6 +48,40 @@ def test_each_kind_of_attention_verifies_drafts(driver, checkpoint, parts):
     for step in steps if device != "cpu" else ():
         assert sum(step["launches"].values()) <= 25, step["launches"]
         assert step["synchronizations"] == 1
+
+
+@pytest.mark.parametrize("parts", [case("sim-310p"), case("sim-a2", full=True)])
+def test_an_overflow_fails_a_request_only_if_its_text_gets_there(driver, overflowing, parts):  # noqa: F811
+    (device,), bad, good = parts, 1, 20
+    prompts = random_prompts([5, 6, 7], seed=0)
+    # The first is made to draw the token that overflows, and the second only has it drafted.
+    forced = {"allowed_token_ids": [good, bad], "logit_bias": {good: 50}, "frequency_penalty": 2}
+    options = [forced | {"max_tokens": 60}, {"max_tokens": 9}, {"max_tokens": 9}]
+    options = [each | {"temperature": 0} for each in options]
+    with harness.load(driver(device), overflowing, dtype="float16", **OPTIONS) as call:
+        call(offline.in_worker, speculation.inject, [], None)
+        plain = call(offline.generate_each, prompts, options)
+        texts = zip(prompts, (plain[0].token_ids, [bad] * 9, plain[2].token_ids), strict=True)
+        call(offline.in_worker, speculation.inject, list(texts), 1, True)
+        drafted = call(offline.generate_each, prompts, options)
+    assert [x.finish_reason for x in drafted] == ["error", "length", "length"]
+    assert [x.token_ids for x in drafted] == [x.token_ids for x in plain]
+    assert drafted[0].token_ids[-2:] == [good, bad]
+
+
+def _scheduled_tokens(planned):
+    return [sorted(step["tokens"]) for step in counts_by_step(planned)[0][1:]]
+
+
+@pytest.mark.full
+def test_the_number_of_drafts_follows_the_batch_size(driver, checkpoint):
+    config = NGRAM | {"num_speculative_tokens_per_batch_size": [[1, 1, 3], [2, 4, 1]]}
+    options = OPTIONS | {"speculative_config": config}
+    planned = [Planned([7, 7, 8] * 2 + [7] * 9, {"allowed_token_ids": [7], "max_tokens": 9})]
+    with harness.load(driver("cpu"), checkpoint("qwen3"), **options) as call:
+        call(offline.in_worker, speculation.inject, [(planned[0].prompt, [7] * 9)], 1)
+        alone, together = (call(_scheduled_tokens, planned * count) for count in (1, 2))
+    assert (alone, together) == ([[4]] * 2, [[2, 2]] * 4)
 
 
 @pytest.mark.parametrize("parts", [case("sim-310p", "suffix"), case("cpu", "ngram", full=True)])

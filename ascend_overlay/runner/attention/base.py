@@ -177,15 +177,6 @@ class MetadataBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.decode_query_len = decode_query_len(vllm_config)
-        # By request: how many of its last tokens are drafts. It is set before `build`, and is None
-        # if the step has no drafts, as in a made-up one.
-        self.num_drafts: np.ndarray | None = None
-
-    def drop_rejected(self, num_rejected: np.ndarray) -> None:
-        """Undo each request's last tokens, after a step with drafts and before the next drafts.
-
-        Keys and values need nothing, as later tokens overwrite them. It must not wait for the card.
-        """
 
     def graph_support(self) -> GraphSupport | str:
         """Return the means to replay its layers, or what it is that no graph takes."""

@@ -47,8 +47,8 @@ class SpeculativeRunner(OverlayModelRunner):
         super().__init__(vllm_config, resolver)
         self._max_drafts: int = vllm_config.num_speculative_tokens
         self._tokens = self.req_states.all_token_ids.numpy()
-        self._has_grammar = np.zeros(self.max_num_reqs, bool)  # by slot, as is the next
-        self._scheduler_knows_drafts = np.zeros(self.max_num_reqs, bool)
+        self._has_grammar = np.zeros(self.max_num_reqs, bool)  # by slot
+        self._scheduler_knows_drafts = False  # whether it has asked since the last step
 
     # Start-up.
 
@@ -162,10 +162,10 @@ class SpeculativeRunner(OverlayModelRunner):
     ) -> tuple[SamplerOutput, Tensor, Tensor]:
         """Return each request's accepted drafts and the token after them, and draft again."""
         rows, slots = self._rows, input_batch.idx_mapping_np
-        if grammar_output is not None:
-            # The masks after a draft hold only if the scheduler knew that draft.
+        if grammar_output is not None and not self._scheduler_knows_drafts:
+            # Its masks then allow anything after a draft, so none may stand.
             masked = indices_of(grammar_output.structured_output_request_ids, input_batch.req_ids)
-            self._num_verified[masked] *= self._scheduler_knows_drafts[slots[masked]]
+            self._num_verified[masked] = 0
         by_row = self._sample_and_wait(
             hidden_states, rows.grammars(grammar_output, input_batch.req_ids)
         )
@@ -252,7 +252,7 @@ class SpeculativeRunner(OverlayModelRunner):
         step = DraftStep(batch, self._target, num_rejected, context_lens, next_tokens, is_sampled)
         del self._target
         self.drafts.put(slots, self.drafter.propose(step), is_sampled * self._num_to_draft())
-        self._scheduler_knows_drafts[slots] = False
+        self._scheduler_knows_drafts = False
 
     def _num_to_draft(self) -> int:
         is_dynamic = self.vllm_config.speculative_config.num_speculative_tokens_per_batch_size
@@ -275,5 +275,5 @@ class SpeculativeRunner(OverlayModelRunner):
         for slot in np.flatnonzero(self._has_grammar).tolist():
             known = self.drafts.on_host()[slot, : counts[slot]].tolist()
             drafts[self.req_states.index_to_req_id[slot]][: len(known)] = known
-        self._scheduler_knows_drafts |= self._has_grammar
+        self._scheduler_knows_drafts = True
         return DraftTokenIds(list(drafts), list(drafts.values()))
