@@ -23,7 +23,7 @@ from tests.support.agreement import assert_agrees
 from tests.support.extreme_requests import A, B
 from tests.support.models import letter_tokenizer, random_prompts, reference_logits, tiny_model
 from tests.support.speculation import NGRAM
-from tests.support.stepping import Planned, counts_by_step, serve
+from tests.support.stepping import Planned, serve
 
 MAX_LEN = OPTIONS["max_model_len"]
 SPECULATING = OPTIONS | {"speculative_config": NGRAM, "cudagraph_capture_sizes": [8, 32]}
@@ -227,7 +227,7 @@ def _decode_steps(options, on_device):
     offline.in_worker(speculation.inject, texts, 0.75, on_device)
     wrapper = offline.in_worker(lambda worker: worker.model_runner.model)
     with mock.patch.object(wrapper, "run", wraps=wrapper.run) as eager:
-        _, *steps = counts_by_step(planned)[0]
+        _, *steps = speculation.counts_by_step(planned)
     assert eager.call_count == 1, "more than the prefill ran eagerly"
     return [step for step in steps if set(step["tokens"]) == {4}]
 

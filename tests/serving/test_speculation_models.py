@@ -8,7 +8,7 @@ from tests.support import harness, offline, speculation
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
 from tests.support.speculation import NGRAM
-from tests.support.stepping import Planned, counts_by_step
+from tests.support.stepping import Planned
 
 OPTIONS = {"max_model_len": 200, "max_num_batched_tokens": 160, "max_num_seqs": 4}
 OPTIONS |= {"speculative_config": NGRAM, "cudagraph_capture_sizes": [12]}
@@ -20,14 +20,15 @@ def _ragged_steps():
     offline.in_worker(speculation.restore)
     repeating = {"allowed_token_ids": [7], "max_tokens": 12}
     planned = [Planned([7] * 9, repeating), Planned([9], {"max_tokens": 4, "presence_penalty": 2})]
-    launches, _ = counts_by_step(planned)
-    return [step for step in launches[1:] if len(set(step["tokens"])) > 1]
+    return [
+        step for step in speculation.counts_by_step(planned)[1:] if len(set(step["tokens"])) > 1
+    ]
 
 
 @pytest.mark.parametrize(
     "parts",
     [
-        case("cpu", "deepseek-v3.2"),
+        case("cpu", "deepseek-v3.2", full=True),
         case("sim-a2", "deepseek-v3.2"),
         case("sim-310p", "ministral"),
         case("cpu", "ministral", full=True),
@@ -70,7 +71,7 @@ def test_an_overflow_fails_a_request_only_if_its_text_gets_there(driver, overflo
 
 
 def _scheduled_tokens(planned):
-    return [sorted(step["tokens"]) for step in counts_by_step(planned)[0][1:]]
+    return [step["tokens"] for step in speculation.counts_by_step(planned)[1:]]
 
 
 @pytest.mark.full
@@ -84,7 +85,7 @@ def test_the_number_of_drafts_follows_the_batch_size(driver, checkpoint):
     assert (alone, together) == ([[4]] * 2, [[2, 2]] * 4)
 
 
-@pytest.mark.parametrize("parts", [case("sim-310p", "suffix"), case("cpu", "ngram", full=True)])
+@pytest.mark.parametrize("parts", [case("cpu", "suffix"), case("sim-310p", "ngram", full=True)])
 def test_two_ranks_verify_and_draft_alike(driver, checkpoint, parts):
     (device, method), model = parts, checkpoint("qwen3")
     config = {"method": method, "num_speculative_tokens": 3}

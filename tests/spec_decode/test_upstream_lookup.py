@@ -4,28 +4,26 @@ Those files skip themselves without a GPU, so only their functions are loaded. T
 stand for vLLM's speculators, and pad a short draft with the last token as those do.
 """
 
-import ast
-import itertools
-from importlib import metadata
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from packaging.version import Version
 
 from ascend_overlay.runner.spec_decode.drafter import NO_DRAFT, DraftStep, drafter_class
-from tests.support.vllm_sdist import sdist_folder
+from tests.support import upstream_functions
 
 pytestmark = pytest.mark.serving
 
-# These read the insides of vLLM's classes, or test adaptive verification, which is refused.
+# These read the insides of vLLM's classes, or test adaptive verification or new weights, which are
+# refused.
 NOT_APPLICABLE = (
     "test_adaptive_",
     "test_construction_",
     "test_corpus_wraps_",
     "test_ingestion_",
     "test_propose_signature_",
+    "test_reset_state_",
 )
 
 
@@ -78,16 +76,11 @@ class NgramSpeculator(Speculator):
 
 @pytest.mark.parametrize("name", ["test_ngram_gpu.py", "test_suffix_speculator.py"])
 def test_vllms_own_tests_pass(name):
-    path = sdist_folder(Version(metadata.version("vllm")).public, "tests/v1/spec_decode") / name
-    tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
     names = {"np": np, "pytest": pytest, "torch": torch, "SimpleNamespace": SimpleNamespace}
     names |= dict.fromkeys(["VllmConfig", "RequestState", "NgramGPUSpeculator"], object)
-    exec(compile(tree, path, "exec"), names)
     names |= {"DEVICE": "cpu", "SuffixSpeculator": Speculator, "_make_speculator": NgramSpeculator}
-
-    tests = [x for x in names if x.startswith("test_") and not x.startswith(NOT_APPLICABLE)]
+    found = upstream_functions.load(f"tests/v1/spec_decode/{name}", names)
+    tests = [x for x in found if x.startswith("test_") and not x.startswith(NOT_APPLICABLE)]
     assert len(tests) >= 10
-    for test in map(names.get, tests):
-        for values in itertools.product(*(x.args[1] for x in getattr(test, "pytestmark", ()))):
-            test(*values)
+    for test in tests:
+        upstream_functions.run(found[test])

@@ -5,9 +5,13 @@ with harness.load(driver(device), model, speculative_config=speculation.NGRAM) a
     drafted, accepted = call(speculation.acceptance)
 """
 
+from unittest import mock
+
 import numpy as np
 
+from ascend_overlay.simulator import counters
 from tests.support import offline
+from tests.support.stepping import serve
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
 
@@ -54,6 +58,23 @@ def generate(prompts, max_tokens, accuracy=0.75, on_device=False, **options):
     offline.newest().reset_prefix_cache()
     offline.in_workers(inject, [(x.prompt, x.tokens) for x in plain], accuracy, on_device)
     return offline.generate(prompts, max_tokens, **options)
+
+
+def counts_by_step(planned):
+    """Serve in the harness. Return all that each step cost, with its requests' `tokens`."""
+    runner, steps = offline.in_worker(lambda worker: worker.model_runner), []
+
+    def note():
+        for (scheduled, *_), _ in execute.call_args_list:
+            if tokens := sorted(scheduled.num_scheduled_tokens.values()):
+                steps.append(counters.snapshot() | {"tokens": tokens})
+        execute.reset_mock()
+        counters.reset()
+
+    with mock.patch.object(runner, "execute_model", wraps=runner.execute_model) as execute:
+        counters.reset()
+        serve(planned, note)
+    return steps
 
 
 def acceptance():
