@@ -21,6 +21,7 @@ NOT_APPLICABLE = (
     "test_adaptive_",
     "test_construction_",
     "test_corpus_wraps_",
+    "test_document_counter_",
     "test_ingestion_",
     "test_propose_signature_",
     "test_reset_state_",
