@@ -28,6 +28,7 @@ class Tally:
     launches: Counter[str] = field(default_factory=Counter)
     replayed: Counter[str] = field(default_factory=Counter)  # the kernels within graphs
     collectives: Counter[str] = field(default_factory=Counter)
+    collective_bytes: Counter[str] = field(default_factory=Counter)
     bytes_read: Counter[str] = field(default_factory=Counter)
     bytes_written: Counter[str] = field(default_factory=Counter)
     flops: Counter[str] = field(default_factory=Counter)
@@ -78,6 +79,12 @@ class Tally:
         if not CARD.is_capturing:
             self.bytes_read[CONVERSION] += nbytes
             self.bytes_written[CONVERSION] += nbytes
+
+    def exchanged(self, collective: str, nbytes: int) -> None:
+        """Count a collective, with the bytes that it takes and gives on this card."""
+        self.collectives[collective] += 1
+        if not CARD.is_capturing:
+            self.collective_bytes[collective] += nbytes
 
     def waited(self, kernels_left: int) -> None:
         """Count a wait for unfinished work, after which the card still has `kernels_left`."""
