@@ -14,7 +14,7 @@ def _vllms_sampler_without_an_engine(monkeypatch):
 
     for name in host_ops.__all__:
         monkeypatch.setattr(_cpu_ops, name, getattr(host_ops, name))
-    monkeypatch.setattr(consensus, "get_tp_group", lambda: SimpleNamespace(world_size=1))
+    monkeypatch.setattr(consensus, "workers_in_step", lambda: SimpleNamespace(world_size=1))
     with torch.compiler.set_stance("force_eager"), torch.inference_mode():
         yield
 
