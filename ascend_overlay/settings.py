@@ -12,14 +12,16 @@ DEVICE = "ASCEND_OVERLAY_DEVICE"
 SKIP = "ASCEND_OVERLAY_SKIP"
 ASSUME_VLLM = "ASCEND_OVERLAY_ASSUME_VLLM"
 BIND_CORES = "ASCEND_OVERLAY_BIND_CORES"
+EXCHANGE = "ASCEND_OVERLAY_EXCHANGE"
 _SUFFIXES = (
-    *("DEVICE", "SKIP", "ASSUME_VLLM", "BIND_CORES"),
+    *("DEVICE", "SKIP", "ASSUME_VLLM", "BIND_CORES", "EXCHANGE"),
     *("SIM_MEMORY_GIB", "SIM_MISSING_OPS", "SIM_WRONG_OPS"),
 )
 
 ON = ("1", "true", "yes", "on")
 OFF = ("", "0", "false", "no", "off")  # ascend_overlay.pth repeats these
 DEVICES = ("auto", "npu", "cpu", "sim-310p", "sim-a2")
+EXCHANGES = ALL_GATHER, ALL_TO_ALL, DISPATCH = "all-gather", "all-to-all", "dispatch"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class OverlaySettings:
     skip: frozenset[str]
     assume_vllm: str | None
     bind_cores: bool
+    exchanges: tuple[str, ...]  # to try for a mixture of experts. If empty, the overlay chooses.
 
 
 def is_switched_on(environ: Mapping[str, str] = os.environ) -> bool:
@@ -49,7 +52,18 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> OverlaySettings:
         skip=frozenset(filter(None, skip)),
         assume_vllm=environ.get(ASSUME_VLLM, "").strip() or None,
         bind_cores=_read_bind_cores(environ),
+        exchanges=_read_exchanges(environ),
     )
+
+
+def _read_exchanges(environ: Mapping[str, str]) -> tuple[str, ...]:
+    names = {name.strip().lower() for name in environ.get(EXCHANGE, "").split(",")} - {""}
+    if not names <= set(EXCHANGES):
+        raise OverlayError(
+            f"{EXCHANGE}={environ[EXCHANGE]!r} is unknown.",
+            fix=f"Unset it, or list some of {', '.join(EXCHANGES)}, with commas between them.",
+        )
+    return tuple(sorted(names))
 
 
 def _read_bind_cores(environ: Mapping[str, str]) -> bool:

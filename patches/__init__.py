@@ -45,6 +45,7 @@ INDEX = (
     "runner_310p.mrope_kernel",
     "runner_310p.transformers_rotary",
     "runner_310p.expert_kernels",
+    "runner_310p.lone_token_split",
     "runner_310p.latent_kernels",
     "runner_310p.indexer_cache",
     "runner_310p.mtp_float16",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.batch import Batch, UploadedBatch
+from ascend_overlay.devices.exchange import DispatchOffer, ExchangeShape
 from ascend_overlay.devices.kernels import BlockKernel, QuantWeight
 from ascend_overlay.devices.op import Candidate, CandidateTable, K, Op, S
 from ascend_overlay.devices.shapes import AttentionShape, Page
@@ -82,6 +83,7 @@ class Device(ABC):
     widens_int4 = False  # to int8 while loading, as its matmuls read no int4
     is_host = False  # so there are no copies to save
     replays_graphs = False
+    saturates = False  # an overflow gives the largest value, and not inf
     max_cache_tensor_bytes: int | None = None  # of one layer's K or V
     tiles_blocks = False  # a block of K or V lies head by head, not token by token
 
@@ -171,6 +173,10 @@ class Device(ABC):
     def graph_capturer(self) -> GraphCapturer:
         """Return a capturer with a memory pool of its own, if the device `replays_graphs`."""
         raise NotImplementedError
+
+    def dispatch_offer(self, shape: ExchangeShape, num_workers: int) -> DispatchOffer | None:
+        """Return the device's own operators for sending tokens to experts, if any fit."""
+        return None
 
     def profile(self, settings: ProfileSettings) -> Profile:
         """Make one profiling session. The host has none, as vLLM's own profiler records it."""

@@ -47,17 +47,28 @@ class OverflowCheck:
         if rows.dtype == torch.float16:
             self.add(self._row_max_abs(rows).index_select(0, places.flatten()).view(places.shape))
 
-    def overflowed(self, num_tokens: int, device: torch.device) -> Tensor:
+    def for_other_rows(self) -> "OverflowCheck":
+        """Return a new check, for tensors whose rows are not this forward pass's tokens."""
+        return OverflowCheck(self._row_max_abs, defer=False)
+
+    def overflowed(
+        self, num_tokens: int, device: torch.device, share: range | None = None
+    ) -> Tensor:
         """Return [num_tokens, 1], true for each token that overflowed.
 
         With several rows for each token, such as its four patches, those lie together. Rows that
-        cannot be told apart by token count for all.
+        cannot be told apart by token count for all. Under sequence parallelism some tensors have
+        only this worker's `share` of the tokens, which may end in padding.
         """
         self._flush()
         sound = None
         for num_rows, max_abs in self._max_abs.items():
             below = max_abs < FLOAT16_MAX  # false for NaN too
-            if num_rows != num_tokens:
+            if share and num_rows == len(share) < num_tokens:
+                own, below = below, below.new_ones(max(num_tokens, share.stop), 1)
+                below[share.start : share.stop] = own
+                below = below[:num_tokens]
+            elif num_rows != num_tokens:
                 groups = 1 if num_rows % num_tokens else num_tokens
                 below = below.view(groups, -1).all(1, keepdim=True).expand(num_tokens, 1)
             sound = below if sound is None else sound & below
@@ -89,7 +100,7 @@ def current_check() -> OverflowCheck | None:
 
 
 @contextmanager
-def checking(check: OverflowCheck) -> Iterator[None]:
+def checking(check: OverflowCheck | None) -> Iterator[None]:
     """Make `check` the current one."""
     token = _CURRENT.set(check)
     try:

@@ -8,6 +8,7 @@ waits for a card, unless the host is to sample: a step's one wait is in `StepOut
 from dataclasses import dataclass
 from functools import cache
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +21,11 @@ from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
 from vllm.v1.worker.cpu.pp_utils import PPHandler
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.dp_utils import skip_dp_coordination
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.verification.confirm import KernelResolver
+from ascend_overlay.runner.distributed.data_parallel import agree_on_step
 from ascend_overlay.runner.distributed.token_relay import TokenRelay
 from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
 from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
@@ -54,6 +57,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     pp_handler: PPHandler | TokenRelay | None
     largest_step_bytes: int  # set by the worker, once profiled
     _step: _StepState
+    _is_idle = False  # in a dummy step
     _barred: BarredTokensCheck
     _late_interaction: LateInteractionByRequest
 
@@ -119,6 +123,30 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     # A step: prepare.
 
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        with skip_dp_coordination():  # `forward` does it, once it knows whether a graph would do
+            return super().execute_model(*args, **kwargs)
+
+    def _dummy_run(self, num_tokens: int, **options: Any) -> tuple[Tensor | None, Tensor | None]:
+        """Profile as vLLM does, or let an idle engine's experts serve the other engines' step.
+
+        vLLM's own dummy step would wait for the card, and hold up the others' next launch.
+        """
+        if options.get("is_profile"):
+            return super()._dummy_run(num_tokens, **options)  # type: ignore[no-any-return]
+        step = SchedulerOutput.make_empty()
+        step.num_scheduled_tokens, step.total_num_scheduled_tokens = {"idle": 1}, 1
+        self.kv_connector.set_disabled(True)
+        self._is_idle = True
+        try:
+            self.execute_model(
+                step, self.intermediate_tensors, dummy_run=True, skip_attn_for_dummy_run=True
+            )
+        finally:
+            self.kv_connector.set_disabled(False)
+            self._is_idle, self.execute_model_state = False, None
+        return None, None
+
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
         slots = self.req_states.req_id_to_index
@@ -165,14 +193,18 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def forward(self, **inputs: Tensor | None) -> Tensor:
         """Return the hidden states. They stay on the device, unless the host is to pool them."""
-        graphs = self.graph_runner
-        if graphs and (replayed := graphs.run(inputs, self._step.results.batch)) is not None:
-            return replayed
+        if self.graph_runner is None:
+            agree_on_step(None)
+        else:
+            batch = None if self._is_idle else self._step.results.batch
+            if (replayed := self.graph_runner.run(inputs, batch)) is not None:
+                return replayed
         to_device = self.compute_device.to_device
         output = self.model.run(
             **{name: to_device(x) if isinstance(x, Tensor) else x for name, x in inputs.items()}
         )
-        return output.cpu() if self.is_pooling_model and self.is_last_pp_rank else output
+        is_pooled = self.is_pooling_model and self.is_last_pp_rank and not self._is_idle
+        return output.cpu() if is_pooled else output
 
     # A step: sample, or pool.
 

@@ -22,6 +22,7 @@ from ascend_overlay.devices.op import Resolver
 from ascend_overlay.devices.ops.row_max_abs import ROW_MAX_ABS
 from ascend_overlay.devices.overflow import FLOAT16_MAX, OverflowCheck, checking, current_check
 from ascend_overlay.devices.shapes import RowShape
+from ascend_overlay.math_utils import cdiv
 
 Output = TypeVar("Output", Tensor, IntermediateTensors)
 _TAG = "given_to_overflow_check"
@@ -85,7 +86,7 @@ class OverflowDetector:
         if writes:
             self._model_writes_in_place = writes.found
         tensors = [output] if isinstance(output, Tensor) else list(output.tensors.values())
-        overflowed = self._on_any_rank(check, len(tensors[0]))
+        overflowed = self._on_any_rank(check, len(tensors[0]), _own_share(len(tensors[0])))
         for tensor in tensors:
             tensor.masked_fill_(overflowed, FLOAT16_MAX)
         return output
@@ -106,9 +107,20 @@ class OverflowDetector:
             item.masked_fill_(tokens.any(), FLOAT16_MAX)
         return items
 
-    def _on_any_rank(self, check: OverflowCheck, num_tokens: int) -> Tensor:
-        overflowed, group = check.overflowed(num_tokens, self._device.torch_device), get_tp_group()
+    def _on_any_rank(
+        self, check: OverflowCheck, num_tokens: int, share: range | None = None
+    ) -> Tensor:
+        overflowed = check.overflowed(num_tokens, self._device.torch_device, share)
+        group = get_tp_group()
         return overflowed if group.world_size == 1 else group.all_reduce(overflowed.half()) > 0
+
+
+def _own_share(num_tokens: int) -> range | None:
+    """Return the tokens that this worker keeps wherever a model splits them."""
+    if (group := get_tp_group()).world_size == 1:
+        return None
+    size = cdiv(num_tokens, group.world_size)
+    return range(group.rank_in_group * size, (group.rank_in_group + 1) * size)
 
 
 def _check_linear(layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:

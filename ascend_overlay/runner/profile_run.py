@@ -8,6 +8,7 @@ from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Memory
 from ascend_overlay.devices.kernels import MAX_PREFILL_LEN
 from ascend_overlay.runner.attention.base import cache_kernels, decode_query_len
+from ascend_overlay.runner.distributed.exchange_choice import gathering_only
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.sample import start_up
 from ascend_overlay.runner.sample.sampler import SplitSampler
@@ -18,7 +19,8 @@ def profile_memory(runner: OverlayModelRunner) -> Memory:
     """Return the device's memory, with what the model and its cached layers take in one step."""
     device = runner.compute_device
     device.reset_peak_memory()
-    runner.profile_run()
+    with gathering_only():
+        runner.profile_run()
     if runner.is_last_pp_rank and not runner.is_pooling_model:
         _profile_sampling(runner)
     model = device.memory()

@@ -21,6 +21,8 @@ from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
 from ascend_overlay.refusal_relay import sending
 from ascend_overlay.runner.config.defaults import check_same_as_driver
+from ascend_overlay.runner.distributed.consensus import ending_start_up_on_fault
+from ascend_overlay.runner.distributed.data_parallel import check_same_as_peers, least_of_engines
 from ascend_overlay.runner.distributed.placement import claim_card
 from ascend_overlay.runner.layers.plain_weights import PlainWeights
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
@@ -52,8 +54,9 @@ class OverlayWorker(Worker):
             self.distributed_init_method,
             self.local_rank,
             # A lone worker has no collectives, so need not depend on the card's library for them.
-            device.collective_backend if self.parallel_config.world_size > 1 else "gloo",
+            device.collective_backend if self.parallel_config.world_size_across_dp > 1 else "gloo",
         )
+        check_same_as_peers(self.vllm_config)
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 
@@ -80,6 +83,7 @@ class OverlayWorker(Worker):
             torch.set_num_threads(threads)
 
     @sending()
+    @ending_start_up_on_fault()
     def determine_available_memory(self) -> int:
         device, cache = current_device(), self.cache_config
         try:
@@ -98,7 +102,8 @@ class OverlayWorker(Worker):
             cache.resolved_gpu_memory_utilization,
             utilization_given=cache.gpu_memory_utilization is not None,
         )
-        budget = cache_budget(device, memory, flags)
+        # Engines that step together get caches of one size, which decides what trials they run.
+        budget = least_of_engines(cache_budget(device, memory, flags))
         sizes = budget, memory.total, memory.held, memory.transient
         logger.info("KV cache: %s of %s; the model holds %s and a step needs %s.", *map(gib, sizes))
         return budget
@@ -107,6 +112,8 @@ class OverlayWorker(Worker):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
 
+    @sending()
+    @ending_start_up_on_fault()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Run real prefill and decode steps, so that a fault shows now and not in a request."""
         current_device().begin_serving()
@@ -122,6 +129,12 @@ class OverlayWorker(Worker):
             logger.warning("In the warm-up: %s", describe_non_finite(self.model_config.dtype))
         set_random_seed(self.model_config.seed)
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def execute_dummy_batch(self) -> Any:
+        # The next pipeline stage may still be reading a graph's result, which a replay overwrites.
+        while self._pp_send_work:
+            self._pp_send_work.pop().wait()
+        return super().execute_dummy_batch()
 
     def synchronize_device(self) -> None:
         current_device().synchronize()

@@ -76,6 +76,7 @@ class ExpertWeights:
             product = gate_up(rows, groups)
             return in_floats(down(swiglu(in_floats(product)) if swiglu else product, groups))
 
+        self.run = run
         # (x, topk_weights, topk_ids) -> the weighted sum of each token's experts
         self.apply = partial(resolver.resolve(PERMUTE, shape), run, shape.num_experts)
 

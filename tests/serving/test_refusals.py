@@ -122,9 +122,10 @@ def test_what_a_family_cannot_do_on_the_310p(driver, checkpoint, name, options, 
     _refused(driver, checkpoint(name), expected, **options)
 
 
-def test_data_parallel_experts(driver, checkpoint):
-    with pytest.raises(OverlayError, match="--data-parallel-size is not supported yet for a mix"):
-        driver("sim-a2")(_configure, str(checkpoint("qwen3-moe")), data_parallel_size=2)
+def test_the_310p_spreads_no_whole_experts_over_engines(driver, checkpoint):
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    with pytest.raises(OverlayError, match="310P cannot take --enable-expert-parallel"):
+        driver("sim-310p")(_configure, str(checkpoint("qwen3-moe")), **options)
 
 
 def test_mla_through_the_transformers_backend(driver, checkpoint):

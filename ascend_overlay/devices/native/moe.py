@@ -102,20 +102,15 @@ def sort_and_apply(
 Permute = Callable[[RunExperts, int, Tensor, Tensor, Tensor], Tensor]
 
 
-def apply_experts(
-    permute: Permute,
+def run_experts(
     matmul: GroupedMatmul,
     swiglu: Callable[[Tensor], Tensor],
-    x: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
+    rows: Tensor,
+    groups: Groups,
 ) -> Tensor:
-    def run(rows: Tensor, groups: Groups) -> Tensor:
-        return matmul(swiglu(matmul(rows, gate_up, groups)), down, groups)
-
-    return permute(run, len(down), x, topk_weights, topk_ids)
+    return matmul(swiglu(matmul(rows, gate_up, groups)), down, groups)
 
 
 def matmul_per_expert(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:

@@ -13,7 +13,7 @@ from ascend_overlay.devices.native.moe import (
     Permute,
     Routing,
     RunExperts,
-    apply_experts,
+    run_experts,
     sort_and_apply,
     to_topk_weights,
 )
@@ -61,11 +61,12 @@ def expert_candidates(
         return weight.mT
 
     swiglu = native_swiglu if 2 * shape.intermediate_size % SWIGLU_ALIGNMENT else npu_swiglu
-    routed = ExpertKernel(prepack, partial(apply_experts, permute, grouped_matmul, swiglu), restore)
-    by_sorting = partial(apply_experts, sort_and_apply, grouped_matmul, native_swiglu)
+    routed = ExpertKernel(prepack, permute, partial(run_experts, grouped_matmul, swiglu), restore)
+    plainly = partial(run_experts, grouped_matmul, native_swiglu)
+    by_sorting = ExpertKernel(prepack, sort_and_apply, plainly, restore)
     return [
         Candidate(GROUPED_MATMUL, routed),
-        Candidate(f"{GROUPED_MATMUL} (sorted by torch)", routed._replace(apply=by_sorting)),
+        Candidate(f"{GROUPED_MATMUL} (sorted by torch)", by_sorting),
     ]
 
 

@@ -11,9 +11,9 @@ from ascend_overlay.devices.kernels import Pair
 from ascend_overlay.devices.native.moe import (
     Groups,
     Permute,
-    apply_experts,
     for_each_expert,
     matmul_per_expert,
+    run_experts,
     sort_and_apply,
 )
 from ascend_overlay.devices.op import Op, Outcome
@@ -26,15 +26,21 @@ _MAX_EXPERTS = 24  # in the trial; more than get a token
 
 class ExpertKernel(NamedTuple):
     prepack: Callable[[Tensor], Tensor]  # lays out a weight [experts, outputs, inputs], once
-    # (x, gate and up, down, float32 topk_weights [T, top_k], int32 topk_ids). An id one past the
-    # last is another worker's expert, and adds nothing.
-    apply: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    permute: Permute
+    run: Callable[[Tensor, Tensor, Tensor, Groups], Tensor]  # (gate and up, down, sorted rows, ...)
     restore: Callable[[Tensor], Tensor]  # undoes `prepack`, on a copy that is on the host
+
+    def apply(
+        self, x: Tensor, gate_up: Tensor, down: Tensor, topk_weights: Tensor, topk_ids: Tensor
+    ) -> Tensor:
+        """Return each token's weighted sum of its experts' results."""
+        return self.permute(partial(self.run, gate_up, down), len(down), x, topk_weights, topk_ids)
 
 
 _NATIVE = ExpertKernel(
     prepack=Tensor.detach,
-    apply=partial(apply_experts, sort_and_apply, matmul_per_expert, native_swiglu),
+    permute=sort_and_apply,
+    run=partial(run_experts, matmul_per_expert, native_swiglu),
     restore=Tensor.detach,
 )
 

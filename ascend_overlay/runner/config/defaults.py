@@ -54,6 +54,8 @@ def configure(config: "VllmConfig", device: Device) -> None:
         use_modelslim_loader(config, device)
     if config.parallel_config.use_ray:
         prepare_ray(config.parallel_config)
+    # Engines agree on each step's sizes. Through the cards, every step would wait for the last.
+    config.parallel_config.disable_nccl_for_dp_synchronization = True
     _choose_block_sizes(config, device)
     if config.model_config.attn_type != "encoder_only":
         device.check_attention(_attention_shape(config))

@@ -10,6 +10,7 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
+from ascend_overlay.settings import EXCHANGE
 from ascend_overlay.weights.description import METHOD
 from ascend_overlay.weights.hub import is_export
 
@@ -142,11 +143,6 @@ def _check_experts(config: "VllmConfig", device: Device) -> None:
             f"The {device.name} cannot take --enable-expert-parallel. Start without it: "
             "--tensor-parallel-size alone splits every expert."
         )
-    if config.model_config.is_moe and parallel.data_parallel_size > 1:
-        raise OverlayError(
-            "--data-parallel-size is not supported yet for a mixture of experts, whose engines "
-            "would exchange tokens. Use --tensor-parallel-size, or start separate servers."
-        )
 
 
 def _check_indexer(model: "ModelConfig", device: Device) -> None:
@@ -188,6 +184,12 @@ def _ignored_settings(arguments: "EngineArgs") -> Iterator[str]:
         from ascend_overlay.runner.spec_decode.config import check_arguments
 
         yield from check_arguments(arguments)
+    if arguments.all2all_backend != (default := type(arguments).all2all_backend):
+        yield (
+            f"--all2all-backend {arguments.all2all_backend} is ignored, as the overlay exchanges "
+            f"tokens itself. {EXCHANGE} chooses how."
+        )
+        arguments.all2all_backend = default
     if arguments.kv_transfer_config:
         from ascend_overlay.connectors.config import check_connectors
 

@@ -42,7 +42,9 @@ class TracedRunner(GraphRunner):
 
     _trace: _Trace | None = None
 
-    def _run(self, descriptor: BatchDescriptor, step: DecodeStep) -> Tensor | None:
+    def _run(
+        self, descriptor: BatchDescriptor, step: DecodeStep, most_reqs: int | None
+    ) -> Tensor | None:
         if self._trace is None or descriptor != self._descriptor(descriptor.num_reqs):
             return None
         if (arguments := self._arguments(step)) is None:
@@ -57,7 +59,7 @@ class TracedRunner(GraphRunner):
             or runner.model_config.quantization
             or runner.model_config.uses_mrope
             or runner.uses_inputs_embeds
-            or runner.parallel_config.world_size > 1
+            or runner.parallel_config.world_size_across_dp > 1
             or runner.resolver.roles_that_bar_graphs()
             or [support.can_trace for support in self._supports] != [True]
         ):

@@ -17,7 +17,11 @@ from ascend_overlay.devices.kernels import MAX_UNSPLIT_LEN, SPLIT_KV_LEN
 from ascend_overlay.kv_cache.allocation import zero_blocks
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.attention.base import Columns, kv_connector_layer_hooks
-from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
+from ascend_overlay.runner.distributed.consensus import (
+    TrialError,
+    run_on_all_ranks,
+    workers_in_step,
+)
 from ascend_overlay.runner.graphs import capture
 from ascend_overlay.runner.graphs.capture import Graphs, capture_sizes, padded_size
 from ascend_overlay.runner.graphs.example import Example, padding_step
@@ -41,22 +45,39 @@ class NpuGraphRunner(GraphRunner):
     def _layout(self) -> MatrixLayout:
         return MatrixLayout(self._supports, self._runner.model_config)
 
-    def _run(self, descriptor: BatchDescriptor, step: DecodeStep) -> ModelOutput:
-        num_tokens = len(step.input_ids)  # the descriptor's, unless some drafts are missing
-        size = padded_size(descriptor.num_reqs, self.sizes) or descriptor.num_reqs
-        padded = replace(descriptor, num_reqs=size, num_tokens=size * self._query_len)
-        graph = self.graphs.get(padded)
-        if graph and all(x.is_worth_padding(descriptor.num_reqs, size) for x in self._supports):
-            self._set_inputs(self._inputs[padded], step)
-            with kv_connector_layer_hooks(self._layer_names):
-                graph.replay()
-            if self._runner.is_last_pp_rank:
-                return graph.result[:num_tokens]
-            tensors = graph.result[:, :num_tokens]
-            return IntermediateTensors(dict(zip(self._output_names, tensors, strict=True)))
-        inputs = self._upload(self._layout.pack(step, num_tokens))
+    @cached_property
+    def _padding_step(self) -> DecodeStep:
+        return padding_step(self._runner)
+
+    def _run(
+        self, descriptor: BatchDescriptor, step: DecodeStep, most_reqs: int | None
+    ) -> ModelOutput:
+        if most_reqs and (replayed := self._replay(descriptor, step, most_reqs)) is not None:
+            return replayed
+        inputs = self._upload(self._layout.pack(step, len(step.input_ids)))
         get_forward_context().attn_metadata.update(self._by_layer(self._layout.metadata(inputs)))
         return self._call_model(inputs.device)
+
+    def _run_idle(self, most_reqs: int) -> ModelOutput | None:
+        return self._replay(self._descriptor(1), self._padding_step, most_reqs)
+
+    def _replay(
+        self, descriptor: BatchDescriptor, step: DecodeStep, most_reqs: int
+    ) -> ModelOutput | None:
+        """Replay the graph that holds `most_reqs`, if there is one and its padding is worth it."""
+        size = padded_size(most_reqs, self.sizes) or most_reqs
+        padded = replace(descriptor, num_reqs=size, num_tokens=size * self._query_len)
+        graph = self.graphs.get(padded)
+        if not (graph and all(x.is_worth_padding(most_reqs, size) for x in self._supports)):
+            return None
+        self._set_inputs(self._inputs[padded], step)
+        with kv_connector_layer_hooks(self._layer_names):
+            graph.replay()
+        num_tokens = len(step.input_ids)  # the descriptor's, unless some drafts are missing
+        if self._runner.is_last_pp_rank:
+            return graph.result[:num_tokens]
+        tensors = graph.result[:, :num_tokens]
+        return IntermediateTensors(dict(zip(self._output_names, tensors, strict=True)))
 
     def _upload(self, matrix: np.ndarray) -> Columns:
         return Columns(matrix, self._device.upload(matrix, torch.int32))
@@ -88,7 +109,7 @@ class NpuGraphRunner(GraphRunner):
     # Start-up.
 
     def _capture(self) -> None:
-        has_collectives = self._config.parallel_config.tensor_parallel_size > 1
+        has_collectives = workers_in_step().world_size > 1
         most = self._device.max_collective_graphs if has_collectives else None
         wanted = sizes = capture_sizes(self._config, self._device, most)
         if not sizes:

@@ -21,6 +21,7 @@ from ascend_overlay.devices.op import TOLERANCE
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.attention.base import GraphSupport, decode_query_len
 from ascend_overlay.runner.distributed.consensus import TrialError
+from ascend_overlay.runner.distributed.data_parallel import agree_on_step, evenly
 
 if TYPE_CHECKING:
     from ascend_overlay.runner.model_runner import OverlayModelRunner
@@ -71,8 +72,25 @@ class GraphRunner(ABC):
         except TrialError as error:
             logger.warning("Decode steps run eagerly, and not from graphs: %s.", error)
 
-    def run(self, inputs: Mapping[str, Tensor | None], batch: InputBatch) -> ModelOutput | None:
-        """Return a step's hidden states, or None if it is no decode step that this serves."""
+    def run(
+        self, inputs: Mapping[str, Tensor | None], batch: InputBatch | None
+    ) -> ModelOutput | None:
+        """Return a step's hidden states, or None if it is no decode step that this serves.
+
+        An idle engine has no `batch`. Either way, this agrees on the step with the other engines.
+        """
+        if batch is None:
+            most_reqs = agree_on_step(1 if self._supports else None)
+            return None if most_reqs is None else self._run_idle(most_reqs)
+        if (found := self._decode_step(inputs, batch)) is None:
+            agree_on_step(None)
+            return None
+        descriptor, step = found
+        return self._run(descriptor, step, agree_on_step(descriptor.num_reqs))
+
+    def _decode_step(
+        self, inputs: Mapping[str, Tensor | None], batch: InputBatch
+    ) -> tuple[BatchDescriptor, DecodeStep] | None:
         context = get_forward_context()
         given = {name for name, value in inputs.items() if value is not None}
         if not (self._supports and context.attn_metadata) or given != {self._source, "positions"}:
@@ -89,15 +107,20 @@ class GraphRunner(ABC):
         )
         positions = inputs["positions"]
         assert positions is not None
-        return self._run(
-            descriptor, DecodeStep(batch.input_ids.numpy(), positions.numpy(), metadata)
-        )
+        return descriptor, DecodeStep(batch.input_ids.numpy(), positions.numpy(), metadata)
 
     @abstractmethod
     def _capture(self) -> None: ...
 
     @abstractmethod
-    def _run(self, descriptor: BatchDescriptor, step: DecodeStep) -> ModelOutput | None: ...
+    def _run(
+        self, descriptor: BatchDescriptor, step: DecodeStep, most_reqs: int | None
+    ) -> ModelOutput | None:
+        """Run a decode step. `most_reqs` is of any engine, or None if one of them cannot replay."""
+
+    def _run_idle(self, most_reqs: int) -> ModelOutput | None:
+        """Replay padding alone, if the engines that have requests replay too."""
+        return None
 
     def _descriptor(self, num_reqs: int, num_active_loras: int = 0) -> BatchDescriptor:
         return BatchDescriptor(
@@ -118,6 +141,7 @@ class GraphRunner(ABC):
             self._by_layer(metadata),
             self._config,
             num_tokens=num_tokens,
+            num_tokens_across_dp=evenly(num_tokens),
             slot_mapping={},
             is_padding=is_padding,
         )

@@ -1,20 +1,24 @@
 """Runs routed experts on the device's kernels. vLLM runs the gate and the shared experts itself."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from ascend_overlay.devices.native.moe import Routing
+from ascend_overlay.devices.exchange import LocalExperts, Routed
+from ascend_overlay.devices.native.moe import Groups, Routing
 from ascend_overlay.devices.op import KernelUser, Resolver
 from ascend_overlay.devices.ops.moe import EXPERTS
 from ascend_overlay.devices.ops.moe_router import ROUTER, RouterShape
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import MoEShape
+from ascend_overlay.runner.distributed.token_exchange import token_exchange
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.moe import ExpertWeights
 from ascend_overlay.weights.names import normalize
@@ -33,7 +37,13 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
         """Always true, so that routing is ours too: vLLM's is compiled for CUDA."""
         return True
 
+    @property
+    def supports_internal_mk(self) -> bool:
+        """Always true, so that vLLM leaves it to us to exchange tokens between engines."""
+        return True
+
     def process_weights_after_loading(self, layer: "RoutedExperts") -> None:
+        self._config = get_current_vllm_config()
         self._routing = Routing(
             top_k=layer.top_k,
             sigmoid=layer.scoring_func == "sigmoid",
@@ -61,6 +71,9 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
             use_ep=layer.expert_map is not None,
         )
         self._bind_experts(layer, shape, resolver)
+        self._exchange = None
+        if self.moe.dp_size > 1:
+            self._exchange = token_exchange(layer, self._config, resolver)
 
     def _bind_experts(self, layer: "RoutedExperts", shape: MoEShape, resolver: Resolver) -> None:
         self.kernel = resolver.resolve(EXPERTS, shape)
@@ -87,6 +100,14 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
         is_padding = get_forward_context().is_padding
         if is_padding is not None and not is_padding.is_cpu and len(is_padding) == len(x) > 1:
             topk_ids = torch.where(is_padding[:, None], topk_ids[:1], topk_ids)
+        tokens = Routed(x, topk_weights, topk_ids)
+        if self._exchange is None:
+            return self._apply_local(layer, tokens)
+        local = LocalExperts(partial(self._apply_local, layer), partial(self._run_experts, layer))
+        return self._exchange(local, tokens)
+
+    def _apply_local(self, layer: "RoutedExperts", tokens: Routed) -> Tensor:
+        x, topk_weights, topk_ids = tokens
         if self._local_ids is not None:
             topk_ids = self._local_ids[topk_ids]
         return self._apply_experts(layer, x, topk_weights, topk_ids)
@@ -95,6 +116,9 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
         self, layer: "RoutedExperts", x: Tensor, topk_weights: Tensor, topk_ids: Tensor
     ) -> Tensor:
         return self.kernel.apply(x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids)
+
+    def _run_experts(self, layer: "RoutedExperts", rows: Tensor, groups: Groups) -> Tensor:
+        return self.kernel.run(layer.w13_weight, layer.w2_weight, rows, groups)
 
 
 class QuantizedExperts(DeviceExperts, ReadsOwnTensors):
@@ -129,3 +153,6 @@ class QuantizedExperts(DeviceExperts, ReadsOwnTensors):
         self, layer: "RoutedExperts", x: Tensor, topk_weights: Tensor, topk_ids: Tensor
     ) -> Tensor:
         return self._weights.apply(x, topk_weights, topk_ids)
+
+    def _run_experts(self, layer: "RoutedExperts", rows: Tensor, groups: Groups) -> Tensor:
+        return self._weights.run(rows, groups)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ascend_overlay.devices.exchange import DispatchOffer, ExchangeShape
 from ascend_overlay.devices.interface import GraphCapturer
 from ascend_overlay.devices.npu import layers, quantized
 from ascend_overlay.devices.npu.ascend_a2 import (
     attention,
+    exchange,
     gdn,
     matmul,
     mla,
@@ -57,3 +59,6 @@ class AscendA2(Npu):
 
     def graph_capturer(self) -> GraphCapturer:
         return Capturer()
+
+    def dispatch_offer(self, shape: ExchangeShape, num_workers: int) -> DispatchOffer | None:
+        return exchange.dispatch_offer(shape, num_workers)
