@@ -29,13 +29,17 @@ class QuantParams(NamedTuple):
 
 
 class QuantWeight(NamedTuple):
-    """Holds a quantized matrix. The last three fields are for a fixed range of inputs."""
+    """Holds a quantized matrix."""
 
     weight: Tensor  # int8 [outputs, inputs]
     scale: Tensor  # float32 [outputs]: what one unit of a sum of products is worth
+    # For a fixed range of inputs.
     input_scale: Tensor | None = None
     input_offset: Tensor | None = None
     int_bias: Tensor | None = None  # int32, added to the sums
+    # By group, this and `scale` are [outputs, groups], and q stands for (q + offset) * scale.
+    offset: Tensor | None = None
+    input_order: Tensor | None = None  # the input that each column takes, if they are permuted
 
     def to(self, device: torch.device) -> "QuantWeight":
         """Return a copy on `device`."""

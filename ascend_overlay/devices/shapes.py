@@ -15,6 +15,18 @@ class Scheme(StrEnum):
     WEIGHT_ONLY = "weight_only_linear"
     INT4 = "int4_linear"  # as DYNAMIC, with two rows of weights in one of bytes
     DYNAMIC_EXPERTS = "dynamic_experts"
+    # These have a scale and an offset for each output and each group of inputs.
+    W4A16 = "w4a16_linear"
+    W8A16_BY_GROUP = "w8a16_by_group_linear"
+    W4A8_BY_GROUP = "w4a8_by_group_experts"  # as W4A16, where no operator takes int8 inputs
+
+    @property
+    def is_int4(self) -> bool:
+        return self in (Scheme.INT4, Scheme.W4A16, Scheme.W4A8_BY_GROUP)
+
+    @property
+    def has_groups(self) -> bool:
+        return self in (Scheme.W4A16, Scheme.W8A16_BY_GROUP, Scheme.W4A8_BY_GROUP)
 
 
 class RowShape(NamedTuple):
@@ -22,6 +34,14 @@ class RowShape(NamedTuple):
 
     dtype: torch.dtype
     width: int
+
+
+class GroupRowShape(NamedTuple):
+    """Describes the input rows of a matrix that has a scale for each group of inputs."""
+
+    dtype: torch.dtype
+    width: int
+    group_size: int  # a multiple of 32 that divides the width, or the whole width
 
 
 class Page(NamedTuple):

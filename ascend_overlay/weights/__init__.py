@@ -1,1 +1,1 @@
-"""Checkpoints quantized by Huawei's ModelSlim. docs/quantization.md describes what is read."""
+"""Reads quantized checkpoints. docs/quantization.md describes the formats."""

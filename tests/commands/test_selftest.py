@@ -20,7 +20,7 @@ MLA = {
 INT8_CACHE = {"int8_attention", "int8_latent_attention", "int8_latent_decode", "int8_decode"}
 ONLY_ON_A2 = {
     *("weight_only_experts", "int4_experts", "dynamic_experts_swiglu"),
-    "add_rms_norm_dynamic_quant",
+    *("add_rms_norm_dynamic_quant", "w4a16_experts", "w4a8_by_group_experts"),
 }
 # The names are released, so they are written out here.
 ROLES = {
@@ -30,6 +30,7 @@ ROLES = {
     *("windowed", "bidirectional", "convolve", "scan_decode", "scan_prefill"),
     *("gemma_rms_norm", "mrope", "windowed_decode", "top_k_top_p"),
     *("router", "permute_tokens", "expert_loop", "static_experts", "add_rms_norm_quant"),
+    *("w4a16_linear", "w8a16_by_group_linear"),
     *ONLY_ON_A2,
     *MLA,
     *INT8_CACHE,

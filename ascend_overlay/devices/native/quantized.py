@@ -64,6 +64,17 @@ def unpack(packed: Tensor) -> Tensor:
     return torch.stack(((packed << 4) >> 4, packed >> 4), 1).flatten(0, 1)
 
 
+def pack(values: Tensor) -> Tensor:
+    """Pack int4 values, given in int8, as `unpack` reads them."""
+    return (values[0::2] & 15) | (values[1::2] << 4)
+
+
+def dequantize_groups(values: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    """Return int8 [outputs, inputs] in float32, by a scale and an offset [outputs, groups]."""
+    by_group = values.float().unflatten(1, (scale.shape[1], -1))
+    return by_group.add_(offset[..., None]).mul_(scale[..., None]).flatten(1)
+
+
 def propagate_non_finite(x: Rows, out: Tensor) -> Tensor:
     """Make a row of `out` NaN if that of `x` is not finite, which a fixed range would clamp."""
     source = x if isinstance(x, Tensor) else x.source
@@ -94,6 +105,19 @@ def weight_only(x: Rows, matrix: QuantWeight) -> Tensor:
     return (_product(in_floats(x), matrix.weight) * matrix.scale).to(x.dtype)
 
 
+def by_group(x: Rows, matrix: QuantWeight) -> Tensor:
+    """Multiply floats by an int8 weight that has groups."""
+    assert matrix.offset is not None
+    wide, rows = in_floats(x).float(), max(_PIECE // matrix.weight.shape[1], 1)
+    fields = (each.split(rows) for each in (matrix.weight, matrix.scale, matrix.offset))
+    parts = [wide @ dequantize_groups(*piece).T for piece in zip(*fields, strict=True)]
+    return torch.cat(parts, 1).to(x.dtype)
+
+
+def dynamic_by_group(x: Rows, matrix: QuantWeight) -> Tensor:
+    return by_group(in_floats(by_token(x)), matrix)
+
+
 def unpacking(apply: Callable[[Rows, QuantWeight], Tensor], x: Rows, matrix: QuantWeight) -> Tensor:
     """Run an int8 product on int4 weights, which are widened for the length of the call."""
     return apply(x, matrix._replace(weight=unpack(matrix.weight)))
@@ -105,7 +129,7 @@ def expert_by_expert(
     """Run `product` on each expert's rows and matrix."""
 
     def apply(expert: int, rows: Tensor) -> Tensor:
-        return product(rows, QuantWeight(*(each[expert] for each in stacked if each is not None)))
+        return product(rows, QuantWeight(*(x if x is None else x[expert] for x in stacked)))
 
     return for_each_expert(apply, stacked.scale.shape[1], in_floats(x), groups)
 

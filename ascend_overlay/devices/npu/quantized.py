@@ -11,7 +11,7 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import QuantWeight
 from ascend_overlay.devices.native.quantized import Int8Rows, Rows, in_floats
 from ascend_overlay.devices.op import Candidate, CandidateTable
-from ascend_overlay.devices.ops.quantized import WEIGHT_ONLY_LINEAR, QuantKernel
+from ascend_overlay.devices.ops.quantized import W8A16_BY_GROUP_LINEAR, WEIGHT_ONLY_LINEAR, QuantKernel
 from ascend_overlay.devices.ops.quantized_norm import (
     STATIC_QUANT_NORM,
     NormWeights,
@@ -19,10 +19,10 @@ from ascend_overlay.devices.ops.quantized_norm import (
     QuantNormKernel,
     QuantNormShape,
 )
-from ascend_overlay.devices.shapes import RowShape
+from ascend_overlay.devices.shapes import GroupRowShape, RowShape
 
 CANDIDATES = CandidateTable()
-MATMUL = "npu_quant_matmul"
+MATMUL, WEIGHT_ONLY_MATMUL = "npu_quant_matmul", "npu_weight_quant_batchmatmul"
 _MIN_NORM_WIDTH = 32  # on the 310P
 
 
@@ -86,7 +86,39 @@ def _weight_only(device: Device, shape: RowShape) -> list[Candidate[QuantKernel]
     def apply(x: Rows, matrix: QuantWeight) -> Tensor:
         return torch_npu.npu_weight_quant_batchmatmul(in_floats(x), matrix.weight.T, matrix.scale)
 
-    return [Candidate("npu_weight_quant_batchmatmul", QuantKernel(prepack, apply))]
+    return [Candidate(WEIGHT_ONLY_MATMUL, QuantKernel(prepack, apply))]
+
+
+def inputs_first(dtype: torch.dtype, matrix: QuantWeight) -> QuantWeight:
+    """Transpose a weight that has groups, and its ranges, as Huawei advises for those."""
+    assert matrix.offset is not None
+    scale, offset = (each.to(dtype).mT.contiguous() for each in (matrix.scale, matrix.offset))
+    return QuantWeight(matrix.weight.mT.contiguous(), scale, offset=offset)
+
+
+def prepack_groups(shape: GroupRowShape, matrix: QuantWeight) -> QuantWeight:
+    """Lay a linear layer's weight out. The chips agree on the shape of a lone group only in 1-D."""
+    matrix = inputs_first(shape.dtype, matrix)
+    assert matrix.offset is not None
+    return matrix._replace(scale=matrix.scale.squeeze(0), offset=matrix.offset.squeeze(0))
+
+
+def by_group(x: Rows, matrix: QuantWeight) -> Tensor:
+    """Multiply floats by a weight that `prepack_groups` has laid out."""
+    num_groups = len(matrix.scale) if matrix.scale.dim() > 1 else 1
+    return torch_npu.npu_weight_quant_batchmatmul(
+        in_floats(x),
+        matrix.weight,
+        matrix.scale,
+        matrix.offset,
+        antiquant_group_size=len(matrix.weight) // num_groups if num_groups > 1 else 0,
+    )
+
+
+@CANDIDATES.offer(W8A16_BY_GROUP_LINEAR)
+def _w8a16_by_group(device: Device, shape: GroupRowShape) -> list[Candidate[QuantKernel]]:
+    kernel = QuantKernel(partial(prepack_groups, shape), by_group)
+    return [Candidate(WEIGHT_ONLY_MATMUL, kernel)]
 
 
 @CANDIDATES.offer(STATIC_QUANT_NORM)

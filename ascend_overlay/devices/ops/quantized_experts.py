@@ -33,6 +33,7 @@ class GroupedShape(NamedTuple):
     num_experts: int
     num_inputs: int
     num_outputs: int
+    group_size: int = 0  # of the inputs that share a scale, for a scheme that has groups
 
 
 class GroupedQuantKernel(NamedTuple, Generic[Prepacked]):
@@ -45,7 +46,7 @@ class GroupedQuantKernel(NamedTuple, Generic[Prepacked]):
 def stack(matrices: list[QuantWeight]) -> QuantWeight:
     """Stack each field that the matrices have."""
     fields = zip(*matrices, strict=True)
-    return QuantWeight(*(torch.stack(field) for field in fields if field[0] is not None))
+    return QuantWeight(*(None if field[0] is None else torch.stack(field) for field in fields))
 
 
 def _trial(
@@ -53,7 +54,8 @@ def _trial(
 ) -> Outcome:
     # Few outputs, which are as well or as badly aligned as the layer's.
     num_outputs = min(shape.num_outputs, 64 + shape.num_outputs % 64)
-    products = [draw_product(samples, scheme, n, shape.num_inputs, num_outputs) for n in _COUNTS]
+    sizes = shape.num_inputs, num_outputs, shape.group_size
+    products = [draw_product(samples, scheme, n, *sizes) for n in _COUNTS]
     inputs, matrices, results = map(list, zip(*products, strict=True))
     prepacked = kernel.prepack(stack(matrices).to(samples.device.torch_device))
     rows, counts = samples.put(torch.cat(inputs)), torch.tensor(_COUNTS)
@@ -86,7 +88,7 @@ def _native_swiglu(resolver: Resolver, shape: GroupedShape) -> GroupedQuantKerne
 def _selftest_shape(model: SampleModel) -> GroupedShape | None:
     if not model.quantized:
         return None
-    return GroupedShape(model.hidden.dtype, 128, num_inputs=2048, num_outputs=1536)
+    return GroupedShape(model.hidden.dtype, 128, num_inputs=2048, num_outputs=1536, group_size=256)
 
 
 def _grouped_op(
@@ -108,11 +110,21 @@ STATIC_EXPERTS = _grouped_op("static_experts", Scheme.STATIC, native.static)
 DYNAMIC_EXPERTS = _grouped_op(Scheme.DYNAMIC_EXPERTS.value, Scheme.DYNAMIC, native.dynamic)
 WEIGHT_ONLY_EXPERTS = _grouped_op("weight_only_experts", Scheme.WEIGHT_ONLY, native.weight_only)
 INT4_EXPERTS = _grouped_op("int4_experts", Scheme.INT4, partial(native.unpacking, native.dynamic))
-GROUPED_OPS = {
-    Scheme.STATIC: STATIC_EXPERTS,
-    Scheme.DYNAMIC: DYNAMIC_EXPERTS,
-    Scheme.WEIGHT_ONLY: WEIGHT_ONLY_EXPERTS,
-    Scheme.INT4: INT4_EXPERTS,
+W4A16_EXPERTS = _grouped_op(
+    "w4a16_experts", Scheme.W4A16, partial(native.unpacking, native.by_group)
+)
+W4A8_BY_GROUP_EXPERTS = _grouped_op(
+    Scheme.W4A8_BY_GROUP.value,
+    Scheme.W4A8_BY_GROUP,
+    partial(native.unpacking, native.dynamic_by_group),
+)
+GROUPED_OPS = {  # best first
+    Scheme.STATIC: [STATIC_EXPERTS],
+    Scheme.DYNAMIC: [DYNAMIC_EXPERTS],
+    Scheme.WEIGHT_ONLY: [WEIGHT_ONLY_EXPERTS],
+    Scheme.INT4: [INT4_EXPERTS],
+    Scheme.W4A16: [W4A16_EXPERTS],
+    Scheme.W4A8_BY_GROUP: [W4A8_BY_GROUP_EXPERTS, W4A16_EXPERTS],
 }
 # The product with the gate and up matrices, and SwiGLU. A kernel may round its result to int8.
 DYNAMIC_EXPERTS_SWIGLU = Op[GroupedShape, GroupedQuantKernel](

@@ -14,6 +14,7 @@ from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.kernels.integers import (
     INT4_GROUP_SIZE,
+    dequantizing_product,
     exact_product,
     int4_product,
     quantize_per_token,
@@ -46,17 +47,17 @@ def npu_grouped_matmul(
     per_token_scale: Tensors = (),
     output_dtype: torch.dtype | None = None,
 ) -> list[torch.Tensor]:
-    """Multiply 16-bit rows by 16-bit or int8 weights, or int8 rows by int8 or int4 weights."""
+    """Multiply 16-bit rows by 16-bit weights, or 16-bit or int8 rows by int8 or int4 weights."""
     is_single = len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0
     require(is_single, "only one tensor, split by rows, is simulated")
-    is_int4 = weight[0].dtype is torch.int32
+    is_int4 = weight[0].dtype is torch.int32 and bool(scale or antiquant_scale)
     if scale:
         require(output_dtype in (torch.float16, torch.bfloat16), "int8 needs a 16-bit result")
         rows = arguments.read("x", x[0], ["rows", "inputs"], torch.int8)
     else:
         require(not bias and not per_token_scale, "a bias in floats is not simulated")
         rows = arguments.read_half("x", x[0], ["rows", "inputs"])
-    stored = torch.int32 if scale and is_int4 else torch.int8 if antiquant_scale else rows.dtype
+    stored = torch.int32 if is_int4 else torch.int8 if antiquant_scale else rows.dtype
     weights = _read_weights("weight", weight[0], stored, ["experts", rows.shape[1], "outputs"])
     require(len(weights) <= _MAX_GROUPS, f"it takes at most {_MAX_GROUPS} groups")
     # With int4 weights the operator reads counts, whatever it is told.
@@ -68,16 +69,19 @@ def npu_grouped_matmul(
         require(sizes.sum() == len(rows), "the groups must cover every row")
 
     dtype = output_dtype or rows.dtype
-    if is_int4:
+    if is_int4 and scale:
         require(bias and per_token_scale, "int4 needs `bias` and `per_token_scale`")
         out = _by_int4(rows, sizes, weights, scale[0], bias[0])
     elif scale:
         out = _by_int8(rows, sizes, weights, scale[0], bias[0] if bias else None, dtype)
     elif antiquant_scale:
         require(antiquant_offset, "`antiquant_scale` needs `antiquant_offset`")
-        steps = arguments.read("antiquant_scale", antiquant_scale[0], weights.shape[::2], dtype)
+        experts, inputs, outputs = weights.shape
+        shape: arguments.Shape = [experts, "groups", 8 * outputs] if is_int4 else [experts, outputs]
+        steps = arguments.read("antiquant_scale", antiquant_scale[0], shape, dtype)
+        require(not is_int4 or inputs % steps.shape[1] == 0, "the groups must divide the inputs")
         zeros = arguments.read("antiquant_offset", antiquant_offset[0], steps.shape, dtype)
-        out = _by_group(_dequantizing_product, rows, sizes, steps.shape[1], weights, steps, zeros)
+        out = _by_group(dequantizing_product, rows, sizes, steps.shape[-1], weights, steps, zeros)
     else:
         out = _by_group(_float_product, rows, sizes, weights.shape[2], weights)
     if per_token_scale:
@@ -183,12 +187,6 @@ def _by_group(
 def _float_product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     traffic.computes(2 * len(rows) * matrix.numel())
     return rows.float() @ matrix.float()
-
-
-def _dequantizing_product(
-    rows: torch.Tensor, matrix: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor
-) -> torch.Tensor:
-    return _float_product(rows, (matrix + zeros) * steps)
 
 
 def _by_int8(

@@ -31,6 +31,26 @@ def exact_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return sums
 
 
+def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
+    """Return the eight signed values of each int32 [inputs, outputs / 8], the lowest first."""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32)
+    return (packed[..., None] << (28 - shifts) >> 28).flatten(1)
+
+
+def dequantizing_product(
+    left: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor
+) -> torch.Tensor:
+    """Multiply 16-bit rows by int8 or packed int4, whose ranges are [groups, outputs] or 1-D.
+
+    The weight is dequantized in the rows' dtype.
+    """
+    values = unpack_int4(weight) if weight.dtype is torch.int32 else weight
+    scales, offsets = (each.reshape(-1, 1, values.shape[1]) for each in (scales, offsets))
+    right = ((values.unflatten(0, (len(scales), -1)) + offsets) * scales).flatten(0, 1)
+    traffic.computes(2 * len(left) * right.numel())
+    return left.float() @ right.float()
+
+
 def int4_product(
     left: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, correction: torch.Tensor
 ) -> torch.Tensor:
@@ -39,10 +59,8 @@ def int4_product(
     The kernels split each input into its high half, and its low half less 8. So they multiply by
     `left` - 8, and the caller's `correction` must make up for that.
     """
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32)
     size = len(packed) // len(scales)
     out = correction.double()
     for some, rows, scale in zip(left.split(size, 1), packed.split(size), scales, strict=True):
-        right = (rows[..., None] << (28 - shifts) >> 28).flatten(1)
-        out = out + exact_product(some.float() - 8, right) * decode_scale(scale)
+        out = out + exact_product(some.float() - 8, unpack_int4(rows)) * decode_scale(scale)
     return out

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import torch
 
-from ascend_overlay.simulator import formats, memory, traffic
+from ascend_overlay.simulator import formats, memory
 from ascend_overlay.simulator.arithmetic import round_to
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
@@ -14,6 +14,7 @@ from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.kernels.integers import (
     INT4_GROUP_SIZE,
     decode_scale,
+    dequantizing_product,
     exact_product,
     int4_product,
     quantize_per_token,
@@ -96,14 +97,30 @@ def npu_quant_matmul(
 
 @kernel("310p", "a2", misreads="x")
 def npu_weight_quant_batchmatmul(
-    x: torch.Tensor, weight: torch.Tensor, antiquant_scale: torch.Tensor
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    antiquant_scale: torch.Tensor,
+    antiquant_offset: torch.Tensor | None = None,
+    *,
+    antiquant_group_size: int = 0,
 ) -> torch.Tensor:
-    """Multiply 16-bit activations by an int8 weight, dequantized per output channel."""
+    """Multiply 16-bit activations by int8 or packed int4, dequantized per output or per group."""
     left = arguments.read_half("x", x, ["m", "k"])
-    right = arguments.read("weight", weight, [left.shape[1], "n"], torch.int8)
-    scale = arguments.read("antiquant_scale", antiquant_scale, [right.shape[1]], x.dtype)
-    traffic.computes(2 * len(left) * right.numel())
-    return memory.adopt(round_to(left.float() @ (right * scale).float(), x.dtype))
+    inputs, is_int4 = left.shape[1], weight.dtype is torch.int32
+    require(not is_int4 or CARD.chip.name != "310p", "this chip takes no int4")
+    require(not is_int4 or weight.is_contiguous(), "a transposed int4 `weight` is not simulated")
+    right = arguments.read("weight", weight, [inputs, "n"], torch.int32 if is_int4 else torch.int8)
+    shape = [right.shape[1] * (8 if is_int4 else 1)]
+    if size := antiquant_group_size:
+        fits = size % 32 == 0 and 0 < size < inputs
+        require(fits, "`antiquant_group_size` must be a multiple of 32 below k")
+        require(inputs % size == 0, "a shorter last group is not simulated")
+        shape.insert(0, inputs // size)
+    scale = arguments.read("antiquant_scale", antiquant_scale, shape, x.dtype)
+    offset = torch.zeros_like(scale)
+    if antiquant_offset is not None:
+        offset = arguments.read("antiquant_offset", antiquant_offset, shape, x.dtype)
+    return memory.adopt(round_to(dequantizing_product(left, right, scale, offset), x.dtype))
 
 
 @kernel("310p", misreads=None)

@@ -20,9 +20,10 @@ from ascend_overlay.devices.ops.quantized import (
     DYNAMIC_LINEAR,
     INT4_LINEAR,
     STATIC_LINEAR,
+    W4A16_LINEAR,
     QuantKernel,
 )
-from ascend_overlay.devices.shapes import RowShape
+from ascend_overlay.devices.shapes import GroupRowShape, RowShape
 
 CANDIDATES = CandidateTable()
 
@@ -67,6 +68,17 @@ def _int4(device: Device, shape: RowShape) -> list[Candidate[QuantKernel]]:
     # weight itself, as no graph could hold an npu_format_cast.
     apply = partial(unpacking, partial(_apply_dynamic, by_token))
     return [Candidate(MATMUL, QuantKernel(prepacker(encoded=True), apply))]
+
+
+@CANDIDATES.offer(W4A16_LINEAR)
+def _w4a16(device: Device, shape: GroupRowShape) -> list[Candidate[QuantKernel]]:
+    # Also for a model that had no room. A byte holds two outputs, which are neighbours here.
+    def apply(x: Rows, matrix: QuantWeight) -> Tensor:
+        halves = (matrix.weight << 4) >> 4, matrix.weight >> 4
+        return quantized.by_group(x, matrix._replace(weight=torch.stack(halves, 2).flatten(1)))
+
+    kernel = QuantKernel(partial(quantized.prepack_groups, shape), apply)
+    return [Candidate(quantized.WEIGHT_ONLY_MATMUL, kernel)]
 
 
 def compressed_linear(

@@ -47,6 +47,21 @@ def pack(matrix: QuantWeight, *, by_group: bool) -> PackedWeight:
     )
 
 
+def pack_groups(stacked: QuantWeight) -> PackedWeight:
+    """Lay out experts' symmetric weights that have a scale for each group."""
+    num_groups = stacked.scale.shape[-1]
+    sums = [
+        unpack(each).unflatten(1, (num_groups, -1)).sum(2, dtype=torch.float32)
+        for each in stacked.weight
+    ]
+    return PackedWeight(
+        weight=stacked.weight.mT.contiguous().view(torch.int32),
+        scale=encode_scale(stacked.scale.mT.contiguous()),
+        correction=8 * (torch.stack(sums) * stacked.scale).sum(2),
+        num_outputs=stacked.scale.shape[1],
+    )
+
+
 def grouped_product(packed: PackedWeight, x: Rows, groups: Groups) -> Tensor:
     """Multiply each expert's rows by its matrix."""
     rows = quantize_by_token(x)

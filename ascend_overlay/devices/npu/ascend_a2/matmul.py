@@ -25,6 +25,7 @@ from ascend_overlay.devices.ops.quantized import (
     DYNAMIC_LINEAR,
     INT4_LINEAR,
     STATIC_LINEAR,
+    W4A16_LINEAR,
     QuantKernel,
 )
 from ascend_overlay.devices.ops.quantized_norm import (
@@ -33,7 +34,7 @@ from ascend_overlay.devices.ops.quantized_norm import (
     QuantNormKernel,
     QuantNormShape,
 )
-from ascend_overlay.devices.shapes import RowShape
+from ascend_overlay.devices.shapes import GroupRowShape, RowShape
 from ascend_overlay.math_utils import round_up
 
 CANDIDATES = CandidateTable()
@@ -107,6 +108,25 @@ def _int4(device: Device, shape: RowShape) -> list[Candidate[QuantKernel]]:
         candidates.append(Candidate(f"{MATMUL} (packed int4)", kernel))
     unpacked = QuantKernel(prepacker(), partial(unpacking, _apply_dynamic))
     return [*candidates, Candidate(MATMUL, unpacked)]
+
+
+@CANDIDATES.offer(W4A16_LINEAR)
+def _w4a16(device: Device, shape: GroupRowShape) -> list[Candidate[QuantKernel]]:
+    def prepack(matrix: QuantWeight) -> tuple[QuantWeight, int]:
+        assert matrix.offset is not None
+        num_outputs = len(matrix.scale)
+        more = -num_outputs % int4.PER_INT32
+        fields = (matrix.weight, more // 2), (matrix.scale, more), (matrix.offset, more)
+        weight, scale, offset = (functional.pad(x.cpu(), (0, 0, 0, rows)) for x, rows in fields)
+        padded = quantized.prepack_groups(shape, QuantWeight(weight, scale, offset=offset))
+        packed = padded._replace(weight=padded.weight.view(torch.int32))
+        return packed.to(matrix.weight.device), num_outputs
+
+    def apply(x: Rows, prepacked: tuple[QuantWeight, int]) -> Tensor:
+        matrix, num_outputs = prepacked
+        return quantized.by_group(x, matrix)[:, :num_outputs].contiguous()
+
+    return [Candidate(f"{quantized.WEIGHT_ONLY_MATMUL} (packed int4)", QuantKernel(prepack, apply))]
 
 
 @CANDIDATES.offer(DYNAMIC_QUANT_NORM)

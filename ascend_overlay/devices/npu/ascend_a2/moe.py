@@ -20,7 +20,7 @@ from ascend_overlay.devices.npu import moe
 from ascend_overlay.devices.npu.ascend_a2 import int4
 from ascend_overlay.devices.npu.base import to_nz
 from ascend_overlay.devices.npu.moe import GROUPED_MATMUL, MAX_GROUPS, grouped_matmul
-from ascend_overlay.devices.npu.quantized import prepacker, quantize_by_token
+from ascend_overlay.devices.npu.quantized import inputs_first, prepacker, quantize_by_token
 from ascend_overlay.devices.op import Candidate, CandidateTable
 from ascend_overlay.devices.ops.moe import EXPERTS, PERMUTE, ExpertKernel
 from ascend_overlay.devices.ops.moe_router import ROUTER, RouterKernel, RouterShape
@@ -29,6 +29,8 @@ from ascend_overlay.devices.ops.quantized_experts import (
     DYNAMIC_EXPERTS_SWIGLU,
     INT4_EXPERTS,
     STATIC_EXPERTS,
+    W4A8_BY_GROUP_EXPERTS,
+    W4A16_EXPERTS,
     WEIGHT_ONLY_EXPERTS,
     GroupedQuantKernel,
     GroupedShape,
@@ -173,14 +175,48 @@ def _weight_only_experts(device: Device, shape: GroupedShape) -> Grouped:
     return _if_it_fits(shape, GroupedQuantKernel(prepack, apply))
 
 
+def _fits_int4(shape: GroupedShape) -> bool:
+    too_large = shape.num_experts > MAX_GROUPS or shape.num_inputs > int4.MAX_GROUPED_INPUTS
+    return not too_large and shape.num_outputs % int4.PER_INT32 == 0
+
+
+@CANDIDATES.offer(W4A8_BY_GROUP_EXPERTS)
+def _w4a8_by_group_experts(device: Device, shape: GroupedShape) -> Grouped:
+    # Tensor parallelism may leave a worker one group, of any size.
+    if not _fits_int4(shape) or shape.group_size not in (int4.GROUP_SIZE, shape.num_inputs):
+        return []
+    kernel = GroupedQuantKernel(int4.pack_groups, int4.grouped_product)
+    documented = shape.group_size == int4.GROUP_SIZE
+    return [Candidate(f"{GROUPED_MATMUL} (packed int4, scales by group)", kernel, documented)]
+
+
+@CANDIDATES.offer(W4A16_EXPERTS)
+def _w4a16_experts(device: Device, shape: GroupedShape) -> Grouped:
+    def prepack(stacked: QuantWeight) -> QuantWeight:
+        stacked = inputs_first(shape.dtype, stacked)
+        return stacked._replace(weight=stacked.weight.view(torch.int32))
+
+    def apply(stacked: QuantWeight, x: Rows, groups: Groups) -> Tensor:
+        return grouped_matmul(
+            in_floats(x),
+            stacked.weight,
+            Groups(groups.counts, cumulative=False),
+            antiquant_scale=[stacked.scale],
+            antiquant_offset=[stacked.offset],
+        )
+
+    if shape.num_outputs % int4.PER_INT32:
+        return []
+    return _if_it_fits(shape, GroupedQuantKernel(prepack, apply))
+
+
 @CANDIDATES.offer(INT4_EXPERTS)
 def _int4_experts(device: Device, shape: GroupedShape) -> Grouped:
     def candidate(name: str, *, by_group: bool) -> Candidate[GroupedQuantKernel]:
         kernel = GroupedQuantKernel(partial(int4.pack, by_group=by_group), int4.grouped_product)
         return Candidate(f"{GROUPED_MATMUL} ({name})", kernel, documented=by_group)
 
-    too_large = shape.num_experts > MAX_GROUPS or shape.num_inputs > int4.MAX_GROUPED_INPUTS
-    if too_large or shape.num_outputs % int4.PER_INT32:
+    if not _fits_int4(shape):
         return []
     # vllm-ascend passes one scale for each output. Huawei documents only one for each group.
     candidates = [candidate("packed int4", by_group=False)]

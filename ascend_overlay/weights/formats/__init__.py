@@ -1,0 +1,1 @@
+"""Holds a reader for each way in which a checkpoint stores a quantized matrix."""
