@@ -22,7 +22,7 @@ ISOLATED := $(BIN)/python -m tests.support.network --isolate
 SERVING := -m "serving and not full"
 
 .PHONY: serve demo-disagg demo-pool test test-core test-connectors test-serving test-full soak
-.PHONY: ci lint bench generate constraints env model modelslim
+.PHONY: ci lint bench generate constraints env model modelslim quantizers
 
 serve: env
 	ASCEND_OVERLAY=1 ASCEND_OVERLAY_DEVICE=$(DEVICE) VLLM_NO_USAGE_STATS=1 \
@@ -44,7 +44,7 @@ test-connectors: model modelslim
 test-serving:
 	$(MAKE) test-core test-connectors ARGS='$(SERVING) $(ARGS)'
 
-test-full: lint
+test-full: lint quantizers
 	for release in $(RELEASES); do \
 		$(MAKE) test-core test-connectors VLLM=$$release ARGS='-m "not soak" $(ARGS)' || exit; done
 
@@ -114,10 +114,11 @@ model: env
 	for name in $(TEST_MODEL) $(POOLING_MODELS); do $(BIN)/hf download $$name --quiet \
 		--include '*.json' --include model.safetensors --include '*.txt' || exit; done
 
-# Huawei's quantizer makes the tests' exports. It runs on the environment's torch.
-modelslim: .venvs/modelslim/ready
+# Huawei's quantizer makes the tests' exports, and `test-full` runs those of the other formats.
+# They run on the environment's torch.
+modelslim quantizers: %: .venvs/%/ready
 
-.venvs/modelslim/ready: constraints/modelslim.txt | env
+.venvs/modelslim/ready .venvs/quantizers/ready: .venvs/%/ready: constraints/%.txt | env
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
 		--target $(@D) --requirement $<
 	touch $@

@@ -10,8 +10,9 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.runner.config import defaults, validation
+from ascend_overlay.runner.config import defaults
 from ascend_overlay.runner.fork_safety import stop_openmp_before_forks
+from ascend_overlay.weights.methods import check_method
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -107,7 +108,7 @@ class OverlayPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        validation.check_quantization(quant)
+        check_method(quant)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -174,8 +174,8 @@ class OverlayWorker(Worker):
     def _plain_weights(self, method: str) -> PlainWeights:
         if self.model_config.quantization:
             raise OverlayError(
-                f"{self.model_config.model} is a ModelSlim export, whose quantized weights "
-                f"{method} would leave out. Use the export's own files."
+                f"{self.model_config.model} is a quantized checkpoint, whose scales or weights "
+                f"{method} would leave out. Use its own files."
             )
         return self._weights
 

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.errors import OverlayError, nearest
+from ascend_overlay.weights.formats.modelslim import ModelSlimFormat
 from ascend_overlay.weights.names import normalize, parts_of
+from ascend_overlay.weights.quant_weight import MatrixFormat, WidenedFormat
 
 METHOD = "ascend"  # as --quantization names it
 # Either of these is read in preference to any other description beside it.
@@ -41,6 +43,9 @@ class Description:
 
     file: str
     labels: dict[str, str]  # by normalized tensor name
+    formats: Mapping[str, MatrixFormat]  # by label
+    widened: Mapping[str, WidenedFormat] = field(default_factory=dict)  # by name; these are FLOAT
+    has_dynamic_cache: bool = False  # it asks for a cache with a scale for each token
 
     @property
     def is_compressed(self) -> bool:
@@ -49,6 +54,9 @@ class Description:
     def label_of(self, layer: str) -> str:
         """Return the label of a checkpoint layer's weight, or FLOAT if it is not listed."""
         return self.labels.get(f"{layer}.weight", FLOAT)
+
+    def format_of(self, label: str) -> MatrixFormat:
+        return ModelSlimFormat(Scheme.FLOAT) if label == FLOAT else self.formats[label]
 
     def sources(self, layer: str) -> dict[str, int | None]:
         """Return the checkpoint layers that make up one of vLLM's layers.
@@ -99,11 +107,9 @@ def read_description(folder: Path, settings: Mapping[str, Any] | None = None) ->
 
 def _parse(path: Path, entries: Mapping[str, Any]) -> Description:
     """Validate a description's entries, and keep the tensors' labels."""
-    if entries.get("group_size") not in (None, 0, -1):
-        raise OverlayError(
-            f"{path} has group_size {entries['group_size']!r}, and weights quantized by group are "
-            "not supported yet. Export them per channel."
-        )
+    group_size = entries.get("group_size") or 0
+    if type(group_size) is not int:
+        raise OverlayError(f"{path} has group_size {group_size!r}, which must be a whole number.")
     for name, recipe in entries.items():  # their scales have the names and labels of int8's
         if name.endswith(("attn.quant_type", "fa_quant_type")) and "FP" in str(recipe).upper():
             raise OverlayError(
@@ -120,7 +126,15 @@ def _parse(path: Path, entries: Mapping[str, Any]) -> Description:
             )
     if not labels:
         raise OverlayError(f"{path} describes no tensor. Export or download the model again.")
-    return Description(str(path), {normalize(name): label for name, label in labels.items()})
+    return Description(
+        str(path),
+        {normalize(name): label for name, label in labels.items()},
+        {label: ModelSlimFormat(scheme, max(group_size, 0)) for label, scheme in SCHEMES.items()},
+        has_dynamic_cache=any(
+            name.endswith("attn.quant_type") and "DYNAMIC" in str(recipe)
+            for name, recipe in entries.items()
+        ),
+    )
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tensor_model_parallel_world_size
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -15,17 +16,11 @@ from vllm.model_executor.utils import set_weight_attrs
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.description import FLOAT, Description
+from ascend_overlay.weights.formats.modelslim import SUFFIXES
 from ascend_overlay.weights.linear import QuantizedInput, segment_rows
-from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of
-from ascend_overlay.weights.quant_weight import (
-    FLOATS,
-    SUFFIXES,
-    Shard,
-    Source,
-    as_floats,
-    read_weight,
-)
-from ascend_overlay.weights.tensor_files import AGAIN, TensorFiles
+from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of, unpacked
+from ascend_overlay.weights.quant_weight import Shard, Source, as_floats, read_weight
+from ascend_overlay.weights.tensor_files import AGAIN, FLOATS, TensorFiles
 
 _SMOOTHED = (".qkv_proj", ".o_proj", ".gate_up_proj", ".down_proj")
 
@@ -38,6 +33,18 @@ def discard_other_stages(model: nn.Module, files: TensorFiles) -> None:
         if isinstance(module, PPMissingLayer | StageMissingLayer)
     )
     files.discard(name for name in files.left if name.startswith(absent))
+
+
+def discard_other_experts(model: nn.Module, files: TensorFiles) -> None:
+    """Discard the experts of other workers, which vLLM would drop only once they were widened."""
+    remote = {
+        f"{normalize(layer.layer_name)}.{number}"
+        for layer in model.modules()
+        if isinstance(layer, RoutedExperts) and layer.expert_map is not None
+        for number, local in enumerate(layer.expert_map.tolist())
+        if local < 0
+    }
+    files.discard(name for name in files.left if name.rsplit(".", 2)[0] in remote)
 
 
 def add_linear_biases(model: nn.Module, files: TensorFiles, description: Description) -> None:
@@ -113,16 +120,20 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
 
     def stream() -> Iterator[tuple[str, Tensor]]:
         # Weights come first, as reading a quantized one also marks its scales as loaded.
-        for name in sorted(files.left, key=lambda name: not name.endswith(".weight")):
-            if name not in files.left:
+        for name in sorted(files.left, key=lambda name: not name.endswith((".weight", "_proj"))):
+            if name not in files.left or name.endswith(".rotary_emb.inv_freq"):
                 continue
+            written = unpacked(files.as_written(name))
             if name not in known and fuse(name) not in known:
-                _refuse_extra(files, name, description.labels.keys() | known.keys())
+                if (renamed := _renamed_by(model, written)) is None:
+                    continue
+                if fuse(renamed) not in known:
+                    _refuse_extra(files, name, description.labels.keys() | known.keys())
             tensor = _read(files, description, name)
             current[:] = [(name, list(tensor.shape))]
             if not (is_tied and name == TIED_HEAD):
                 _refuse_oversized(files, name, tensor, layers, known.get(name))
-                yield files.as_written(name), tensor
+                yield written, tensor
 
     try:
         model.load_weights(stream())
@@ -131,6 +142,19 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
             raise
         ((name, shape),) = current
         files.refuse(name, f"has shape {shape}, which does not fit the model")
+
+
+def _renamed_by(module: nn.Module, name: str) -> str | None:
+    """Return a tensor's name after the mappers of the modules on its path. None drops it."""
+    if mapper := getattr(module, "hf_to_vllm_mapper", None):
+        if not (mapped := mapper.apply_list([name])):
+            return None
+        (name,) = mapped
+    head, _, rest = name.partition(".")
+    if not isinstance(child := getattr(module, head, None), nn.Module):
+        return name
+    renamed = _renamed_by(child, rest)
+    return renamed and f"{head}.{renamed}"
 
 
 def refuse_unloaded(model: nn.Module, files: TensorFiles) -> None:
@@ -188,12 +212,14 @@ def _refuse_oversized(
 def _read(files: TensorFiles, description: Description, name: str) -> Tensor:
     """Take a tensor in floats, dequantizing it if the checkpoint has quantized it."""
     layer, _, leaf = name.rpartition(".")
+    if name in description.widened:
+        return description.widened[name].read(files, name)
     if leaf != "weight" or (label := description.label_of(layer)) == FLOAT:
         return files.take(name, dtypes=FLOATS)
     # vLLM needs some weights in floats, such as an embedding or MLA's up-projection.
-    rows, columns = files.take(name).shape
-    rows *= 2 if label.startswith("W4") else 1
+    form = description.format_of(label)
+    rows, columns = form.size(files, layer)
     source = Source(layer, [Shard(total=rows, start=0, size=rows)])
     all_columns = Shard(total=columns, start=0, size=columns)
-    dequantized = as_floats(*read_weight(files, label, [source], all_columns))
+    dequantized = as_floats(*read_weight(files, form, [source], all_columns))
     return dequantized.to(torch.get_default_dtype())

@@ -1,4 +1,4 @@
-"""Finds a ModelSlim checkpoint, in a folder or in a hub repository."""
+"""Finds a quantized checkpoint, in a folder or in a hub repository."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +14,11 @@ def is_export(model: str, revision: str | None, settings: Mapping[str, Any] | No
     return holds_labels(settings) or any(
         file_or_path_exists(model, name, revision) for name in FILE_NAMES
     )
+
+
+def weights_folder(model: str, revision: str | None, cache: str | None) -> Path:
+    """Return the model's local folder, after downloading its weights."""
+    return folder_of(model, revision, ["*.safetensors", "*.safetensors.index.json"], cache)
 
 
 def folder_of(

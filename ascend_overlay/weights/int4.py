@@ -3,7 +3,6 @@
 from torch import nn
 
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.logger import logger
 from ascend_overlay.weights.quant_weight import ReadsOwnTensors
 
@@ -21,7 +20,7 @@ def widen_if_room(model: nn.Module, device: Device, cache_bytes: int | None) -> 
         for method in methods
         if isinstance(method, ReadsOwnTensors)
         for matrix in method.matrices()
-        if matrix.scheme is Scheme.INT4
+        if matrix.scheme.is_int4
     ]
     if not matrices:
         return

@@ -7,9 +7,14 @@ from torch import Tensor
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import QuantParams
-from ascend_overlay.weights.names import CACHE_RANGES, INDEXER_ROTATIONS, UNUSED_RANGES
-from ascend_overlay.weights.quant_weight import FLOATS, Shard
-from ascend_overlay.weights.tensor_files import TensorFiles
+from ascend_overlay.weights.names import (
+    CACHE_RANGES,
+    FP8_CACHE_RANGES,
+    INDEXER_ROTATIONS,
+    UNUSED_RANGES,
+)
+from ascend_overlay.weights.quant_weight import Shard
+from ascend_overlay.weights.tensor_files import FLOATS, TensorFiles
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.deepseek_v2 import Indexer
@@ -41,8 +46,9 @@ def read_ranges(
 
 
 def discard_ranges(files: TensorFiles, attention: str) -> bool:
-    """Discard a layer's remaining cache scales, and return whether an int8 cache could use any."""
-    usable = [f"{attention}.{suffix}" for pair in CACHE_RANGES.values() for suffix in pair]
+    """Discard a layer's remaining cache scales, and return whether any is meant for the cache."""
+    suffixes = [suffix for pair in (*CACHE_RANGES.values(), FP8_CACHE_RANGES) for suffix in pair]
+    usable = [f"{attention}.{suffix}" for suffix in suffixes]
     were_left = any(name in files.left for name in usable)
     files.discard(usable + [f"{attention}.{suffix}" for suffix in UNUSED_RANGES])
     return were_left

@@ -10,16 +10,15 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, QKVP
 from ascend_overlay.devices.native.quantized import Rows
 from ascend_overlay.devices.op import KernelUser, Resolver
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.weights.quant_weight import (
-    FLOATS,
+    MatrixFormat,
     PreparedWeight,
     ReadsOwnTensors,
     Shard,
     Source,
     read_weight,
 )
-from ascend_overlay.weights.tensor_files import TensorFiles
+from ascend_overlay.weights.tensor_files import FLOATS, TensorFiles
 
 
 @dataclass(slots=True)
@@ -32,8 +31,8 @@ class QuantizedInput:
 
 
 class QuantizedLinear(LinearMethodBase, ReadsOwnTensors, KernelUser):
-    def __init__(self, label: str, sources: dict[str, int | None]) -> None:
-        self._label, self._sources = label, sources
+    def __init__(self, form: MatrixFormat, sources: dict[str, int | None]) -> None:
+        self._format, self._sources = form, sources
 
     def create_weights(
         self,
@@ -49,9 +48,9 @@ class QuantizedLinear(LinearMethodBase, ReadsOwnTensors, KernelUser):
     def load(self, layer: LinearBase, files: TensorFiles) -> None:
         sources = self._divide(layer)
         columns = Shard.of(*self._columns, layer.tp_rank, layer.tp_size)
-        scheme, matrix = read_weight(files, self._label, sources, columns)
+        scheme, matrix = read_weight(files, self._format, sources, columns)
         self._held = PreparedWeight(scheme, matrix, current_device().torch_device)
-        if scheme is Scheme.STATIC:  # its bias is inside quant_bias
+        if self._format.holds_bias:
             files.discard(f"{source.layer}.bias" for source in sources)
             if layer.bias is not None:
                 layer.bias.data.zero_()
@@ -70,7 +69,7 @@ class QuantizedLinear(LinearMethodBase, ReadsOwnTensors, KernelUser):
     ) -> Tensor:
         rows = x.rows if isinstance(x, QuantizedInput) else x.flatten(0, -2)
         out = self._held.apply(rows).unflatten(0, x.shape[:-1])
-        return out if bias is None or self._held.scheme is Scheme.STATIC else out.add_(bias)
+        return out if bias is None or self._format.holds_bias else out.add_(bias)
 
     def _divide(self, layer: LinearBase) -> list[Source]:
         shares = [

@@ -47,7 +47,8 @@ class ExpertWeights:
         def read(expert: int, stacked: str, rows: Shard, columns: Shard) -> PreparedWeight:
             names = [f"{layer}.{expert}.{part}" for part in STACKED[stacked]]
             sources = [Source(name, [rows]) for name in names]
-            found = read_weight(files, description.shared_label(names), sources, columns)
+            form = description.format_of(description.shared_label(names))
+            found = read_weight(files, form, sources, columns)
             return PreparedWeight(*found, current_device().torch_device)
 
         self.gate_up = [read(expert, "w13_weight", width, hidden) for expert in experts]
@@ -58,6 +59,8 @@ class ExpertWeights:
         hidden, width = shape.hidden_size, shape.intermediate_size
         gate_up_shape = GroupedShape(shape.dtype, shape.num_experts, hidden, 2 * width)
         down_shape = GroupedShape(shape.dtype, shape.num_experts, width, hidden)
+        gate_up_shape = gate_up_shape._replace(group_size=self.gate_up[0].group_size)
+        down_shape = down_shape._replace(group_size=self.down[0].group_size)
         gate_up_op = _grouped_op(self.gate_up, gate_up_shape, resolver)
         down_op = _grouped_op(self.down, down_shape, resolver)
         fuses_swiglu = (
@@ -85,9 +88,10 @@ def _grouped_op(
     matrices: list[PreparedWeight], shape: GroupedShape, resolver: Resolver
 ) -> GroupedOp | None:
     """Return the operator that multiplies by all the matrices at once, if the device has one."""
-    scheme, *others = {each.scheme for each in matrices}
-    op = None if others else GROUPED_OPS.get(scheme)
-    return op if op and resolver.device.uses(op, shape) else None
+    (scheme, _), *others = {(each.scheme, each.group_size) for each in matrices}
+    if others or any(each.matrix.input_order is not None for each in matrices):
+        return None
+    return next((op for op in GROUPED_OPS.get(scheme, ()) if resolver.device.uses(op, shape)), None)
 
 
 def _bind(

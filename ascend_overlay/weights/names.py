@@ -8,6 +8,21 @@ _PREFIXES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("language_model", "model"): ("model",),
     ("model", "language_model"): ("model",),
     ("model", "visual"): ("visual",),
+    ("model", "embedding"): ("model", "embed_tokens"),
+}
+# Other spellings of a layer's parts, each with the segment that comes before its number.
+_NUMBERED = {
+    ("experts", "w1"): "gate_proj",
+    ("experts", "w2"): "down_proj",
+    ("experts", "w3"): "up_proj",
+    ("layers", "attn"): "self_attn",
+}
+# A packed tensor goes by the name of the float one that it stands for.
+_PACKED = {
+    "qweight": "weight",
+    "weight_packed": "weight",
+    "gate_up_proj_blocks": "gate_up_proj",
+    "down_proj_blocks": "down_proj",
 }
 _WRAPPERS = {"mla_attn", "mtp_block", "routed_experts"}  # modules of vLLM's own
 
@@ -28,7 +43,8 @@ CACHE_RANGES = {
     "value": ("v_proj.kv_cache_scale", "v_proj.kv_cache_offset"),
     "latent": ("fa_k.scale", "fa_k.offset"),
 }
-UNUSED_RANGES = ("fa_q.scale", "fa_q.offset", "fa_v.scale", "fa_v.offset")  # these stay in floats
+FP8_CACHE_RANGES = ("k_scale", "v_scale", "kv_scale", "k_proj.k_scale", "v_proj.v_scale")
+UNUSED_RANGES = ("fa_q.scale", "fa_q.offset", "fa_v.scale", "fa_v.offset", "q_scale")
 INDEXER_ROTATIONS = ("indexer.q_rot", "indexer.k_rot")
 TIED_HEAD = "lm_head.weight"
 
@@ -43,7 +59,14 @@ def normalize(name: str) -> str:
     segments = tuple(segment for segment in name.split(".") if segment not in _WRAPPERS)
     while segments[:2] in _PREFIXES:
         segments = _PREFIXES[segments[:2]] + segments[2:]
-    return ".".join(segments)
+    pairs = zip(("", "", *segments), segments, strict=False)
+    return unpacked(".".join(_NUMBERED.get(pair, pair[1]) for pair in pairs))
+
+
+def unpacked(name: str) -> str:
+    """Return the name that a packed tensor would have in a float checkpoint."""
+    path, dot, leaf = name.rpartition(".")
+    return path + dot + _PACKED.get(leaf, leaf)
 
 
 def fuse(name: str) -> str:

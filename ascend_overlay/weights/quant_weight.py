@@ -2,26 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ascend_overlay.devices.kernels import QuantWeight
-from ascend_overlay.devices.native.quantized import Rows, in_floats, unpack
+from ascend_overlay.devices.native.quantized import Rows, dequantize_groups, in_floats, unpack
 from ascend_overlay.devices.op import Resolver
 from ascend_overlay.devices.ops.linear import LINEAR
-from ascend_overlay.devices.ops.quantized import LINEAR_OPS
-from ascend_overlay.devices.shapes import RowShape, Scheme
-from ascend_overlay.weights.description import SCHEMES
-from ascend_overlay.weights.tensor_files import TensorFiles
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-# Some schemes store these without needing them.
-SUFFIXES = (
-    *("deq_scale", "input_offset", "input_scale", "quant_bias"),
-    *("scale_bias", "weight", "weight_offset", "weight_scale"),
+from ascend_overlay.devices.ops.quantized import (
+    LINEAR_OPS,
+    W4A16_LINEAR,
+    W8A16_BY_GROUP_LINEAR,
+    QuantKernel,
 )
+from ascend_overlay.devices.shapes import GroupRowShape, RowShape, Scheme
+from ascend_overlay.logger import logger
+from ascend_overlay.weights.tensor_files import FLOATS, TensorFiles
+
+Matrix = tuple[Scheme, QuantWeight]
 
 
 class Shard(NamedTuple):
@@ -56,6 +57,37 @@ class Source(NamedTuple):
         return torch.cat([share.cut(piece) for share, piece in zip(shares, pieces, strict=True)])
 
 
+class MatrixFormat(ABC):
+    """Reads one way of storing a layer's matrix, which can stay quantized."""
+
+    @property
+    def holds_bias(self) -> bool:
+        """Whether the product that `read` describes already adds the layer's bias."""
+        return False
+
+    @abstractmethod
+    def size(self, files: TensorFiles, layer: str) -> tuple[int, int]:
+        """Return the outputs and inputs of a layer, as it is stored."""
+
+    @abstractmethod
+    def read(self, files: TensorFiles, source: Source, columns: Shard) -> Matrix:
+        """Read a worker's part to the host, and mark all the layer's tensors as loaded."""
+
+
+class WidenedFormat(ABC):
+    """Reads one way of storing a tensor that is always served in the model's dtype."""
+
+    name: str
+
+    @abstractmethod
+    def count(self, files: TensorFiles, name: str) -> int:
+        """Return the number of a tensor's values, without reading it."""
+
+    @abstractmethod
+    def read(self, files: TensorFiles, name: str) -> Tensor:
+        """Return a whole tensor on the host, and mark it and its scales as loaded."""
+
+
 class PreparedWeight:
     """Holds one matrix on the device, and multiplies by it once it has its kernel."""
 
@@ -65,12 +97,15 @@ class PreparedWeight:
         self.scheme = scheme
         self.matrix = matrix.to(device)  # until the kernel has laid it out
         self.input_shape = RowShape(torch.get_default_dtype(), matrix.weight.shape[-1])
+        self.group_size = 0
+        if scheme.has_groups:
+            self.group_size = self.input_shape.width // matrix.scale.shape[1]
 
     def widen(self) -> None:
         """Hold an int4 matrix in int8 from now on. Its products stay the same."""
         packed = self.matrix.weight
         self.matrix = self.matrix._replace(weight=unpack(packed.cpu()).to(packed.device))
-        self.scheme = Scheme.DYNAMIC
+        self.scheme = Scheme.W8A16_BY_GROUP if self.scheme.has_groups else Scheme.DYNAMIC
 
     def bind_kernel(self, resolver: Resolver) -> None:
         """Resolve the scheme's operator, and lay the matrix out for it."""
@@ -79,10 +114,18 @@ class PreparedWeight:
             weight = linear.prepack(self.matrix.weight)
             self.apply = lambda x: linear.apply(in_floats(x), weight, None)
         else:
-            kernel = resolver.resolve(LINEAR_OPS[self.scheme], self.input_shape)
+            kernel, order = self._resolve(resolver), self.matrix.input_order
             prepacked = kernel.prepack(self.matrix)
-            self.apply = lambda x: kernel.apply(x, prepacked)
+            self.apply = lambda x: kernel.apply(
+                x if order is None else in_floats(x).index_select(1, order), prepacked
+            )
         del self.matrix
+
+    def _resolve(self, resolver: Resolver) -> QuantKernel:
+        if not self.scheme.has_groups:
+            return resolver.resolve(LINEAR_OPS[self.scheme], self.input_shape)
+        op = W4A16_LINEAR if self.scheme.is_int4 else W8A16_BY_GROUP_LINEAR
+        return resolver.resolve(op, GroupRowShape(*self.input_shape, self.group_size))
 
 
 class ReadsOwnTensors(ABC):
@@ -98,84 +141,68 @@ class ReadsOwnTensors(ABC):
 
 
 def read_weight(
-    files: TensorFiles, label: str, sources: Sequence[Source], columns: Shard
-) -> tuple[Scheme, QuantWeight]:
+    files: TensorFiles, form: MatrixFormat, sources: Sequence[Source], columns: Shard
+) -> Matrix:
     """Read a worker's part of a matrix to the host. The sources' rows follow one another."""
-    scheme = SCHEMES[label]
-    first, *others = parts = [_read_one(files, scheme, source, columns) for source in sources]
-    for source, part in zip(sources[1:], others, strict=True):
-        for name in ("input_scale", "input_offset") if scheme is Scheme.STATIC else ():
-            if not torch.equal(getattr(part, name), getattr(first, name)):
+    parts = [form.read(files, source, columns) for source in sources]
+    for bias in (f"{source.layer}.bias" for source in sources):
+        if bias in files and not files.read(bias).any():  # as AutoGPTQ gave to every layer
+            files.discard([bias])
+    (scheme, first), *others = parts
+    for source, (other_scheme, part) in zip(sources[1:], others, strict=True):
+        if other_scheme is not scheme or not _is_equal(part.input_order, first.input_order):
+            floats = torch.cat([as_floats(*each) for each in parts])
+            return widened_matrix(floats, "layers that vLLM fuses order their inputs differently")
+        for name in "input_scale", "input_offset":
+            if not _is_equal(getattr(part, name), getattr(first, name)):
+                stored = f"{source.layer}.{name}"
+                stored = stored if stored in files else f"{source.layer}.input_zero_point"
                 advice = "vLLM fuses these layers, so calibrate them together."
-                files.refuse(f"{source.layer}.{name}", f"differs from {sources[0].layer}'s", advice)
-    rows = ["weight", "scale", "int_bias"] if scheme is Scheme.STATIC else ["weight", "scale"]
-    joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in rows if others}
+                files.refuse(stored, f"differs from {sources[0].layer}'s", advice)
+    by_row = [x for x in ("weight", "scale", "int_bias", "offset") if getattr(first, x) is not None]
+    joined = {x: torch.cat([getattr(part, x) for _, part in parts]) for x in by_row if others}
     return scheme, first._replace(**joined)
 
 
+def _is_equal(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other if one is None or other is None else torch.equal(one, other)
+
+
 def as_floats(scheme: Scheme, matrix: QuantWeight) -> Tensor:
-    weight = unpack(matrix.weight) if scheme is Scheme.INT4 else matrix.weight
+    """Return the weight that a matrix stands for, with its columns in the inputs' order."""
+    weight = unpack(matrix.weight) if scheme.is_int4 else matrix.weight
+    if scheme is Scheme.FLOAT:
+        return weight
+    if matrix.offset is not None:
+        floats = dequantize_groups(weight, matrix.scale, matrix.offset)
+        return floats if matrix.input_order is None else floats[:, matrix.input_order.argsort()]
     step = matrix.scale if matrix.input_scale is None else matrix.scale / matrix.input_scale
     return weight * step[:, None]
 
 
-def read_dequantization_scale(files: TensorFiles, layer: str, rows: int) -> Tensor:
-    """Read the float32 scales. Unless the model was bfloat16, each is in an int64's low half."""
-    stored = files.take(f"{layer}.deq_scale", [rows], dtypes=(torch.float32, torch.int64))
-    return stored.int().view(torch.float32) if stored.dtype == torch.int64 else stored
+def float_matrix(weight: Tensor) -> Matrix:
+    no_scale = torch.ones(0, device="cpu")
+    return Scheme.FLOAT, QuantWeight(weight.to(torch.get_default_dtype()), no_scale)
 
 
-def read_input_range(files: TensorFiles, layer: str) -> tuple[Tensor, Tensor]:
+def widened_matrix(weight: Tensor, reason: str) -> Matrix:
+    """Return a matrix that was meant to stay quantized, and warn that it does not."""
+    _warn_of_widening(reason)
+    return float_matrix(weight)
+
+
+@cache
+def _warn_of_widening(reason: str) -> None:
+    logger.warning(
+        "Some quantized weights are held in floats, and take as much memory as unquantized ones, "
+        "because %s.",
+        reason,
+    )
+
+
+def read_input_scale(files: TensorFiles, layer: str) -> Tensor:
+    """Read the scale of a layer's inputs, where they have a fixed range."""
     scale = files.take(f"{layer}.input_scale", [1], [], dtypes=FLOATS).float().reshape(1)
-    offset = files.take(f"{layer}.input_offset", [1], []).float().reshape(1)
     if not (0 < scale < torch.inf):
         files.refuse(f"{layer}.input_scale", f"is {scale.item()}, and must be above 0")
-    if not offset.isfinite() or offset != offset.round():
-        files.refuse(f"{layer}.input_offset", f"is {offset.item()}, and must be a whole number")
-    return scale, offset
-
-
-def _read_one(files: TensorFiles, scheme: Scheme, source: Source, columns: Shard) -> QuantWeight:
-    layer, rows = source.layer, source.rows
-    packing = 2 if scheme is Scheme.INT4 else 1
-    dtypes = FLOATS if scheme is Scheme.FLOAT else (torch.int8,)
-    whole = files.take(f"{layer}.weight", [rows // packing, columns.total], dtypes=dtypes)
-    if any(count % packing for share in source.segments for count in share):
-        advice = "Lower --tensor-parallel-size."
-        files.refuse(f"{layer}.weight", "packs its rows in pairs, which would be split", advice)
-    weight = source.cut(columns.cut(whole, 1), packing)
-    if scheme is Scheme.FLOAT:
-        matrix = QuantWeight(weight.to(torch.get_default_dtype()), torch.ones(0, device="cpu"))
-    elif scheme is Scheme.STATIC:
-        matrix = _read_static(files, source, columns, whole, weight)
-    else:
-        name = f"{layer}.weight_scale"
-        scale = _finite(files, name, files.take(name, [rows, 1], [rows], dtypes=FLOATS))
-        matrix = QuantWeight(weight, source.cut(scale.flatten()).float())
-    if (offset := f"{layer}.weight_offset") in files and files.take(offset).any():
-        advice = "Asymmetric weights are not supported yet; export them with `symmetric: true`."
-        files.refuse(offset, "is not zero", advice)
-    files.discard(f"{layer}.{suffix}" for suffix in SUFFIXES)
-    return matrix
-
-
-def _read_static(
-    files: TensorFiles, source: Source, columns: Shard, whole: Tensor, weight: Tensor
-) -> QuantWeight:
-    layer, rows = source.layer, source.rows
-    step, offset = read_input_range(files, layer)
-    scale = _finite(files, f"{layer}.deq_scale", read_dequantization_scale(files, layer, rows))
-    int_bias = source.cut(files.take(f"{layer}.quant_bias", [rows], dtypes=(torch.int32,)))
-    if columns.size < columns.total:
-        # The bias cancels the input's offset. Each rank cancels its own columns' part: were it
-        # all on one, the ranks' 16-bit results would be large numbers that nearly cancel.
-        ours = int(offset) * weight.sum(1, dtype=torch.int32)
-        everyones = int(offset) * source.cut(whole.sum(1, dtype=torch.int32))
-        int_bias = int_bias + everyones - ours if columns.start == 0 else -ours
-    return QuantWeight(weight, source.cut(scale), step, offset, int_bias)
-
-
-def _finite(files: TensorFiles, name: str, values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        files.refuse(name, "holds values that are not finite")
-    return values
+    return scale

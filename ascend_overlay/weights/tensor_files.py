@@ -11,14 +11,24 @@ from safetensors import SafetensorError, safe_open
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.names import normalize
 
-_STEMS = ("quant_model_weight", "model")  # older checkpoints have "weight", newer "weights"
+# ModelSlim's older checkpoints have "weight", and its newer ones "weights".
+_STEMS = ("quant_model_weight", "model", "gptq_model")
 _BYTES_AN_OPENING = 32 * 2**20  # the files are reopened after this much has been read
 AGAIN = "Export or download the model again."
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Header(NamedTuple):
+    """Holds what a file says of a tensor before its data."""
+
+    dtype: str  # as safetensors names it, such as "I8"
+    shape: list[int]
 
 
 class _Entry(NamedTuple):
     file: Path
     name: str  # as written
+    header: Header
 
 
 class TensorFiles:
@@ -28,9 +38,9 @@ class TensorFiles:
         self._files = files
         self._entries: dict[str, _Entry] = {}
         for file in files:
-            for name in _names_in(file):
-                first = self._entries.setdefault(normalize(name), _Entry(file, name))
-                if first != _Entry(file, name):
+            for name, header in _headers_in(file).items():
+                entry = _Entry(file, name, header)
+                if (first := self._entries.setdefault(normalize(name), entry)) is not entry:
                     raise OverlayError(
                         f"{name} is in both {first.file} and {file}. Remove the file that is left "
                         "from another export."
@@ -45,6 +55,22 @@ class TensorFiles:
     def as_written(self, name: str) -> str:
         """Return a tensor's name as its file spells it."""
         return self._entries[name].name
+
+    def header(self, name: str) -> Header:
+        if name not in self._entries:
+            self.refuse_missing([name])
+        return self._entries[name].header
+
+    def matrix_shape(self, name: str) -> tuple[int, int]:
+        """Return the shape of a tensor that must have two dimensions."""
+        if len(shape := self.header(name).shape) != 2:
+            self.refuse(name, f"has shape {shape}, and must be a matrix")
+        return shape[0], shape[1]
+
+    def layers_with(self, *leaves: str) -> list[str]:
+        """Return the layers that have a tensor whose written name ends in one of `leaves`."""
+        found = (x for x, entry in self._entries.items() if entry.name.rpartition(".")[2] in leaves)
+        return list(dict.fromkeys(name.rpartition(".")[0] for name in found))
 
     def discard(self, names: Iterable[str]) -> None:
         """Mark tensors as not needed. Unknown names are ignored."""
@@ -83,6 +109,15 @@ class TensorFiles:
             self.refuse(name, f"is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}")
         return tensor
 
+    def take_finite(
+        self, name: str, *shapes: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS
+    ) -> torch.Tensor:
+        """Take scales, in float32."""
+        values = self.take(name, *shapes, dtypes=dtypes).float()
+        if not values.isfinite().all():
+            self.refuse(name, "holds values that are not finite")
+        return values
+
     def refuse(self, name: str, fault: str, advice: str = AGAIN) -> NoReturn:
         """Raise a start-up error that names a tensor, its file and its fault."""
         entry = self._entries[name]
@@ -105,7 +140,9 @@ def find_files(folder: Path) -> list[Path]:
             return _listed_in(index)
         if files := sorted(folder.glob(f"{stem}*.safetensors")):
             return files
-    raise OverlayError(f"{folder} has no quant_model_weights*.safetensors. {AGAIN}")
+    raise OverlayError(
+        f"{folder} has no quant_model_weights*.safetensors or model*.safetensors. {AGAIN}"
+    )
 
 
 def _listed_in(index: Path) -> list[Path]:
@@ -118,10 +155,11 @@ def _listed_in(index: Path) -> list[Path]:
     return [index.with_name(name) for name in names]
 
 
-def _names_in(file: Path) -> list[str]:
+def _headers_in(file: Path) -> dict[str, Header]:
     try:
         with safe_open(file, framework="pt") as opened:
-            return list(opened.offset_keys())
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            return {name: Header(x.get_dtype(), x.get_shape()) for name, x in slices.items()}
     except (OSError, SafetensorError) as error:
         raise OverlayError(
             f"{file} is missing, unreadable or cut short: {error}. {AGAIN} ModelSlim lets only "

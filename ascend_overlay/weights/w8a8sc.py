@@ -11,15 +11,14 @@ from ascend_overlay.devices.kernels import QuantWeight
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.math_utils import cdiv
-from ascend_overlay.weights.names import TIED_HEAD, normalize
-from ascend_overlay.weights.quant_weight import (
-    FLOATS,
+from ascend_overlay.weights.formats.modelslim import (
     SUFFIXES,
-    ReadsOwnTensors,
     read_dequantization_scale,
     read_input_range,
 )
-from ascend_overlay.weights.tensor_files import AGAIN, TensorFiles
+from ascend_overlay.weights.names import TIED_HEAD, normalize
+from ascend_overlay.weights.quant_weight import ReadsOwnTensors
+from ascend_overlay.weights.tensor_files import AGAIN, FLOATS, TensorFiles
 
 _TILE_ROWS, _TILE_COLUMNS, _INDEX_BYTES = 128, 256, 8
 

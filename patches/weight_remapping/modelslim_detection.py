@@ -8,14 +8,9 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _detect_first(original: Callable[..., None]) -> Callable[..., None]:
     def _verify_quantization(self: Any) -> None:
-        from ascend_overlay.weights.description import METHOD
-        from ascend_overlay.weights.hub import is_export
+        from ascend_overlay.runner.config.modelslim import claim_checkpoint
 
-        settings = self.model_arch_config.quantization_config
-        if self.quantization is None and is_export(self.model, self.revision, settings):
-            self.quantization = METHOD
-        if self.quantization == METHOD and settings is not None and not settings["quant_method"]:
-            settings["quant_method"] = METHOD  # older exports name none
+        claim_checkpoint(self)
         original(self)
 
     return _verify_quantization
@@ -40,12 +35,15 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "Without --quantization, vLLM takes an export for a float model, as its config.json says "
-        "nothing of quantization."
+        "nothing of quantization. It gives AWQ, GPTQ, compressed-tensors, FP8 and MXFP4 "
+        "checkpoints to its own methods, which need GPU kernels, so their quant_method is changed "
+        "to ours."
     ),
     remove_when="A quantization method can claim a checkpoint by the files beside its config.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM asks methods only about config.json."),
     probe=_probe,
     relies_on=(
+        "vllm.config.model:ModelConfig.hf_text_config",
         "vllm.config.model:ModelConfig.model_arch_config",
         "vllm.config.model_arch:ModelArchitectureConfig.quantization_config",
     ),

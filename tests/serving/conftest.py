@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.checkpoints import checkpoint, export  # noqa: F401
+from tests.support.checkpoints import checkpoint, export, quantized  # noqa: F401
 from tests.support.drivers import drivers
 
 

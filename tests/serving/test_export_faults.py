@@ -169,7 +169,7 @@ def _change(suffix, change):
                 ),
                 rf"Quantization \({method}\) is not supported",
             )
-            for method in ("awq", "gptq", "fp8")
+            for method in ("bitsandbytes", "modelopt")
         ),
     ],
     ids=lambda value: "" if callable(value) else re.sub(r"\W+", "-", value)[-30:],

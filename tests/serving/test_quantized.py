@@ -153,7 +153,7 @@ def test_decode_steps_are_lean_and_replays_give_the_eager_tokens(llm):
 
 def test_saving_or_checksumming_an_export_is_refused(llm, tmp_path):
     refusals = llm.call(offline.in_worker, _refusals, str(tmp_path))
-    assert ["is a ModelSlim export" in refusal for refusal in refusals] == [True, True]
+    assert ["is a quantized checkpoint" in refusal for refusal in refusals] == [True, True]
     assert not list(tmp_path.iterdir())
 
 

@@ -62,7 +62,7 @@ def test_flags(driver, checkpoint, options, expected):
         ),
         ({"max_position_embeddings": 2**20}, {}, r"Set --max-model-len to 655232 or less\.$"),
         ({"is_causal": False}, {}, "is_causal"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, r"Quantization \(awq\)"),
+        ({"quantization_config": {"quant_method": "quark"}}, {}, r"Quantization \(quark\)"),
     ],
 )
 def test_model_shapes(driver, tmp_path, changes, options, expected):

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from tests.support import formats
 from tests.support.exports import BY_THE_TOOL, build_from_the_format, export_by_the_tool
 from tests.support.models import SMOLLM2, tiny_model
 from tests.support.pooling import POOLING, save_pooling_model
@@ -38,5 +39,19 @@ def export(tmp_path_factory):
                 name, folder
             )
         return folder / name
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """Gives one tiny model in each recipe of `formats`, or for None in floats."""
+    folder = tmp_path_factory.mktemp("formats")
+
+    @cache
+    def make(recipe):
+        if recipe is None:
+            return formats.save_floats(folder / "floats")
+        return formats.quantize(make(None), folder / recipe, recipe)
 
     return make

@@ -69,7 +69,7 @@ def _against_the_norm(export, layer, x, form, normed):
     """The floats that a norm's int8 result stands for, and its largest error in steps of int8."""
     if form == "rounded":
         return x, ((x - normed).abs().amax(1) / normed.abs().amax(1) * 127).max().item()
-    step, offset = (export.tensors[f"{layer}.input_{end}"].float() for end in ("scale", "offset"))
+    step, offset = export.input_range(layer)
     return (x - offset) * step, (x - (normed / step + offset).clamp(-128, 127)).abs().max().item()
 
 

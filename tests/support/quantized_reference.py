@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
+from tests.support.format_reference import Checkpoint
+
 
 def plain(name):
     """As a model with no vision tower would name it."""
@@ -17,6 +19,8 @@ def plain(name):
 
 
 class Export:
+    rounds_experts_by_group = True  # their inputs, which only the A2 and A3 do; see the docs
+
     def __init__(self, folder):
         self.folder = Path(folder)
         labels = json.loads((self.folder / "quant_model_description.json").read_bytes())
@@ -40,11 +44,19 @@ class Export:
             weight = (nibbles + 8) % 16 - 8
         if label != "FLOAT":
             weight = weight * part("weight_scale")
-        if label.endswith(("_DYNAMIC", "_MIX")) and not layer.endswith(_KEPT_IN_FLOATS):
+        rounds = label.endswith(("_DYNAMIC", "_MIX")) and not layer.endswith(_KEPT_IN_FLOATS)
+        if f"{layer}.weight_scale_second" in self.tensors:
+            second = part("weight_scale_second")
+            weight = weight * second.repeat_interleave(weight.shape[1] // second.shape[1], 1)
+            rounds = ".experts." in layer and self.rounds_experts_by_group
+        if rounds:
             step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127  # a pad token's row is 0
             x = _to_int8(x, step, 0) * step
         bias = part("bias") if f"{layer}.bias" in self.tensors else 0
         return (x.double() @ weight.T + bias).float()
+
+    def input_range(self, layer):
+        return (self.tensors[f"{layer}.input_{end}"].float() for end in ("scale", "offset"))
 
     def through_int8(self, name, x):
         """`name` lacks "scale" or "offset". The last dimension of `x` is the channel."""
@@ -93,7 +105,8 @@ class _Int8Cache(DynamicCache):
 
 @cache
 def reference(folder, int8_cache):
-    export = Export(folder)
+    is_modelslim = Path(folder, "quant_model_description.json").exists()
+    export = Export(folder) if is_modelslim else Checkpoint(folder)
     config = AutoConfig.from_pretrained(folder)
     auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
     model = auto.from_config(config).float().eval()

@@ -32,12 +32,12 @@ def _calibration_tokens():
 
 
 def llmcompressor(source, folder):
-    from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+    from torch.utils.data import DataLoader
 
     tokens = _calibration_tokens()
-    data = Dataset.from_dict({"input_ids": tokens, "attention_mask": (tokens > 0).long()})
+    data = DataLoader([{"input_ids": row} for row in tokens])
     for scheme in "W8A8", "W4A16", "W4A16_ASYM", "FP8_BLOCK":
         modifier = GPTQModifier if scheme == "W4A16" else QuantizationModifier
         oneshot(
@@ -53,7 +53,7 @@ def autoround(source, folder):
     """AutoGPTQ itself has no build for today's torch. This tool writes its format."""
     from auto_round import AutoRound
 
-    for name, bits, sym in ("GPTQ-4", 4, True), ("GPTQ-8-asymmetric", 8, False):
+    for name, bits, sym in ("GPTQ-4-asymmetric", 4, False), ("GPTQ-8", 8, True):
         settings = {"bits": bits, "sym": sym, "group_size": 32, "disable_opt_rtn": True}
         tool = AutoRound(str(source), iters=0, device_map="cpu", **settings)
         tool.quantize_and_save(str(scratch := folder / "scratch"), format="auto_gptq")
@@ -79,10 +79,12 @@ def autoawq(source, folder):
 def calibrator(source, folder):
     """ModelSlim's older interface, which alone quantizes W4A8 by group."""
     from msmodelslim.pytorch.llm_ptq.llm_ptq_tools import Calibrator, QuantConfig
+    from torch.nn import Parameter
     from transformers import AutoModelForCausalLM
 
     for name, save_type in ("W4A8-packed", "ascendV1"), ("W4A8-unpacked", "safe_tensor"):
         model = AutoModelForCausalLM.from_pretrained(source, dtype="float32").eval()
+        model.lm_head.weight = Parameter(model.lm_head.weight.clone())  # it cannot save a tied one
         groups = {"is_lowbit": True, "open_outlier": False, "group_size": 64}
         settings = QuantConfig(w_bit=4, a_bit=8, is_dynamic=True, mm_tensor=False, **groups)
         tool = Calibrator(model, settings)

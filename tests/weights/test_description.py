@@ -28,7 +28,7 @@ def test_however_an_editor_saved_it(tmp_path, name, encoding, newline):
         ("{}", "describes no tensor"),
         ('{"a.weight": "w8a8"}', "labels a.weight 'w8a8'.*Did you mean W8A8"),
         ('{"a.weight": ["W8A8"]}', "labels a.weight"),
-        ('{"a.weight": "W8A16", "group_size": 64}', "group_size 64.*per channel"),
+        ('{"a.weight": "W8A16", "group_size": "64"}', "group_size '64'.*whole number"),
         ('{"a.self_attn.quant_type": "FP8_DYNAMIC"}', "'FP8_DYNAMIC', and only an int8 cache"),
     ],
 )

@@ -11,7 +11,11 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import QuantWeight
 from ascend_overlay.devices.native.quantized import Int8Rows, Rows, in_floats
 from ascend_overlay.devices.op import Candidate, CandidateTable
-from ascend_overlay.devices.ops.quantized import W8A16_BY_GROUP_LINEAR, WEIGHT_ONLY_LINEAR, QuantKernel
+from ascend_overlay.devices.ops.quantized import (
+    W8A16_BY_GROUP_LINEAR,
+    WEIGHT_ONLY_LINEAR,
+    QuantKernel,
+)
 from ascend_overlay.devices.ops.quantized_norm import (
     STATIC_QUANT_NORM,
     NormWeights,

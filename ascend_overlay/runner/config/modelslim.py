@@ -1,15 +1,36 @@
-"""Selects the overlay's loader for a ModelSlim checkpoint, and checks that it can be served."""
+"""Selects the overlay's loader for a quantized checkpoint, and checks that it can be served."""
 
 from typing import TYPE_CHECKING
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.weights import methods
+from ascend_overlay.weights.description import METHOD
+from ascend_overlay.weights.hub import is_export
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 LOAD_FORMAT = "modelslim"
 _ACCEPTED_FORMATS = ("auto", "safetensors", "sharded_state", LOAD_FORMAT)
+
+
+def claim_checkpoint(model: "ModelConfig") -> None:
+    """Give any quantized checkpoint our method, or raise if --quantization does not fit it."""
+    settings = model.model_arch_config.quantization_config
+    method = methods.stored_method(settings or {})
+    if not method and is_export(model.model, model.revision, settings):
+        method = METHOD
+    methods.check_flag(model.quantization, model.model, method)
+    if not method:
+        return
+    methods.check_method(method)
+    model.quantization = METHOD
+    configs = model.hf_config, model.hf_text_config
+    names = "quantization_config", "compression_config"
+    for each in settings, *(getattr(config, name, None) for config in configs for name in names):
+        if each is not None:
+            methods.claim(each)
 
 
 def use_modelslim_loader(config: "VllmConfig", device: Device) -> None:
@@ -18,15 +39,15 @@ def use_modelslim_loader(config: "VllmConfig", device: Device) -> None:
     load = config.load_config
     if model.runner_type != "generate":
         raise OverlayError(
-            f"{model.model} is a ModelSlim export, which is not supported yet for pooling. "
+            f"{model.model} is quantized, which is not supported yet for pooling. "
             "Serve an unquantized checkpoint."
         )
     if load.load_format not in _ACCEPTED_FORMATS:
         raise OverlayError(
-            f"--load-format {load.load_format} cannot read a ModelSlim export. Leave it out."
+            f"--load-format {load.load_format} cannot read a quantized checkpoint. Leave it out."
         )
     load.load_format = LOAD_FORMAT
-    if config.quant_config.description.is_compressed:
+    if config.quant_config.is_compressed:
         _check_compressed(config, device)
 
 

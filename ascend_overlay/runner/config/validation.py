@@ -11,7 +11,7 @@ from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
 from ascend_overlay.settings import EXCHANGE
-from ascend_overlay.weights.description import METHOD
+from ascend_overlay.weights import methods
 from ascend_overlay.weights.hub import is_export
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ _SIZES = (
 _CHOICES = {
     "distributed_executor_backend": (None, "uni", "mp", "ray"),
     "kv_cache_dtype": ("auto",),
-    "quantization": (None, METHOD),
+    "quantization": (None, *methods.FLAG_VALUES),
     "runner": ("auto", "generate", "pooling"),
 }
 
@@ -74,8 +74,9 @@ def check_model(
         )
     if quantization := getattr(hf_config, "quantization_config", None):
         # Older ModelSlim checkpoints have settings there that name no method.
-        unnamed = METHOD if is_export(name, revision, quantization) else "of an unnamed method"
-        check_quantization(quantization.get("quant_method") or unnamed)
+        if not methods.stored_method(quantization) and not is_export(name, revision, quantization):
+            methods.check_method("of an unnamed method")
+        methods.read_settings(quantization)
 
 
 def check_dtype(dtype: torch.dtype, device: Device) -> None:
@@ -85,15 +86,6 @@ def check_dtype(dtype: torch.dtype, device: Device) -> None:
         raise OverlayError(
             f"The {device.name} cannot compute in {_short(dtype)}. Leave --dtype out, or use "
             f"{usable}; the checkpoint is converted as it loads."
-        )
-
-
-def check_quantization(method: str) -> None:
-    """Check that a quantization method is ModelSlim's, the only one supported."""
-    if method != METHOD:
-        raise OverlayError(
-            f"Quantization ({method}) is not supported. Serve an unquantized checkpoint, or one "
-            "that ModelSlim has quantized."
         )
 
 

@@ -122,7 +122,7 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
 
 
 class QuantizedExperts(DeviceExperts, ReadsOwnTensors):
-    """Runs the experts of a ModelSlim checkpoint. They have no parameters for vLLM to load."""
+    """Runs the experts of a quantized checkpoint. They have no parameters for vLLM to load."""
 
     def __init__(self, moe: "FusedMoEConfig", description: Description) -> None:
         super().__init__(moe)
@@ -140,8 +140,6 @@ class QuantizedExperts(DeviceExperts, ReadsOwnTensors):
         size = moe.intermediate_size_per_partition
         width = Shard.of(size * moe.tp_size, size, moe.tp_rank, moe.tp_size)
         self._weights = ExpertWeights(files, self._description, name, ours, moe.hidden_dim, width)
-        remote = tuple(f"{name}.{n}." for n in all_experts if local_ids[n] < 0)
-        files.discard(each for each in files.left if each.startswith(remote))
 
     def matrices(self) -> list[PreparedWeight]:
         return [*self._weights.gate_up, *self._weights.down]

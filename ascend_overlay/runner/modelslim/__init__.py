@@ -1,1 +1,1 @@
-"""Connects ModelSlim checkpoints to vLLM's quantization config and model loader."""
+"""Connects quantized checkpoints of every format to vLLM's quantization config and loader."""

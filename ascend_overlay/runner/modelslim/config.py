@@ -1,5 +1,7 @@
-"""Tells vLLM's layers how a ModelSlim checkpoint has quantized each of them."""
+"""Tells vLLM's layers how a checkpoint has quantized each of them."""
 
+import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
+from ascend_overlay.logger import logger
 from ascend_overlay.weights.description import (
     COMPRESSED,
     FILE_NAMES,
@@ -16,16 +19,20 @@ from ascend_overlay.weights.description import (
     Description,
     read_description,
 )
-from ascend_overlay.weights.hub import folder_of
+from ascend_overlay.weights.hub import folder_of, weights_folder
+from ascend_overlay.weights.methods import describe, read_settings
 from ascend_overlay.weights.names import STACKED, normalize
+from ascend_overlay.weights.tensor_files import TensorFiles, find_files
 
 # MLA folds the first into its queries, and the indexer fuses the others as floats.
 _IN_FLOATS = ("kv_b_proj", "wk", "weights_proj", "wk_weights_proj")
 
 
 class ModelSlimConfig(QuantizationConfig):
-    description: Description
-    _settings: dict[str, Any] | None = None  # config.json's, where older exports have their labels
+    """Serves every format. ModelSlim's came first, and gave the method its name."""
+
+    _settings: dict[str, Any] | None = None  # config.json's
+    is_compressed = False  # as W8A8SC
 
     def get_name(self) -> str:
         return METHOD
@@ -50,8 +57,25 @@ class ModelSlimConfig(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        folder = folder_of(model_name, revision, [*FILE_NAMES, "config.json"])
-        self.description = read_description(folder, self._settings)
+        self._source = model_name, revision
+        if read_settings(self._settings or {}) is None:
+            folder = folder_of(model_name, revision, [*FILE_NAMES, "config.json"])
+            self.description = read_description(folder, self._settings)
+            self.is_compressed = self.description.is_compressed
+
+    @cached_property
+    def description(self) -> Description:
+        """The labels of a format that has no description file. A worker finds them in the files."""
+        from vllm.config import get_current_vllm_config
+
+        settings, config = read_settings(self._settings or {}), get_current_vllm_config()
+        assert settings is not None
+        folder = weights_folder(*self._source, config.load_config.download_dir)
+        files = TensorFiles(find_files(folder))
+        description = describe(settings, files, str(folder / "config.json"))
+        if description.widened:  # before vLLM allocates them, which may run out of memory
+            _log_widening(description, files, config.model_config.dtype)
+        return description
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -71,7 +95,9 @@ class ModelSlimConfig(QuantizationConfig):
         is_float = prefix.rpartition(".")[2] in _IN_FLOATS
         if is_float or (label := self.description.shared_label(list(sources))) == FLOAT:
             return UnquantizedLinearMethod()
-        return CompressedLinear(prefix) if label == COMPRESSED else QuantizedLinear(label, sources)
+        if label == COMPRESSED:
+            return CompressedLinear(prefix)
+        return QuantizedLinear(self.description.format_of(label), sources)
 
     def _for_experts(self, layer: Any, prefix: str) -> QuantizeMethodBase | None:
         from ascend_overlay.runner.layers.fused_moe import QuantizedExperts
@@ -81,3 +107,17 @@ class ModelSlimConfig(QuantizationConfig):
         if all(self.description.label_of(each) == FLOAT for each in layers):
             return None
         return QuantizedExperts(layer.moe_config, self.description)
+
+
+def _log_widening(description: Description, files: TensorFiles, dtype: torch.dtype) -> None:
+    widened = description.widened
+    stored = sum(math.prod(files.header(name).shape) for name in widened)  # a byte each
+    held = dtype.itemsize * sum(form.count(files, name) for name, form in widened.items())
+    unit, size = ("GiB", 2**30) if stored >= 2**30 else ("MiB", 2**20)
+    logger.info(
+        "Widening the %s weights to %s, as no matmul here reads them. Over all workers they take "
+        "%s, against %s in the checkpoint.",
+        next(iter(widened.values())).name,
+        str(dtype).removeprefix("torch."),
+        *(f"{count / size:.2f} {unit}" for count in (held, stored)),
+    )

@@ -1,4 +1,4 @@
-"""Loads a ModelSlim checkpoint. Quantized layers read their own tensors; vLLM loads the rest."""
+"""Loads a quantized checkpoint. Quantized layers read their own tensors; vLLM loads the rest."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -47,6 +47,7 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
     if is_draft:
         model = as_stored(model, files, text.hidden_size)
     float_tensors.discard_other_stages(model, files)
+    float_tensors.discard_other_experts(model, files)
     float_tensors.add_linear_biases(model, files, description)
     _load_quantized_layers(model, files)
     _load_kv_scales(model, files, model_config.get_total_num_kv_heads(), is_wanted)
@@ -83,7 +84,7 @@ def _load_kv_scales(
     cached = get_current_vllm_config().compilation_config.static_forward_context
     layers = {name: layer for name, layer in cached.items() if isinstance(layer, Attention)}
     layers |= {m.prefix: m for m in model.modules() if isinstance(m, DeviceMLAWrapper)}
-    unused = False
+    unused = get_current_vllm_config().quant_config.description.has_dynamic_cache
     for name, layer in layers.items():
         root = "mtp" if name.startswith("mtp.") else "model"
         if not is_wanted(attention := f"{root}.layers.{extract_layer_index(name)}.self_attn"):
@@ -101,8 +102,8 @@ def _load_kv_scales(
         unused |= kv_scales.discard_ranges(files, attention)
     if unused:
         logger.warning(
-            "The checkpoint has scales for an int8 KV cache, which this model lacks on the %s. "
-            "Its cache stays in %s.",
+            "The checkpoint was made for a quantized KV cache of a kind that this model lacks on "
+            "the %s. Its cache stays in %s.",
             device.name,
             torch.get_default_dtype(),
         )

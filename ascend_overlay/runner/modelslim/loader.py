@@ -5,14 +5,13 @@ from typing import Any
 
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from ascend_overlay.weights.hub import folder_of
+from ascend_overlay.weights.hub import weights_folder
 
 
 class ModelSlimLoader(BaseModelLoader):
     def download_model(self, model_config: Any) -> Path:
-        patterns = ["*.safetensors", "*.safetensors.index.json"]
         cache = self.load_config.download_dir
-        return folder_of(model_config.model, model_config.revision, patterns, cache)
+        return weights_folder(model_config.model, model_config.revision, cache)
 
     def weight_files(self, folder: Path) -> list[Path]:
         """Lists the files that are loaded, which a KV connector compares with those it samples."""

@@ -37,8 +37,8 @@ from ascend_overlay.weights.quant_weight import (
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 _SUPPORTED = (
-    "compressed-tensors is supported as W4A16 and W8A16; as W8A8 by channel and W4A8, if symmetric; "
-    "and as FP8"
+    "compressed-tensors is supported as W4A16 and W8A16; as W8A8 by channel and W4A8, if "
+    "symmetric; and as FP8"
 )
 _Storage = Literal["int-quantized", "pack-quantized", "float-quantized", "naive-quantized"]
 
@@ -108,7 +108,9 @@ class CompressedFormat(MatrixFormat):
         if not self.inputs.symmetric or name in files:
             offset += files.take(name, [1], [], dtypes=(torch.int8,))
         int_bias = -int(offset) * matrix.weight.sum(1, dtype=torch.int32)
-        return Scheme.STATIC, QuantWeight(matrix.weight, matrix.scale * step, step, offset, int_bias)
+        return Scheme.STATIC, QuantWeight(
+            matrix.weight, matrix.scale * step, step, offset, int_bias
+        )
 
     def _read_whole(self, files: TensorFiles, layer: str, rows: int, columns: int) -> Integers:
         weights, order = self.weights, f"{layer}.weight_g_idx"
@@ -139,7 +141,9 @@ class CompressedFormat(MatrixFormat):
             return values
         words = files.take(name, [rows, cdiv(columns * bits, 32)], dtypes=(torch.int32,))
         if (stored := self.size(files, layer)) != (rows, columns):
-            files.refuse(f"{name}_shape", f"is {list(stored)}, and the model needs {[rows, columns]}")
+            files.refuse(
+                f"{name}_shape", f"is {list(stored)}, and the model needs {[rows, columns]}"
+            )
         return unpack_words(words, bits)[:, :columns]
 
 

@@ -55,7 +55,11 @@ def cut_integers(
     groups that the worker has only in part are divided: columns 96 to 191, in groups of 128, are
     runs of 32 and 64, which become three groups of 32.
     """
-    values, groups, order = source.cut(columns.cut(whole.values, 1)), columns.cut(whole.groups), None
+    values, groups, order = (
+        source.cut(columns.cut(whole.values, 1)),
+        columns.cut(whole.groups),
+        None,
+    )
     if (groups.diff() < 0).any():
         groups, order = groups.sort(stable=True)
         values = values[:, order]

@@ -10,7 +10,6 @@ from ascend_overlay.devices.native.quantized import unpack
 from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.weights.formats.integers import Integers, cut_integers, even_groups
 from ascend_overlay.weights.quant_weight import (
-
     Matrix,
     MatrixFormat,
     Shard,
@@ -84,7 +83,9 @@ class ModelSlimFormat(MatrixFormat):
         has_groups = self.group_size or second in files or f"{layer}.weight_offset_second" in files
         splits_pairs = any(count % 2 for share in source.segments for count in share)
         if is_packed and not has_groups and not splits_pairs:  # as the kernels take it
-            return self.scheme, QuantWeight(source.cut(columns.cut(stored, 1), 2), source.cut(scale))
+            return self.scheme, QuantWeight(
+                source.cut(columns.cut(stored, 1), 2), source.cut(scale)
+            )
         scale, size = scale[:, None], columns.total
         if has_groups:  # the weight was rounded to int8 by row, and that to int4 by group
             size = self.group_size or max(size // max(files.matrix_shape(second)[1], 1), 1)

@@ -78,7 +78,9 @@ class MXFP4Format(WidenedFormat):
 
 def _finite(files: TensorFiles, name: str, values: Tensor) -> Tensor:
     if not all(extreme.isfinite() for extreme in values.aminmax()):
-        files.refuse(name, f"holds values that, with their scales, are not finite in {values.dtype}")
+        files.refuse(
+            name, f"holds values that, with their scales, are not finite in {values.dtype}"
+        )
     return values
 
 
