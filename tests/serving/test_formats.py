@@ -102,85 +102,82 @@ def test_on_two_workers(driver, quantized, device, name, options):
     _assert_answers_agree(device, name, quantized(name), answers)
 
 
-class TestLoading:
-    @pytest.fixture(scope="class")
-    def in_worker(self, driver, quantized):
-        with harness.load(driver("cpu"), quantized("fp8"), **OPTIONS) as call:
-            yield SimpleNamespace(call=call, run=lambda *args: call(offline.in_worker, *args))
+@pytest.fixture(scope="module")
+def in_worker(driver, quantized):
+    with harness.load(driver("cpu"), quantized("fp8"), **OPTIONS) as call:
+        yield SimpleNamespace(call=call, run=lambda *args: call(offline.in_worker, *args))
 
-    def test_fp8_is_widened_with_a_line_on_its_memory(self, in_worker, quantized):
-        answers = in_worker.call(offline.generate, PROMPTS, 8)
-        _assert_answers_agree("cpu", "fp8", quantized("fp8"), answers)
-        count = sum(
-            x.numel() for x in Checkpoint(quantized("fp8")).stored.values() if x.itemsize == 1
-        )
-        (line,) = [x for x in in_worker.run(_log_of, str(quantized("fp8"))) if "Widening" in x]
-        assert "FP8 weights to float32" in line
-        assert f"take {4 * count / 2**20:.2f} MiB, against {count / 2**20:.2f} MiB" in line
 
-    @pytest.mark.parametrize(
-        ("recipe", "flag", "expected"),
-        [
-            ("awq", "ascend", "ascend"),
-            ("awq", "awq", "ascend"),
-            ("gptq", "gptq_marlin", "ascend"),
-            ("compressed-w8a8", "compressed-tensors", "ascend"),
-            ("gptq", "awq", r"--quantization awq does not fit \S+, which is in gptq"),
-            (None, "fp8", "has no quantization_config.*not quantized while loading"),
-        ],
-    )
-    def test_the_flag(self, in_worker, quantized, recipe, flag, expected):
-        assert re.search(expected, in_worker.run(_method_of, str(quantized(recipe)), flag))
+def test_fp8_is_widened_with_a_line_on_its_memory(in_worker, quantized):
+    answers = in_worker.call(offline.generate, PROMPTS, 8)
+    _assert_answers_agree("cpu", "fp8", quantized("fp8"), answers)
+    count = sum(x.numel() for x in Checkpoint(quantized("fp8")).stored.values() if x.itemsize == 1)
+    (line,) = [x for x in in_worker.run(_log_of, str(quantized("fp8"))) if "Widening" in x]
+    assert "FP8 weights to float32" in line
+    assert f"take {4 * count / 2**20:.2f} MiB, against {count / 2**20:.2f} MiB" in line
 
-    @pytest.mark.parametrize(
-        "recipe",
-        [
-            pytest.param(name, marks=[pytest.mark.full] * (name != "awq"))
-            for name in ("awq", "gptq-ordered", "fp8", "compressed-mixed")
-        ],
-    )
-    def test_a_tensor_that_is_missing_misshapen_or_mistyped(
-        self, in_worker, quantized, tmp_path, recipe
-    ):
-        changes = {
-            "gone": None,
-            "short": lambda x: x[:-1],
-            "long": lambda x: torch.cat((x, x[:1])),
-            "mistyped": lambda x: x.double(),
-        }
-        layers = ("0.self_attn.k_proj.", "1.self_attn.o_proj.", "1.mlp.experts.1.down_proj.")
-        names = Checkpoint(quantized(recipe)).stored
-        names = [
-            x for x in names if any(y in x for y in layers[recipe == "awq" :]) and "bias" not in x
-        ]
-        unnoticed = []
-        for number, (name, fault) in enumerate((x, y) for x in names for y in changes):
-            with formats.rewritten(quantized(recipe), folder := tmp_path / str(number)) as found:
-                tensor = found.tensors.pop(name)
-                if changes[fault]:
-                    found.tensors[name] = changes[fault](tensor)
-            outcome = in_worker.run(_load, str(folder))
-            if name not in outcome or str(folder) not in outcome:
-                unnoticed.append((name, fault, outcome))
-        assert len(names) >= 6
-        assert not unnoticed, "\n".join(map(str, unnoticed))
 
-    @pytest.mark.parametrize(
-        ("recipe", "changes", "expected"),
-        [
-            ("awq", {"group_size": 128}, r"scales has shape \[4, 256\], and the model needs \[2, "),
-            ("gptq", {"bits": 8}, r"qweight has shape \[32, 256\], and the model needs \[64, "),
-            ("fp8", {"weight_block_size": [64, 64]}, "weight_scale_inv has shape"),
-            ("awq", {"quant_method": "gptq"}, "qweight has shape"),
-            ("awq", {"quant_method": "fp8"}, "no tensor is stored as it says"),
-        ],
-    )
-    def test_settings_that_do_not_fit_the_tensors(
-        self, in_worker, quantized, tmp_path, recipe, changes, expected
-    ):
-        with formats.rewritten(quantized(recipe), folder := tmp_path / "edited") as found:
-            found.config["quantization_config"] |= changes
-        assert re.search(expected, in_worker.run(_load, str(folder)))
+@pytest.mark.parametrize(
+    ("recipe", "flag", "expected"),
+    [
+        ("awq", "ascend", "ascend"),
+        ("awq", "awq", "ascend"),
+        ("gptq", "gptq_marlin", "ascend"),
+        ("compressed-w8a8", "compressed-tensors", "ascend"),
+        ("gptq", "awq", r"--quantization awq does not fit \S+, which is in gptq"),
+        (None, "fp8", "has no quantization_config.*not quantized while loading"),
+    ],
+)
+def test_the_flag(in_worker, quantized, recipe, flag, expected):
+    assert re.search(expected, in_worker.run(_method_of, str(quantized(recipe)), flag))
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(name, marks=[pytest.mark.full] * (name != "awq"))
+        for name in ("awq", "gptq-ordered", "fp8", "compressed-mixed")
+    ],
+)
+def test_a_tensor_that_is_missing_misshapen_or_mistyped(in_worker, quantized, tmp_path, recipe):
+    changes = {
+        "gone": None,
+        "short": lambda x: x[:-1],
+        "long": lambda x: torch.cat((x, x[:1])),
+        "mistyped": lambda x: x.double(),
+    }
+    layers = ("0.self_attn.k_proj.", "1.self_attn.o_proj.", "1.mlp.experts.1.down_proj.")
+    names = Checkpoint(quantized(recipe)).stored
+    names = [x for x in names if any(y in x for y in layers[recipe == "awq" :]) and "bias" not in x]
+    unnoticed = []
+    for number, (name, fault) in enumerate((x, y) for x in names for y in changes):
+        with formats.rewritten(quantized(recipe), folder := tmp_path / str(number)) as found:
+            tensor = found.tensors.pop(name)
+            if changes[fault]:
+                found.tensors[name] = changes[fault](tensor)
+        outcome = in_worker.run(_load, str(folder))
+        if name not in outcome or str(folder) not in outcome:
+            unnoticed.append((name, fault, outcome))
+    assert len(names) >= 6
+    assert not unnoticed, "\n".join(map(str, unnoticed))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "expected"),
+    [
+        ("awq", {"group_size": 128}, r"scales has shape \[4, 256\], and the model needs \[2, "),
+        ("gptq", {"bits": 8}, r"qweight has shape \[32, 256\], and the model needs \[64, "),
+        ("fp8", {"weight_block_size": [64, 64]}, "weight_scale_inv has shape"),
+        ("awq", {"quant_method": "gptq"}, "qweight has shape"),
+        ("awq", {"quant_method": "fp8"}, "no tensor is stored as it says"),
+    ],
+)
+def test_settings_that_do_not_fit_the_tensors(
+    in_worker, quantized, tmp_path, recipe, changes, expected
+):
+    with formats.rewritten(quantized(recipe), folder := tmp_path / "edited") as found:
+        found.config["quantization_config"] |= changes
+    assert re.search(expected, in_worker.run(_load, str(folder)))
 
 
 def _method_of(worker, folder, flag):

@@ -21,6 +21,7 @@ _FUSED = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
+_WRAPPED_SHARED = "experts._shared_experts._layer.shared_experts"  # by the Transformers backend
 _seen, _sums, _hooks = {}, {}, []
 
 
@@ -43,12 +44,13 @@ def layer_errors(call, folder, prompt):
     seen, sums = call(offline.in_worker, _take_seen)
     for name, (dtype, form, *pair) in seen.items():
         x, out = map(torch.tensor, pair)
-        parent, _, leaf = plain(name).rpartition(".")
+        parent, _, leaf = plain(name).replace(_WRAPPED_SHARED, "shared_expert").rpartition(".")
         if leaf == "mlp":
             block, allowed = model.get_submodule(name), _EXPERTS_ERROR
             clear = _has_clear_route(block.gate, x, getattr(torch, dtype))
             expected, out = block(x[None])[0][clear], out[clear]
-            if dtype == "float16":  # vLLM scales DeepSeek's layers down, against overflow
+            # vLLM scales DeepSeek's layers down, against overflow.
+            if dtype == "float16" and "deepseek" in model.config.model_type:
                 expected /= getattr(model.config, "routed_scaling_factor", 1)
         else:
             names = [leaf] if f"{parent}.{leaf}.weight" in export.labels else _FUSED[leaf]

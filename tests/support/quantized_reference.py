@@ -19,8 +19,6 @@ def plain(name):
 
 
 class Export:
-    rounds_experts_by_group = True  # their inputs, which only the A2 and A3 do; see the docs
-
     def __init__(self, folder):
         self.folder = Path(folder)
         labels = json.loads((self.folder / "quant_model_description.json").read_bytes())
@@ -48,7 +46,8 @@ class Export:
         if f"{layer}.weight_scale_second" in self.tensors:
             second = part("weight_scale_second")
             weight = weight * second.repeat_interleave(weight.shape[1] // second.shape[1], 1)
-            rounds = ".experts." in layer and self.rounds_experts_by_group
+            # In groups, only experts on the A2 round their inputs; see the docs.
+            rounds = ".experts." in layer or second.shape[1] == 1
         if rounds:
             step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127  # a pad token's row is 0
             x = _to_int8(x, step, 0) * step

@@ -11,8 +11,7 @@ from transformers import PretrainedConfig
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.weights.names import TIED_HEAD, layer_number
-from ascend_overlay.weights.quant_weight import FLOATS
-from ascend_overlay.weights.tensor_files import TensorFiles
+from ascend_overlay.weights.tensor_files import FLOATS, TensorFiles
 
 _ROTATION = "rot.weight"
 
