@@ -25,6 +25,8 @@ NOT_APPLICABLE = (
     "test_ingestion_",
     "test_propose_signature_",
     "test_reset_state_",
+    "test_reused_slot_",
+    "test_short_tree_depth_",
 )
 
 

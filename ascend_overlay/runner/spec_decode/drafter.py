@@ -81,9 +81,6 @@ class Drafter(ABC):
     def capture(self) -> None:  # noqa: B027
         """Capture its graphs, after the target's and while the cache is still empty."""
 
-    def add_request(self, slot: int) -> None:  # noqa: B027
-        """Take in the request that `req_states` now has in this slot."""
-
     @abstractmethod
     def propose(self, step: DraftStep) -> Tensor | np.ndarray:
         """Return [requests, num_drafts] token ids to follow `next_tokens`, with no wait.

@@ -105,7 +105,6 @@ class SpeculativeRunner(OverlayModelRunner):
             slot = self.req_states.req_id_to_index[new.req_id]
             self.drafts.counts[slot] = 0
             self._has_grammar[slot] = new.sampling_params.structured_outputs is not None
-            self.drafter.add_request(slot)
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         """Keep the true counts, as the asynchronous scheduler takes every draft for accepted."""
