@@ -32,7 +32,8 @@ PATCH = Patch(
         "The loader also changes the vLLM layers that it fills, as the checkpoint's tensors "
         "require: it gives linear layers a bias, adds a norm's bias in a forward hook, and sets "
         "the cache dtype of attention and MLA layers to int8. It tells an MTP draft whether it has "
-        "an embedding and a head of its own, and rotates its input in a hook after QuaRot."
+        "an embedding and a head of its own, and rotates its input in a hook after QuaRot. An "
+        "EAGLE-3 head gets that rotation in its weights."
     ),
     remove_when="vLLM's loader maps ModelSlim's names in every model, and accounts for each.",
     upstream=Upstream(UpstreamState.OUT_OF_TREE, "Formats register their own loaders."),

@@ -14,6 +14,7 @@ from ascend_overlay.weights.names import TIED_HEAD, layer_number
 from ascend_overlay.weights.tensor_files import FLOATS, TensorFiles
 
 _ROTATION = "rot.weight"
+_STATE_NORMS = (".hnorm", ".pre_fc_norm_hidden")  # the first layer to read the target's states
 
 
 def is_mtp_name(name: str, target: PretrainedConfig) -> bool:
@@ -37,7 +38,9 @@ def as_stored(draft: Any, files: TensorFiles, hidden_size: int) -> nn.Module:
     if _ROTATION in files:  # which turns the target's states back, after QuaRot
         matrix = files.take(_ROTATION, [hidden_size] * 2, dtypes=FLOATS)
         matrix = matrix.to(torch.get_default_dtype(), copy=True).to(current_device().torch_device)
-        draft.register_forward_pre_hook(partial(_rotate, matrix), with_kwargs=True)
+        for name, layer in draft.named_modules():
+            if name.endswith(_STATE_NORMS):
+                layer.register_forward_pre_hook(partial(_rotate, matrix))
     inner = draft.model
     if isinstance(inner.layers, nn.ModuleList):  # Qwen's
         draft.has_own_embed_tokens = _has_own(files, "mtp.embed_tokens", inner.embed_tokens)
@@ -70,7 +73,5 @@ def _has_own(
     return False
 
 
-def _rotate(
-    matrix: Tensor, model: nn.Module, args: tuple[()], kwargs: dict[str, Tensor]
-) -> tuple[tuple[()], dict[str, Tensor]]:
-    return args, kwargs | {"hidden_states": functional.linear(kwargs["hidden_states"], matrix)}
+def _rotate(matrix: Tensor, norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return functional.linear(inputs[0], matrix)
