@@ -40,11 +40,11 @@ def _logprob_gaps(ours, theirs):
 
 def _serve(call, prompts, max_tokens, options, replaying):
     call(_forget_prefixes)
-    call(offline.in_worker, _watch, replaying)
+    call(offline.in_worker, watch, replaying)
     try:
         answers = call(offline.generate, prompts, max_tokens, **options)
     finally:
-        steps = call(offline.in_worker, _stop_watching)
+        steps = call(offline.in_worker, stop_watching)
     return answers, steps
 
 
@@ -52,7 +52,7 @@ def _forget_prefixes():
     offline.newest().reset_prefix_cache()
 
 
-def _watch(worker, replaying):
+def watch(worker, replaying):
     """Keep the counters of each step in which no request is still in its prompt."""
     from ascend_overlay.simulator import counters
 
@@ -84,6 +84,6 @@ def _watch(worker, replaying):
     worker.patches.enter_context(mock.patch.object(runner.model, "run", run_model))
 
 
-def _stop_watching(worker):
+def stop_watching(worker):
     worker.patches.close()
     return worker.decodes

@@ -52,10 +52,7 @@ class GraphRunner(ABC):
         self._tolerance = TOLERANCE[runner.dtype]
         self._query_len = decode_query_len(runner.vllm_config)
         self._groups = attention_groups(runner)
-        layers = runner.compilation_config.static_forward_context
-        own = set(runner.get_model().modules())  # a drafter's layers are in the groups too
-        names = (name for group in self._groups for name in group.layer_names)
-        self._layer_names = [name for name in names if layers[name] in own]
+        self._layer_names = [name for group in self._groups for name in group.layer_names]
         offers = [group.get_metadata_builder(0).graph_support() for group in self._groups]
         self._unsupported = list(dict.fromkeys(x for x in offers if isinstance(x, str)))
         self._supports: list[GraphSupport] = [] if self._unsupported else offers

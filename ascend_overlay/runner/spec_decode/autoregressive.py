@@ -43,7 +43,9 @@ class AutoregressiveDrafter(Drafter):
             if spec.use_multi_module_mtp():
                 advice = "Set num_speculative_tokens to 1, which takes only its first MTP layer."
             yield f"{draft.model} drafts through vLLM's {needed}, which is not served. {advice}"
-        if draft.quantization and spec.method != "mtp":
+        target = config.model_config
+        is_targets = spec.method == "mtp" and draft.model in (target.model, target.model_weights)
+        if draft.quantization and not is_targets:
             yield f"The draft {draft.model} is quantized. Use an unquantized one."
 
     def __init__(self, runner: "OverlayModelRunner") -> None:

@@ -16,7 +16,12 @@ from ascend_overlay.kv_cache.allocation import zero_blocks
 from ascend_overlay.logger import logger
 from ascend_overlay.math_utils import cdiv
 from ascend_overlay.runner.attention.base import Columns, GraphSupport, kv_connector_layer_hooks
-from ascend_overlay.runner.distributed.consensus import TrialError, run_on_all_ranks
+from ascend_overlay.runner.distributed.consensus import (
+    TrialError,
+    run_on_all_ranks,
+    workers_in_step,
+)
+from ascend_overlay.runner.distributed.data_parallel import agree, evenly
 from ascend_overlay.runner.graphs.capture import Graphs, padded_size, require_agreement
 from ascend_overlay.runner.graphs.layout import INPUT_ID, IS_PADDING, MatrixLayout
 from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
@@ -54,8 +59,7 @@ class DraftGraphs:
         sizes = [size for size in target.sizes if size * drafter.max_decode_len <= MAX_REQUESTS]
         if not sizes:
             return None
-        has_collectives = runner.parallel_config.tensor_parallel_size > 1
-        if has_collectives and runner.compute_device.max_collective_graphs:
+        if workers_in_step().world_size > 1 and runner.compute_device.max_collective_graphs:
             logger.info("Drafts are made eagerly, as the target has the card's few graphs.")
             return None
         try:
@@ -96,14 +100,14 @@ class DraftGraphs:
     def replay(self, plan: Plan, states: Tensor | None) -> Tensor | None:
         """Return the drafts, which last until the next replay, or None if no graph takes these."""
         num_reqs = len(plan.last_tokens)
-        size = padded_size(num_reqs, self.sizes)
         # The first pass has the longest queries, and the last the longest contexts.
         takes = all(
             support.num_decodes(metadata) is not None
             for each in (plan.passes[0], plan.passes[-1])
             for support, metadata in zip(self._supports, each.metadata, strict=True)
         )
-        if size is None or not takes:
+        most_reqs = agree(len(plan.sources), num_reqs if takes else None).most_reqs  # of any engine
+        if most_reqs is None or (size := padded_size(most_reqs, self.sizes)) is None:
             return None
         if self._states is not None and states is not None:
             self._states[: len(states)].copy_(states)
@@ -140,6 +144,7 @@ class DraftGraphs:
             drafter.attention.by_layer(self._layout.metadata(columns)),
             drafter.runner.vllm_config,
             num_tokens=matrix.shape[1],
+            num_tokens_across_dp=evenly(matrix.shape[1]),
             slot_mapping={},
             is_padding=matrix[IS_PADDING] > 0,
         )

@@ -1,0 +1,146 @@
+"""Drafters with a model: their drafts against an uncached reference, and the text with none."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.serving.replays import MAX_LAUNCHES, stop_watching, watch
+from tests.serving.scenarios import DEVICES, case
+from tests.support import harness, offline, speculation
+from tests.support.agreement import assert_agrees
+from tests.support.drafting import DRAFTS, MAX_LEN, OPTIONS, assert_drafts_agree, recorded
+from tests.support.drafts import save_pair
+from tests.support.models import letter_tokenizer, random_prompts
+
+PAIRS = [
+    *(("mtp", name) for name in ("deepseek-v3", "deepseek-v3.2", "glm4-moe", "glm5")),
+    *(("mtp", name) for name in ("qwen3-next", "qwen3.5", "qwen3.5-moe")),
+    ("eagle", "llama"),
+    ("eagle3", "llama"),
+    ("eagle3", "qwen3"),
+    ("draft_model", "qwen3"),
+]
+SPARSE = "deepseek-v3.2", "glm5"  # which the 310P does not serve
+# Each method and each device, and MTP with each kind of cache.
+IN_CI = {
+    ("cpu", "draft_model", "qwen3"),
+    ("cpu", "eagle", "llama"),
+    ("sim-310p", "eagle3", "qwen3"),
+    ("sim-310p", "mtp", "qwen3.5"),
+    ("sim-a2", "mtp", "deepseek-v3"),
+}
+CASES = [
+    case(*each, full=each not in IN_CI, serving=each == ("sim-310p", "eagle3", "qwen3"))
+    for each in ((device, *pair) for device in DEVICES for pair in PAIRS)
+    if not (each[0] == "sim-310p" and each[2] in SPARSE)
+]
+# They cross a block while decoding, a chunk, and reach --max-model-len.
+PROMPTS = random_prompts([1, 122, MAX_LEN - 9], seed=1)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    saved = {}
+
+    def save(method, name):
+        if (method, name) not in saved:
+            folder, config = save_pair(method, name, tmp_path_factory.mktemp(name))
+            letter_tokenizer().save_pretrained(folder)
+            saved[method, name] = folder, config | {"num_speculative_tokens": DRAFTS}
+        return saved[method, name]
+
+    return save
+
+
+@pytest.fixture(scope="module", params=CASES)
+def llm(request, driver, pair):
+    device, method, name = request.param
+    folder, config = pair(method, name)
+    options, llm = OPTIONS, SimpleNamespace(device=device, method=method, folder=folder)
+    if device == "cpu":
+        options = OPTIONS | {"skip_tokenizer_init": False}
+        with harness.load(driver(device), folder, **options) as call:
+            llm.without_drafts = call(_with_each_setting)
+    with harness.load(driver(device), folder, speculative_config=config, **options) as llm.call:
+        yield llm
+
+
+def test_drafts_are_the_references_as_some_are_accepted(llm):
+    answers, proposals = llm.call(recorded, speculation.generate, PROMPTS, 14)
+    assert [len(answer.tokens) for answer in answers] == [14, 14, 9]
+    assert_agrees(llm.folder, answers, exact=llm.device == "cpu")
+    assert_drafts_agree(llm, answers, proposals)
+    drafted, accepted = llm.call(speculation.acceptance)
+    assert 8 < accepted < drafted
+
+
+def test_drafts_are_the_references_after_a_prefix_hit_and_a_wrong_cache_would_show(llm):
+    (prompt,) = random_prompts([MAX_LEN - 10], seed=2)
+    llm.call(offline.in_workers, speculation.restore)
+    llm.call(offline.generate, [prompt], 1)
+    answers, proposals = llm.call(recorded, offline.generate, [prompt], 4)
+    assert answers[0].cached_tokens >= 128
+    assert_agrees(llm.folder, answers, exact=llm.device == "cpu")
+    assert_drafts_agree(llm, answers, proposals)
+    llm.call(offline.in_worker, _spoil_drafts_cache)
+    spoiled, proposals = llm.call(recorded, offline.generate, [prompt], 4)
+    assert_agrees(llm.folder, spoiled, exact=llm.device == "cpu")
+    with pytest.raises(AssertionError):
+        assert_drafts_agree(llm, spoiled, proposals)
+
+
+def test_settings_give_the_text_without_drafts_or_a_step_is_lean(llm):
+    if llm.device == "cpu":
+        llm.call(offline.in_workers, speculation.inject, llm.without_drafts)
+        before = llm.call(speculation.acceptance)[1]
+        assert llm.call(_with_each_setting) == llm.without_drafts
+        assert llm.call(speculation.acceptance)[1] > before + 8
+        return
+    llm.call(offline.in_workers, speculation.restore)
+    steps, eager_drafts = llm.call(_decode_steps, random_prompts([5, 9, 61], seed=3))
+    assert len(steps) >= 3
+    assert eager_drafts == 1  # after the prompts
+    for step in steps:
+        assert step["waits"] == 1
+        assert sum(step["launches"].values()) <= MAX_LAUNCHES * (1 + DRAFTS), step["launches"]
+        assert not step["ran_python"]
+        assert step["format_conversions"] == 0
+
+
+def _spoil_drafts_cache(worker):
+    """Give every block of the draft's layers random values."""
+    layers = worker.compilation_config.static_forward_context
+    generator = torch.Generator().manual_seed(0)
+    for name in worker.model_runner.drafter.layer_names:
+        cache = layers[name].kv_cache
+        for blocks in cache:
+            values = 4 * torch.randn(blocks.shape, generator=generator)
+            values = values.to(blocks.dtype).to(blocks.device)
+            cache.block_kernel.write(blocks, list(range(len(blocks))), values)
+
+
+def _with_each_setting():
+    """(prompt, tokens) of a greedy, a seeded, a penalised and a grammar's request."""
+    from vllm.sampling_params import StructuredOutputsParams
+
+    grammar = StructuredOutputsParams(regex="([a-f]{3}[0-9]){9}")
+    settings = [
+        {"temperature": 0},
+        {"temperature": 1, "seed": 7, "top_p": 0.9},
+        {"temperature": 0, "repetition_penalty": 1.5, "frequency_penalty": 0.8},
+        {"temperature": 0, "structured_outputs": grammar},
+    ]
+    prompts = random_prompts([7, 8, 9, 10], seed=4)
+    outputs = offline.generate_each(prompts, [each | {"max_tokens": 16} for each in settings])
+    return [(prompt, list(x.token_ids)) for prompt, x in zip(prompts, outputs, strict=True)]
+
+
+def _decode_steps(prompts):
+    """The counters of each step after the prompts, and how many steps drafted eagerly."""
+    drafter = offline.in_worker(lambda worker: worker.model_runner.drafter)
+    offline.in_worker(watch, True)
+    with mock.patch.object(drafter.draft, "run", wraps=drafter.draft.run) as run:
+        offline.generate(prompts, 6)
+    return offline.in_worker(stop_watching), run.call_count
