@@ -13,8 +13,9 @@ SKIP = "ASCEND_OVERLAY_SKIP"
 ASSUME_VLLM = "ASCEND_OVERLAY_ASSUME_VLLM"
 BIND_CORES = "ASCEND_OVERLAY_BIND_CORES"
 EXCHANGE = "ASCEND_OVERLAY_EXCHANGE"
+PEER_TIMEOUT = "ASCEND_OVERLAY_PEER_TIMEOUT"
 _SUFFIXES = (
-    *("DEVICE", "SKIP", "ASSUME_VLLM", "BIND_CORES", "EXCHANGE"),
+    *("DEVICE", "SKIP", "ASSUME_VLLM", "BIND_CORES", "EXCHANGE", "PEER_TIMEOUT"),
     *("SIM_MEMORY_GIB", "SIM_MISSING_OPS", "SIM_WRONG_OPS"),
 )
 
@@ -22,6 +23,8 @@ ON = ("1", "true", "yes", "on")
 OFF = ("", "0", "false", "no", "off")  # ascend_overlay.pth repeats these
 DEVICES = ("auto", "npu", "cpu", "sim-310p", "sim-a2")
 EXCHANGES = ALL_GATHER, ALL_TO_ALL, DISPATCH = "all-gather", "all-to-all", "dispatch"
+# A false alarm stops the whole deployment, and a call that holds the GIL silences a process.
+_DEFAULT_PEER_TIMEOUT, _MIN_PEER_TIMEOUT = 60, 3
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class OverlaySettings:
     assume_vllm: str | None
     bind_cores: bool
     exchanges: tuple[str, ...]  # to try for a mixture of experts. If empty, the overlay chooses.
+    peer_timeout: int  # seconds
 
 
 def is_switched_on(environ: Mapping[str, str] = os.environ) -> bool:
@@ -53,7 +57,19 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> OverlaySettings:
         assume_vllm=environ.get(ASSUME_VLLM, "").strip() or None,
         bind_cores=_read_bind_cores(environ),
         exchanges=_read_exchanges(environ),
+        peer_timeout=_read_peer_timeout(environ),
     )
+
+
+def _read_peer_timeout(environ: Mapping[str, str]) -> int:
+    value = environ.get(PEER_TIMEOUT, "").strip() or str(_DEFAULT_PEER_TIMEOUT)
+    if not value.isdecimal() or int(value) < _MIN_PEER_TIMEOUT:
+        raise OverlayError(
+            f"{PEER_TIMEOUT}={environ[PEER_TIMEOUT]!r} is not a whole number of seconds from "
+            f"{_MIN_PEER_TIMEOUT} up.",
+            fix=f"Set it to one, or unset it for {_DEFAULT_PEER_TIMEOUT}.",
+        )
+    return int(value)
 
 
 def _read_exchanges(environ: Mapping[str, str]) -> tuple[str, ...]:

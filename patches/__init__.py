@@ -22,6 +22,7 @@ INDEX = (
     "platform.guidance_errors",
     "platform.pooling_errors",
     "platform.shutdown_errors",
+    "platform.lost_peers",
     "platform.spawn_after_npu",
     "platform.ray_on_host",
     "platform.ray_visible_cards",
