@@ -35,6 +35,9 @@ class PushScheduler(DisaggScheduler):
         super().__init__(config, manager, workers, clock)
         self._max_steps_in_flight = config.max_concurrent_batches
         self._empty_steps = 0  # in a row
+        # Data-parallel engines with experts step together, so a pause here would be a pause in all.
+        # vLLM gives those of a dense model a size of 1.
+        self._may_pause = config.parallel_config.data_parallel_size == 1
         self._metaserver = MetaserverClient(self.leases)
 
     def get_num_new_matched_tokens(
@@ -74,7 +77,8 @@ class PushScheduler(DisaggScheduler):
     def plan_step(self, step: "SchedulerOutput") -> None:
         # For a whole prefill, vLLM would step an idle decoder a thousand times a second. An empty
         # step does not show that it is idle, while an earlier one's output is still to come.
-        if self._empty_steps + 1 >= self._max_steps_in_flight and self._is_empty(step):
+        is_idle = self._empty_steps + 1 >= self._max_steps_in_flight and self._is_empty(step)
+        if is_idle and self._may_pause:
             self.leases.wait_for_an_end(_IDLE_SECONDS)
         super().plan_step(step)
         self._empty_steps = self._empty_steps + 1 if self._is_empty(step) else 0
