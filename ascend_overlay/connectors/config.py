@@ -178,7 +178,10 @@ def _check_pool(config: "KVTransferConfig", arguments: "EngineArgs") -> Iterator
     store, warnings = pool.read_store_settings(os.environ)
     yield from warnings
     yield from mooncake.check_protocol(store.protocol, store.device_name, name)
-    workers = arguments.tensor_parallel_size * arguments.pipeline_parallel_size
+    engines = arguments.data_parallel_size_local
+    if engines is None:
+        engines = arguments.data_parallel_size if arguments.data_parallel_rank is None else 1
+    workers = engines * arguments.tensor_parallel_size * arguments.pipeline_parallel_size
     if workers * store.global_segment_size > (free := host_memory().free):
         yield (
             f"{name}: as the pool fills, each of {workers} workers grows by "

@@ -23,7 +23,7 @@ from ascend_overlay.refusal_relay import sending
 from ascend_overlay.runner.config.defaults import check_same_as_driver
 from ascend_overlay.runner.distributed.consensus import ending_start_up_on_fault
 from ascend_overlay.runner.distributed.data_parallel import check_same_as_peers, least_of_engines
-from ascend_overlay.runner.distributed.placement import claim_card
+from ascend_overlay.runner.distributed.placement import claim_card, count_workers_on_host
 from ascend_overlay.runner.layers.plain_weights import PlainWeights
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
@@ -95,7 +95,7 @@ class OverlayWorker(Worker):
             raise _out_of_memory("The largest step does", advice) from error
         self.model_runner.largest_step_bytes = memory.transient
         if device.memory_is_shared:
-            workers = self.parallel_config.local_world_size
+            workers = count_workers_on_host(self.vllm_config)
             memory = memory._replace(total=memory.total // workers, free=memory.free // workers)
         flags = MemoryFlags(
             cache.kv_cache_memory_bytes,

@@ -65,8 +65,9 @@ def test_variables_override_the_file(tmp_path):
     assert (settings.master, settings.global_segment_size) == (("::1", 7), 1536)
 
 
-def _admit(device, fields):
+def _admit(device, fields, **flags):
     sizes = {f"{kind}_parallel_size": 1 for kind in ("data", "tensor", "pipeline")}
+    sizes |= {"data_parallel_size_local": None, "data_parallel_rank": None} | flags
     arguments = SimpleNamespace(kv_transfer_config=KVTransferConfig(**fields), **sizes)
     return list(check_connectors(arguments, device)), arguments.kv_transfer_config
 
@@ -218,3 +219,14 @@ def test_a_segment_that_the_host_cannot_fill_is_said_at_start_up(cpu, pool_file)
     pool_file(global_segment_size=2 * psutil.virtual_memory().total)
     (warning,), _ = _admit(cpu, connector(POOL, "both"))
     assert "Lower global_segment_size" in warning
+
+
+@pytest.mark.parametrize(
+    ("flags", "workers"),
+    [({}, 8), ({"data_parallel_size_local": 2}, 4), ({"data_parallel_rank": 3}, 2)],
+)
+def test_that_warning_counts_the_hosts_own_engines(cpu, pool_file, flags, workers):
+    pool_file(global_segment_size=psutil.virtual_memory().total)
+    sizes = {"data_parallel_size": 4, "tensor_parallel_size": 2}
+    (warning,), _ = _admit(cpu, connector(POOL, "both"), **sizes, **flags)
+    assert f"each of {workers} workers" in warning

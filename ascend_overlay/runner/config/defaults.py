@@ -12,7 +12,7 @@ from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.config import validation
 from ascend_overlay.runner.config.modelslim import use_modelslim_loader
-from ascend_overlay.runner.distributed.placement import prepare_ray
+from ascend_overlay.runner.distributed.placement import prepare_placement
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -52,8 +52,6 @@ def configure(config: "VllmConfig", device: Device) -> None:
     validation.check_configuration(config, device)
     if config.model_config.quantization:
         use_modelslim_loader(config, device)
-    if config.parallel_config.use_ray:
-        prepare_ray(config.parallel_config)
     # Engines agree on each step's sizes. Through the cards, every step would wait for the last.
     config.parallel_config.disable_nccl_for_dp_synchronization = True
     _choose_block_sizes(config, device)
@@ -64,6 +62,7 @@ def configure(config: "VllmConfig", device: Device) -> None:
         set_nested_dtypes(model.hf_config, model.dtype)
     # This runs again in the engine's process, which must not replace the driver's word.
     config.additional_config.setdefault(PLUGIN_NAME, _identity(device))
+    prepare_placement(config, device)
 
 
 def _models(config: "VllmConfig") -> list["ModelConfig"]:
