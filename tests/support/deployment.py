@@ -7,6 +7,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -29,6 +30,7 @@ SMALL = (
 )
 # Below the ports that the system and Mooncake pick, and apart for each process of the tests.
 _PORTS = itertools.count(2000 + 4000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 4)
+_ROUTINE = re.compile("HTTP/1.1|Route: /")  # lines of a log that say nothing of a failure
 
 
 def next_port():
@@ -241,5 +243,5 @@ class Deployment(ExitStack):
 
     def print_logs(self):
         for server in self.servers:
-            lines = [line[:400] for line in server.log().splitlines() if "HTTP/1.1" not in line]
+            lines = [line[:400] for line in server.log().splitlines() if not _ROUTINE.search(line)]
             print(f"--- {server.url}", *lines[-40:], sep="\n")
