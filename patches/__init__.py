@@ -34,6 +34,7 @@ INDEX = (
     "runner_310p.request_failures",
     "runner_310p.pipeline_tokens",
     "runner_310p.spec_decode",
+    "runner_310p.spec_decode_params",
     "runner_310p.encoder_inputs",
     "runner_310p.host_pooling",
     "runner_310p.linear_kernel",  # after host_pooling, as it passes over a head on the host

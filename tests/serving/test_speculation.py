@@ -109,7 +109,7 @@ def test_every_kind_of_request_gets_the_same_tokens_through_chunks_and_preemptio
     few = KINDS["allowed_token_ids"] | {"frequency_penalty": 0.1}
     options = [few | each for each in KINDS.values()]
     options += [EVERYTHING | {"structured_outputs": None}, EVERYTHING | ON_HOST | FILTERED]
-    options += [few | FILTERED | KINDS["repetition"], few | {"temperature": 1.0}]
+    options += [few | FILTERED | KINDS["repetition"], few | {"temperature": 1.0, "min_p": 0.3}]
     options[-3]["structured_outputs"] = Grammar(regex="[a-d]{24}")
     prompts = [[*prompt, *FEW, B] for prompt in random_prompts([110] * len(options), seed=0)]
     planned = [
