@@ -15,6 +15,7 @@ INDEX = (
     *EARLY,
     "platform.no_triton",
     "platform.host_empty_cache",
+    "platform.host_memory_info",
     "platform.early_refusals",
     "platform.layer_admission",
     "platform.startup_refusals",

@@ -245,6 +245,7 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         self._half: ConnectorScheduler | ConnectorWorker | None = None
         self._results: list[TransferResult] = []
         self._draft: DraftCache | None = None
+        self._cached_layers: set[str] = set()  # any other reads an earlier layer's cache
 
     def shutdown(self) -> None:
         if self._half:
@@ -266,6 +267,7 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         self.start_worker(WorkerContext(device, copier, tensors, index, drafting))
 
     def start_worker(self, context: WorkerContext) -> None:
+        self._cached_layers = {tensor.layer for tensor in context.tensors}
         self._half = self.worker = self.worker_class(self._vllm_config.kv_transfer_config, context)
 
     def get_handshake_metadata(self) -> HandshakeMetadata:
@@ -281,13 +283,14 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         """No-op: loads start in `bind_connector_metadata`, as this may follow the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        self.worker.before_layer(layer_name)
+        if layer_name in self._cached_layers:
+            self.worker.before_layer(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
         # A draft's layer may run several times in a step, so its blocks move after the step.
-        if layer_name not in self.worker.context.draft_layers:
+        if layer_name in self._cached_layers and layer_name not in self.worker.context.draft_layers:
             self.worker.after_layer(layer_name)
 
     def wait_for_save(self) -> None:

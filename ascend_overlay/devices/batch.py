@@ -24,8 +24,8 @@ class Batch:
     context_lens: np.ndarray  # the query tokens included
     block_table: np.ndarray
     block_size: int
-    window: int | None = None  # how many tokens each sees, itself included
-    causal: bool = True
+    window: int | None = None  # how many tokens each sees, up to and including itself
+    causal: bool = True  # else each also sees all that follow it in its context
 
     def __len__(self) -> int:
         return len(self.query_lens)

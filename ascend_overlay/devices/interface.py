@@ -192,7 +192,7 @@ class Device(ABC):
         """Write one row of all heads to each int64 slot, by plain indexing."""
         blocks.flatten(2).flatten(0, 1).index_copy_(0, slots, rows)
 
-    # These two serve plain torch's attention in every step, so must not go over a whole cache.
+    # These three serve plain torch's attention in every step, so must not go over a whole cache.
     # A device on which indexing would do that moves blocks with `kernel` first.
 
     def slot_reader(
@@ -201,6 +201,10 @@ class Device(ABC):
         """Return a function that reads these slots from any layer's cache tensor."""
         index = self.upload(slots, torch.int64)
         return lambda blocks: self.read_slots(blocks, index)
+
+    def gather_blocks(self, blocks: Tensor, ids: Tensor) -> Tensor:
+        """Return a copy of some blocks, token by token. `ids` are on the device."""
+        return blocks.index_select(0, ids)
 
     def write_cache_natively(
         self,

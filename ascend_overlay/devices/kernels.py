@@ -56,6 +56,7 @@ class AttentionInputs(NamedTuple):
     cache: Sequence[Tensor]
     scale: float
     kv_scales: Sequence[QuantParams] = ()  # of K and V, if the cache is int8
+    sinks: Tensor | None = None  # [H], if the shape has them
 
     @property
     def qkv(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -66,10 +66,34 @@ class AttentionShape(NamedTuple):
     head_size: int
     block_size: int = 0  # 0 if there is no cache
     window: int | None = None
+    soft_cap: float | None = None  # each score s becomes soft_cap * tanh(s / soft_cap)
+    has_sinks: bool = False  # each head's softmax has one more score, which has no value
+
+    @property
+    def has_plain_softmax(self) -> bool:
+        return not (self.soft_cap or self.has_sinks)
 
     @property
     def page(self) -> Page:
         return Page(self.block_size, self.num_kv_heads, self.head_size, self.dtype)
+
+
+class Activation(NamedTuple):
+    """Says how an expert joins its gate and up projections. The defaults are plain SwiGLU.
+
+    With a limit it gives g * sigmoid(alpha * g) * (u + beta), for g at most the limit and u within
+    it.
+    """
+
+    function: str = "silu"  # or "gelu", or "gelu_tanh", which take no limit
+    limit: float | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+    interleaved: bool = False  # the columns of gate and up alternate; only with a limit
+
+
+SILU = Activation()
+GPT_OSS_SWIGLU = Activation(limit=7.0, alpha=1.702, beta=1.0, interleaved=True)
 
 
 class MoEShape(NamedTuple):
@@ -81,6 +105,8 @@ class MoEShape(NamedTuple):
     top_k: int
     intermediate_size: int
     use_ep: bool = False  # other workers have other experts
+    activation: Activation = SILU
+    has_bias: bool = False
 
 
 class MLAShape(NamedTuple):

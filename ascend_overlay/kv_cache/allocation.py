@@ -19,6 +19,7 @@ class LayerCache(tuple[Tensor, ...]):
 
     block_kernel: BlockKernel = NATIVE_BLOCKS
     block_rows: Sequence[BlockRows] = ()  # for each tensor, as the layer's backend describes it
+    base: "LayerCache | None" = None  # whose tensors these are views of
 
     def __new__(cls, *tensors: Tensor) -> Self:
         return super().__new__(cls, tensors)
@@ -49,6 +50,14 @@ def allocate_layer(
     return cache
 
 
+def view_layer(device: Device, base: LayerCache, layout: Layout) -> LayerCache:
+    """Return a cache of another layout on the same memory. Its pages must have as many bytes."""
+    pairs = zip(base, allocate_layer(device, layout, num_blocks=1), strict=True)
+    cache = LayerCache(*(blocks.view(-1, *sample.shape[1:]) for blocks, sample in pairs))
+    cache.block_kernel, cache.base = base.block_kernel, base
+    return cache
+
+
 def copy_blocks(caches: Iterable[LayerCache], copies: Sequence[tuple[int, int]]) -> None:
     """Copy each (source, destination) block. All are read before any is written."""
     if copies:
@@ -66,6 +75,7 @@ def zero_blocks(caches: Iterable[LayerCache], ids: Sequence[int]) -> None:
 
 def _each_tensor_once(caches: Iterable[LayerCache]) -> Iterator[tuple[BlockKernel, Tensor]]:
     # Layers share tensors, and a second copy would read what the first wrote.
-    for cache in {id(cache): cache for cache in caches}.values():
+    owners = (cache.base or cache for cache in caches)
+    for cache in {id(cache): cache for cache in owners}.values():
         for blocks in cache:
             yield cache.block_kernel, blocks

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ class SharedTensorGroup(NamedTuple):
     vLLM gives a block id to one group at a time, so those layers never meet in a block.
     """
 
-    layout: Layout
+    layout: Layout  # of the first; any other has the same bytes
     layers: list[str]
 
 
@@ -39,16 +39,24 @@ def _bytes(part: Page | State) -> int:
     return math.prod(part.shape) * part.dtype.itemsize if isinstance(part, State) else part.nbytes
 
 
-def group_shared_tensors(groups: Sequence[Mapping[str, Layout]]) -> list[SharedTensorGroup]:
-    """Let layers of equal layout share tensors. An NZ tensor cannot be viewed as anything else."""
-    tensor_groups: dict[tuple[Layout, int], SharedTensorGroup] = {}
+def group_shared_tensors(
+    groups: Sequence[Mapping[str, Layout]], can_view: bool = False
+) -> list[SharedTensorGroup]:
+    """Let layers of equal layout share tensors and, if `can_view`, those with equally large pages.
+
+    An NZ tensor cannot be viewed as anything else.
+    """
+    tensor_groups: dict[tuple[Hashable, int], SharedTensorGroup] = {}
     for group in groups:
-        seen: Counter[Layout] = Counter()
+        seen: Counter[Hashable] = Counter()
         for name, layout in group.items():
-            tensor_groups.setdefault(
-                (layout, seen[layout]), SharedTensorGroup(layout, [])
-            ).layers.append(name)
-            seen[layout] += 1
+            kind = tuple(
+                (part.nbytes, part.dtype) if can_view and isinstance(part, Page) else part
+                for part in layout
+            )
+            new = SharedTensorGroup(layout, [])
+            tensor_groups.setdefault((kind, seen[kind]), new).layers.append(name)
+            seen[kind] += 1
     return list(tensor_groups.values())
 
 

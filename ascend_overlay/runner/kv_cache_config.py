@@ -1,5 +1,6 @@
 """Plans the cache as whole tensors for each layer, and allocates what was planned."""
 
+from collections import ChainMap
 from typing import Any
 
 from vllm.config import VllmConfig, get_current_vllm_config
@@ -9,7 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheTensor, MambaSpec
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import Page
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.kv_cache.allocation import LayerCache, allocate_layer
+from ascend_overlay.kv_cache.allocation import LayerCache, allocate_layer, view_layer
 from ascend_overlay.kv_cache.layout import (
     Layout,
     SharedTensorGroup,
@@ -75,6 +76,7 @@ class CachePlanner(DefaultKVCacheConfigBuilder):
 def allocate_caches(plan: KVCacheConfig) -> dict[str, LayerCache]:
     """Return each layer's cache. Layers of different cache groups may get the same one."""
     device, config = current_device(), get_current_vllm_config()
+    layers = config.compilation_config.static_forward_context
     tensor_groups = _shared_tensors(config, plan.kv_cache_groups)
     if (size := _bytes(tensor_groups, plan.num_blocks)) > (free := device.memory().free):
         raise OverlayError(
@@ -82,12 +84,18 @@ def allocate_caches(plan: KVCacheConfig) -> dict[str, LayerCache]:
             f"{gib(free)} free. Lower or drop --num-gpu-blocks-override."
         )
     caches: dict[str, LayerCache] = {}
-    for layout, names in tensor_groups:
-        layer = config.compilation_config.static_forward_context[names[0]]
-        backend = layer.get_attn_backend()
-        cache = allocate_layer(device, layout, plan.num_blocks, backend.kernels_of(layer).blocks)
-        cache.block_rows = backend.block_rows(config, layer, layout)
-        caches |= dict.fromkeys(names, cache)
+    layouts = ChainMap(*(_layouts(config, group) for group in plan.kv_cache_groups))
+    for first_layout, names in tensor_groups:
+        first = layers[names[0]]
+        block_kernel = first.get_attn_backend().kernels_of(first).blocks
+        base = allocate_layer(device, first_layout, plan.num_blocks, block_kernel)
+        by_layout = {first_layout: base}
+        for name in names:
+            layer, layout = layers[name], layouts[name]
+            if layout not in by_layout:
+                by_layout[layout] = view_layer(device, base, layout)
+            cache = caches[name] = by_layout[layout]
+            cache.block_rows = layer.get_attn_backend().block_rows(config, layer, layout)
     return caches
 
 
@@ -114,8 +122,15 @@ def _bytes(tensor_groups: list[SharedTensorGroup], num_blocks: int) -> int:
 
 
 def _shared_tensors(config: VllmConfig, groups: list[Any]) -> list[SharedTensorGroup]:
-    def layouts(group: Any) -> dict[str, Layout]:
-        specs = specs_of(group).items()
-        return {name: backend_of_spec(x).cache_layout(config, name, x) for name, x in specs}
+    layouts = [_layouts(config, group) for group in groups]
+    return group_shared_tensors(layouts, can_view=not current_device().tiles_blocks)
 
-    return group_shared_tensors([layouts(group) for group in groups])
+
+def _layouts(config: VllmConfig, group: Any) -> dict[str, Layout]:
+    """Return the layouts of a group's layers, but for those that read another layer's cache."""
+    layers = config.compilation_config.static_forward_context
+    return {
+        name: backend_of_spec(spec).cache_layout(config, name, spec)
+        for name, spec in specs_of(group).items()
+        if not getattr(layers.get(name), "kv_sharing_target_layer_name", None)
+    }

@@ -56,7 +56,7 @@ class ModelWrapper(nn.Module):
 
     def embed_multimodal(self, **inputs: object) -> Sequence[Tensor]:
         for name, value in inputs.items():  # the grids stay, as the host reads them
-            if name.startswith("pixel_values") or name.endswith("_embeds"):
+            if name.startswith(("pixel_", "input_features")) or name.endswith("_embeds"):
                 inputs[name] = tree_map_only(Tensor, self._device.to_device, value)
         run = partial(self.inner.embed_multimodal, **inputs)
         with self._kernels.in_use(), self._pinning():

@@ -110,7 +110,11 @@ class OverlayWorker(Worker):
 
     @sending()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        warnings = self.model_runner.resolver.warnings
+        logged = len(warnings)
         super().initialize_from_config(kv_cache_config)
+        for warning in warnings[logged:]:  # of layers whose blocks vLLM has made longer
+            logger.warning(warning)
 
     @sending()
     @ending_start_up_on_fault()

@@ -31,6 +31,7 @@ class Chip:
     max_block_table_columns: int | None = None
     max_head_size: int = 256
     max_block_elements: int | None = None  # block size times head size
+    max_decode_block_elements: int = 16384  # the same in ATB's decode, for heads below 256
     splitfuse_max_block_size: int = 128
     splitfuse_max_cache_bytes: int = 8 * 2**30  # of K or V, whose offsets have 32 bits
     splitfuse_max_requests: int = 2000
@@ -74,6 +75,7 @@ _CHIPS = (
         context_lens_on_device=False,
         limited_experts=False,
         has_per_token_scale=True,
+        max_head_size=512,
     ),
 )
 CHIPS = {chip.name: chip for chip in _CHIPS}

@@ -8,7 +8,7 @@ from torch import Tensor
 from ascend_overlay.devices.native.moe import Groups
 from ascend_overlay.devices.native.quantized import Rows, in_floats
 from ascend_overlay.devices.op import Op, Resolver
-from ascend_overlay.devices.ops.activation import SWIGLU
+from ascend_overlay.devices.ops.activation import resolve_activation
 from ascend_overlay.devices.ops.moe import PERMUTE
 from ascend_overlay.devices.ops.quantized_experts import (
     DYNAMIC_EXPERTS,
@@ -21,7 +21,7 @@ from ascend_overlay.devices.ops.quantized_experts import (
     stack,
 )
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.devices.shapes import MoEShape, RowShape
+from ascend_overlay.devices.shapes import SILU, MoEShape
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.names import STACKED
 from ascend_overlay.weights.quant_weight import PreparedWeight, Shard, Source, read_weight
@@ -64,14 +64,15 @@ class ExpertWeights:
         gate_up_op = _grouped_op(self.gate_up, gate_up_shape, resolver)
         down_op = _grouped_op(self.down, down_shape, resolver)
         fuses_swiglu = (
-            gate_up_op is DYNAMIC_EXPERTS
+            shape.activation == SILU
+            and gate_up_op is DYNAMIC_EXPERTS
             and down_op in (DYNAMIC_EXPERTS, INT4_EXPERTS)  # which round each token's inputs too
             and resolver.device.uses(DYNAMIC_EXPERTS_SWIGLU, gate_up_shape)
         )
         if fuses_swiglu:
             gate_up_op, swiglu = DYNAMIC_EXPERTS_SWIGLU, None
         else:
-            swiglu = resolver.resolve(SWIGLU, RowShape(shape.dtype, 2 * width))
+            swiglu = resolve_activation(resolver, shape)
         gate_up = _bind(gate_up_op, self.gate_up, gate_up_shape, resolver)
         down = _bind(down_op, self.down, down_shape, resolver)
 

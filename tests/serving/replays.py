@@ -11,7 +11,7 @@ MAX_LOGPROB_GAP = 0.05
 _UPDATED = "_npu_paged_attention", "npu_fused_infer_attention_score"
 
 
-def assert_replays_like_eager_steps(llm, prompts, max_tokens, **options):
+def assert_replays_like_eager_steps(llm, prompts, max_tokens, more_launches=0, **options):
     """Serve the prompts both ways. Each step of decodes alone must be replayed, and lean."""
     replayed, steps = _serve(llm.call, prompts, max_tokens, options, replaying=True)
     eager, _ = _serve(llm.call, prompts, max_tokens, options, replaying=False)
@@ -21,7 +21,7 @@ def assert_replays_like_eager_steps(llm, prompts, max_tokens, **options):
     assert len(steps) >= max_tokens - 2
     for step in steps:
         assert not step["ran_python"]
-        assert sum(step["launches"].values()) <= MAX_LAUNCHES, step["launches"]
+        assert sum(step["launches"].values()) <= MAX_LAUNCHES + more_launches, step["launches"]
         assert step["waits"] <= 1
         tasks = sum(n for name, n in step["replayed"].items() if name.startswith(_UPDATED))
         assert step["graph_updates"] == tasks * (llm.device == "sim-a2")

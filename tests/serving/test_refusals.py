@@ -24,7 +24,10 @@ def _refused(driver, model, expected, **options):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"block_size": 24}, "--block-size 24 at head size 128.*it takes 16, 32, .*128"),
+        (
+            {"block_size": 24},
+            "--block-size 24 at head size 128.*it takes multiples of 16 up to 128",
+        ),
         ({"block_size": 256}, "--block-size 256"),
         ({"dtype": "bfloat16"}, "310P cannot compute in bfloat16.*use float16"),
         ({"dtype": "float32"}, "310P cannot compute in float32"),
@@ -53,7 +56,7 @@ def test_flags(driver, checkpoint, options, expected):
     [
         ({"head_dim": 72}, {}, "head size is 72.*multiples of 16"),
         ({"head_dim": 512}, {}, "head size is 512.*up to 256"),
-        ({"head_dim": 256}, {"block_size": 128}, "--block-size 128 at head size 256.* 48, 64"),
+        ({"head_dim": 256}, {"block_size": 128}, "--block-size 128 at head size 256.* up to 64"),
         ({"num_attention_heads": 256}, {}, "256 attention heads of size 128.*takes 128"),
         (
             {"max_position_embeddings": 2**20},

@@ -81,7 +81,7 @@ def test_fused_attention(torch_npu, case, paged, changes, reach):
         (lambda c: {"atten_mask": 1 - c["atten_mask"]}, "1 above the diagonal"),
         (lambda c: {"atten_mask": None}, "`atten_mask` must be a tensor on the device"),
         (lambda c: {"block_table": c["block_table"].cpu()}, "on the device"),
-        (lambda c: {"block_size": 64}, "`block_size` must be one of"),
+        (lambda c: {"block_size": 24}, "`block_size` must be a multiple of 16 up to 1024"),
         (lambda c: {"key": c["key"].half()}, "`key` must be torch.bfloat16"),
         (lambda c: {"query": c["query"][..., :64]}, r"head size must be one of \(128, 192\)"),
     ],

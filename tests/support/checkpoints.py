@@ -4,9 +4,9 @@ from functools import cache
 
 import pytest
 
-from tests.support import formats
+from tests.support import formats, gemma
 from tests.support.exports import BY_THE_TOOL, build_from_the_format, export_by_the_tool
-from tests.support.models import SMOLLM2, tiny_model
+from tests.support.models import COMMON, SMOLLM2, tiny_model, unsettle
 from tests.support.pooling import POOLING, save_pooling_model
 from tests.support.vision import VISION, save_vision_model
 
@@ -20,6 +20,9 @@ def checkpoint(tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         if name in VISION:
             save_vision_model(name, folder)
+        elif name in gemma.WITH_PICTURES:
+            model = gemma.sharpen(unsettle(gemma.build_with_pictures(name, COMMON)))
+            gemma.save_with_pictures(model.bfloat16(), folder)
         elif name in POOLING:
             save_pooling_model(name, folder)
         else:  # in bfloat16, as real ones are

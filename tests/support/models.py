@@ -7,6 +7,7 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer
 
+from tests.support import gemma
 from tests.support.families import FAMILIES
 from tests.support.relatives import RELATIVES
 
@@ -60,6 +61,7 @@ TINY = {
         {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 131072},
     ),
     **FAMILIES,
+    **gemma.TEXT,
     **RELATIVES,
 }
 
@@ -72,7 +74,7 @@ def tiny_config(name, **changes):
 def tiny_model(name):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(name))
-    return unsettle(model)
+    return gemma.sharpen(unsettle(model)) if name in gemma.TEXT else unsettle(model)
 
 
 def unsettle(model):
@@ -97,7 +99,10 @@ def letter_tokenizer():
 
 @cache
 def _reference(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    if getattr(reference.config, "attn_logit_softcapping", None):  # which its default ignores
+        reference.set_attn_implementation("eager")
+    return reference
 
 
 @torch.inference_mode()

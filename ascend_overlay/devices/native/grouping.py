@@ -5,7 +5,7 @@ masked NaN would still spoil the sum.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -59,13 +59,20 @@ class Grouping:
     def __call__(self, batch: Batch) -> Callable[[], Iterable[RequestGroup]]:
         batch = batch.within_window()
         max_lens = np.clip(self.max_scores // batch.context_lens, 1, _MAX_QUERY_LEN)
-        pieces = batch.split_queries(max_lens).within_window()
+        pieces = batch.split_queries(max_lens)
+        if batch.causal or not batch.window:
+            pieces = pieces.within_window()
+            # A slot index and a mask entry for each token of context, padded to at most twice that.
+            reach, size = pieces.context_lens, 24 * int(pieces.context_lens.sum())
+        else:  # each piece has its request's whole context, and a mask with a row for each token
+            reach = replace(batch, causal=True).split_queries(max_lens).context_lens
+            size = 16 * int(pieces.query_lens @ pieces.context_lens)
         ends = pieces.query_lens.cumsum()
         builders = [
-            partial(self._build, pieces.take(rows), ends[rows]) for rows in self._rows(pieces)
+            partial(self._build, pieces.take(rows), ends[rows], reach[rows])
+            for rows in self._rows(pieces)
         ]
-        # A slot index and a mask entry for each token of context, padded to at most twice that.
-        return keep_if_small(builders, size=24 * int(pieces.context_lens.sum()))
+        return keep_if_small(builders, size)
 
     def reader(self, slots: np.ndarray, block_size: int) -> Callable[[Tensor], Tensor]:
         """Return a function that reads these slots from any layer's cache tensor."""
@@ -83,7 +90,8 @@ class Grouping:
             count = max(1, slots // int(pieces.context_lens[rows].max()))
             yield from np.split(rows, range(count, len(rows), count))
 
-    def _build(self, batch: Batch, query_ends: np.ndarray) -> RequestGroup:
+    def _build(self, batch: Batch, query_ends: np.ndarray, reach: np.ndarray) -> RequestGroup:
+        """`reach` is how many tokens of its context lie up to each request's last query token."""
         query_lens, context_lens = batch.query_lens[:, None], batch.context_lens[:, None]
         width, length = int(query_lens.max()), int(context_lens.max())
         back = np.arange(width)
@@ -100,21 +108,28 @@ class Grouping:
         return RequestGroup(
             query_rows=index(query_rows),
             read=read,
-            mask=self._mask(batch, width, length),
+            mask=self._mask(batch, reach, width, length),
             real=index(real) if padded else None,
             out_rows=index(query_rows[real]),
         )
 
-    def _mask(self, batch: Batch, width: int, length: int) -> Tensor:
+    def _mask(self, batch: Batch, reach: np.ndarray, width: int, length: int) -> Tensor:
         """Return the mask as a strided view of one line, which takes no square of memory.
 
         With the queries reversed, whether row i sees column j depends on i + j alone.
         """
-        behind = batch.context_lens[:, None] - 1 - np.arange(width + length)
-        seen = (behind >= 0) & (behind < (batch.window or length))
-        line = self.device.upload(np.where(seen, 0.0, -np.inf), self.dtype)
-        strides = width + length, 0, int(batch.causal), 1
-        return line.as_strided((len(batch), 1, width, length), strides)
+
+        def spread(seen: np.ndarray, by_row: bool) -> Tensor:
+            line = self.device.upload(np.where(seen, 0.0, -np.inf), self.dtype)
+            strides = width + length, 0, int(by_row), 1
+            return line.as_strided((len(batch), 1, width, length), strides)
+
+        line = np.arange(width + length)
+        behind = reach[:, None] - 1 - line
+        if batch.causal:
+            return spread((behind >= 0) & (behind < (batch.window or length)), by_row=True)
+        mask = spread(line < batch.context_lens[:, None], by_row=False)
+        return mask + spread(behind < batch.window, by_row=True) if batch.window else mask
 
 
 def _select_rows(rows: Tensor, tokens: Tensor) -> Tensor:

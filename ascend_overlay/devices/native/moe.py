@@ -1,6 +1,6 @@
 """Computes a mixture of experts in plain torch: it routes tokens and runs the experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -40,8 +40,8 @@ class Groups:
         return has_ended.sum(1, dtype=torch.int32).clamp_(max=len(self.numbers) - 1)
 
 
-# (rows in their experts' order, prepacked weight, groups)
-GroupedMatmul = Callable[[Tensor, Tensor, Groups], Tensor]
+# (rows in their experts' order, prepacked weight, groups, bias [experts, outputs])
+GroupedMatmul = Callable[[Tensor, Tensor, Groups, Tensor | None], Tensor]
 # Runs each expert on its own rows.
 RunExperts = Callable[[Tensor, Groups], Tensor]
 
@@ -109,14 +109,19 @@ def run_experts(
     down: Tensor,
     rows: Tensor,
     groups: Groups,
+    biases: Sequence[Tensor] = (),
 ) -> Tensor:
-    return matmul(swiglu(matmul(rows, gate_up, groups)), down, groups)
+    gate_up_bias, down_bias = biases or (None, None)
+    return matmul(swiglu(matmul(rows, gate_up, groups, gate_up_bias)), down, groups, down_bias)
 
 
-def matmul_per_expert(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
-    return for_each_expert(
-        lambda n, part: functional.linear(part, weight[n]), weight.shape[1], rows, groups
-    )
+def matmul_per_expert(
+    rows: Tensor, weight: Tensor, groups: Groups, bias: Tensor | None = None
+) -> Tensor:
+    def apply(expert: int, part: Tensor) -> Tensor:
+        return functional.linear(part, weight[expert], None if bias is None else bias[expert])
+
+    return for_each_expert(apply, weight.shape[1], rows, groups)
 
 
 def for_each_expert(

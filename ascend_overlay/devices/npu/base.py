@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -17,7 +17,6 @@ from ascend_overlay.errors import OverlayError
 
 NZ = 29  # torch_npu's number for the tiled format FRACTAL_NZ
 TILE = 16  # the side of an NZ tile of float16
-_MAX_HEAD_SIZE = 256
 
 
 def to_nz(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,22 +41,24 @@ class Npu(Device):
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
 
     chip: str  # a key of detection.CHIPS
+    max_head_size = 256
 
     @abstractmethod
-    def block_sizes(self, head_size: int) -> Sequence[int]:
+    def block_sizes(self, head_size: int) -> range:
         """Return the block sizes that the chip's attention takes."""
 
     def check_attention(self, shape: AttentionShape) -> None:
-        if shape.head_size % TILE or shape.head_size > _MAX_HEAD_SIZE:
+        if shape.head_size % TILE or shape.head_size > self.max_head_size:
             raise OverlayError(
                 f"The model's head size is {shape.head_size}, and the {self.name} takes multiples "
-                f"of {TILE} up to {_MAX_HEAD_SIZE}. Serve another model, or this one with "
+                f"of {TILE} up to {self.max_head_size}. Serve another model, or this one with "
                 "ASCEND_OVERLAY_DEVICE=cpu."
             )
         if shape.block_size not in (sizes := self.block_sizes(shape.head_size)):
             raise OverlayError(
                 f"The {self.name} cannot take --block-size {shape.block_size} at head size "
-                f"{shape.head_size}. Leave the flag out; it takes {', '.join(map(str, sizes))}."
+                f"{shape.head_size}. Leave the flag out; it takes multiples of {sizes.step} up to "
+                f"{sizes[-1]}."
             )
 
     def open(self, index: int) -> None:

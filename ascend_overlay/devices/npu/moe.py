@@ -7,6 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Pair
 from ascend_overlay.devices.native.moe import (
     Groups,
@@ -19,11 +20,16 @@ from ascend_overlay.devices.native.moe import (
 )
 from ascend_overlay.devices.npu.layers import SWIGLU_ALIGNMENT, npu_swiglu
 from ascend_overlay.devices.op import Candidate
-from ascend_overlay.devices.ops.activation import native_swiglu
+from ascend_overlay.devices.ops.activation import (
+    GATED_ACTIVATION,
+    GatedShape,
+    SwiGLUKernel,
+    native_activation,
+)
 from ascend_overlay.devices.ops.moe import ExpertKernel
 from ascend_overlay.devices.ops.moe_router import RouterShape
 from ascend_overlay.devices.overflow import current_check
-from ascend_overlay.devices.shapes import MoEShape
+from ascend_overlay.devices.shapes import SILU, MoEShape
 
 GROUPED_MATMUL, SOFTMAX_ROUTER = "npu_grouped_matmul", "npu_moe_gating_top_k_softmax"
 MAX_GROUPS = 1024  # of a grouped matmul
@@ -50,7 +56,7 @@ def permuter(shape: MoEShape, *, cumulative: bool) -> Candidate[Permute]:
 
 
 def expert_candidates(
-    shape: MoEShape, to_format: Callable[[Tensor], Tensor], permute: Permute
+    device: Device, shape: MoEShape, to_format: Callable[[Tensor], Tensor], permute: Permute
 ) -> list[Candidate[ExpertKernel]]:
     """Return the kernels of unquantized experts."""
 
@@ -60,14 +66,35 @@ def expert_candidates(
     def restore(weight: Tensor) -> Tensor:
         return weight.mT
 
-    swiglu = native_swiglu if 2 * shape.intermediate_size % SWIGLU_ALIGNMENT else npu_swiglu
-    routed = ExpertKernel(prepack, permute, partial(run_experts, grouped_matmul, swiglu), restore)
-    plainly = partial(run_experts, grouped_matmul, native_swiglu)
+    def prepack_bias(bias: Tensor) -> Tensor:
+        return bias.float() if bias.dtype is torch.bfloat16 else bias  # as the operator takes it
+
+    in_torch = native_activation(shape.activation)
+    run = partial(run_experts, _with_bias, _activation(device, shape) or in_torch)
+    routed = ExpertKernel(prepack, permute, run, restore, prepack_bias)
+    plainly = partial(run_experts, _then_bias, in_torch)
     by_sorting = ExpertKernel(prepack, sort_and_apply, plainly, restore)
     return [
         Candidate(GROUPED_MATMUL, routed),
         Candidate(f"{GROUPED_MATMUL} (sorted by torch)", by_sorting),
     ]
+
+
+def _activation(device: Device, experts: MoEShape) -> SwiGLUKernel | None:
+    """Return the chip's operator for the experts' activation, if it has one."""
+    shape = GatedShape.of(experts)
+    if shape.activation == SILU:
+        return None if shape.width % SWIGLU_ALIGNMENT else npu_swiglu
+    return next((each.kernel for each in device.candidates(GATED_ACTIVATION, shape)), None)
+
+
+def _with_bias(rows: Tensor, weight: Tensor, groups: Groups, bias: Tensor | None) -> Tensor:
+    return grouped_matmul(rows, weight, groups, **({} if bias is None else {"bias": [bias]}))
+
+
+def _then_bias(rows: Tensor, weight: Tensor, groups: Groups, bias: Tensor | None) -> Tensor:
+    out = grouped_matmul(rows, weight, groups)
+    return out if bias is None else out.add_(bias.index_select(0, groups.expert_of_rows(len(rows))))
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, groups: Groups, **quantized: object) -> Tensor:

@@ -24,6 +24,7 @@ MAX_INT8_DECODE_LEN = 2**18  # the limit of the A2's fused operator for one toke
 
 _PROMPT_LENS = [5, 133, 16]
 _LONG_QUERY = 150  # the 310P's splitfuse has another code path for more than 128 tokens
+_IMAGE_LEN = 280  # Gemma 4's default
 _COMPARED_ROWS = 40  # of a long prompt, whose every score would take the host gigabytes
 
 
@@ -37,6 +38,7 @@ def compare_paged(
     window: int | None = None,
     int8: bool = False,
     last_rows: int = 0,
+    causal: bool = True,
 ) -> Outcome:
     """Run one batch over a cache. Return a pair for each request, of all or of its `last_rows`."""
     batch, num_blocks, slots, new = samples.scatter(query_lens, context_lens, shape.block_size)
@@ -49,6 +51,8 @@ def compare_paged(
     else:
         cache, kv_scales = tuple(samples.cached(*where, rows) for rows in (key, value)), ()
     scale = 1.5 * shape.head_size**-0.5
+    # Large enough to take much of a short context's weight.
+    sinks = samples.rounded(samples.random(shape.num_heads) + 3) if shape.has_sinks else None
     inputs = AttentionInputs(
         query=samples.put(query),
         key=samples.put(key[new]),
@@ -57,12 +61,16 @@ def compare_paged(
         cache=cache,
         scale=scale,
         kv_scales=kv_scales,
+        sinks=None if sinks is None else samples.put(sinks),
     )
-    kernel(replace(batch, window=window))(inputs)
+    kernel(replace(batch, window=window, causal=causal))(inputs)
     found = (rows[-last_rows:] for rows in inputs.out.split(query_lens))
     queries = (rows[-last_rows:] for rows in query.split(query_lens))
     requests = zip(queries, key.split(context_lens), value.split(context_lens), strict=True)
-    expected = (attend(q * scale, k, v, visible(len(q), len(k), window)) for q, k, v in requests)
+    expected = (
+        attend(q * scale, k, v, visible(len(q), len(k), window, causal), shape.soft_cap, sinks)
+        for q, k, v in requests
+    )
     return list(zip(found, expected, strict=True))
 
 
@@ -82,7 +90,7 @@ def compare_packed(
     batch = PackedBatch.of(np.array(lengths), causal)
     kernel(batch)(AttentionInputs(query, key, value, out, cache=(), scale=scale))
     expected = (
-        attend(q * scale, k, v, visible(len(q), len(q)) | (not causal))
+        attend(q * scale, k, v, visible(len(q), len(q), causal=causal))
         for q, k, v in tensors.split(lengths, dim=1)
     )
     return list(zip(out.split(lengths), expected, strict=True))
@@ -169,6 +177,28 @@ def _trial_int8_decode(samples: Samples, shape: AttentionShape, kernel: Attentio
     return trial(samples, shape, kernel, int8=True)
 
 
+def _trial_any_batch(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    trial = _trial_windowed if shape.window else _trial_chunked
+    return trial(samples, shape, kernel)
+
+
+def _trial_one_token(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    trial = _trial_windowed_decode if shape.window else _trial_decode
+    return trial(samples, shape, kernel)
+
+
+def _trial_two_way(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
+    """Run a short span and one of an image's size, with a tiny window and with the layer's own."""
+    wide = min(shape.window or 0, MAX_PREFILL_LEN)
+    windows = (3, wide) if shape.window else (None,)
+    return [
+        pair
+        for window in windows
+        for lens in (([9], [shape.block_size + 4]), ([_IMAGE_LEN], [_IMAGE_LEN + wide + 7]))
+        for pair in compare_paged(samples, shape, kernel, *lens, window=window, causal=False)
+    ]
+
+
 def _trial_encoder(samples: Samples, shape: AttentionShape, kernel: AttentionKernel) -> Outcome:
     return compare_packed(samples, shape, kernel, [1, *_PROMPT_LENS], causal=False)
 
@@ -187,6 +217,14 @@ def _native_packed(resolver: Resolver, shape: AttentionShape) -> AttentionKernel
 
 def _paged(model: SampleModel) -> AttentionShape | None:
     return model.paged
+
+
+def _with_sinks(model: SampleModel) -> AttentionShape | None:
+    return model.attention._replace(has_sinks=True) if model.attention.window else None
+
+
+def _with_soft_cap(model: SampleModel) -> AttentionShape | None:
+    return model.attention._replace(soft_cap=2.0) if model.attention.window else None
 
 
 # One query token a row of the batch.
@@ -250,6 +288,33 @@ INT8_DECODE = AttentionOp(
     trial=_trial_int8_decode,
     selftest_shape=INT8_ATTENTION.selftest_shape,
     optional=True,
+)
+# Any batch, with the shape's window, over a softmax that has sinks.
+SINK_ATTENTION = AttentionOp(
+    role="sink_attention",
+    native=_native_paged,
+    trial=_trial_any_batch,
+    selftest_shape=_with_sinks,
+    native_allows_graphs=True,
+)
+# The same with one query token a row.
+SINK_DECODE = AttentionOp(
+    role="sink_decode",
+    native=_native_paged,
+    trial=_trial_one_token,
+    selftest_shape=_with_sinks,
+    optional=True,
+)
+# Those two for scores that have a soft cap, with or without sinks.
+CAPPED_ATTENTION = replace(SINK_ATTENTION, role="capped_attention", selftest_shape=_with_soft_cap)
+CAPPED_DECODE = replace(SINK_DECODE, role="capped_decode", selftest_shape=_with_soft_cap)
+# One request that is not causal: an image's tokens, which see each other and what came before.
+TWO_WAY = AttentionOp(
+    role="two_way",
+    native=_native_paged,
+    trial=_trial_two_way,
+    selftest_shape=WINDOWED.selftest_shape,
+    native_allows_graphs=True,
 )
 # A packed batch, in which each token sees all of its sequence.
 BIDIRECTIONAL = AttentionOp(

@@ -95,14 +95,27 @@ class Samples:
         return blocks
 
 
-def visible(queries: int, context: int, window: int | None = None) -> Tensor:
+def visible(queries: int, context: int, window: int | None = None, causal: bool = True) -> Tensor:
     """Return which tokens of a context each of its last ones may see."""
     behind = torch.arange(context - queries, context)[:, None] - torch.arange(context)
-    return (behind >= 0) & (behind < (window or context))
+    return ((behind >= 0) | (not causal)) & (behind < (window or context))
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    seen: Tensor,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Compute one request's attention with every score written out. `query` is already scaled."""
     grouped = query.unflatten(1, (key.shape[1], -1))
-    scores = torch.einsum("qghd,kgd->ghqk", grouped, key).masked_fill(~seen, -torch.inf)
-    return torch.einsum("ghqk,kgd->qghd", scores.softmax(-1), value).flatten(1, 2)
+    scores = torch.einsum("qghd,kgd->ghqk", grouped, key)
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.view(*scores.shape[:2], 1, 1))
+    return torch.einsum("ghqk,kgd->qghd", (scores - total).exp(), value).flatten(1, 2)

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ascend_overlay.runner.admission.options import Options, fields_of
 from ascend_overlay.runner.attention.base import OverlayBackend
+from ascend_overlay.runner.layers.fused_moe import QuantizedExperts
 from ascend_overlay.runner.layers.gdn import DeviceGatedDeltaNet
 from ascend_overlay.runner.layers.mamba2 import DeviceMambaMixer2
 from ascend_overlay.runner.layers.mla import DeviceMLAWrapper
@@ -48,7 +49,10 @@ def _complete_attention(layer: Attention, options: Options) -> None:
 
 ATTENTION = Rule(
     "attention",
-    f"{_PLUMBING} num_heads head_size scale num_kv_heads per_layer_sliding_window",
+    f"{_PLUMBING} num_heads head_size scale num_kv_heads per_layer_sliding_window "
+    "logits_soft_cap sinks kv_sharing_target_layer_name is_mm_prefix_lm "
+    # We always clamp. Without this, vLLM gives only images that lie within the window.
+    "mm_prefix_clamp_sliding_window",
     {"kv_cache_dtype": ["auto"], "use_alibi_sqrt": [False]},
     _complete_attention,
 )
@@ -105,22 +109,31 @@ MLA = Rule(
 
 def _complete_experts(layer: MoERunner, options: Options) -> None:
     options["routed_experts_cls"] = type(layer.routed_experts)  # vLLM may have chosen another
+    # vLLM's kernels differ in whether any other activation reads these.
+    activation = options.get("activation", "silu")
+    if activation == "swigluoai_uninterleave" and "swiglu_limit" in options:
+        for name in "activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta":
+            options.pop(name, None)
+    elif activation == "silu":
+        options.pop("swiglu_limit", None)
+    if isinstance(layer.routed_experts.quant_method, QuantizedExperts) and "has_bias" in options:
+        options["has_bias with quantized experts"] = True
 
 
 EXPERTS = Rule(
     "mixture of experts",
     f"{_PLUMBING} num_experts top_k hidden_size intermediate_size params_dtype renormalize "
     "use_grouped_topk num_expert_group topk_group custom_routing_function routed_scaling_factor "
-    "e_score_correction_bias "
+    "e_score_correction_bias has_bias "
     # vLLM's own code does what these ask, while it loads or around our kernels.
     "tp_size dp_size is_sequence_parallel reduce_results ckpt_names is_fused_checkpoint_transposed "
     "n_shared_experts shared_expert_prefix router_logits_dtype gate shared_experts "
     "shared_expert_gate routed_input_transform routed_output_transform routed_scale_mode "
     "apply_routed_scale_to_output runner_args",
     {
-        "activation": ["silu"],
+        "activation": ["silu", "gelu", "gelu_tanh", "gelu_pytorch_tanh", "swigluoai"],
         "scoring_func": ["softmax", "sigmoid"],
-        "routed_experts_cls": ["RoutedExperts", "TransformersRoutedExperts"],
+        "routed_experts_cls": ["RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts"],
         "runner_cls": ["TransformersMoERunner"],
     },
     _complete_experts,

@@ -121,6 +121,8 @@ class Columns(NamedTuple):
 class GraphSupport(ABC, Generic[Metadata]):
     """Lets decode steps over the layers of one metadata builder be replayed."""
 
+    max_requests: int | None = None  # of a graph, if larger ones would be slower than eager steps
+
     @abstractmethod
     def num_decodes(self, metadata: Metadata) -> int | None:
         """Return a step's number of requests, if each has a decode's tokens and may be replayed."""

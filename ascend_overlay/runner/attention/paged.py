@@ -1,11 +1,13 @@
 """Defines the backend of vLLM's `Attention` layers, which keep full K and V or no cache at all."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
@@ -60,7 +62,10 @@ class PagedBackend(OverlayBackend):
             model = config.model_config
             if layer.is_draft_layer:
                 model = config.speculative_config.draft_model_config
-            num_kv_heads = min(ranks, model.get_total_num_kv_heads())
+            sizes = model.model_arch_config
+            if sizes.per_layer_overrides and not layer.is_draft_layer:  # as in Gemma 4
+                sizes = sizes[extract_layer_index(layer.layer_name)]
+            num_kv_heads = min(ranks, sizes.total_num_kv_heads)
         return rows_of_pages(layout, num_kv_heads)
 
 
@@ -88,6 +93,18 @@ def rows_of_pages(layout: Layout, total_heads: int) -> list[BlockRows]:
 class PagedMetadataBuilder(MetadataBuilder):
     layer_kind = "attention layers"
 
+    def __init__(
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = vllm_config.compilation_config.static_forward_context
+        for name in layer_names:  # their cache is planned by now, and not yet allocated
+            layers[name].impl.use_block_size(kv_cache_spec.block_size)
+
     def build(
         self,
         common_prefix_len: int,
@@ -98,7 +115,9 @@ class PagedMetadataBuilder(MetadataBuilder):
         if not common_attn_metadata.causal:
             return EncoderMetadata(batch.query_lens)
         slots = self.slots(common_attn_metadata)
-        return AttentionMetadata(current_device(), batch, slots, self.decode_query_len)
+        metadata = AttentionMetadata(current_device(), batch, slots, self.decode_query_len)
+        metadata.mm_prefix_range = common_attn_metadata.mm_req_doc_ranges
+        return metadata
 
     def graph_support(self) -> GraphSupport | str:
         layers = self.vllm_config.compilation_config.static_forward_context
@@ -124,6 +143,7 @@ class PagedAttentionImpl(AttentionImpl, KernelUser):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
         **others: object,
     ) -> None:
         """Take any option: `admission/rules.py` lists those that are read, and refuses others."""
@@ -143,23 +163,56 @@ class PagedAttentionImpl(AttentionImpl, KernelUser):
             head_size=head_size,
             block_size=config.cache_config.block_size if self._is_causal else 0,
             window=sliding_window,
+            soft_cap=logits_soft_cap or None,
+            has_sinks=sinks is not None,
         )
+        self._sinks = sinks  # the model's parameter, which is not loaded yet
+        self._layers = config.compilation_config.static_forward_context
         self.kv_scales: Sequence[QuantParams] = ()  # of K and V, set by a loader for an int8 cache
         self.kernels: PagedKernels | None = None  # stays None for an encoder
 
     def bind_kernels(self, layer: nn.Module, resolver: Resolver) -> None:
-        if self._is_causal:
-            resolver.device.check_attention(self.shape)  # the config tells of one size only
-            self.kernels = PagedKernels(resolver, self.shape, int8_cache=bool(self.kv_scales))
-        else:
+        if not self._is_causal:
             self._bidirectional = resolver.resolve(BIDIRECTIONAL, self.shape)
+            return
+        resolver.device.check_attention(self.shape)  # the config tells of one size only
+        if self._sinks is not None:
+            self._sinks = self._sinks.detach().to(self.shape.dtype)
+        if owner := layer.kv_sharing_target_layer_name:
+            self.kv_scales = self._layers[owner].impl.kv_scales
+        self._kernels_for = partial(
+            PagedKernels,
+            resolver,
+            int8_cache=bool(self.kv_scales),
+            shares_cache=bool(owner),
+            has_images=layer.use_mm_prefix,
+        )
+        self.kernels = self._kernels_for(self.shape)
+
+    def use_block_size(self, block_size: int) -> None:
+        """Confirm the kernels again, if the layer's blocks are not of the size that was asked for.
+
+        vLLM makes all pages equally large, so a layer with fewer bytes a token gets longer blocks.
+        """
+        if self.kernels is None or block_size == self.shape.block_size:
+            return
+        asked, self.shape = self.shape.block_size, self.shape._replace(block_size=block_size)
+        try:
+            self.kernels.device.check_attention(self.shape)
+        except OverlayError as error:
+            raise OverlayError(
+                f"The model's layers differ in size, so at --block-size {asked} some get blocks of "
+                f"{block_size} tokens, which the {self.kernels.device.name} cannot take. Lower "
+                "--block-size, or use --disable-hybrid-kv-cache-manager."
+            ) from error
+        self.kernels = self._kernels_for(self.shape)
 
     def forward(
         self,
         layer: nn.Module,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: LayerCache,
         attn_metadata: AttentionMetadata | EncoderMetadata | None,
         output: Tensor,
@@ -168,7 +221,13 @@ class PagedAttentionImpl(AttentionImpl, KernelUser):
     ) -> Tensor:
         if attn_metadata is None:  # vLLM's profile run, before there is a cache
             return output.zero_()
-        inputs = AttentionInputs(query, key, value, output, kv_cache, self.scale, self.kv_scales)
+        if key is None or value is None:  # its kernels read another layer's cache, and these sizes
+            assert self.kernels is not None
+            assert self.kernels.shares_cache
+            key = value = query[:, : self.num_kv_heads]
+        inputs = AttentionInputs(
+            query, key, value, output, kv_cache, self.scale, self.kv_scales, self._sinks
+        )
         if isinstance(attn_metadata, EncoderMetadata):
             attn_metadata.run(self._bidirectional, inputs)
         else:

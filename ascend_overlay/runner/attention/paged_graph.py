@@ -1,6 +1,6 @@
 """Lets decode steps over full K and V be replayed, from a graph or from a trace."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_overlay.devices.cpu.attention import Scores, SparseDecode, scores_fit
 from ascend_overlay.devices.kernels import Attend, AttentionInputs
-from ascend_overlay.devices.shapes import AttentionShape
+from ascend_overlay.devices.native.gathered_decode import MAX_GRAPH_REQUESTS, GatheredDecode
 from ascend_overlay.kv_cache.allocation import LayerCache
 from ascend_overlay.runner.attention.base import Columns, GraphSupport
 from ascend_overlay.runner.attention.decode_rows import DecodeRows, count_as_decodes
@@ -18,9 +18,7 @@ from ascend_overlay.runner.attention.paged_metadata import AttentionMetadata, Pa
 class DecodeMetadata:
     """Takes the place of AttentionMetadata in a step whose numbers are all in tensors."""
 
-    def __init__(
-        self, slots: Tensor, attend_by_layer: dict[tuple[AttentionShape, bool], Attend]
-    ) -> None:
+    def __init__(self, slots: Tensor, attend_by_layer: dict[Hashable, Attend]) -> None:
         self._slots = slots
         self._attend = attend_by_layer
 
@@ -40,6 +38,8 @@ class PagedGraphSupport(GraphSupport[AttentionMetadata]):
         self._rows = DecodeRows(kernels[0].shape.block_size, windows)
         self._keys = cache[0]
         self._decode_query_len = decode_query_len
+        if any(isinstance(each.decode.kernel, GatheredDecode) for each in kernels):
+            self.max_requests = MAX_GRAPH_REQUESTS
 
     def num_decodes(self, metadata: AttentionMetadata) -> int | None:
         batch = metadata.batch

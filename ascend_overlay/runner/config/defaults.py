@@ -54,6 +54,8 @@ def configure(config: "VllmConfig", device: Device) -> None:
         use_modelslim_loader(config, device)
     # Engines agree on each step's sizes. Through the cards, every step would wait for the last.
     config.parallel_config.disable_nccl_for_dp_synchronization = True
+    if config.model_config.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
+        config.scheduler_config.disable_chunked_mm_input = True  # each token sees all of its image
     _choose_block_sizes(config, device)
     if config.model_config.attn_type != "encoder_only":
         device.check_attention(_attention_shape(config))

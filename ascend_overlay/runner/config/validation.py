@@ -35,6 +35,7 @@ _SWITCHES = (
     "enable_return_routed_experts",
     "enable_sleep_mode",
     "kv_offloading_size",
+    "kv_sharing_fast_prefill",
     "logits_processors",
     "offload_group_size",
     "quantization_config",
@@ -102,6 +103,7 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         check_dtype(model.head_dtype, device)
     _check_experts(config, device)
     _check_indexer(model, device)
+    _check_two_way_images(config)
     check_profiler_config(config.profiler_config, device)
     if config.speculative_config:
         from ascend_overlay.runner.spec_decode.config import check_speculation
@@ -122,7 +124,6 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     _refuse_used(
         {
             f"--runner {model.runner_type}": model.runner_type not in _CHOICES["runner"],
-            "--attention-backend": config.attention_config.backend,
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         }
     )
@@ -134,6 +135,20 @@ def _check_experts(config: "VllmConfig", device: Device) -> None:
         raise OverlayError(
             f"The {device.name} cannot take --enable-expert-parallel. Start without it: "
             "--tensor-parallel-size alone splits every expert."
+        )
+
+
+def _check_two_way_images(config: "VllmConfig") -> None:
+    """Check that each layer gets each image whole, if an image's tokens attend both ways."""
+    flags = {
+        "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
+        "--long-prefill-token-threshold": config.scheduler_config.long_prefill_token_threshold,
+    }
+    used = [flag for flag, value in flags.items() if value]
+    if used and config.model_config.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
+        raise OverlayError(
+            f"The tokens of this model's images attend both ways, which is not supported yet with "
+            f"{' or '.join(used)}. Start without that, or with --language-model-only."
         )
 
 
@@ -155,6 +170,8 @@ def check_flags(arguments: "EngineArgs") -> None:
     """Check the engine's arguments before vLLM resolves them, and warn of ignored ones."""
     used = {name: getattr(arguments, name) for name in _SWITCHES}
     used |= {name: getattr(arguments, name) > 1 for name in _SIZES}
+    # Not from the resolved config, where Gemma 4 has named one that the platform ignores.
+    used["attention_backend"] = arguments.attention_backend or arguments.attention_config.backend
     for name, supported in _CHOICES.items():
         used[f"{name} {getattr(arguments, name)}"] = getattr(arguments, name) not in supported
     _refuse_used({f"--{name.replace('_', '-')}": value for name, value in used.items()})

@@ -111,7 +111,8 @@ class NpuGraphRunner(GraphRunner):
     def _capture(self) -> None:
         has_collectives = workers_in_step().world_size > 1
         most = self._device.max_collective_graphs if has_collectives else None
-        wanted = sizes = capture_sizes(self._config, self._device, most)
+        limit = min(filter(None, (each.max_requests for each in self._supports)), default=None)
+        wanted = sizes = capture_sizes(self._config, self._device, most, limit)
         if not sizes:
             return
         run_on_all_ranks(self._require_support)

@@ -14,10 +14,10 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 from ascend_overlay.devices.exchange import LocalExperts, Routed
 from ascend_overlay.devices.native.moe import Groups, Routing
 from ascend_overlay.devices.op import KernelUser, Resolver
-from ascend_overlay.devices.ops.moe import EXPERTS
+from ascend_overlay.devices.ops.moe import BIASED_EXPERTS, EXPERTS
 from ascend_overlay.devices.ops.moe_router import ROUTER, RouterShape
 from ascend_overlay.devices.selection import current_device
-from ascend_overlay.devices.shapes import MoEShape
+from ascend_overlay.devices.shapes import GPT_OSS_SWIGLU, Activation, MoEShape
 from ascend_overlay.runner.distributed.token_exchange import token_exchange
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.moe import ExpertWeights
@@ -69,6 +69,8 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
             top_k=layer.top_k,
             intermediate_size=self.moe.intermediate_size_per_partition,
             use_ep=layer.expert_map is not None,
+            activation=_activation_of(layer),
+            has_bias=self.moe.has_bias,
         )
         self._bind_experts(layer, shape, resolver)
         self._exchange = None
@@ -76,7 +78,9 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
             self._exchange = token_exchange(layer, self._config, resolver)
 
     def _bind_experts(self, layer: "RoutedExperts", shape: MoEShape, resolver: Resolver) -> None:
-        self.kernel = resolver.resolve(EXPERTS, shape)
+        self.kernel = resolver.resolve(BIASED_EXPERTS if shape.has_bias else EXPERTS, shape)
+        biases = (layer.w13_bias, layer.w2_bias) if shape.has_bias else ()
+        self._biases = [self.kernel.prepack_bias(bias.data) for bias in biases]
         for name in "w13_weight", "w2_weight":
             weight = self.kernel.prepack(getattr(layer, name).data)
             setattr(layer, name, nn.Parameter(weight, requires_grad=False))
@@ -115,10 +119,22 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
     def _apply_experts(
         self, layer: "RoutedExperts", x: Tensor, topk_weights: Tensor, topk_ids: Tensor
     ) -> Tensor:
-        return self.kernel.apply(x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids)
+        weights = layer.w13_weight, layer.w2_weight
+        return self.kernel.apply(x, *weights, topk_weights, topk_ids, *self._biases)
 
     def _run_experts(self, layer: "RoutedExperts", rows: Tensor, groups: Groups) -> Tensor:
-        return self.kernel.run(layer.w13_weight, layer.w2_weight, rows, groups)
+        return self.kernel.run(layer.w13_weight, layer.w2_weight, rows, groups, biases=self._biases)
+
+
+def _activation_of(layer: "RoutedExperts") -> Activation:
+    """Return what vLLM's own kernels compute for a layer's activation and its three settings."""
+    name, limit = layer.activation.value, layer.swiglu_limit
+    if name == "swigluoai":
+        return GPT_OSS_SWIGLU
+    if name == "swigluoai_uninterleave":
+        alpha = 1.0 if layer.swiglu_alpha is None else layer.swiglu_alpha
+        return Activation(limit=limit, alpha=alpha, beta=layer.swiglu_beta or 0.0)
+    return Activation(name, limit)
 
 
 class QuantizedExperts(DeviceExperts, ReadsOwnTensors):

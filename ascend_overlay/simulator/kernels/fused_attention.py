@@ -1,4 +1,4 @@
-"""Implements CANN's fused attention on the A2, for packed tokens (layout TND) and decodes."""
+"""Implements CANN's fused attention on the A2, for packed tokens (layout TND) and by request."""
 
 import functools
 import math
@@ -16,7 +16,8 @@ from ascend_overlay.simulator.kernels.cache import Cache
 from ascend_overlay.simulator.refusals import Refusal, require
 
 _HEAD_SIZES = (128, 192)
-_BLOCK_SIZES = (128, 256, 384, 512)
+_SINK_HEAD_SIZES = (64, 128)
+_MAX_BSND_BLOCK_SIZE = 512
 _MAX_REQUESTS = 4096
 _MAX_DECODE_CONTEXT = 262144
 _MAX_GROUP = 64  # of query heads for one KV head
@@ -66,15 +67,26 @@ def npu_fused_infer_attention_score(
         require(not softmax_lse_flag, "a log-sum-exp is simulated only for 'TND'")
         if block_table is None:
             raise Refusal("'BSND' is simulated only with a `block_table`")
-        queries = arguments.read_half("query", query, [len(totals), 1, num_heads, "head size"])
+        shape: arguments.Shape = [len(totals), "tokens", num_heads, "head size"]
+        queries = arguments.read_half("query", query, shape)
         kv_heads = num_key_value_heads or num_heads
         limits.check_heads(num_heads, kv_heads)
         require(num_heads <= _MAX_GROUP * kv_heads, f"at most {_MAX_GROUP} heads share a KV head")
-        require(max(totals) <= _MAX_DECODE_CONTEXT, f"a context is above {_MAX_DECODE_CONTEXT}")
+        is_decode, is_int8 = query.shape[1] == 1, key.dtype is torch.int8
+        step = 16 * (1 + is_int8) if is_decode else 128
+        limits.check_fused_block(block_size, step, _MAX_BSND_BLOCK_SIZE)
         contexts = _paged_contexts(
             queries[0], key, value, kv_heads, totals, block_table, block_size
         )
         contexts = _dequantized(contexts, ranges, key, query)
+        if not is_decode:
+            require(not is_int8, "an int8 cache is only for one token a request")
+            require(actual_seq_lengths is None, "`actual_seq_lengths` is simulated only for 'TND'")
+            band = _window(sparse_mode, atten_mask, pre_tokens, next_tokens)
+            lengths = [query.shape[1]] * len(query)
+            out, _ = _attend_packed(queries.flatten(0, 1), lengths, contexts, band, scale)
+            return memory.adopt(out.view(query.shape)), softmax_lse
+        require(max(totals) <= _MAX_DECODE_CONTEXT, f"a context is above {_MAX_DECODE_CONTEXT}")
         columns = block_table.shape[1] * block_size
         return _decode(queries, contexts, atten_mask, columns, scale), softmax_lse
 
@@ -104,7 +116,7 @@ def npu_fused_infer_attention_score(
     size = query.shape[2]
     require(size in _HEAD_SIZES, f"the head size must be one of {_HEAD_SIZES}, not {size}")
     lengths = _lengths_from_cumulative("actual_seq_lengths", actual_seq_lengths, len(query))
-    behind, ahead = _window(sparse_mode, atten_mask, pre_tokens, next_tokens)
+    band = _window(sparse_mode, atten_mask, pre_tokens, next_tokens)
 
     require(len(totals) == len(lengths), "the two lists of lengths must be equally long")
     if block_table is None:
@@ -113,16 +125,9 @@ def npu_fused_infer_attention_score(
         contexts = _paged_contexts(query, key, value, kv_heads, totals, block_table, block_size)
 
     value_size = value.shape[2] if block_table is None else size
-    out = torch.empty((*query.shape[:2], value_size), dtype=query.dtype, device=memory.CPU)
-    sums = []
-    parts = zip(queries.split(lengths), contexts, out.split(lengths), strict=True)
-    for part, (keys, values), target in parts:
-        cached = keys.shape[1] - len(part)
-        require(cached >= 0 or sparse_mode == _NO_MASK, "a query is longer than its context")
-        rows = functools.partial(_window_mask, cached, keys.shape[1], behind, ahead)
-        attend_masked(part, keys, values, scale, rows, target)
-        if softmax_lse_flag:
-            sums.append(_log_sum_exp(part, keys, scale, rows(0, len(part))))
+    out, sums = _attend_packed(
+        queries, lengths, contexts, band, scale, value_size, with_sums=softmax_lse_flag
+    )
     return memory.adopt(out), memory.adopt(torch.cat(sums)) if sums else softmax_lse
 
 
@@ -135,6 +140,116 @@ def _npu_fused_infer_attention_score_get_max_workspace(
 ) -> torch.Tensor:
     """Return a workspace that serves such a call at any lengths."""
     return workspace.allocate(query)
+
+
+@kernel("a2", misreads="query")
+def npu_fused_infer_attention_score_v2(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    actual_seq_kvlen: Sequence[int],
+    block_table: torch.Tensor,
+    query_rope: torch.Tensor | None = None,
+    key_rope: torch.Tensor | None = None,
+    atten_mask: torch.Tensor | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    dequant_scale_query: torch.Tensor | None = None,
+    dequant_scale_key: torch.Tensor | None = None,
+    dequant_scale_value: torch.Tensor | None = None,
+    learnable_sink: torch.Tensor | None = None,
+    num_query_heads: int = 1,
+    num_key_value_heads: int = 0,
+    softmax_scale: float = 1.0,
+    pre_tokens: int = _UNBOUNDED,
+    next_tokens: int = _UNBOUNDED,
+    input_layout: str = "BSH",
+    sparse_mode: int = _NO_MASK,
+    block_size: int = 0,
+    query_quant_mode: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return paged attention with sinks or, with none, MLA's decode step in int8.
+
+    A sink is one more score in each softmax of its head, and has no value.
+    """
+    of_mla: dict[str, Any] = {
+        "query_rope": query_rope,
+        "key_rope": key_rope,
+        "dequant_scale_query": dequant_scale_query,
+        "dequant_scale_key": dequant_scale_key,
+        "dequant_scale_value": dequant_scale_value,
+    }
+    given = [x is not None for x in of_mla.values()]
+    if learnable_sink is None:
+        is_mla = all(given) and atten_mask is None and sparse_mode == _NO_MASK
+        require(is_mla, "only `learnable_sink`, or MLA in int8 with no mask, is simulated")
+        return latent_attention.int8_decode(
+            query,
+            key,
+            value,
+            **of_mla,
+            actual_seq_kvlen=actual_seq_kvlen,
+            block_table=block_table,
+            num_query_heads=num_query_heads,
+            num_key_value_heads=num_key_value_heads,
+            softmax_scale=softmax_scale,
+            input_layout=input_layout,
+            block_size=block_size,
+            query_quant_mode=query_quant_mode,
+        )
+
+    is_plain = not any(given) and not query_quant_mode and key.dtype is not torch.int8
+    require(is_plain and input_layout == "TND", "`learnable_sink` takes 'TND', and no int8")
+    kv_heads = num_key_value_heads or num_query_heads
+    limits.check_heads(num_query_heads, kv_heads)
+    require(num_query_heads <= _MAX_GROUP * kv_heads, f"at most {_MAX_GROUP} heads share a KV head")
+    sinks = arguments.read("learnable_sink", learnable_sink, [num_query_heads], torch.bfloat16)
+    queries = arguments.read("query", query, ["tokens", num_query_heads, "D"], torch.bfloat16)
+    require(query.shape[2] in _SINK_HEAD_SIZES, f"the head size must be one of {_SINK_HEAD_SIZES}")
+    lengths = _lengths_from_cumulative("actual_seq_qlen", actual_seq_qlen, len(query))
+    totals = _read_lengths("actual_seq_kvlen", actual_seq_kvlen)
+    require(len(totals) == len(lengths), "the two lists of lengths must be equally long")
+    band = _window(sparse_mode, atten_mask, pre_tokens, next_tokens)
+    contexts = _paged_contexts(query, key, value, kv_heads, totals, block_table, block_size)
+    out, sums = _attend_packed(
+        queries.float(), lengths, contexts, band, softmax_scale, with_sums=True
+    )
+    out *= (torch.cat(sums) - sinks[:, None]).sigmoid()  # the share that the sink leaves
+    return memory.adopt(out.to(query.dtype)), memory.adopt(torch.empty(0, dtype=torch.float32))
+
+
+workspace.add_out_overload(npu_fused_infer_attention_score_v2)
+
+
+@host_function("a2")
+def _npu_fused_infer_attention_score_v2_get_max_workspace(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **others: object
+) -> torch.Tensor:
+    """Return a workspace that serves such a call at any lengths."""
+    return workspace.allocate(query)
+
+
+def _attend_packed(
+    queries: torch.Tensor,
+    lengths: list[int],
+    contexts: Iterator[Context],
+    band: tuple[int, int],
+    scale: float,
+    value_size: int = 0,
+    with_sums: bool = False,
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Return the attention of requests that lie end to end and, if asked, each's log-sum-exp."""
+    out = queries.new_empty((*queries.shape[:2], value_size or queries.shape[2]))
+    sums = []
+    parts = zip(queries.split(lengths), contexts, out.split(lengths), strict=True)
+    for part, (keys, values), target in parts:
+        cached = keys.shape[1] - len(part)
+        require(cached >= 0 or min(band) == _UNBOUNDED, "a query is longer than its context")
+        rows = functools.partial(_window_mask, cached, keys.shape[1], *band)
+        attend_masked(part, keys, values, scale, rows, target)
+        if with_sums:
+            sums.append(_log_sum_exp(part, keys, scale, rows(0, len(part))))
+    return out, sums
 
 
 def _decode(
@@ -207,7 +322,7 @@ def _paged_contexts(
     block_table: torch.Tensor,
     block_size: int,
 ) -> Iterator[Context]:
-    require(block_size in _BLOCK_SIZES, f"`block_size` must be one of {_BLOCK_SIZES}")
+    limits.check_fused_block(block_size)
     heads = kv_heads, query.shape[2]
     dtype = torch.int8 if key.dtype is torch.int8 else query.dtype
     for name, tensor in ("key", key), ("value", value):

@@ -55,7 +55,7 @@ def npu_grouped_matmul(
         require(output_dtype in (torch.float16, torch.bfloat16), "int8 needs a 16-bit result")
         rows = arguments.read("x", x[0], ["rows", "inputs"], torch.int8)
     else:
-        require(not bias and not per_token_scale, "a bias in floats is not simulated")
+        require(not per_token_scale, "`per_token_scale` needs `scale`")
         rows = arguments.read_half("x", x[0], ["rows", "inputs"])
     stored = torch.int32 if is_int4 else torch.int8 if antiquant_scale else rows.dtype
     weights = _read_weights("weight", weight[0], stored, ["experts", rows.shape[1], "outputs"])
@@ -84,6 +84,10 @@ def npu_grouped_matmul(
         out = _by_group(dequantizing_product, rows, sizes, steps.shape[-1], weights, steps, zeros)
     else:
         out = _by_group(_float_product, rows, sizes, weights.shape[2], weights)
+    if bias and not scale:
+        bias_dtype = torch.float32 if rows.dtype is torch.bfloat16 else rows.dtype
+        biases = arguments.read("bias", bias[0], [len(weights), out.shape[1]], bias_dtype)
+        out[: int(sizes.sum())] += biases.repeat_interleave(sizes, dim=0)
     if per_token_scale:
         out *= _read_token_scales("per_token_scale", per_token_scale[0], rows)
     return [memory.adopt(round_to(out, dtype))]

@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ascend_overlay.simulator import memory, traffic
-from ascend_overlay.simulator.kernel_registry import host_function, kernel
-from ascend_overlay.simulator.kernels import arguments, workspace
+from ascend_overlay.simulator.kernel_registry import kernel
+from ascend_overlay.simulator.kernels import arguments, limits
 from ascend_overlay.simulator.kernels.cache import blocks_in_use
 from ascend_overlay.simulator.refusals import require
 
 RANK = 512
 ROPE = 64
 HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
-_BLOCK_SIZES = (16, 128)
 _INDEXER_HEAD_SIZE = 128
 _MAX_SELECTED = 2048
 _CAUSAL = 3
@@ -32,7 +31,7 @@ def decode(
 ) -> torch.Tensor:
     """Run MLA's decode step for the fused operator. `caches` holds key, key_rope and value."""
     require(heads in HEAD_COUNTS, f"`num_heads` must be one of {HEAD_COUNTS}, not {heads}")
-    require(block_size in _BLOCK_SIZES, f"`block_size` must be one of {_BLOCK_SIZES}")
+    limits.check_fused_block(block_size)
     query = _joined_query(*queries, [len(lengths), 1, heads])
     tensors = _latent_caches(*caches, [block_size], queries[0].dtype)
     table = arguments.read("block_table", block_table, [len(lengths), "blocks"], torch.int32)
@@ -43,8 +42,7 @@ def decode(
     return memory.adopt(torch.stack(rows)[:, None].to(queries[0].dtype))
 
 
-@kernel("a2", misreads="query_rope")
-def npu_fused_infer_attention_score_v2(
+def int8_decode(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -70,7 +68,7 @@ def npu_fused_infer_attention_score_v2(
     given = input_layout, num_key_value_heads, query_quant_mode
     require(given == ("BSND", 1, 3), "only 'BSND', one KV head and mode 3 are simulated")
     require(num_query_heads in HEAD_COUNTS, f"`num_query_heads` must be one of {HEAD_COUNTS}")
-    require(block_size in _BLOCK_SIZES, f"`block_size` must be one of {_BLOCK_SIZES}")
+    limits.check_fused_block(block_size)
     require(all(type(n) is int for n in actual_seq_kvlen), "`actual_seq_kvlen` must hold integers")
     leading, half = [len(actual_seq_kvlen), 1, num_query_heads], torch.bfloat16
     latent = arguments.output("query", query, [*leading, RANK], torch.int8)
@@ -95,17 +93,6 @@ def npu_fused_infer_attention_score_v2(
     ]
     softmax_lse = torch.empty(0, dtype=torch.float32)
     return memory.adopt(torch.stack(rows)[:, None].to(half)), memory.adopt(softmax_lse)
-
-
-workspace.add_out_overload(npu_fused_infer_attention_score_v2)
-
-
-@host_function("a2")
-def _npu_fused_infer_attention_score_v2_get_max_workspace(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **others: object
-) -> torch.Tensor:
-    """Return a workspace that serves such a call at any lengths."""
-    return workspace.allocate(query)
 
 
 @kernel("a2", misreads="seq_lens")
@@ -272,6 +259,7 @@ def _context(
 ) -> torch.Tensor:
     """Return a request's rows, or those at `positions`, from a cache of [blocks, tokens, ...]."""
     size = cache.shape[1]
+    limits.check_fused_block(size)
     blocks = blocks_in_use(table_row, length, len(cache), size).long()
     positions = torch.arange(length) if positions is None else positions.long()
     where = blocks[positions // size], positions % size

@@ -1,4 +1,4 @@
-"""Implements the RMS norms and SwiGLU."""
+"""Implements the RMS norms and the gated activations."""
 
 import torch
 
@@ -51,6 +51,38 @@ def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     require(values.shape[dim] % 2 == 0, f"dimension {dim} must have two equal halves")
     gate, up = values.float().chunk(2, dim)
     return memory.adopt(round_to(torch.nn.functional.silu(gate) * up, input.dtype))
+
+
+@kernel("a2", misreads="x")
+def npu_clipped_swiglu(
+    x: torch.Tensor,
+    *,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
+) -> torch.Tensor:
+    """Return a * sigmoid(alpha * a) * (b + bias), with a at most `limit` and b within it."""
+    values = read_floats("x", x).float()
+    require(x.dim() > 1 and x.is_contiguous(), "`x` must be contiguous, with several dimensions")
+    require(x.shape[-1] % 2 == 0, "the last dimension must be even")
+    a, b = (values[..., ::2], values[..., 1::2]) if interleaved else values.chunk(2, -1)
+    a, b = a.clamp(max=limit), b.clamp(-limit, limit)
+    return memory.adopt(round_to(a * (alpha * a).sigmoid() * (b + bias), x.dtype))
+
+
+@kernel("a2", misreads="self")
+def npu_geglu(
+    self: torch.Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return one half times the GELU of the other, by default the second, and that GELU."""
+    values = read_floats("self", self).float()
+    require(approximate in (0, 1), "`approximate` must be 0 for erf, or 1 for tanh")
+    require(values.shape[dim] % 2 == 0, f"dimension {dim} must have two equal halves")
+    left, right = values.chunk(2, dim)
+    gate, up = (left, right) if activate_left else (right, left)
+    gelu = torch.nn.functional.gelu(gate, approximate="tanh" if approximate else "none")
+    return memory.adopt(round_to(gelu * up, self.dtype)), memory.adopt(round_to(gelu, self.dtype))
 
 
 def read_floats(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,18 @@ def check_block(block_size: int, head_size: int) -> None:
         _at_most("block size times head size", block_size * head_size, most)
 
 
+def check_decode_block(block_size: int, head_size: int) -> None:
+    if head_size < 256:
+        most = CARD.chip.max_decode_block_elements
+        _at_most("block size times head size", block_size * head_size, most)
+
+
+def check_fused_block(block_size: int, step: int = 16, most: int = 1024) -> None:
+    """Check the block size of one of CANN's attention operators."""
+    if block_size < 1 or block_size % step or block_size > most:
+        raise Refusal(f"`block_size` must be a multiple of {step} up to {most}, not {block_size}")
+
+
 def check_block_table(columns: int) -> None:
     """Reject a block table that is too wide. A card would overrun a buffer instead."""
     if most := CARD.chip.max_block_table_columns:

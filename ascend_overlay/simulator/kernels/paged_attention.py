@@ -96,6 +96,7 @@ def _npu_paged_attention(
     """Run a decode step: one token a request, which sees its whole context."""
     caches = key_cache, value_cache
     batch = _Batch(query, caches, block_table, context_lens, num_heads, num_kv_heads, out)
+    limits.check_decode_block(batch.cache.block_size, batch.cache.head_size)
     workspaces.check(workspace, query, _pieces(batch.contexts))
     batch.decode(scale_value)
 

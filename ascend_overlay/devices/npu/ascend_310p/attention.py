@@ -21,6 +21,7 @@ from ascend_overlay.devices.kernels import (
     AttentionKernel,
     WriteCache,
 )
+from ascend_overlay.devices.native.gathered_decode import gathered_decode
 from ascend_overlay.devices.npu import atb
 from ascend_overlay.devices.npu.ascend_310p import masks
 from ascend_overlay.devices.npu.ascend_310p.masks import padded
@@ -82,6 +83,11 @@ def _offer_windowed(device: Device, shape: AttentionShape) -> Candidates:
 @CANDIDATES.offer(ops.WINDOWED_DECODE)
 def _offer_windowed_decode(device: Device, shape: AttentionShape) -> Candidates:
     return [Candidate(_SPLITFUSE, partial(_windowed_decode, device), documented=False)]
+
+
+@CANDIDATES.offer(ops.SINK_DECODE, ops.CAPPED_DECODE)
+def _offer_gathered(device: Device, shape: AttentionShape) -> Candidates:
+    return [gathered_decode(device, shape)]
 
 
 @CANDIDATES.offer(ops.BIDIRECTIONAL)

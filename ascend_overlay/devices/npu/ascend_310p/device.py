@@ -47,7 +47,7 @@ class Ascend310P(Npu):
         # The two sizes that vllm-ascend runs on cards.
         return 128 if 128 * head_size <= _MAX_ELEMENTS else 64
 
-    def block_sizes(self, head_size: int) -> Sequence[int]:
+    def block_sizes(self, head_size: int) -> range:
         return range(TILE, min(_MAX_BLOCK_SIZE, _MAX_ELEMENTS // head_size) + 1, TILE)
 
     def check_attention(self, shape: AttentionShape) -> None:
@@ -87,6 +87,9 @@ class Ascend310P(Npu):
     ) -> Callable[[Tensor], Tensor]:
         ids, index = self._among_own_blocks(slots, block_size)
         return lambda blocks: self.read_slots(kernel.read(blocks, ids), index)
+
+    def gather_blocks(self, blocks: Tensor, ids: Tensor) -> Tensor:
+        return nz_blocks.plain_alias(blocks).index_select(0, ids).transpose(1, 2).contiguous()
 
     def write_cache_natively(
         self,

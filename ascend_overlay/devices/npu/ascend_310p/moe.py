@@ -11,7 +11,7 @@ from ascend_overlay.devices.native.quantized import Rows, in_floats, to_int8_by_
 from ascend_overlay.devices.npu import moe
 from ascend_overlay.devices.npu.base import TILE, to_nz
 from ascend_overlay.devices.op import Candidate, CandidateTable
-from ascend_overlay.devices.ops.moe import EXPERTS, PERMUTE, ExpertKernel
+from ascend_overlay.devices.ops.moe import BIASED_EXPERTS, EXPERTS, PERMUTE, ExpertKernel
 from ascend_overlay.devices.ops.moe_router import ROUTER, RouterKernel, RouterShape
 from ascend_overlay.devices.ops.quantized_experts import (
     DYNAMIC_EXPERTS,
@@ -44,12 +44,12 @@ def _permute(device: Device, shape: MoEShape) -> list[Candidate[Permute]]:
     return [moe.permuter(shape, cumulative=True)] if is_usable else []
 
 
-@CANDIDATES.offer(EXPERTS)
+@CANDIDATES.offer(EXPERTS, BIASED_EXPERTS)
 def _experts(device: Device, shape: MoEShape) -> list[Candidate[ExpertKernel]]:
     is_aligned = shape.hidden_size % TILE == shape.intermediate_size % TILE == 0
     if not is_aligned or shape.num_experts > moe.MAX_GROUPS or shape.use_ep:
         return []
-    return moe.expert_candidates(shape, to_nz, moe.permuter(shape, cumulative=True).kernel)
+    return moe.expert_candidates(device, shape, to_nz, moe.permuter(shape, cumulative=True).kernel)
 
 
 def _int8_matmul(stacked: QuantWeight, x: Rows, groups: Groups, **options: Tensor) -> Tensor:

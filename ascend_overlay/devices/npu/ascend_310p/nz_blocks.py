@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch_npu
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import BlockKernel
@@ -17,11 +18,21 @@ from ascend_overlay.devices.ops.cache import BLOCKS
 from ascend_overlay.devices.shapes import Page
 
 CANDIDATES = CandidateTable()
+_ALIASES = WeakTensorKeyDictionary()
 
 
 @CANDIDATES.offer(BLOCKS)
 def _blocks(device: Device, page: Page) -> list[Candidate[BlockKernel]]:
     return [Candidate("copy_memory_", BlockKernel(_read, _write, _zero))]
+
+
+def plain_alias(blocks: Tensor) -> Tensor:
+    """Return a plain tensor on all of a cache's bytes. Making it takes as many, for a moment."""
+    if blocks not in _ALIASES:
+        alias = _plain(blocks, len(blocks))
+        torch_npu.npu_change_data_ptr(alias, blocks, 0)
+        _ALIASES[blocks] = alias
+    return _ALIASES[blocks]
 
 
 def _read(blocks: Tensor, ids: Sequence[int]) -> Tensor:

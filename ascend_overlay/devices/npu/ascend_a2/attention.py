@@ -12,8 +12,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Attend, AttentionInputs, AttentionKernel, WriteCache
+from ascend_overlay.devices.native.gathered_decode import gathered_decode
 from ascend_overlay.devices.npu import atb
-from ascend_overlay.devices.npu.ascend_a2.graph_tasks import FusedAttention, PagedAttention
+from ascend_overlay.devices.npu.ascend_a2.graph_tasks import (
+    FusedAttention,
+    PagedAttention,
+    fused_v2,
+)
 from ascend_overlay.devices.op import Candidate, CandidateTable
 from ascend_overlay.devices.ops import attention as ops
 from ascend_overlay.devices.ops.cache import WRITE_CACHE
@@ -22,6 +27,10 @@ from ascend_overlay.devices.shapes import AttentionShape, Page
 CANDIDATES = CandidateTable()
 _FUSED = "npu_fused_infer_attention_score"
 _FUSED_HEAD_SIZES = (128, 192)  # documented for packed tokens; others are tried all the same
+_MAX_PACKED_HEAD_SIZE = 256  # wider heads go request by request
+_PROMPT_BLOCK_STEP = 128  # which must then divide the block size
+_MAX_SINK_HEAD_SIZE = 128
+_ATB_MAX_ELEMENTS, _ATB_UNLIMITED_HEAD_SIZE = 16384, 256  # of block size times a smaller head size
 _MASK_SIDE = 2048  # the one size that serves any context
 _NO_MASK, _CAUSAL_FROM_THE_END, _BAND = 0, 3, 4  # values of sparse_mode
 _RANGE_ARGUMENTS = WeakTensorKeyDictionary()  # by the scale of a layer's int8 K
@@ -37,25 +46,59 @@ def _offer_write(device: Device, page: Page) -> list[Candidate[WriteCache]]:
     ]
 
 
-@CANDIDATES.offer(ops.CHUNKED_PREFILL, ops.WINDOWED)
+@CANDIDATES.offer(ops.WINDOWED, ops.TWO_WAY)
 def _offer_paged(device: Device, shape: AttentionShape) -> Candidates:
+    if shape.head_size > _MAX_PACKED_HEAD_SIZE or not shape.has_plain_softmax:
+        return []
     return [Candidate(_FUSED, partial(_fused_paged, device), shape.head_size in _FUSED_HEAD_SIZES)]
+
+
+@CANDIDATES.offer(ops.CHUNKED_PREFILL)
+def _offer_chunked(device: Device, shape: AttentionShape) -> Candidates:
+    if shape.head_size > _MAX_PACKED_HEAD_SIZE and shape.block_size % _PROMPT_BLOCK_STEP == 0:
+        return [Candidate(f"{_FUSED} (by request)", partial(_fused_by_request, device))]
+    return _offer_paged(device, shape)
+
+
+@CANDIDATES.offer(ops.PREFILL)
+def _offer_prefill(device: Device, shape: AttentionShape) -> Candidates:
+    offer = _offer_chunked if shape.head_size > _MAX_PACKED_HEAD_SIZE else _offer_packed
+    return offer(device, shape)
 
 
 @CANDIDATES.offer(ops.DECODE)
 def _offer_decode(device: Device, shape: AttentionShape) -> Candidates:
-    return [
-        Candidate("_npu_paged_attention", partial(_decode, device)),
-        *_offer_paged(device, shape),
-    ]
+    size = shape.head_size
+    if size < _ATB_UNLIMITED_HEAD_SIZE and size * shape.block_size > _ATB_MAX_ELEMENTS:
+        return _offer_one_token(device, shape)
+    fused = _offer_paged(device, shape) or _offer_one_token(device, shape)
+    return [Candidate("_npu_paged_attention", partial(_decode, device)), *fused]
 
 
 @CANDIDATES.offer(ops.WINDOWED_DECODE, ops.INT8_DECODE)
 def _offer_one_token(device: Device, shape: AttentionShape) -> Candidates:
-    return [Candidate(_FUSED, partial(_fused_one_token, device))]
+    return [Candidate(_FUSED, partial(_fused_one_token, device))] if shape.has_plain_softmax else []
 
 
-@CANDIDATES.offer(ops.PREFILL, ops.EXPANDED_PREFILL, ops.BIDIRECTIONAL)
+@CANDIDATES.offer(ops.SINK_ATTENTION)
+def _offer_sinks(device: Device, shape: AttentionShape) -> Candidates:
+    if shape.dtype != torch.bfloat16 or shape.head_size > _MAX_SINK_HEAD_SIZE:
+        return []
+    # vllm-ascend serves gpt-oss so, whose heads of 64 Huawei documents only where none share a K.
+    return [Candidate(f"{_FUSED}_v2", partial(_fused_with_sinks, device), shape.head_size == 128)]
+
+
+@CANDIDATES.offer(ops.SINK_DECODE)
+def _offer_sink_decode(device: Device, shape: AttentionShape) -> Candidates:
+    return [*_offer_sinks(device, shape), gathered_decode(device, shape)]
+
+
+@CANDIDATES.offer(ops.CAPPED_DECODE)
+def _offer_capped_decode(device: Device, shape: AttentionShape) -> Candidates:
+    return [gathered_decode(device, shape)]  # no operator takes a soft cap
+
+
+@CANDIDATES.offer(ops.EXPANDED_PREFILL, ops.BIDIRECTIONAL)
 def _offer_packed(device: Device, shape: AttentionShape) -> Candidates:
     size = shape.head_size
     documented = size in _FUSED_HEAD_SIZES
@@ -110,6 +153,49 @@ def _fused_paged(device: Device, batch: Batch) -> Attend:
     return attend
 
 
+def _fused_with_sinks(device: Device, batch: Batch) -> Attend:
+    batch = batch.within_window()
+    arguments = masking(device, batch) | _table(device, batch)
+    arguments |= {"actual_seq_qlen": batch.query_lens.cumsum().tolist(), "input_layout": "TND"}
+    fused = FusedAttention(batch, fused_v2())
+
+    def attend(inputs: AttentionInputs) -> None:
+        keys, values = (blocks.flatten(2) for blocks in inputs.cache)
+        fused(
+            inputs.query.contiguous(),
+            keys,
+            values,
+            inputs.out,
+            learnable_sink=inputs.sinks,
+            num_query_heads=inputs.query.shape[1],
+            num_key_value_heads=inputs.key.shape[1],
+            softmax_scale=inputs.scale,
+            **arguments,
+        )
+
+    return attend
+
+
+def _fused_by_request(device: Device, batch: Batch) -> Attend:
+    """Attend with a call for each request, in the one layout that takes heads of up to 512."""
+    bounds = [0, *batch.query_lens.cumsum().tolist()]
+    calls = []
+    for row in range(len(batch)):
+        request = batch.take(slice(row, row + 1))
+        arguments = _table(device, request) | {"input_layout": "BSND"}
+        if request.num_tokens > 1:  # a lone token sees all, and would misread the fixed mask
+            arguments |= masking(device, request)
+        calls.append((slice(bounds[row], bounds[row + 1]), FusedAttention(request), arguments))
+
+    def attend(inputs: AttentionInputs) -> None:
+        keys, values = (blocks.flatten(2) for blocks in inputs.cache)
+        for tokens, fused, arguments in calls:
+            query, out = inputs.query[None, tokens].contiguous(), inputs.out[None, tokens]
+            fused(query, keys, values, out, **_heads(inputs), **arguments)
+
+    return attend
+
+
 def _fused_one_token(device: Device, batch: Batch) -> Attend:
     """Attend with one token a request. This form takes any head size and int8, but no band."""
     batch = batch.within_window()
@@ -160,12 +246,13 @@ def _ranges(inputs: AttentionInputs) -> dict[str, Tensor]:
 
 def masking(device: Device, batch: Batch) -> dict[str, object]:
     """Return the fused operator's arguments that say which tokens each one sees."""
-    if not batch.causal:
+    if not batch.causal and batch.window is None:
         return {"sparse_mode": _NO_MASK}
     mask = device.constant("fused attention mask", partial(_causal_mask, device))
     if batch.window is None:
         return {"sparse_mode": _CAUSAL_FROM_THE_END, "atten_mask": mask}
-    band = {"pre_tokens": batch.window - 1, "next_tokens": 0}
+    ahead = 0 if batch.causal else int(batch.query_lens.max())
+    band = {"pre_tokens": batch.window - 1, "next_tokens": ahead}
     return {"sparse_mode": _BAND, "atten_mask": mask, **band}
 
 

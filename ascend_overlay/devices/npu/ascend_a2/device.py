@@ -1,7 +1,5 @@
 """Describes the Ascend A2 (910B) and A3, which take the same calls."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -21,10 +19,11 @@ from ascend_overlay.devices.npu.ascend_a2 import (
 )
 from ascend_overlay.devices.npu.ascend_a2 import layers as own_layers
 from ascend_overlay.devices.npu.ascend_a2.graph_tasks import Capturer
-from ascend_overlay.devices.npu.base import Npu
+from ascend_overlay.devices.npu.base import TILE, Npu
 from ascend_overlay.devices.shapes import Page
 
-_BLOCK_SIZE = 128  # the one size on which Huawei's documents and vllm-ascend agree
+_BLOCK_SIZE = 128  # which Huawei recommends, and vllm-ascend runs on cards
+_MAX_BLOCK_SIZE = 512  # of the fused operator with one token a request; its other forms take more
 
 
 class AscendA2(Npu):
@@ -33,6 +32,7 @@ class AscendA2(Npu):
     dtypes = auto_dtypes = (torch.bfloat16, torch.float16)
     replays_graphs = True
     max_attention_scores = 2**21
+    max_head_size = 512
     candidate_tables = (
         layers.CANDIDATES,
         own_layers.CANDIDATES,
@@ -50,8 +50,8 @@ class AscendA2(Npu):
     def default_block_size(self, head_size: int) -> int:
         return _BLOCK_SIZE
 
-    def block_sizes(self, head_size: int) -> Sequence[int]:
-        return (_BLOCK_SIZE,)
+    def block_sizes(self, head_size: int) -> range:
+        return range(TILE, _MAX_BLOCK_SIZE + 1, TILE)
 
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         size = (num_blocks, page.block_size, page.num_kv_heads, page.head_size)

@@ -62,6 +62,15 @@ class FusedOperator(NamedTuple):
     lengths_name: str
 
 
+def fused_v2() -> FusedOperator:
+    """Return the version that takes sinks, and MLA in int8. An older torch_npu lacks it."""
+    return FusedOperator(
+        out=torch_npu.npu_fused_infer_attention_score_v2.out,
+        max_workspace=torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace,
+        lengths_name="actual_seq_kvlen",
+    )
+
+
 class FusedAttention(HostLengths):
     """Calls the fused operator, whose largest workspace serves any lengths."""
 

@@ -1,4 +1,4 @@
-"""Offers the norm and the rotary embeddings that the A2 and A3 have, and the 310P lacks."""
+"""Offers the norm, activations and rotary embeddings that only the A2 and A3 have."""
 
 import torch_npu
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.kernels import Pair
 from ascend_overlay.devices.op import Candidate, CandidateTable
+from ascend_overlay.devices.ops.activation import GATED_ACTIVATION, GatedShape, SwiGLUKernel
 from ascend_overlay.devices.ops.mrope import MROPE, MRopeKernel, RopeShape, Rotate
 from ascend_overlay.devices.ops.norm import GEMMA_RMS_NORM, GemmaNorm, GemmaNormKernel
 from ascend_overlay.devices.ops.rotary import ROTARY, RotaryKernel
@@ -23,6 +24,25 @@ def _gemma_rms_norm(device: Device, shape: RowShape) -> list[Candidate[GemmaNorm
         return GemmaNorm.adding_apart(lambda x: torch_npu.npu_gemma_rms_norm(x, weight, epsilon)[0])
 
     return [Candidate("npu_gemma_rms_norm", bind)]
+
+
+@CANDIDATES.offer(GATED_ACTIVATION)
+def _gated_activation(device: Device, shape: GatedShape) -> list[Candidate[SwiGLUKernel]]:
+    function, limit, alpha, beta, interleaved = shape.activation
+
+    def clamped(x: Tensor) -> Tensor:
+        return torch_npu.npu_clipped_swiglu(
+            x, alpha=alpha, limit=limit, bias=beta, interleaved=interleaved
+        )
+
+    # Not npu_gelu_mul, which takes rows of at most 1,024.
+    def geglu(x: Tensor) -> Tensor:
+        approximate = int(function == "gelu_tanh")
+        return torch_npu.npu_geglu(x, approximate=approximate, activate_left=True)[0]
+
+    if limit is not None:
+        return [Candidate("npu_clipped_swiglu", clamped)]
+    return [Candidate("npu_geglu", geglu)] if function.startswith("gelu") else []
 
 
 @CANDIDATES.offer(ROTARY)

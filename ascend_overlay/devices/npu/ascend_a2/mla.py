@@ -12,7 +12,7 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.mla import AttendMLA, MLAInputs, MLAKernel, Select, SelectKernel
 from ascend_overlay.devices.mla_cache import RANK, ROPE_SIZE
 from ascend_overlay.devices.native.mla import attend_to_selection
-from ascend_overlay.devices.npu.ascend_a2.graph_tasks import FusedAttention, FusedOperator
+from ascend_overlay.devices.npu.ascend_a2.graph_tasks import FusedAttention, fused_v2
 from ascend_overlay.devices.npu.ascend_a2.mla_preprocess import HEAD_COUNTS
 from ascend_overlay.devices.op import Candidate, CandidateTable
 from ascend_overlay.devices.ops.mla import INT8_MLA_DECODE, MLA_DECODE, SELECT_TOKENS, SPARSE_MLA
@@ -108,12 +108,7 @@ def _int8_decode(device: Device, heads: int, batch: Batch) -> AttendMLA:
     offset adds the same to each of a head's scores, so only the result needs it.
     """
     table = device.block_table_of(batch)
-    operator = FusedOperator(
-        out=torch_npu.npu_fused_infer_attention_score_v2.out,
-        max_workspace=torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace,
-        lengths_name="actual_seq_kvlen",
-    )
-    fused = FusedAttention(batch, operator)
+    fused = FusedAttention(batch, fused_v2())
     one = torch.ones(1, dtype=torch.float32, device=device.torch_device)
 
     def attend(inputs: MLAInputs) -> Tensor:

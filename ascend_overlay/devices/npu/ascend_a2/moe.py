@@ -22,7 +22,7 @@ from ascend_overlay.devices.npu.base import to_nz
 from ascend_overlay.devices.npu.moe import GROUPED_MATMUL, MAX_GROUPS, grouped_matmul
 from ascend_overlay.devices.npu.quantized import inputs_first, prepacker, quantize_by_token
 from ascend_overlay.devices.op import Candidate, CandidateTable
-from ascend_overlay.devices.ops.moe import EXPERTS, PERMUTE, ExpertKernel
+from ascend_overlay.devices.ops.moe import BIASED_EXPERTS, EXPERTS, PERMUTE, ExpertKernel
 from ascend_overlay.devices.ops.moe_router import ROUTER, RouterKernel, RouterShape
 from ascend_overlay.devices.ops.quantized_experts import (
     DYNAMIC_EXPERTS,
@@ -85,11 +85,12 @@ def _permute(device: Device, shape: MoEShape) -> list[Candidate[Permute]]:
     return [moe.permuter(shape, cumulative=False)]
 
 
-@CANDIDATES.offer(EXPERTS)
+@CANDIDATES.offer(EXPERTS, BIASED_EXPERTS)
 def _experts(device: Device, shape: MoEShape) -> list[Candidate[ExpertKernel]]:
     if shape.num_experts > MAX_GROUPS:
         return []
-    return moe.expert_candidates(shape, Tensor.detach, moe.permuter(shape, cumulative=False).kernel)
+    permute = moe.permuter(shape, cumulative=False).kernel
+    return moe.expert_candidates(device, shape, Tensor.detach, permute)
 
 
 def _transposed(weight: Tensor) -> Tensor:

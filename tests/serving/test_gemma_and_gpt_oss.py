@@ -1,0 +1,170 @@
+"""Sinks, soft caps, two head sizes, shared KV, and experts with biases or other activations."""
+
+import pytest
+
+from tests.serving.scenarios import CHUNK, DEVICES, Scenarios, case, running
+from tests.support import harness, offline
+from tests.support.gemma import TEXT
+from tests.support.models import random_prompts
+
+# vLLM bars Gemma 2 from float16, and Gemma 4's heads are too wide.
+REFUSED = {("sim-310p", name) for name in TEXT if name != "gpt-oss"}
+SERVED = [(device, name) for name in TEXT for device in DEVICES if (device, name) not in REFUSED]
+CASES = [case(*pair, serving=pair == ("cpu", "gemma4")) for pair in SERVED]
+
+FUSED, PAGED, GATHERED = (
+    "npu_fused_infer_attention_score",
+    "_npu_paged_attention",
+    "gathered blocks",
+)
+WIDE_HEADS = {
+    "decode": PAGED,
+    "windowed_decode": FUSED,
+    "chunked_prefill": f"torch|{FUSED} (by request)",
+}
+CHOSEN = {
+    ("sim-310p", "gpt-oss"): {"sink_decode": GATHERED, "biased_experts": "npu_grouped_matmul"},
+    ("sim-a2", "gpt-oss"): dict.fromkeys(["sink_attention", "sink_decode"], f"{FUSED}_v2")
+    | {"biased_experts": "npu_grouped_matmul"},
+    ("sim-a2", "gemma2"): {"capped_decode": GATHERED},
+    ("sim-a2", "gemma4"): WIDE_HEADS,
+    ("sim-a2", "gemma4-moe"): WIDE_HEADS | {"experts": "npu_grouped_matmul"},
+}
+LAUNCHED = {
+    ("sim-310p", "gpt-oss"): {"npu_grouped_matmul"},
+    ("sim-a2", "gpt-oss"): {f"{FUSED}_v2", "npu_clipped_swiglu", "npu_grouped_matmul"},
+    ("sim-a2", "gemma2"): {"_npu_reshape_and_cache"},
+    ("sim-a2", "gemma4"): {FUSED, PAGED},
+    ("sim-a2", "gemma4-moe"): {FUSED, PAGED, "npu_geglu"},
+}
+# The values that a block id holds for each token of --block-size: K and V of the largest layer.
+# The other layer that has a cache shares those tensors, and the rest read these two.
+TOKEN_SIZE = {
+    "gpt-oss": 2 * 2 * 64,
+    "gemma2": 2 * 2 * 256,
+    "gemma4": 2 * 1 * 512,
+    "gemma4-moe": 2 * 4 * 256,
+}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def llm(request, driver, checkpoint):
+    device, name = request.param
+    block_size = 16 if device == "cpu" else 128
+    blocks = 1152 // block_size + 3
+    options = {"num_gpu_blocks_override": blocks}
+    with running(driver(device), device, name, checkpoint(name), harness.load, **options) as llm:
+        llm.blocks, llm.block_size = blocks, block_size
+        yield llm
+
+
+class TestModel(Scenarios):
+    def test_layers_of_any_size_share_their_memory(self, llm):
+        facts = llm.call(offline.in_worker, offline.cache_facts)
+        itemsize = 4 if llm.device == "cpu" else 2
+        expected = llm.blocks * llm.block_size * TOKEN_SIZE[llm.name] * itemsize
+        assert (facts["planned_bytes"], facts["bytes"]) == (expected, expected)
+        confirmed = llm.call(offline.in_worker, _confirmed_block_sizes)
+        longer = {"gemma4": [2, 1, 2, 1], "gemma4-moe": [1, 2]}.get(llm.name, [1, 1])
+        assert confirmed == [llm.block_size * factor for factor in longer]
+
+    def test_the_chips_operators_run(self, llm):
+        if llm.device == "cpu":
+            return
+        chosen = llm.call(offline.in_worker, _chosen)
+        assert chosen.items() >= CHOSEN[llm.device, llm.name].items(), chosen
+        llm.call(offline.in_worker, offline.take_counters)
+        llm.check(random_prompts([CHUNK + 20], seed=5), 4)
+        counts = llm.call(offline.in_worker, offline.take_counters)
+        assert set(counts["kernels"]) >= LAUNCHED[llm.device, llm.name]
+        assert counts["format_conversions"] == 0
+
+
+def _chosen(worker):
+    return worker.model_runner.resolver.names()
+
+
+def _confirmed_block_sizes(worker):
+    layers = worker.compilation_config.static_forward_context.values()
+    return [layer.impl.kernels.shape.block_size for layer in layers if hasattr(layer, "kv_cache")]
+
+
+def test_graphs_of_plain_torch_take_few_requests_and_short_contexts(driver, checkpoint):
+    options = {
+        "max_model_len": 2100,
+        "max_num_batched_tokens": 1024,
+        "cudagraph_capture_sizes": [16],
+        "num_gpu_blocks_override": 40,
+    }
+    model = checkpoint("gpt-oss")
+    with running(driver("sim-310p"), "sim-310p", "gpt-oss", model, harness.load, **options) as llm:
+        assert llm.call(offline.in_worker, _graph_sizes) == [8]
+        llm.check(random_prompts([3] * 9, seed=1), 3)
+        llm.check(random_prompts([2046], seed=2), 8)  # which outgrows the graphs' 2,048
+
+
+def _graph_sizes(worker):
+    return worker.model_runner.graph_runner.sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "block_size"),
+    [
+        ("ministral", 32),
+        pytest.param("qwen3", 512, marks=pytest.mark.full),
+        pytest.param("deepseek-v3", 48, marks=pytest.mark.full),
+        pytest.param("deepseek-v3.2", 32, marks=pytest.mark.full),
+        pytest.param("qwen3-next", 64, marks=pytest.mark.full),
+    ],
+)
+def test_the_a2_takes_other_block_sizes(driver, checkpoint, name, block_size):
+    options = {"block_size": block_size, "max_model_len": 600, "kv_cache_memory_bytes": 2**25}
+    with running(
+        driver("sim-a2"), "sim-a2", name, checkpoint(name), harness.load, **options
+    ) as llm:
+        prompts = random_prompts([1, block_size, 530], seed=6)
+        llm.check(prompts, 6)
+        (warm,) = llm.check(prompts[-1:], 2)
+        chosen = llm.call(offline.in_worker, _chosen)
+        assert llm.call(offline.in_worker, _graph_sizes) == offline.CAPTURE_SIZES
+    assert warm.cached_tokens == 529 // block_size * block_size
+    assert name == "qwen3-next" or chosen.get("chunked_prefill", FUSED) == FUSED
+
+
+TP = {"tensor_parallel_size": 2}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("device", "name", "options"),
+    [
+        ("cpu", "gpt-oss", TP),
+        ("sim-a2", "gpt-oss", TP | {"enable_expert_parallel": True}),
+        ("sim-a2", "gpt-oss", {"dtype": "float16"}),
+        ("sim-a2", "gemma4-moe", TP),
+        ("cpu", "gemma4", {"disable_hybrid_kv_cache_manager": True}),
+    ],
+)
+def test_other_ways_to_run(driver, checkpoint, device, name, options):
+    options = options | {"kv_cache_memory_bytes": 2**25}
+    with running(driver(device), device, name, checkpoint(name), **options) as llm:
+        llm.check(random_prompts([1, 17, 129, 300], seed=6), 8)
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "options", "expected"),
+    [
+        ("sim-310p", "gemma2", {}, "vLLM bars from float16"),
+        ("sim-310p", "gemma4", {}, "head size is 512, and the Ascend 310P takes .* up to 256"),
+        ("sim-a2", "gemma4", {"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
+        ("sim-a2", "gemma4", {"block_size": 512}, "some get blocks of 1024 tokens"),
+        ("sim-a2", "gpt-oss", {"block_size": 4096}, "takes multiples of 16 up to 512"),
+    ],
+)
+def test_what_is_refused(driver, checkpoint, device, name, options, expected):
+    options = {"max_model_len": 64, "kv_cache_memory_bytes": 2**24} | options
+    with (
+        pytest.raises(Exception, match=expected),
+        harness.load(driver(device), checkpoint(name), **options),
+    ):
+        pass
