@@ -37,8 +37,8 @@ def sending() -> Iterator[None]:
     except Exception as error:
         if not (path := Path(os.environ.get(_VARIABLE, ""))).is_file():
             raise
-        if isinstance(error, OverlayError):
+        if not path.stat().st_size:  # otherwise it follows from another worker's refusal
+            if not isinstance(error, OverlayError):
+                raise
             path.write_bytes(str(error).encode())
-        elif not path.stat().st_size:  # otherwise it follows from a worker's refusal
-            raise
         raise SystemExit(1) from None

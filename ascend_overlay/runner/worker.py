@@ -1,5 +1,6 @@
 """Opens the device, loads the model, confirms its kernels, and sizes the cache."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
@@ -48,6 +49,8 @@ class OverlayWorker(Worker):
         device.open(claim_card(self.parallel_config, self.local_rank, device))
         self.device = device.torch_device
         logger.info("Worker %d runs on %s.", self.rank, self.device)
+        # vLLM's communicator calls two collectives by their older names, in every step.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

@@ -1,10 +1,12 @@
 """Uses all that a device offers, whether or not serving would choose it."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 
 from ascend_overlay.devices.batch import UploadedBatch
+from ascend_overlay.devices.exchange import ExchangeShape, LocalExperts, Routed
 from ascend_overlay.devices.op import NATIVE
 from ascend_overlay.devices.ops.mla import INT8_MLA_DECODE, MLA_DECODE
 from ascend_overlay.devices.verification.confirm import run_trial
@@ -34,6 +36,22 @@ def exercise(device):
             if case.op in _CAPTURED and case.candidate.name != NATIVE:
                 kernel = partial(_captured, device, case.candidate.kernel)
                 run_trial(device, case.op, case.shape, kernel)
+
+
+def exercise_dispatch(device):
+    """On the simulator, with a group of two in which all that is sent comes straight back."""
+    from ascend_overlay.simulator import hccl
+
+    shape = ExchangeShape(torch.float16, hidden_size=64, num_experts=4, top_k=2)
+    if not (offer := device.dispatch_offer(shape, 2)):
+        return
+    group = mock.Mock(size=lambda: 2, rank=lambda: 0, swap_on_host=lambda rows, *counts: rows)
+    group._get_backend().get_hccl_comm_name.return_value = "experts"
+    ids = torch.tensor([[0, 3], [1, 0], [2, 1]], dtype=torch.int32)
+    tokens = torch.ones(3, shape.hidden_size).half(), torch.ones(ids.shape), ids
+    tokens = Routed(*(each.to(device.torch_device) for each in tokens))
+    with mock.patch.object(hccl, "group_for_experts", return_value=group):
+        offer.build(group)(LocalExperts(None, lambda rows, groups: rows), tokens, (3, 3))
 
 
 def _captured(device, kernel, batch):

@@ -44,6 +44,9 @@ def _has_meta_kernel(name):
     # This one gives its two unused results another shape than the operator does.
     if name == "npu_add_rms_norm_dynamic_quant":
         return False
+    # And this one leaves `expand_scales` empty, which only goes on to the combining operator.
+    if name == "npu_moe_distribute_dispatch_v2":
+        return False
     if "." in name or "workspace" in name:
         return False
     operator = getattr(torch.ops.npu, name, None)

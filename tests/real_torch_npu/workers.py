@@ -9,7 +9,7 @@ from ascend_overlay.runner.sample import start_up
 from ascend_overlay.runner.worker import OverlayWorker
 from tests.real_torch_npu import calls
 from tests.real_torch_npu.cann import switch_on, take_notes
-from tests.real_torch_npu.exercise import exercise
+from tests.real_torch_npu.exercise import exercise, exercise_dispatch
 
 ATTENTION = ("prefill", "chunked_prefill", "decode")
 
@@ -21,6 +21,7 @@ class Recording(OverlayWorker):
         self.calls = calls.record()
         super().init_device()
         exercise(current_device())
+        exercise_dispatch(current_device())
 
     def recorded_calls(self):
         return self.calls

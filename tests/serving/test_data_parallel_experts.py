@@ -29,7 +29,7 @@ OPTIONS = {
 EP, TP = {"enable_expert_parallel": True}, {"tensor_parallel_size": 2}
 SPLITS = {
     "dp": {},
-    "ep": EP,
+    "ep": EP | {"enable_ep_weight_filter": True, "all2all_backend": "deepep_low_latency"},
     "tp": TP,
     "tp-ep": TP | EP,
     "pp-ep": EP | {"pipeline_parallel_size": 2},
@@ -43,9 +43,10 @@ IN_CI = {
 MATRIX = [
     *IN_CI,
     *(("cpu", name, "ep", DIRECT) for name in ("qwen3-moe", "deepseek-v3")),
-    *(("cpu", name, "tp-ep", DIRECT) for name in (*MODELS, "granite")),
+    *(("cpu", name, "tp-ep", DIRECT) for name in (*MODELS, "qwen3-next", "granite")),
     ("cpu", "qwen2-moe", "tp-ep", GATHERED),
     ("cpu", "deepseek-v3", "tp", GATHERED),
+    ("sim-a2", "qwen2-moe", "tp-ep", DIRECT),
     ("sim-a2", "qwen3-moe", "ep", GATHERED),
     ("sim-a2", "qwen3-moe", "pp-ep", GATHERED),
     ("sim-a2", "qwen3.5-moe", "tp-ep", GATHERED),
@@ -59,7 +60,7 @@ def choosing_all(tmp_path_factory):
 
     @cache
     def save(name):
-        changes = {"num_experts_per_tok": 8}
+        changes = {"num_experts_per_tok": 8, "moe_intermediate_size": 64}  # 16 for each of four
         if name.startswith("deepseek"):
             changes |= {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
         torch.manual_seed(0)
@@ -127,11 +128,13 @@ def test_two_engines_give_one_engines_result(
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("split", "ways"), [("dp", GATHERED), ("ep", DIRECT)])
-def test_quantized_experts_beside_shared_ones(driver, export, split, ways):
-    model = export("deepseek-v3")
+@pytest.mark.parametrize(
+    ("name", "split", "ways"), [("deepseek-v3", "dp", GATHERED), ("deepseek-v3.2", "tp-ep", DIRECT)]
+)
+def test_quantized_experts_beside_shared_ones(driver, export, name, split, ways):
+    model = export(name)
     with lockstep.forks(driver("sim-a2"), **{EXCHANGE: ways}) as call:
-        call.start(model, **OPTIONS, **SPLITS[split], dtype="float16")
+        call.start(model, **OPTIONS, **SPLITS[split])
         answers, steps = _serve_each_way(call, counting=True)
     error = quantized_agreement.end_to_end_error(model, answers, int8_cache=True)
     assert error < quantized_agreement.MEAN_LOGPROB_ERROR
@@ -192,3 +195,26 @@ def test_engines_with_other_flags_are_refused(driver, checkpoint):
         pytest.raises(OverlayError, match=r"engines differ in --max-num-seqs \(4 and 2\)"),
     ):
         call.each(lockstep.start, [(model, OPTIONS), (model, OPTIONS | {"max_num_seqs": 2})])
+
+
+@pytest.mark.serving
+@pytest.mark.parametrize(
+    ("name", "impl", "is_split"),
+    [
+        ("qwen3-moe", "auto", True),
+        ("qwen3-moe", "transformers", False),
+        ("qwen2-moe", "auto", False),
+    ],
+)
+def test_sequence_parallelism_is_only_for_compared_models(driver, checkpoint, name, impl, is_split):
+    options = TP | EP | {"model_impl": impl, "all2all_backend": "deepep_low_latency"}
+    assert driver("cpu")(_uses_sequence_parallelism, str(checkpoint(name)), options) == is_split
+
+
+def _uses_sequence_parallelism(model, options):
+    from vllm import EngineArgs
+
+    arguments = EngineArgs(model, skip_tokenizer_init=True, data_parallel_size=2, **options)
+    parallel = arguments.create_engine_config().parallel_config
+    assert parallel.all2all_backend != options["all2all_backend"]
+    return parallel.use_sequence_parallel_moe

@@ -11,6 +11,7 @@ from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.config import validation
+from ascend_overlay.runner.config.data_parallel import configure_engines
 from ascend_overlay.runner.config.modelslim import use_modelslim_loader
 from ascend_overlay.runner.distributed.placement import prepare_placement
 
@@ -52,8 +53,7 @@ def configure(config: "VllmConfig", device: Device) -> None:
     validation.check_configuration(config, device)
     if config.model_config.quantization:
         use_modelslim_loader(config, device)
-    # Engines agree on each step's sizes. Through the cards, every step would wait for the last.
-    config.parallel_config.disable_nccl_for_dp_synchronization = True
+    configure_engines(config)
     if config.model_config.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
         config.scheduler_config.disable_chunked_mm_input = True  # each token sees all of its image
     _choose_block_sizes(config, device)

@@ -99,6 +99,7 @@ def _on_several(
             _require_working_collectives()
         return faults
 
+    group.barrier()  # before the time counts, as hosts may finish loading weights far apart
     worker = f"worker {group.rank_in_group} of the {group.world_size} that share collectives"
     with _deadline(TRIAL_SECONDS, f"A start-up trial has not ended on {worker}", advice):
         result, fault = _outcome(to_its_end)

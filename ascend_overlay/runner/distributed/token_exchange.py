@@ -43,6 +43,8 @@ def token_exchange(
 
 
 class TokenExchange:
+    """Serves every layer of one shape. `ways` holds the exchanges that passed their trials."""
+
     def __init__(
         self, layer: "RoutedExperts", shape: ExchangeShape, config: "VllmConfig", device: Device
     ) -> None:
@@ -61,13 +63,17 @@ class TokenExchange:
             self.ways.add_direct_ways(*(cdiv(n, self._shares) for n in (min(decoded, most), most)))
         logger.info("Engines exchange tokens by %s.", "; by ".join(self.ways.names))
 
+    def valid_ids(self, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        """Return the ids, with any distinct ones for a token that is NaN.
+
+        What a router makes of that is not documented, and a wrong id would stop every engine.
+        """
+        return torch.where(topk_weights[:, :1].isnan(), self._any_experts, topk_ids)
+
     def __call__(self, experts: LocalExperts, tokens: Routed) -> Tensor:
         """Return each token's weighted sum, or a part of it if vLLM sums over the engine."""
         by_engine = get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist()
         sizes = tuple(cdiv(n, self._shares) for n in by_engine for _ in range(self._shares))
-        # What a router makes of NaN is not documented, and a wrong id would stop every engine.
-        is_lost = tokens.topk_weights[:, :1].isnan()
-        tokens = tokens._replace(topk_ids=torch.where(is_lost, self._any_experts, tokens.topk_ids))
         if self._shares == 1 or self._model_has_split:
             return self._exchange(experts, tokens, sizes)
         return self._exchange_a_share(experts, tokens, sizes)

@@ -99,6 +99,8 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
             topk_weights, topk_ids = topk_weights.float(), topk_ids.int()
         else:
             topk_weights, topk_ids = self._route(router_logits, layer.e_score_correction_bias)
+        if self._exchange:
+            topk_ids = self._exchange.valid_ids(topk_weights, topk_ids)
         # A graph's padding takes the first token's experts, and so reads no weights of its own.
         # An eager step has none, and vLLM's mask for it is on the host.
         is_padding = get_forward_context().is_padding

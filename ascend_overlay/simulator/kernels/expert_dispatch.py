@@ -94,7 +94,7 @@ def npu_moe_distribute_dispatch_v2(
         torch.full((size * _ASSIST_WIDTH,), len(arrived), dtype=torch.int32),
         counts,
         received.T.flatten().cumsum(0).int(),
-        memory.poison(torch.empty(1, dtype=torch.int32)),
+        torch.empty(0, dtype=torch.int32),
         memory.poison(torch.empty(size, dtype=torch.float32)),
     )
     on_device = tuple(map(memory.adopt, results))
