@@ -138,15 +138,20 @@ def test_data_parallelism_serves_from_two_cards(checkpoint, tmp_path):
         pytest.param("cpu", ["-tp=2", RAY], id="cpu-tp", marks=pytest.mark.full),
         pytest.param("sim-a2", ["-pp=2", RAY], id="a2-pp", marks=pytest.mark.full),
         pytest.param("sim-a2", ["-dp=2", *RAY_DATA], id="a2-dp", marks=pytest.mark.full),
+        pytest.param("sim-a2", ["-dp=2", "-ep", *RAY_DATA], id="a2-dp-ep", marks=pytest.mark.full),
     ],
 )
 def test_a_ray_cluster_started_without_the_overlay(checkpoint, tmp_path, device, flags):
-    model, answers = checkpoint("qwen3-one-kv"), tmp_path / "answers.json"
+    model = checkpoint("qwen3-moe" if "-ep" in flags else "qwen3-one-kv")
+    answers = tmp_path / "answers.json"
     script = sys.executable, "-m", "tests.support.on_ray", device, model, answers, *FLAGS, *flags
     succeed(*isolated(*script), cwd=ROOT)
     found = [offline.Answer(*fields) for fields in json.loads(answers.read_text())]
     assert_agrees(model, found, exact=device == "cpu")
-    assert re.search(r"RayWorkerProc.*patches applied", (tmp_path / "server.log").read_text())
+    log = (tmp_path / "server.log").read_text()
+    assert re.search(r"RayWorkerProc.*patches applied", log)
+    if "-ep" in flags:
+        assert set(re.findall(r"Worker 0 runs on (npu:\d)", log)) == {"npu:0", "npu:1"}
 
 
 @pytest.mark.full

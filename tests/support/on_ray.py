@@ -19,6 +19,7 @@ if __name__ == "__main__":
     device, model, answers, *flags = sys.argv[1:]
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # makes Ray use loopback
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    os.environ["RAY_DEDUP_LOGS"] = "0"  # or lines that differ only in a card's number are merged
     os.environ.update(RAY_worker_niceness="0")  # or the other test process starves its workers
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
         os.environ["RAY_TMPDIR"] = folder
