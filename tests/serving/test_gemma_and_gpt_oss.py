@@ -132,6 +132,14 @@ def test_the_a2_takes_other_block_sizes(driver, checkpoint, name, block_size):
 
 
 TP = {"tensor_parallel_size": 2}
+NGRAM = {
+    "speculative_config": {
+        "method": "ngram",
+        "num_speculative_tokens": 2,
+        "prompt_lookup_min": 1,
+        "prompt_lookup_max": 2,
+    }
+}
 
 
 @pytest.mark.full
@@ -142,6 +150,8 @@ TP = {"tensor_parallel_size": 2}
         ("sim-a2", "gpt-oss", TP | {"enable_expert_parallel": True}),
         ("sim-a2", "gpt-oss", {"dtype": "float16"}),
         ("sim-a2", "gemma4-moe", TP),
+        ("sim-a2", "gpt-oss", NGRAM),
+        ("sim-a2", "gemma4", NGRAM),
         ("cpu", "gemma4", {"disable_hybrid_kv_cache_manager": True}),
     ],
 )

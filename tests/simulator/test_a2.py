@@ -92,6 +92,65 @@ def test_what_fused_attention_refuses(torch_npu, case, change, expected):
         torch_npu.npu_fused_infer_attention_score(**call | change(call))
 
 
+@pytest.fixture
+def with_sinks(case):
+    """Return `case` for the operator's second version, which renames its arguments."""
+    requests, call = case
+    names = {
+        "actual_seq_lengths": "actual_seq_qlen",
+        "actual_seq_lengths_kv": "actual_seq_kvlen",
+        "num_heads": "num_query_heads",
+        "scale": "softmax_scale",
+    }
+    sinks = _npu(torch.linspace(0, 6, HEADS).bfloat16())
+    return requests, {names.get(key, key): x for key, x in call.items()} | {"learnable_sink": sinks}
+
+
+def test_a_sink_is_one_more_score_with_no_value(torch_npu, with_sinks):
+    requests, call = with_sinks
+    found, _ = torch_npu.npu_fused_infer_attention_score_v2(**call)
+    sinks = call["learnable_sink"].cpu().float()[:, None]
+    for row, (query, *context) in zip((2, 22), requests, strict=True):  # which see all
+        key, value = (x.float().repeat_interleave(HEADS // KV_HEADS, 1) for x in context)
+        scores = 0.1 * torch.einsum("hd,khd->hk", query[-1].float(), key)
+        weights = torch.cat((scores, sinks), 1).softmax(1)[:, :-1]
+        expected = torch.einsum("hk,khd->hd", weights, value)
+        torch.testing.assert_close(found[row].cpu(), expected.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda c: {"input_layout": "BSND"}, "`learnable_sink` takes 'TND'"),
+        (lambda c: {"learnable_sink": c["learnable_sink"].float()}, "must be torch.bfloat16"),
+        (lambda c: {"query": c["query"].repeat(1, 1, 2)}, r"must be one of \(64, 128\)"),
+    ],
+)
+def test_what_sinks_refuse(torch_npu, with_sinks, change, expected):
+    _, call = with_sinks
+    with pytest.raises(RuntimeError, match=expected):
+        torch_npu.npu_fused_infer_attention_score_v2(**call | change(call))
+
+
+def test_a_request_of_several_tokens_in_bsnd(torch_npu, case):
+    requests, call = case
+    call |= {"query": call["query"][None, :3], "block_table": call["block_table"][:1]}
+    call |= {"input_layout": "BSND", "actual_seq_lengths": None, "actual_seq_lengths_kv": [130]}
+    found, _ = torch_npu.npu_fused_infer_attention_score(**call)
+    torch.testing.assert_close(found[0].cpu(), _expected(*requests[0]).bfloat16())
+    with pytest.raises(RuntimeError, match="must be a multiple of 128 up to 512"):
+        torch_npu.npu_fused_infer_attention_score(**call | {"block_size": 64})
+
+
+def test_the_gated_activations_with_their_defaults(torch_npu):
+    x = _npu(torch.tensor([[9.0, -9.0, 1.0, 2.0]]))
+    clipped = [7 * torch.tensor(7 * 1.702).sigmoid() * -6, torch.tensor(1.702).sigmoid() * 3]
+    torch.testing.assert_close(torch_npu.npu_clipped_swiglu(x).cpu(), torch.tensor([clipped]))
+    gelu = torch.tensor([[0.841192, 1.954598]])  # of the second half, by tanh
+    found = [each.cpu() for each in torch_npu.npu_geglu(x)]
+    torch.testing.assert_close(found, [gelu * torch.tensor([9, -9]), gelu])
+
+
 def test_decode_takes_its_lengths_on_the_host(torch_npu, case):
     requests, call = case
     query = call["query"][[2, 22]]
