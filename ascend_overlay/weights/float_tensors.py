@@ -18,8 +18,15 @@ from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.description import FLOAT, Description
 from ascend_overlay.weights.formats.modelslim import SUFFIXES
 from ascend_overlay.weights.linear import QuantizedInput, segment_rows
-from ascend_overlay.weights.names import TIED_HEAD, fuse, normalize, parts_of, unpacked
-from ascend_overlay.weights.quant_weight import Shard, Source, as_floats, read_weight
+from ascend_overlay.weights.names import IN_FLOATS, TIED_HEAD, fuse, normalize, parts_of, unpacked
+from ascend_overlay.weights.placement import PlacementCheck
+from ascend_overlay.weights.quant_weight import (
+    Shard,
+    Source,
+    as_floats,
+    read_weight,
+    warn_of_widening,
+)
 from ascend_overlay.weights.tensor_files import AGAIN, FLOATS, TensorFiles
 
 _SMOOTHED = (".qkv_proj", ".o_proj", ".gate_up_proj", ".down_proj")
@@ -118,7 +125,12 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
     layers = {normalize(name): layer for name, layer in model.named_modules()}
     current: list[tuple[str, list[int]]] = []
 
+    placement = PlacementCheck(model)
+
     def stream() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in placement.tensors():
+            current[:] = [(name, list(tensor.shape))]
+            yield unpacked(files.as_written(name)), tensor
         # Weights come first, as reading a quantized one also marks its scales as loaded.
         for name in sorted(files.left, key=lambda name: not name.endswith((".weight", "_proj"))):
             if name not in files.left or name.endswith(".rotary_emb.inv_freq"):
@@ -142,6 +154,7 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
             raise
         ((name, shape),) = current
         files.refuse(name, f"has shape {shape}, which does not fit the model")
+    placement.finish(files)
 
 
 def _renamed_by(module: nn.Module, name: str) -> str | None:
@@ -217,6 +230,10 @@ def _read(files: TensorFiles, description: Description, name: str) -> Tensor:
     if leaf != "weight" or (label := description.label_of(layer)) == FLOAT:
         return files.take(name, dtypes=FLOATS)
     # vLLM needs some weights in floats, such as an embedding or MLA's up-projection.
+    if not layer.endswith((*IN_FLOATS, "embed_tokens", "head")):
+        warn_of_widening(
+            "vLLM's code for this model builds their layers unquantized, or renames them"
+        )
     form = description.format_of(label)
     rows, columns = form.size(files, layer)
     source = Source(layer, [Shard(total=rows, start=0, size=rows)])

@@ -58,6 +58,10 @@ class QuantizedLinear(LinearMethodBase, ReadsOwnTensors, KernelUser):
             parts = [s.cut(files.take(f"{s.layer}.bias", [s.rows], dtypes=FLOATS)) for s in sources]
             layer.bias.data.copy_(torch.cat(parts).to(layer.bias.dtype))
 
+    def stored_shapes(self, layer: LinearBase) -> dict[str, tuple[int, int]]:
+        """Return the shape that each of the layer's weights has in a float checkpoint."""
+        return {f"{x.layer}.weight": (x.rows, self._columns[0]) for x in self._divide(layer)}
+
     def matrices(self) -> list[PreparedWeight]:
         return [self._held]
 

@@ -46,6 +46,8 @@ CACHE_RANGES = {
 FP8_CACHE_RANGES = ("k_scale", "v_scale", "kv_scale", "k_proj.k_scale", "v_proj.v_scale")
 UNUSED_RANGES = ("fa_q.scale", "fa_q.offset", "fa_v.scale", "fa_v.offset", "q_scale")
 INDEXER_ROTATIONS = ("indexer.q_rot", "indexer.k_rot")
+# MLA folds the first into its queries, and the indexer fuses the others as floats.
+IN_FLOATS = ("kv_b_proj", "wk", "weights_proj", "wk_weights_proj")
 TIED_HEAD = "lm_head.weight"
 
 _FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}

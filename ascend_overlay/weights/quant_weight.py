@@ -187,12 +187,13 @@ def float_matrix(weight: Tensor) -> Matrix:
 
 def widened_matrix(weight: Tensor, reason: str) -> Matrix:
     """Return a matrix that was meant to stay quantized, and warn that it does not."""
-    _warn_of_widening(reason)
+    warn_of_widening(reason)
     return float_matrix(weight)
 
 
 @cache
-def _warn_of_widening(reason: str) -> None:
+def warn_of_widening(reason: str) -> None:
+    """Log a warning, once for each reason."""
     logger.warning(
         "Some quantized weights are held in floats, and take as much memory as unquantized ones, "
         "because %s.",

@@ -72,6 +72,11 @@ class TensorFiles:
         found = (x for x, entry in self._entries.items() if entry.name.rpartition(".")[2] in leaves)
         return list(dict.fromkeys(name.rpartition(".")[0] for name in found))
 
+    def alias(self, layer: str, original: str) -> None:
+        """Let a layer that the files lack have the tensors of another."""
+        for name in [name for name in self._entries if name.startswith(f"{original}.")]:
+            self._entries.setdefault(layer + name.removeprefix(original), self._entries[name])
+
     def discard(self, names: Iterable[str]) -> None:
         """Mark tensors as not needed. Unknown names are ignored."""
         for name in list(names):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, FalconConfig
 
 from tests.serving.replays import assert_replays_like_eager_steps
 from tests.serving.scenarios import CHUNK, DEVICES, case
@@ -178,6 +179,14 @@ def test_settings_that_do_not_fit_the_tensors(
     with formats.rewritten(quantized(recipe), folder := tmp_path / "edited") as found:
         found.config["quantization_config"] |= changes
     assert re.search(expected, in_worker.run(_load, str(folder)))
+
+
+def test_a_model_that_rearranges_a_quantized_weight_is_refused(in_worker, tmp_path):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = FalconConfig(vocab_size=512, multi_query=False, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(floats := tmp_path / "floats")
+    outcome = in_worker.run(_load, str(formats.quantize(floats, tmp_path / "awq", "awq")))
+    assert "query_key_value.qweight is quantized, and vLLM's code for this model rear" in outcome
 
 
 def _method_of(worker, folder, flag):

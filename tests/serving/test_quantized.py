@@ -30,7 +30,7 @@ SERVED = [
     for device in DEVICES
     if (device, name) != ("sim-310p", "deepseek-v3.2")
 ]
-WITH_C8, WITH_FA = {"llama-c8", "qwen3-mixed"}, {"deepseek-v3", "deepseek-v3.2"}
+WITH_C8, WITH_FA = {"llama-c8", "qwen3-mixed", "glm4-moe-c8"}, {"deepseek-v3", "deepseek-v3.2"}
 OPTIONS = {
     "max_model_len": 512,
     "max_num_batched_tokens": CHUNK,
@@ -75,7 +75,7 @@ def test_the_cache_is_stored_as_planned(llm):
     assert facts["bytes"] == facts["planned_bytes"]
     assert (llm.call(offline.in_worker, _last_cache_dtype) == "torch.int8") == llm.int8_cache
     if llm.name in WITH_C8:  # 2 layers, K and V
-        channels = {"llama-c8": 64, "qwen3-mixed": 256}[llm.name]
+        channels = {"llama-c8": 64, "qwen3-mixed": 256, "glm4-moe-c8": 256}[llm.name]
         tokens = facts["shapes"][0][0] * facts["block_size"]
         assert tokens == 2**25 // (4 * channels * (1 if llm.int8_cache else 2))
 

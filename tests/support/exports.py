@@ -41,6 +41,12 @@ BY_THE_TOOL = {
             linear_step("W4A8_DYNAMIC", "*.1.mlp.*"),
         ],
     ),
+    "glm4-moe-c8": (
+        "glm4-moe",
+        torch.float32,  # in bfloat16 the tool fails on a static layer's bias
+        "default",
+        [linear_step("W8A8", "*.self_attn.*"), linear_step("W8A8_DYNAMIC", "*.mlp.*"), C8],
+    ),
     "qwen3-moe-rare": (
         "qwen3-moe",
         torch.float32,
@@ -74,7 +80,7 @@ def build_from_the_format(name, folder):
         tiny_model(name).bfloat16().save_pretrained(floats)
     with edited(floats, target) as found:
         quantize_by_token(found)
-        _add_latent_ranges(found)
+        add_latent_ranges(found)
         if name == "deepseek-v3":
             _fix_attentions_input_range(found)
     return target
@@ -176,7 +182,7 @@ def put(found, name, label, tensor):
 
 
 def quantize_by_token(found):
-    floats = ("embed", "lm_head", ".gate.", "_gate.", "weights_proj", "linear_fc2")
+    floats = ("embed", "lm_head", ".gate.", "_gate.", "weights_proj", "linear_fc2", "router")
     for name, weight in list(found.tensors.items()):
         if name.endswith(".weight") and weight.dim() == 2 and not any(f in name for f in floats):
             scale = weight.float().abs().amax(1, keepdim=True) / 127
@@ -205,7 +211,7 @@ def _fix_attentions_input_range(found):
             put(found, f"{layer}.{suffix}", "W8A8", tensor)
 
 
-def _add_latent_ranges(found):
+def add_latent_ranges(found):
     config, generator = found.config, torch.Generator().manual_seed(0)
     # Huawei's recipes leave some layers' caches in floats.
     first = int(config["model_type"] == "deepseek_v3")

@@ -21,11 +21,8 @@ from ascend_overlay.weights.description import (
 )
 from ascend_overlay.weights.hub import folder_of, weights_folder
 from ascend_overlay.weights.methods import describe, read_settings
-from ascend_overlay.weights.names import STACKED, normalize
+from ascend_overlay.weights.names import IN_FLOATS, STACKED, normalize
 from ascend_overlay.weights.tensor_files import TensorFiles, find_files
-
-# MLA folds the first into its queries, and the indexer fuses the others as floats.
-_IN_FLOATS = ("kv_b_proj", "wk", "weights_proj", "wk_weights_proj")
 
 
 class ModelSlimConfig(QuantizationConfig):
@@ -92,7 +89,7 @@ class ModelSlimConfig(QuantizationConfig):
         from ascend_overlay.weights.w8a8sc import CompressedLinear
 
         sources = self.description.sources(prefix)
-        is_float = prefix.rpartition(".")[2] in _IN_FLOATS
+        is_float = prefix.rpartition(".")[2] in IN_FLOATS
         if is_float or (label := self.description.shared_label(list(sources))) == FLOAT:
             return UnquantizedLinearMethod()
         if label == COMPRESSED:

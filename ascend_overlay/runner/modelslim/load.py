@@ -46,6 +46,11 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
     _match_description(files, description, is_wanted)
     if is_draft:
         model = as_stored(model, files, text.hidden_size)
+    if getattr(text, "attention_k_eq_v", False):  # Gemma 4, whose global layers store no v_proj
+        for number, kind in enumerate(text.layer_types):
+            if kind == "full_attention":
+                attention = f"model.layers.{number}.self_attn"
+                files.alias(f"{attention}.v_proj", f"{attention}.k_proj")
     float_tensors.discard_other_stages(model, files)
     float_tensors.discard_other_experts(model, files)
     float_tensors.add_linear_biases(model, files, description)
