@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support import block_drafts
 from tests.support.models import VOCABULARY, tiny_config, unsettle
 
 AUXILIARY_LAYERS = [1, 2, 3]
@@ -21,8 +22,13 @@ def save_pair(method, name, folder):
     if method == "mtp":
         return save_with_mtp(name, folder), {"method": method}
     changes = {"num_hidden_layers": 4, "initializer_range": 0.08} if method == "eagle3" else {}
-    _random_model(name, seed=0, **changes).save_pretrained(folder)
-    if method == "draft_model":
+    if method in block_drafts.METHODS:
+        changes = {"num_hidden_layers": 3, "initializer_range": 0.06}
+    target = _random_model(name, seed=0, **changes)
+    target.save_pretrained(folder)
+    if method in block_drafts.METHODS:
+        block_drafts.save(method, name, target.config, folder / "draft")
+    elif method == "draft_model":
         _random_model(_DRAFT_MODELS[name], seed=1).save_pretrained(folder / "draft")
     else:
         _save_eagle(method, folder)
@@ -181,6 +187,8 @@ def _pretrained(folder):
 def _head(method, folder):
     if method == "mtp":
         return _Mtp(folder)
+    if method in block_drafts.METHODS:
+        return block_drafts.load(folder / "draft")
     config = AutoConfig.from_pretrained(folder / "draft")
     head = _HEADS[method](config).eval()
     tensors = load_file(folder / "draft" / "model.safetensors")
@@ -202,6 +210,8 @@ def reference_draft_logits(method, folder, text, proposals):
             found.append(model(tokens, logits_to_keep=len(drafts)).logits[0])
         return torch.stack(found)
     target, head = _pretrained(folder), _head(method, folder)
+    if method in block_drafts.METHODS:
+        return head(target, text, proposals)
     outputs = target.model(torch.tensor([text]), output_hidden_states=True, use_cache=False)
     whole = head.read([*outputs.hidden_states[:-1], outputs.last_hidden_state])
     for length, drafts in proposals:

@@ -19,11 +19,11 @@ class DecodeMetadata:
     """Takes the place of AttentionMetadata in a step whose numbers are all in tensors."""
 
     def __init__(self, slots: Tensor, attend_by_layer: dict[Hashable, Attend]) -> None:
-        self._slots = slots
+        self.device_slots = slots
         self._attend = attend_by_layer
 
     def run(self, kernels: PagedKernels, inputs: AttentionInputs) -> None:
-        kernels.write(inputs, self._slots)
+        kernels.write(inputs, self.device_slots)
         self._attend[kernels.key](inputs)
 
 

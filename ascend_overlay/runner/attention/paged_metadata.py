@@ -187,7 +187,7 @@ class AttentionMetadata:
                     image = replace(image, window=kernels.shape.window, causal=False)
                     parts.append((tokens, kernels.two_way(image)))
             self._parts[kernels.key] = parts
-        kernels.write(inputs, self._device_slots)
+        kernels.write(inputs, self.device_slots)
         _attend(self._parts[kernels.key], inputs)
 
     def _images(self) -> Iterator[tuple[slice, Batch]]:
@@ -209,7 +209,7 @@ class AttentionMetadata:
                 yield slice(stop - length, stop), image
 
     @cached_property
-    def _device_slots(self) -> Tensor:
+    def device_slots(self) -> Tensor:
         return self._device.upload(self.slots, torch.int32)
 
 

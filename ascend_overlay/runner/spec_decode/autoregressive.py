@@ -90,9 +90,13 @@ class AutoregressiveDrafter(Drafter):
             self._launch(self.padding_plan(), states)
             return
         self._states_width = 0 if states is None else states.shape[1]
-        lengths = [batch.num_tokens] + [batch.num_reqs] * (self.num_drafts - 1)
+        lengths = [batch.num_tokens] + [batch.num_reqs * n for n in self.later_pass_lens()]
         passes = [DecodeStep(*np.zeros((2, each), np.int32), ()) for each in lengths]
         self._run_eagerly(Plan(passes, np.arange(lengths[0]), np.arange(batch.num_reqs)), states)
+
+    def later_pass_lens(self) -> list[int]:
+        """Return how many tokens a request has in each pass after the first."""
+        return [1] * (self.num_drafts - 1)
 
     def plan(
         self,

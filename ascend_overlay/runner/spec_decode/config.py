@@ -16,6 +16,7 @@ _FLAG = "--speculative-config"
 _HONOURED = {
     "code_revision",
     "draft_load_config",
+    "dspark_draft_topk",
     "enforce_eager",
     "max_model_len",
     "method",

@@ -89,12 +89,16 @@ class DraftAttention:
         return [group.get_metadata_builder(0).graph_support() for group in self.groups]
 
 
-def build_metadata(group: AttentionGroup, batch: Batch) -> object:
-    """Let a group's builder describe a batch, as it does one of vLLM's steps."""
+def build_metadata(group: AttentionGroup, batch: Batch, slots: np.ndarray | None = None) -> object:
+    """Let a group's builder describe a batch, as it does one of vLLM's steps.
+
+    Without `slots`, a request's tokens are written at the end of its context.
+    """
     starts = torch.from_numpy(np.append(0, batch.query_lens.cumsum()).astype(np.int32))
-    rows = np.arange(len(batch)).repeat(batch.query_lens)
-    columns, offsets = np.divmod(batch.positions(), batch.block_size)
-    slots = batch.block_table[rows, columns].astype(np.int64) * batch.block_size + offsets
+    if slots is None:
+        rows = np.arange(len(batch)).repeat(batch.query_lens)
+        columns, offsets = np.divmod(batch.positions(), batch.block_size)
+        slots = batch.block_table[rows, columns].astype(np.int64) * batch.block_size + offsets
     common = CommonAttentionMetadata(
         query_start_loc=starts,
         query_start_loc_cpu=starts,

@@ -199,7 +199,9 @@ class DraftGraphs:
             matrix = np.zeros(shape, np.int32)
             return Columns(matrix, self._device.upload(matrix, torch.int32))
 
-        widths = [size * self._drafter.max_decode_len] + [size] * (self._drafter.num_drafts - 1)
+        widths = [
+            size * n for n in (self._drafter.max_decode_len, *self._drafter.later_pass_lens())
+        ]
         passes = [zeros(self._layout.max_rows, width) for width in widths]
         self._inputs[size] = _Inputs(passes, zeros(2, widths[0]).device)
         if self._states is not None:
@@ -213,7 +215,7 @@ class DraftGraphs:
         Its later passes get fixed tokens, as rounding may choose another among equal logits.
         """
         drafter, groups = self._drafter, self._drafter.attention.groups
-        length = drafter.max_decode_len + drafter.num_drafts
+        length = drafter.max_decode_len + sum(drafter.later_pass_lens())
         width = max(cdiv(length, group.kv_cache_spec.block_size) for group in groups)
         room = (drafter.runner.kv_cache_config.num_blocks - 1) // (width * len(groups))
         if not (num_reqs := min(size, _TRIAL_REQUESTS, room)):
@@ -224,5 +226,5 @@ class DraftGraphs:
         lens = (drafter.max_decode_len - np.arange(num_reqs)).clip(1, capacity)
         plan = drafter.plan(blocks, np.arange(lens.sum()), lens, lens)
         first, *others = plan.passes
-        others = [each._replace(input_ids=np.arange(num_reqs)) for each in others]
+        others = [each._replace(input_ids=np.arange(len(each.input_ids))) for each in others]
         return plan._replace(passes=[first, *others]), [0, *ids.tolist()]

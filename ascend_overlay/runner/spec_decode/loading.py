@@ -36,12 +36,16 @@ class LoadedDraft:
         speculator = init_speculator(config, torch.device("cpu"), None)
         speculator.load_model(target)
         self.model = speculator.model
+        self.take_from(speculator)
         self.layer_names = frozenset(speculator.draft_attn_layer_names)  # those with a cache
         draft_config = config.speculative_config.draft_model_config
         self.vocab_size: int = min(runner.vocab_size, draft_config.get_vocab_size())  # of both
         use_device_linear_methods(
             self.model, config.model_config, runner.compute_device.torch_device
         )
+
+    def take_from(self, speculator: Any) -> None:
+        """Keep what else a method needs of vLLM's speculator."""
 
     def bind_kernels(self, resolver: Resolver) -> None:
         """Confirm and bind the kernels of its layers."""
