@@ -7,7 +7,9 @@ from vllm.v1.worker.cpu.logprob import CHUNK_SIZE
 from ascend_overlay.devices.batch import Batch
 from ascend_overlay.devices.interface import Memory
 from ascend_overlay.devices.kernels import MAX_PREFILL_LEN
+from ascend_overlay.math_utils import cdiv
 from ascend_overlay.runner.attention.base import cache_kernels, decode_query_len
+from ascend_overlay.runner.attention.mamba import MambaKernels
 from ascend_overlay.runner.distributed.exchange_choice import gathering_only
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.sample import start_up
@@ -29,11 +31,16 @@ def profile_memory(runner: OverlayModelRunner) -> Memory:
     layers = runner.compilation_config.static_forward_context.values()
     distinct = {kernels.key: kernels for layer in layers if (kernels := cache_kernels(layer))}
     block_size = runner.cache_config.block_size
-    for query_lens, context_lens in _largest_batches(runner):
+    for number, (query_lens, context_lens) in enumerate(_largest_batches(runner)):
         # Every entry names block 0, so a cache of one block stands for any context.
         table = np.zeros((len(query_lens), max(context_lens) // block_size + 1), np.int32)
+        batch = Batch(np.array(query_lens), np.array(context_lens), table, block_size)
         for kernels in distinct.values():
-            kernels.profile(Batch(np.array(query_lens), np.array(context_lens), table, block_size))
+            if number == 0 and isinstance(kernels, MambaKernels):  # to which a draft is no request
+                num_reqs = min(len(batch), runner.max_num_reqs)
+                kernels.profile_decodes(num_reqs, cdiv(len(batch), num_reqs))
+            else:
+                kernels.profile(batch)
     attention = device.memory()
     # Added, as the model's activations are alive while attention runs.
     return attention._replace(transient=model.transient + attention.transient)
@@ -53,7 +60,7 @@ def _profile_sampling(runner: OverlayModelRunner) -> None:
 
 
 def _largest_batches(runner: OverlayModelRunner) -> list[tuple[list[int], list[int]]]:
-    """Return, for each phase, the query and context lengths of the largest step allowed."""
+    """Return the query and context lengths of each phase's largest step. Decodes are first."""
     num_reqs, num_tokens, context = runner.max_num_reqs, runner.max_num_tokens, runner.max_model_len
 
     def fill(length: int) -> list[int]:

@@ -3,17 +3,19 @@
 import numpy as np
 import pytest
 
+from tests.serving.replays import MAX_LAUNCHES
+from tests.serving.replays import _stop_watching as stop_watching
+from tests.serving.replays import _watch as watch
 from tests.serving.scenarios import case, running
-from tests.support import drafts, harness, offline, speculation, stepping
+from tests.support import drafts, harness, offline, speculation
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
 
-_OF_RECURRENT_LAYERS = "aten::softplus"
 CASES = [
     case("cpu", "qwen3.5", "mtp", "async", serving=True),
-    case("cpu", "granite", "ngram", "sync"),
-    case("sim-310p", "qwen3.5", "mtp", "async"),
-    case("sim-a2", "granite", "ngram", "sync", full=True),
+    case("cpu", "granite", "ngram", "sync", full=True),
+    case("sim-a2", "granite", "ngram", "sync"),
+    case("sim-310p", "qwen3.5", "mtp", "async", full=True),
     case("sim-a2", "qwen3-next", "mtp", "async", full=True),
     case("sim-310p", "granite", "ngram", "no-caching", full=True),
     case("cpu", "qwen3-next", "mtp", "no-caching", full=True),
@@ -27,18 +29,19 @@ def llm(request, driver, checkpoint, tmp_path_factory):
         model, config = drafts.save_pair(method, name, tmp_path_factory.mktemp(name))
     else:
         model, config = checkpoint(name), speculation.NGRAM
-    block_size = 64 if device == "sim-310p" else 16
+    block_size = {"cpu": 16, "sim-310p": 64, "sim-a2": 128}[device]
     options = {
         "speculative_config": config | {"num_speculative_tokens": 3},
         "async_scheduling": mode == "async",
         "enable_prefix_caching": mode != "no-caching",
         "block_size": block_size,
-        "max_model_len": 4 * block_size,
+        "max_model_len": 2 * block_size + 8,
         "num_gpu_blocks_override": 64,
         "cudagraph_capture_sizes": [16],
     }
     with running(driver(device), device, name, model, harness.load, **options) as llm:
         llm.block_size, llm.caching = block_size, mode != "no-caching"
+        llm.passes = 4 if method == "mtp" else 1
         yield llm
 
 
@@ -62,7 +65,7 @@ def test_a_warm_prefix_cache_is_right_after_drafts_have_filled_its_blocks(llm):
 
 
 def test_short_prompts_and_the_end_of_the_context(llm):
-    limit = 4 * llm.block_size
+    limit = 2 * llm.block_size + 8
     answers, _ = _speculate(llm, random_prompts([1, 2, 4, limit - 9], seed=2), 12)
     assert [len(x.tokens) for x in answers] == [12, 12, 12, 9]
 
@@ -95,19 +98,51 @@ def test_preemption(llm):
     assert_agrees(llm.model, answers, exact=llm.device == "cpu")
 
 
+def _two_turns(first, second):
+    """Stream two inputs into one request. The first turn ends among accepted drafts."""
+    from vllm import SamplingParams
+    from vllm.v1.request import Request, RequestStatus
+
+    core = offline.newest().llm_engine.engine_core.engine_core
+    speculation.generate([first], 8, accuracy=1)
+
+    def turn(tokens):
+        params = SamplingParams(temperature=0, logprobs=0, max_tokens=3, ignore_eos=True)
+        hasher = core.request_block_hasher
+        core.add_request(Request("s", tokens[:], params, None, block_hasher=hasher, resumable=True))
+        outputs = []
+        while not (outputs and outputs[-1].finish_reason is not None):
+            by_client, has_run = core.step_fn()
+            core.post_step(has_run)
+            outputs += [output for each in (by_client or {}).values() for output in each.outputs]
+        logprobs = [float(row[0]) for output in outputs for row in output.new_logprobs.logprobs]
+        return [token for output in outputs for token in output.new_token_ids], logprobs
+
+    turn(first)
+    tokens, logprobs = turn(second)
+    text = list(core.scheduler.requests["s"].all_token_ids)
+    core.scheduler.finish_requests("s", RequestStatus.FINISHED_ABORTED)
+    return offline.Answer(text[: -len(tokens)], tokens, logprobs, [], 0, "length")
+
+
+def test_streaming_input_goes_on_rightly_from_a_turn_that_drafts_ran_past(llm):
+    first, second = random_prompts([5, 2], seed=6)
+    answer = llm.call(_two_turns, first, second)
+    assert (answer.prompt[:5], answer.prompt[-2:]) == (first, second)
+    assert_agrees(llm.model, [answer], exact=llm.device == "cpu")
+
+
 def test_rolling_back_takes_no_launch_and_no_wait(llm):
     if llm.device == "cpu":
-        return
+        pytest.skip("the host has no launches")
     prompts = random_prompts([llm.block_size - 5] * 3, seed=4)
     llm.call(speculation.generate, prompts, 12)
-    planned = [stepping.Planned(prompt, {"max_tokens": 12}) for prompt in prompts]
-    launches, outputs = llm.call(stepping.counts_by_step, planned)
-    verifying = [each for each in launches if each["tokens"] == [4] * 3]
-    assert len(verifying) > 2
-    for each in verifying:
-        assert _OF_RECURRENT_LAYERS in each["replayed"]
-        assert _OF_RECURRENT_LAYERS not in each["launches"]
-        assert sum(each["launches"].values()) <= 25 * (1 + 3 * (llm.name != "granite"))
-        assert each["waits"] == 1
-        assert ("npu_recurrent_gated_delta_rule" in each["replayed"]) == (llm.device == "sim-a2")
-    assert not any(each["waits"] for each in outputs)
+    llm.call(offline.in_worker, watch, True)
+    llm.call(offline.generate, prompts, 12)
+    steps = llm.call(offline.in_worker, stop_watching)
+    assert 3 < len(steps) < 11  # so some drafts were accepted, and some were not
+    for step in steps:
+        assert not step["ran_python"]
+        assert sum(step["launches"].values()) <= MAX_LAUNCHES * llm.passes
+        assert step["waits"] == 1
+        assert ("npu_recurrent_gated_delta_rule" in step["replayed"]) == (llm.device == "sim-a2")

@@ -50,10 +50,17 @@ class MambaKernels:
         self.scan_prefill = resolver.resolve(ops.SCAN_PREFILL, shape)
 
     def profile(self, batch: Batch) -> None:
-        shape, num_tokens = self.shape, batch.num_tokens
-        zeros = partial(torch.zeros, dtype=torch.float32, device=self.device.torch_device)
         blocks = batch.block_table[:, 0]
-        metadata = MambaMetadata(StateBatch(batch.query_lens, blocks, blocks))
+        self._profile(StateBatch(batch.query_lens, blocks, blocks))
+
+    def profile_decodes(self, num_reqs: int, query_len: int) -> None:
+        """Run requests that each have a token and its drafts, for which they read one state."""
+        blocks = np.zeros((num_reqs, query_len), np.int32)
+        self._profile(StateBatch(np.full(num_reqs, query_len), blocks[:, 0], blocks))
+
+    def _profile(self, batch: StateBatch) -> None:
+        shape, num_tokens, metadata = self.shape, int(batch.query_lens.sum()), MambaMetadata(batch)
+        zeros = partial(torch.zeros, dtype=torch.float32, device=self.device.torch_device)
         channels = 2 * shape.key_heads * shape.key_size + shape.value_heads * shape.value_size
         metadata.convolver(self)(
             zeros(num_tokens, channels, dtype=shape.dtype),
