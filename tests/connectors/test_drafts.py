@@ -79,7 +79,7 @@ def _assert_as_if_computed(engine, prompts, exact):
         pytest.param("cpu", "mtp", "qwen3.5", {}, marks=pytest.mark.serving),
         pytest.param("cpu", "mtp", "deepseek-v3.2", {}, marks=full),
         pytest.param("cpu", "dflash", "deepseek-v3", {}, marks=full),
-        pytest.param("cpu", "draft_model", "llama", TP, marks=full),
+        pytest.param("cpu", "draft_model", "llama-one-kv", TP, marks=full),
         pytest.param("sim-a2", "eagle3", "qwen3", {"enforce_eager": False}, marks=full),
     ],
 )

@@ -14,7 +14,7 @@ from tests.support.models import VOCABULARY, tiny_config, unsettle
 
 AUXILIARY_LAYERS = [1, 2, 3]
 # For each target, a draft model with other heads.
-_DRAFT_MODELS = {"qwen3": "llama", "llama": "qwen3"}
+_DRAFT_MODELS = {"qwen3": "llama", "llama": "qwen3", "llama-one-kv": "qwen3"}
 
 
 def save_pair(method, name, folder):
