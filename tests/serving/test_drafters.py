@@ -21,19 +21,30 @@ PAIRS = [
     ("eagle3", "llama"),
     ("eagle3", "qwen3"),
     ("draft_model", "qwen3"),
+    ("dflash", "qwen3"),
+    ("dspark", "qwen3"),
 ]
 SPARSE = "deepseek-v3.2", "glm5"  # which the 310P does not serve
 # Each method and each device, and MTP with each kind of cache.
 IN_CI = {
     ("cpu", "draft_model", "qwen3"),
+    ("cpu", "dspark", "llama"),
     ("cpu", "eagle", "llama"),
+    ("sim-310p", "dflash", "qwen3"),
     ("sim-310p", "eagle3", "qwen3"),
     ("sim-310p", "mtp", "qwen3.5"),
     ("sim-a2", "mtp", "deepseek-v3"),
 }
+SERVING = {("sim-310p", "eagle3", "qwen3"), ("cpu", "dspark", "llama")}
+# The variants in `block_drafts`, and a draft with full K and V for a target with MLA.
+VARIANTS = [
+    ("cpu", "dflash", "qwen3.5"),
+    ("cpu", "dspark", "llama"),
+    ("sim-a2", "dflash", "deepseek-v3"),
+]
 CASES = [
-    case(*each, full=each not in IN_CI, serving=each == ("sim-310p", "eagle3", "qwen3"))
-    for each in ((device, *pair) for device in DEVICES for pair in PAIRS)
+    case(*each, full=each not in IN_CI, serving=each in SERVING)
+    for each in (*((device, *pair) for device in DEVICES for pair in PAIRS), *VARIANTS)
     if not (each[0] == "sim-310p" and each[2] in SPARSE)
 ]
 # They cross a block while decoding, a chunk, and reach --max-model-len.

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.serving.replays import MAX_LAUNCHES
-from tests.serving.replays import _stop_watching as stop_watching
-from tests.serving.replays import _watch as watch
+from tests.serving.replays import MAX_LAUNCHES, stop_watching, watch
 from tests.serving.scenarios import case, running
 from tests.support import drafts, harness, offline, speculation
 from tests.support.agreement import assert_agrees
