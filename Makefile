@@ -22,7 +22,7 @@ ISOLATED := $(BIN)/python -m tests.support.network --isolate
 SERVING := -m "serving and not full"
 
 .PHONY: serve demo-disagg demo-pool test test-core test-connectors test-serving test-full soak
-.PHONY: ci lint bench generate constraints env model modelslim quantizers
+.PHONY: ci lint bench sweep generate constraints env model modelslim quantizers
 
 serve: env
 	ASCEND_OVERLAY=1 ASCEND_OVERLAY_DEVICE=$(DEVICE) VLLM_NO_USAGE_STATS=1 \
@@ -77,6 +77,9 @@ ci-connectors-on-%:
 
 soak: env
 	$(ISOLATED) $(BIN)/pytest tests/connectors -m soak -s $(ARGS)
+
+sweep: env
+	$(BIN)/python -m tests.sweep $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .

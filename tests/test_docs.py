@@ -5,15 +5,25 @@ import re
 from transformers.models.auto import modeling_auto as auto
 
 from ascend_overlay.runner.admission.compared import compared
-from tests.serving import test_dense_models, test_families, test_pooling, test_vision
+from tests.serving import (
+    test_dense_models,
+    test_families,
+    test_other_tasks,
+    test_relatives,
+    test_pooling,
+    test_vision,
+)
 from tests.serving.scenarios import DEVICES
 from tests.support.models import TINY
 from tests.support.pooling import POOLING
 from tests.support.processes import ROOT
 from tests.support.vision import VISION
+from tests.sweep import results
 
 
 def _architecture(name):
+    if name[0].isupper():
+        return name
     if name in VISION:
         return auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[VISION[name][0]]
     if name.endswith("rerank"):
@@ -35,15 +45,30 @@ def test_no_architecture_that_ci_runs_is_said_to_be_uncompared():
 
 
 def test_each_cell_is_backed_by_a_test_that_ci_runs():
-    files = test_dense_models, test_families, test_vision, test_pooling
+    files = (
+        test_dense_models,
+        test_families,
+        test_relatives,
+        test_vision,
+        test_pooling,
+        test_other_tasks,
+    )
     cases = [case for file in files for case in file.CASES if "smollm2" not in case.id]
     # A mark is all that could keep a case out of CI, and `serving` only adds a release.
     served = [c.values[0][:2] for c in cases if {mark.name for mark in c.marks} <= {"serving"}]
     tested = {(device, _architecture(name)): "Yes" for device, name in served}
-    tested |= {(device, _architecture(name)): "No" for device, name in test_families.REFUSED}
+    refused = (pair for file in files for pair in getattr(file, "REFUSED", ()))
+    tested |= {(device, _architecture(name)): "No" for device, name in refused}
     claimed = {
         (device, name): re.match(r"\w+", cell)[0]
         for _, name, cells in _rows()
         for device, cell in zip(DEVICES, cells, strict=False)
     }
     assert claimed == tested
+
+
+def test_the_sweeps_table_and_list_are_those_of_its_results_and_have_no_fault():
+    found = results.load()
+    for file, text in results.generated_files(found).items():
+        assert file.read_text() == text, f"Run `make sweep ARGS=--resume` to rewrite {file.name}."
+    assert not {name for name, result in found.items() if result.verdict in results.FAULTS}

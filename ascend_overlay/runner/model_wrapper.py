@@ -54,10 +54,10 @@ class ModelWrapper(nn.Module):
         with self._kernels.in_use():
             return self.overflow_detector.forward(run) if self.overflow_detector else run()
 
-    def embed_multimodal(self, **inputs: object) -> Sequence[Tensor]:
-        for name, value in inputs.items():  # the grids stay, as the host reads them
-            if name.startswith(("pixel_", "input_features")) or name.endswith("_embeds"):
-                inputs[name] = tree_map_only(Tensor, self._device.to_device, value)
+    def embed_multimodal(self, inputs: dict[str, object], on_host: set[str]) -> Sequence[Tensor]:
+        """Run the encoders. `on_host` names the inputs that the host reads, such as the grids."""
+        for name in inputs.keys() - on_host:
+            inputs[name] = tree_map_only(Tensor, self._device.to_device, inputs[name])
         run = partial(self.inner.embed_multimodal, **inputs)
         with self._kernels.in_use(), self._pinning():
             return self.overflow_detector.encode(run) if self.overflow_detector else run()

@@ -88,7 +88,8 @@ class OverflowDetector:
         tensors = [output] if isinstance(output, Tensor) else list(output.tensors.values())
         overflowed = self._on_any_rank(check, len(tensors[0]), _own_share(len(tensors[0])))
         for tensor in tensors:
-            tensor.masked_fill_(overflowed, FLOAT16_MAX)
+            # A reward model's output comes from its head, which is on the host.
+            tensor.masked_fill_(overflowed.to(tensor.device), FLOAT16_MAX)
         return output
 
     def encode(self, run: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
@@ -124,8 +125,10 @@ def _own_share(num_tokens: int) -> range | None:
 
 
 def _check_linear(layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-    if check := current_check():
-        for tensor in (*inputs[:1], output[0] if isinstance(output, tuple) else output):
+    output = output[0] if isinstance(output, tuple) else output
+    # A reward model's head is on the host, where an overflow gives inf and so shows by itself.
+    if (check := current_check()) and not output.is_cpu:
+        for tensor in (*inputs[:1], output):
             check.add(tensor)
 
 

@@ -12,9 +12,17 @@ def _redirect(runner: Any) -> None:
         return
     encoder = runner.model_state.encoder_runner
     encoder.inputs_embeds = encoder.inputs_embeds.to(current_device().torch_device)
+    execute, on_host = encoder.execute_mm_encoder, set[str]()
+
+    def execute_mm_encoder(items: list[tuple[str, Any]]) -> Any:
+        # The model says which inputs stay, but vLLM passes that on only to a card of its own.
+        on_host.update(name for _, item in items for name in item if item[name].field.keep_on_cpu)
+        return execute(items)
+
+    encoder.execute_mm_encoder = execute_mm_encoder
     # Looked up at each call, as the overlay's runner wraps its model after this.
     encoder.model = SimpleNamespace(
-        embed_multimodal=lambda **inputs: runner.model.embed_multimodal(**inputs),
+        embed_multimodal=lambda **inputs: runner.model.embed_multimodal(inputs, on_host),
         embed_input_ids=lambda *args, **kwargs: runner.model.embed_input_ids(*args, **kwargs),
     )
 
@@ -54,6 +62,8 @@ PATCH = Patch(
     probe=_probe,
     relies_on=(
         *members(MODEL_RUNNER, "model", "model_state"),
+        "vllm.multimodal.inputs:BaseMultiModalField.keep_on_cpu",
+        "vllm.multimodal.inputs:MultiModalFieldElem.field",
         *members(
             "vllm.v1.worker.cpu.model_states.interface:ModelState",
             "encoder_runner",

@@ -73,6 +73,12 @@ def _add_made_up_layer(model):
     model.first, model.second = (MadeUpCache(2, 64, 1.0, prefix=name) for name in ("1", "2"))
 
 
+def _add_cuda_code(model):
+    import torch
+
+    model.fused = type("Fused", (torch.nn.Module,), {"__module__": "vllm.models.new.nvidia.ops"})()
+
+
 def _add_both(model):
     _add_made_up_option(model)
     _add_made_up_layer(model)
@@ -132,9 +138,10 @@ def _drop_the_first_layer(model):
             "scoring_func=sqrtsoftplus.*experts uses apply_router_weight_on_input",
         ),
         ("qwen3", "Qwen3ForCausalLM", _add_gelu_mamba, "Mamba 2 layer uses activation=gelu"),
+        ("qwen3", "Qwen3ForCausalLM", _add_cuda_code, "written for NVIDIA's GPUs"),
         ("glm5-shared", "GlmMoeDsaForCausalLM", _drop_the_first_layer, "VLLM_PP_LAYER_PARTITION"),
     ],
-    ids=["mla-gate", "experts", "mamba", "stage-without-selection"],
+    ids=["mla-gate", "experts", "mamba", "cuda", "stage-without-selection"],
 )
 def test_options_that_vllm_has_and_no_kernel_reads(build, name, architecture, change, expected):
     assert re.search(expected, build(tiny_config(name), architecture, change))

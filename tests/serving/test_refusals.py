@@ -118,6 +118,7 @@ def test_an_architecture_that_vllm_does_not_know(driver, tmp_path):
         ("gemma3", {}, "Gemma3ForCausalLM, which vLLM bars from float16.*310P has nothing wider"),
         ("gemma3", {"dtype": "float16"}, "vLLM bars from float16"),
         ("deepseek-v3.2", {}, "Sparse MLA needs the compressed cache, which the Ascend 310P lacks"),
+        ("glm5-shared", {}, "Sparse MLA needs the compressed cache, which the Ascend 310P lacks"),
         ("qwen3-moe", {"enable_expert_parallel": True}, "310P cannot take --enable-expert-par"),
     ],
 )

@@ -3,10 +3,12 @@
 The check comes once vLLM has built the model, and before it reads any weight.
 """
 
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
+import torch
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import get_world_group
@@ -20,6 +22,7 @@ from ascend_overlay.runner.admission.rules import Rule, rule_of
 from ascend_overlay.runner.layers.mla import DeviceMLAWrapper
 
 _IS_BUILDING = ContextVar("is_building", default=False)
+_FOR_CUDA = "vLLM's code for it is written for NVIDIA's GPUs"
 
 
 def build_and_admit(
@@ -33,6 +36,12 @@ def build_and_admit(
         model = build()
     except NotImplementedError as error:
         raise _refusal(model_config, [f"vLLM cannot build it for this device: {error}"]) from error
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        is_cudas = any(_is_for_cuda(frame.f_globals.get("__name__", "")) for frame, _ in frames)
+        if is_cudas and not isinstance(error, OverlayError | torch.OutOfMemoryError):
+            raise _refusal(model_config, [_FOR_CUDA]) from error
+        raise
     finally:
         _IS_BUILDING.reset(token)
     with set_current_vllm_config(config):
@@ -52,9 +61,16 @@ def reasons_against(model: nn.Module) -> list[str]:
     for name, fault in _faults(model):
         layers_by_fault[fault].append(name)
     reasons = [f"{fault} ({_first_of(names)})" for fault, names in layers_by_fault.items()]
+    if any(_is_for_cuda(type(layer).__module__) for layer in model.modules()):
+        reasons.append(_FOR_CUDA)
     if hasattr(model, "get_model_state_cls"):
         reasons.append("it keeps a state of its own between steps (get_model_state_cls)")
     return reasons
+
+
+def _is_for_cuda(module_name: str) -> bool:
+    """Return whether it is model code that calls CUDA's kernels itself, and not through layers."""
+    return module_name.startswith("vllm.models.") and "nvidia" in module_name.split(".")
 
 
 def _faults(model: nn.Module) -> Iterator[tuple[str, str]]:

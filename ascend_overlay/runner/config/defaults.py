@@ -57,7 +57,7 @@ def configure(config: "VllmConfig", device: Device) -> None:
     if config.model_config.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
         config.scheduler_config.disable_chunked_mm_input = True  # each token sees all of its image
     _choose_block_sizes(config, device)
-    if config.model_config.attn_type != "encoder_only":
+    if config.model_config.attn_type not in ("encoder_only", "attention_free"):
         device.check_attention(_attention_shape(config))
         _check_context_len(config, device)
     for model in _models(config):

@@ -113,6 +113,11 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         from ascend_overlay.connectors.config import check_model_for_connectors
 
         check_model_for_connectors(config)
+    if model.is_deepseek_mla and not hasattr(model.hf_text_config, "qk_nope_head_dim"):
+        raise OverlayError(
+            f"{model.model} compresses its cache in another way than DeepSeek-V3 does (it has no "
+            "qk_nope_head_dim), which is not supported yet. Serve another model."
+        )
     if model.use_mla and model.using_transformers_backend():
         raise OverlayError(
             "--model-impl transformers cannot serve MLA layers yet, and vLLM takes it for a model "

@@ -37,7 +37,7 @@ class DeviceEncoderAttention(MMEncoderAttention, KernelUser):
         num_images, length = query.shape[:2]
         if key.shape[1] != length:  # a resampler's own queries, which no kernel of ours takes
             return self.forward_native(query, key, value, cu_seqlens, max_seqlen, sequence_lengths)
-        all_lengths = [length] * num_images if cu_seqlens is None else cu_seqlens.diff().tolist()
+        all_lengths = [length] * num_images if cu_seqlens is None else _lengths(cu_seqlens)
         lengths = tuple(filter(None, all_lengths))
         # An encoder's layers attend within windows, or within whole images.
         metadata = once_per_forward_pass(lengths, lambda: EncoderMetadata(np.array(lengths)))
@@ -47,3 +47,12 @@ class DeviceEncoderAttention(MMEncoderAttention, KernelUser):
         inputs = AttentionInputs(queries, keys, values, out, cache=(), scale=self.scale)
         metadata.run(self._kernel, inputs)
         return out.view(query.shape)
+
+
+def _lengths(cu_seqlens: Tensor) -> list[int]:
+    """Read the lengths once for all layers, as some encoders put them on the card."""
+
+    def read() -> tuple[list[int], Tensor]:
+        return cu_seqlens.cpu().diff().tolist(), cu_seqlens  # so that no other tensor gets its id
+
+    return once_per_forward_pass((_lengths, id(cu_seqlens)), read)[0]
