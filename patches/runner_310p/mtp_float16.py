@@ -18,7 +18,10 @@ def _begin_a_residual_stream(original: Callable[..., None]) -> Callable[..., Non
 
 def _probe() -> Evidence:
     import torch
+    from vllm.model_executor.models import deepseek_mtp
     from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer
+
+    from ascend_overlay.patches.probing import replaced
 
     layer = SimpleNamespace(
         layer_idx=61,
@@ -30,6 +33,15 @@ def _probe() -> Evidence:
         post_attention_layernorm=lambda states, residual: (states, residual),
         mlp=torch.clone,
     )
+    sizes = SimpleNamespace(hidden_size=1, rms_norm_eps=1e-6)
+    draft = SimpleNamespace(draft_model_config=SimpleNamespace(hf_config=sizes))
+    with (
+        replaced(deepseek_mtp, "DeepseekV2DecoderLayer", lambda *_, **__: layer),
+        replaced(deepseek_mtp, "RMSNorm", torch.nn.Identity),
+        replaced(deepseek_mtp, "SharedHead", torch.nn.Identity),
+    ):
+        config = SimpleNamespace(speculative_config=draft, quant_config=None)
+        deepseek_mtp.DeepSeekMultiTokenPredictorLayer(config, "model.layers.61")
     ones = torch.ones(1, 1, dtype=torch.float16)
     added, residual = map(float, DeepseekV2DecoderLayer.forward(layer, ones[0], ones, None))
     return Evidence(

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 from ascend_overlay.errors import OverlayError
 from tests.serving.scenarios import case
-from tests.support import harness, lockstep, offline, speculation
-from tests.support.agreement import assert_agrees
+from tests.support import harness, lockstep, offline, speculation, vision
+from tests.support.agreement import assert_agrees, assert_matches
 from tests.support.drafting import (
     DRAFTS,
     OPTIONS,
@@ -108,6 +108,22 @@ def _facts(worker):
         ],
         shares_head=not getattr(draft, "has_own_lm_head", False),
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["cpu", "sim-310p"])
+def test_a_multimodal_checkpoint_drafts_for_text_and_after_a_picture(driver, tmp_path, device):
+    folder = save_with_mtp("qwen3.5-vl", tmp_path)
+    asked = vision.prompt(5, vision.picture(130, 90, 0), 9, seed=0)
+    options = OPTIONS | {"speculative_config": MTP, "skip_tokenizer_init": False}
+    options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
+    with harness.load(driver(device), folder, **options) as call:
+        answers, proposals = call(recorded, speculation.generate, PROMPTS, 8)
+        (answer,) = call(speculation.generate, [asked], 12)
+    assert_drafts_agree(
+        SimpleNamespace(device=device, method="mtp", folder=folder), answers, proposals
+    )
+    assert_matches(answer, vision.reference_logprobs(folder, asked, answer), exact=device == "cpu")
 
 
 def test_an_eagle3_head_in_floats_is_fitted_to_an_export_after_quarot(driver, tmp_path):

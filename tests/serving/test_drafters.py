@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.serving.replays import MAX_LAUNCHES, stop_watching, watch
 from tests.serving.scenarios import DEVICES, case
@@ -12,22 +13,25 @@ from tests.support import harness, offline, speculation
 from tests.support.agreement import assert_agrees
 from tests.support.drafting import DRAFTS, MAX_LEN, OPTIONS, assert_drafts_agree, recorded
 from tests.support.drafts import save_pair
-from tests.support.models import letter_tokenizer, random_prompts
+from tests.support.models import letter_tokenizer, random_prompts, tiny_config
 
 PAIRS = [
-    *(("mtp", name) for name in ("deepseek-v3", "deepseek-v3.2", "glm4-moe", "glm5")),
+    *(("mtp", name) for name in ("deepseek-v3", "deepseek-v3.2", "glm4-moe", "glm5-shared")),
     *(("mtp", name) for name in ("qwen3-next", "qwen3.5", "qwen3.5-moe")),
     ("eagle", "llama"),
+    (
+        "eagle",
+        "gpt-oss",
+    ),  # whose windows make several cache groups, of other pages than the draft's
     ("eagle3", "llama"),
     ("eagle3", "qwen3"),
     ("draft_model", "qwen3"),
     ("dflash", "qwen3"),
     ("dspark", "qwen3"),
 ]
-SPARSE = "deepseek-v3.2", "glm5"  # which the 310P does not serve
-# Each method and each device, and MTP with each kind of cache.
+SPARSE = "deepseek-v3.2", "glm5-shared"  # which the 310P does not serve
+# Each device, and MTP with each kind of cache. CI has a draft model under tensor parallelism.
 IN_CI = {
-    ("cpu", "draft_model", "qwen3"),
     ("cpu", "dspark", "llama"),
     ("cpu", "eagle", "llama"),
     ("sim-310p", "dflash", "qwen3"),
@@ -88,15 +92,15 @@ def test_drafts_are_the_references_as_some_are_accepted(llm):
 
 
 def test_drafts_are_the_references_after_a_prefix_hit_and_a_wrong_cache_would_show(llm):
-    (prompt,) = random_prompts([MAX_LEN - 10], seed=2)
+    (prompt,) = random_prompts([MAX_LEN - 14], seed=2)
     llm.call(offline.in_workers, speculation.restore)
     llm.call(offline.generate, [prompt], 1)
-    answers, proposals = llm.call(recorded, offline.generate, [prompt], 4)
+    answers, proposals = llm.call(recorded, offline.generate, [prompt], 10)
     assert answers[0].cached_tokens >= 128
     assert_agrees(llm.folder, answers, exact=llm.device == "cpu")
     assert_drafts_agree(llm, answers, proposals)
     llm.call(offline.in_worker, _spoil_drafts_cache)
-    spoiled, proposals = llm.call(recorded, offline.generate, [prompt], 4)
+    spoiled, proposals = llm.call(recorded, offline.generate, [prompt], 10)
     assert_agrees(llm.folder, spoiled, exact=llm.device == "cpu")
     with pytest.raises(AssertionError):
         assert_drafts_agree(llm, spoiled, proposals)
@@ -118,6 +122,63 @@ def test_settings_give_the_text_without_drafts_or_a_step_is_lean(llm):
         assert sum(step["launches"].values()) <= MAX_LAUNCHES * (1 + DRAFTS), step["launches"]
         assert not step["ran_python"]
         assert step["format_conversions"] == 0
+    ran, num_layers = llm.call(offline.in_worker, _replay_drafts_alone)
+    assert sum(n for name, n in ran.items() if "attention" in name) == DRAFTS * num_layers, ran
+
+
+@pytest.mark.full
+def test_graphs_with_stale_lengths_give_way_to_eager_drafts_through_a_preemption(driver, pair):
+    folder, config = pair("eagle3", "qwen3")
+    options = OPTIONS | {"num_gpu_blocks_override": 5}
+    with harness.load(driver("sim-a2"), folder, speculative_config=config, **options) as call:
+        assert call(offline.in_worker, _capture_with_stale_lengths) == [True, False]
+        prompts = random_prompts([120, 121, 122], seed=5)
+        answers, proposals = call(recorded, speculation.generate, prompts, 12)
+        assert call(offline.preemptions)
+    assert_agrees(folder, answers, exact=False)
+    llm = SimpleNamespace(device="sim-a2", method="eagle3", folder=folder)
+    assert_drafts_agree(llm, answers, proposals)
+
+
+def test_the_memory_profile_has_the_drafts_passes(driver, checkpoint, tmp_path):
+    width = 8192
+    wide = tiny_config("qwen3", intermediate_size=width, num_hidden_layers=1)
+    AutoModelForCausalLM.from_config(wide).half().save_pretrained(tmp_path)
+    config = {"model": str(tmp_path), "num_speculative_tokens": 1, "enforce_eager": True}
+    options = OPTIONS | {"speculative_config": config, "max_num_batched_tokens": 1024}
+    with harness.load(driver("sim-310p"), checkpoint("qwen3"), **options) as call:
+        step_bytes, has_graphs = call(offline.in_worker, _profile_and_graphs)
+    assert step_bytes >= 1024 * 3 * width * 2  # gate, up and their product
+    assert has_graphs == [True, False]
+
+
+def _profile_and_graphs(worker):
+    runner = worker.model_runner
+    return runner.largest_step_bytes, [
+        bool(runner.graph_runner.graphs),
+        bool(runner.drafter.graphs),
+    ]
+
+
+def _capture_with_stale_lengths(worker):
+    """Whether the drafter has graphs, before and after a capture in which no update works."""
+    from ascend_overlay.devices.npu.ascend_a2.graph_tasks import HostLengths
+
+    drafter = worker.model_runner.drafter
+    had_graphs = bool(drafter.graphs)
+    with mock.patch.object(HostLengths, "refresh"):
+        drafter.capture()
+    return [had_graphs, bool(drafter.graphs)]
+
+
+@torch.inference_mode()
+def _replay_drafts_alone(worker):
+    """The kernels within the drafter's graph, and its number of attention layers."""
+    drafter = worker.model_runner.drafter
+    offline.take_counters(worker)
+    drafter.graphs.replay(drafter.padding_plan(), None)
+    layers = [name for name in drafter.layer_names if "indexer" not in name]
+    return offline.take_counters(worker)["replayed"], len(layers)
 
 
 def _spoil_drafts_cache(worker):

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import block_drafts
 from tests.support.models import VOCABULARY, tiny_config, unsettle
+from tests.support.vision import VISION, save_vision_model
 
 AUXILIARY_LAYERS = [1, 2, 3]
 # For each target, a draft model with other heads.
@@ -39,14 +40,18 @@ def save_with_mtp(name, folder, **changes):
     """Write a checkpoint with an MTP layer. `draft/` has that as the one layer of a model."""
     is_qwen = name.startswith("qwen")
     count = "mtp_num_hidden_layers" if name.startswith("qwen3.5") else "num_nextn_predict_layers"
-    target = _random_model(name, seed=0, **changes | {count: 1})
-    target.save_pretrained(folder)
+    if name in VISION:
+        save_vision_model(name, folder, **{count: 1})
+    else:
+        _random_model(name, seed=0, **changes | {count: 1}).save_pretrained(folder)
+    target = AutoConfig.from_pretrained(folder).get_text_config()
     own = {"layer_types": ["full_attention"]} if is_qwen else {"first_k_dense_replace": 0}
+    name = name.removesuffix("-vl").removesuffix("-shared")  # it has an indexer of its own
     head = _random_model(name, seed=1, **changes | own | {"num_hidden_layers": 1})
     head.save_pretrained(folder / "draft")
 
     stored, layer = (load_file(x / "model.safetensors") for x in (folder, folder / "draft"))
-    size = target.config.hidden_size
+    size = target.hidden_size
     # Small, so that attention decides much of a draft.
     merge, norms = 0.2 * size**-0.5 * torch.randn(size, 2 * size), 0.2 * torch.randn(2, size)
     if is_qwen:
@@ -54,7 +59,7 @@ def save_with_mtp(name, folder, **changes):
         added = {"fc": merge, "pre_fc_norm_embedding": norms[0], "pre_fc_norm_hidden": norms[1]}
         added["norm"] = layer["model.norm.weight"]
     else:
-        prefix = block = f"model.layers.{target.config.num_hidden_layers}."
+        prefix = block = f"model.layers.{target.num_hidden_layers}."
         added = {"eh_proj": merge, "enorm": 1 + norms[0], "hnorm": 1 + norms[1]}
         added["shared_head.norm"] = layer["model.norm.weight"]
         added["shared_head.head"] = stored["lm_head.weight"]

@@ -43,9 +43,9 @@ VISION = {
 }
 
 
-def save_vision_model(name, folder):
+def save_vision_model(name, folder, **text_changes):
     model_type, text, tower = copy.deepcopy(VISION[name])
-    text = COMMON | text | {"bos_token_id": 0, "eos_token_id": 0}
+    text = COMMON | text | {"bos_token_id": 0, "eos_token_id": 0} | text_changes
     tower["out_hidden_size"] = text["hidden_size"]
     config = transformers.AutoConfig.for_model(
         model_type, text_config=text, vision_config=tower, **_TOKEN_IDS
