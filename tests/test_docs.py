@@ -9,8 +9,8 @@ from tests.serving import (
     test_dense_models,
     test_families,
     test_other_tasks,
-    test_relatives,
     test_pooling,
+    test_relatives,
     test_vision,
 )
 from tests.serving.scenarios import DEVICES

@@ -20,7 +20,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from ascend_overlay.connectors.cache_groups import Blocks, CacheGroup
 from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
-from ascend_overlay.connectors.draft_cache import DraftCache, draft_layers
+from ascend_overlay.connectors.draft_cache import DraftCache
 from ascend_overlay.connectors.errors import CANCELLED, TransferFailure
 from ascend_overlay.connectors.hashing import identify_draft, identify_model
 from ascend_overlay.connectors.jobs import (
@@ -260,7 +260,8 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         tensors = describe_shard(config, groups, kv_caches, device, rank)
         index = get_pp_group().rank_in_group * ranks.world_size + rank
         self._model = None if index else identify_model(config)
-        drafting = draft_layers(config, kv_caches)
+        layers = config.compilation_config.static_forward_context
+        drafting = frozenset(name for name in kv_caches if layers[name].is_draft_layer)
         if drafting and not index:
             self._draft = DraftCache(identify_draft(config), sorted(drafting))
         copier = BlockCopier(device, kv_caches)

@@ -20,7 +20,7 @@ from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
 from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
 from vllm.v1.worker.cpu.pp_utils import PPHandler
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
-from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.cpu.standalone_model_runner import ExecuteModelState, StandaloneCPUModelRunner
 from vllm.v1.worker.dp_utils import skip_dp_coordination
 
 from ascend_overlay.devices.interface import Device
@@ -55,6 +55,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     model: ModelWrapper
     sampler: CPUSampler | SplitSampler | None
     pp_handler: PPHandler | TokenRelay | None
+    execute_model_state: ExecuteModelState  # or None, between steps
     largest_step_bytes: int  # set by the worker, once profiled
     _step: _StepState
     _is_idle = False  # in a dummy step
@@ -133,7 +134,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         vLLM's own dummy step would wait for the card, and hold up the others' next launch.
         """
         if options.get("is_profile"):
-            return super()._dummy_run(num_tokens, **options)  # type: ignore[no-any-return]
+            return super()._dummy_run(num_tokens, **options)
         step = SchedulerOutput.make_empty()
         step.num_scheduled_tokens, step.total_num_scheduled_tokens = {"idle": 1}, 1
         self.kv_connector.set_disabled(True)

@@ -63,7 +63,7 @@ class Group(dist.ProcessGroup):
     def swap_on_host(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send each rank its number of the host's `rows`, and return those that arrive."""
         out = rows.new_empty((sum(received), *rows.shape[1:]))
-        options = dist.distributed_c10d.AllToAllOptions()  # type: ignore[attr-defined]
+        options = dist.distributed_c10d.AllToAllOptions()
         self._gloo.alltoall_base(out, rows, list(received), list(sent), options).wait()
         return out
 
@@ -89,7 +89,7 @@ class Group(dist.ProcessGroup):
         return self.allgather([parts], [input.contiguous()], options)
 
     @recorded
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, options: Any) -> Any:  # type: ignore[override]
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, options: Any) -> Any:
         _require_all_collectives("reduce-scatter")
         if input.numel() != self.size() * output.numel() or input.dtype != output.dtype:
             raise RuntimeError("hccl: reduce_scatter takes an output for each rank (simulated NPU)")
@@ -100,7 +100,7 @@ class Group(dist.ProcessGroup):
         return work
 
     @recorded
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, input: Tensor, received: list[int], sent: list[int], options: Any
     ) -> Any:
         _require_all_collectives("all-to-all")

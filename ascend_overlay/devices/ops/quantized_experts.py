@@ -46,7 +46,7 @@ class GroupedQuantKernel(NamedTuple, Generic[Prepacked]):
 def stack(matrices: list[QuantWeight]) -> QuantWeight:
     """Stack each field that the matrices have."""
     fields = zip(*matrices, strict=True)
-    return QuantWeight(*(None if field[0] is None else torch.stack(field) for field in fields))
+    return QuantWeight._make(None if field[0] is None else torch.stack(field) for field in fields)
 
 
 def _trial(

@@ -185,7 +185,7 @@ class PagedAttentionImpl(AttentionImpl, KernelUser):
             resolver,
             int8_cache=bool(self.kv_scales),
             shares_cache=bool(owner),
-            has_images=layer.use_mm_prefix,
+            has_images=bool(layer.use_mm_prefix),
         )
         self.kernels = self._kernels_for(self.shape)
 

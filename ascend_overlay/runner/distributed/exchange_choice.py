@@ -134,7 +134,8 @@ class Exchanges:
 @cache
 def _own_group(peers: "GroupCoordinator") -> distributed.ProcessGroup:
     """Return a second group of the same workers. Other pipeline stages take no part."""
-    group: distributed.ProcessGroup = distributed.new_group(
+    group = distributed.new_group(
         peers.ranks, use_local_synchronization=True, group_desc="dispatch"
     )
+    assert isinstance(group, distributed.ProcessGroup)  # as this worker is among them
     return group

@@ -46,7 +46,7 @@ class Heartbeat:
             client = TCPStore(self._roster.host, self._roster.port, wait_for_workers=False)
             store = PrefixStore(_PREFIX, client)
             # Reading a key that does not exist would wait for it.
-            store.append(_LOST, "")
+            store.append(_LOST, "")  # type: ignore[attr-defined]
             for name in self._watched:
                 store.add(name, 0)
             while not self._stopped.is_set():

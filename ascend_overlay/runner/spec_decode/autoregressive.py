@@ -91,7 +91,7 @@ class AutoregressiveDrafter(Drafter):
             return
         self._states_width = 0 if states is None else states.shape[1]
         lengths = [batch.num_tokens] + [batch.num_reqs * n for n in self.later_pass_lens()]
-        passes = [DecodeStep(*np.zeros((2, each), np.int32), ()) for each in lengths]
+        passes = [DecodeStep(np.zeros(n, np.int32), np.zeros(n, np.int32), ()) for n in lengths]
         self._run_eagerly(Plan(passes, np.arange(lengths[0]), np.arange(batch.num_reqs)), states)
 
     def later_pass_lens(self) -> list[int]:
@@ -107,7 +107,8 @@ class AutoregressiveDrafter(Drafter):
     ) -> Plan:
         """Return the passes that begin with these tokens, which end each request's context."""
         input_ids = input_ids.clip(0, self.draft.vocab_size - 1)  # an image's id may be no token's
-        last_tokens, passes = query_lens.cumsum() - 1, []
+        last_tokens = query_lens.cumsum() - 1
+        passes: list[DecodeStep] = []
         for _ in range(self.num_drafts):
             positions = (context_lens - query_lens).repeat(query_lens) + ordinals(query_lens)
             metadata = self.attention.build(blocks, query_lens, context_lens, self.max_decode_len)
