@@ -51,6 +51,7 @@ INDEX = (
     "runner_310p.lone_token_split",
     "runner_310p.latent_kernels",
     "runner_310p.indexer_cache",
+    "runner_310p.deepseek_v4",
     "runner_310p.mtp_float16",
     "runner_310p.delta_kernels",
     "runner_310p.mamba_kernels",

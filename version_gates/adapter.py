@@ -18,3 +18,15 @@ def specs_of(group: Any) -> dict[str, Any]:
 
 def is_cacheable(group: Any) -> bool:
     return bool(getattr(group, "kv_cache_spec", group).prefix_cacheable)
+
+
+def describe_cache(specs: Any, managers: Any, window: int | None, **fields: Any) -> Any:
+    """Return what a layer says of its cache, given vLLM's modules of specs and of managers."""
+    if hasattr(specs, "KVCacheLayerConfig"):  # from 0.35
+        spec = specs.AttentionSpec(**fields)
+        if window:
+            return managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
+        return managers.FullAttentionManager.layer_config(spec)
+    if window:
+        return specs.SlidingWindowSpec(sliding_window=window, **fields)
+    return specs.FullAttentionSpec(**fields)

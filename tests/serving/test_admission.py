@@ -112,7 +112,7 @@ def _add_gated_mla(model):
 def _add_odd_experts(model):
     from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
-    options = {"scoring_func": "sqrtsoftplus", "apply_router_weight_on_input": True}
+    options = {"scoring_func": "tanh", "apply_router_weight_on_input": True}
     model.odd = FusedMoEFactory(4, 1, 128, 32, prefix="odd", **options)
 
 
@@ -135,7 +135,7 @@ def _drop_the_first_layer(model):
             "qwen3",
             "Qwen3ForCausalLM",
             _add_odd_experts,
-            "scoring_func=sqrtsoftplus.*experts uses apply_router_weight_on_input",
+            "scoring_func=tanh.*experts uses apply_router_weight_on_input",
         ),
         ("qwen3", "Qwen3ForCausalLM", _add_gelu_mamba, "Mamba 2 layer uses activation=gelu"),
         ("qwen3", "Qwen3ForCausalLM", _add_cuda_code, "written for NVIDIA's GPUs"),

@@ -7,7 +7,7 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer
 
-from tests.support import gemma
+from tests.support import deepseek_v4, gemma
 from tests.support.families import FAMILIES
 from tests.support.relatives import RELATIVES
 
@@ -63,6 +63,7 @@ TINY = {
     **FAMILIES,
     **gemma.TEXT,
     **RELATIVES,
+    **deepseek_v4.TEXT,
 }
 
 
@@ -74,6 +75,8 @@ def tiny_config(name, **changes):
 def tiny_model(name):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(name))
+    if name in deepseek_v4.TEXT:
+        return deepseek_v4.fill(unsettle(model))
     return gemma.sharpen(unsettle(model)) if name in gemma.TEXT else unsettle(model)
 
 

@@ -55,11 +55,12 @@ class Routing(NamedTuple):
     scale: float = 1.0
     groups: int = 1
     kept_groups: int = 1
+    sqrt_softplus: bool = False  # in place of softmax
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return `topk_weights` and `topk_ids`. The bias changes the choice, and not the weights."""
-    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
+    scores = _scores(logits.float(), routing)
     scores_for_choice = scores if bias is None else scores + bias
     if routing.kept_groups < routing.groups:
         by_group = scores_for_choice.unflatten(1, (routing.groups, -1))
@@ -69,6 +70,18 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
         scores_for_choice = (by_group + penalty[..., None]).flatten(1)
     topk_ids = scores_for_choice.topk(routing.top_k).indices
     return to_topk_weights(routing, scores.gather(1, topk_ids)), topk_ids.int()
+
+
+def route_by_table(logits: Tensor, routing: Routing, topk_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the same for experts that are chosen already."""
+    scores = _scores(logits.float(), routing).gather(1, topk_ids.long())
+    return to_topk_weights(routing, scores), topk_ids
+
+
+def _scores(logits: Tensor, routing: Routing) -> Tensor:
+    if routing.sqrt_softplus:
+        return functional.softplus(logits).sqrt_()
+    return logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
 
 
 def to_topk_weights(routing: Routing, scores: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ _ONE_TENSOR, _SPLIT_BY_ROWS = 2, 0  # split_item and group_type
 def suits_softmax_router(shape: RouterShape) -> bool:
     routing = shape.routing
     is_plain = not (routing.sigmoid or shape.has_bias or routing.kept_groups < routing.groups)
-    return is_plain and routing.top_k <= _MAX_TOP_K
+    return is_plain and not routing.sqrt_softplus and routing.top_k <= _MAX_TOP_K
 
 
 def softmax_router(routing: Routing, logits: Tensor) -> Pair:

@@ -49,6 +49,8 @@ def _trial(samples: Samples, shape: RouterShape, kernel: RouterKernel) -> Outcom
 def _reference(routing: Routing, logits: Tensor, bias: Tensor | None) -> Pair:
     """Return each expert's weight for each token, and how far each token was from a tie."""
     scores = 1 / (1 + (-logits).exp()) if routing.sigmoid else logits.log_softmax(1).exp()
+    if routing.sqrt_softplus:
+        scores = (1 + logits.exp()).log() ** 0.5
     merits = (scores if bias is None else scores + bias).view(len(logits), routing.groups, -1)
     leaders = merits.sort(descending=True).values[..., : 1 if bias is None else 2]
     is_kept, group_leads = _best(leaders.sum(-1), routing.kept_groups)

@@ -19,6 +19,7 @@ from ascend_overlay.logger import logger
 from ascend_overlay.runner.admission.compared import caution_for
 from ascend_overlay.runner.admission.options import options_of
 from ascend_overlay.runner.admission.rules import Rule, rule_of
+from ascend_overlay.runner.attention.rows import RowCache
 from ascend_overlay.runner.layers.mla import DeviceMLAWrapper
 
 _IS_BUILDING = ContextVar("is_building", default=False)
@@ -82,6 +83,8 @@ def _faults(model: nn.Module) -> Iterator[tuple[str, str]]:
         if rule := rule_of(layer):
             for option in _unserved_options(layer, rule):
                 yield name, f"its {rule.subject} uses {option}"
+        elif isinstance(layer, RowCache):  # of a model of our own, whose config has been checked
+            continue
         elif isinstance(layer, AttentionLayerBase) and layer not in within_mla:
             yield name, f"it has a layer of the kind {type(layer).__name__}"
     if mla and (first := next(iter(mla.items())))[1].skip_topk:

@@ -124,7 +124,7 @@ EXPERTS = Rule(
     "mixture of experts",
     f"{_PLUMBING} num_experts top_k hidden_size intermediate_size params_dtype renormalize "
     "use_grouped_topk num_expert_group topk_group custom_routing_function routed_scaling_factor "
-    "e_score_correction_bias has_bias "
+    "e_score_correction_bias has_bias hash_indices_table "
     # vLLM's own code does what these ask, while it loads or around our kernels.
     "tp_size dp_size is_sequence_parallel reduce_results ckpt_names is_fused_checkpoint_transposed "
     "n_shared_experts shared_expert_prefix router_logits_dtype gate shared_experts "
@@ -132,7 +132,7 @@ EXPERTS = Rule(
     "apply_routed_scale_to_output runner_args",
     {
         "activation": ["silu", "gelu", "gelu_tanh", "gelu_pytorch_tanh", "swigluoai"],
-        "scoring_func": ["softmax", "sigmoid"],
+        "scoring_func": ["softmax", "sigmoid", "sqrtsoftplus"],
         "routed_experts_cls": ["RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts"],
         "runner_cls": ["TransformersMoERunner"],
     },

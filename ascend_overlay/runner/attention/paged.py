@@ -52,6 +52,8 @@ class PagedBackend(OverlayBackend):
 
     @staticmethod
     def cache_layout(config: VllmConfig, name: str, spec: AttentionSpec) -> Layout:
+        if not spec.head_size_v:  # one of `RowBackend`'s, whose row may stand for several tokens
+            return (Page(spec.num_states, spec.num_kv_heads, spec.head_size, spec.dtype),)
         return pages_of(name, spec, [spec.head_size, spec.head_size_v])
 
     @staticmethod

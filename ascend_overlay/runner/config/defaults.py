@@ -14,6 +14,7 @@ from ascend_overlay.runner.config import validation
 from ascend_overlay.runner.config.data_parallel import configure_engines
 from ascend_overlay.runner.config.modelslim import use_modelslim_loader
 from ascend_overlay.runner.distributed.placement import prepare_placement
+from ascend_overlay.runner.models.deepseek_v4.config import DEFAULT_BLOCK_SIZE, is_deepseek_v4
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -57,7 +58,8 @@ def configure(config: "VllmConfig", device: Device) -> None:
     if config.model_config.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
         config.scheduler_config.disable_chunked_mm_input = True  # each token sees all of its image
     _choose_block_sizes(config, device)
-    if config.model_config.attn_type not in ("encoder_only", "attention_free"):
+    has_cache = config.model_config.attn_type not in ("encoder_only", "attention_free")
+    if has_cache and not is_deepseek_v4(config.model_config):  # whose plain torch takes any size
         device.check_attention(_attention_shape(config))
         _check_context_len(config, device)
     for model in _models(config):
@@ -75,7 +77,9 @@ def _models(config: "VllmConfig") -> list["ModelConfig"]:
 
 def _choose_block_sizes(config: "VllmConfig", device: Device) -> None:
     cache = config.cache_config
-    if not cache.user_specified_block_size:
+    if not cache.user_specified_block_size and is_deepseek_v4(config.model_config):
+        cache.block_size = DEFAULT_BLOCK_SIZE
+    elif not cache.user_specified_block_size:
         cache.block_size = min(device.default_block_size(_head_size(x)) for x in _models(config))
         if config.model_config.is_hybrid and device.torch_type == "cpu":
             cache.block_size = _HYBRID_BLOCK_SIZE

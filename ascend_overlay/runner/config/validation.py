@@ -10,6 +10,7 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
+from ascend_overlay.runner.models.deepseek_v4.config import check_deepseek_v4, is_deepseek_v4
 from ascend_overlay.settings import EXCHANGE
 from ascend_overlay.weights import methods
 from ascend_overlay.weights.hub import is_export
@@ -102,6 +103,8 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     if model.runner_type == "generate":  # a pooler runs on the host
         check_dtype(model.head_dtype, device)
     _check_experts(config, device)
+    if is_deepseek_v4(model):
+        check_deepseek_v4(config, device)
     _check_indexer(model, device)
     _check_two_way_images(config)
     check_profiler_config(config.profiler_config, device)
@@ -113,7 +116,8 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         from ascend_overlay.connectors.config import check_model_for_connectors
 
         check_model_for_connectors(config)
-    if model.is_deepseek_mla and not hasattr(model.hf_text_config, "qk_nope_head_dim"):
+    is_like_v3 = hasattr(model.hf_text_config, "qk_nope_head_dim")
+    if model.is_deepseek_mla and not is_like_v3 and not is_deepseek_v4(model):
         raise OverlayError(
             f"{model.model} compresses its cache in another way than DeepSeek-V3 does (it has no "
             "qk_nope_head_dim), which is not supported yet. Serve another model."

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 
 from ascend_overlay.devices.exchange import LocalExperts, Routed
-from ascend_overlay.devices.native.moe import Groups, Routing
+from ascend_overlay.devices.native.moe import Groups, Routing, route_by_table
 from ascend_overlay.devices.op import KernelUser, Resolver
 from ascend_overlay.devices.ops.moe import BIASED_EXPERTS, EXPERTS
 from ascend_overlay.devices.ops.moe_router import ROUTER, RouterShape
@@ -51,6 +51,7 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
             scale=layer.routed_scaling_factor,
             groups=layer.num_expert_group if layer.use_grouped_topk else 1,
             kept_groups=layer.topk_group if layer.use_grouped_topk else 1,
+            sqrt_softplus=layer.scoring_func == "sqrtsoftplus",
         )
         self._local_ids = None
         if layer.expert_map is not None:
@@ -59,7 +60,7 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
 
     def bind_kernels(self, layer: "RoutedExperts", resolver: Resolver) -> None:
         dtype, has_bias = layer.params_dtype, layer.e_score_correction_bias is not None
-        if not layer.custom_routing_function:
+        if not layer.custom_routing_function and layer.hash_indices_table is None:
             router = RouterShape(dtype, layer.global_num_experts, self._routing, has_bias)
             self._route = resolver.resolve(ROUTER, router)
         shape = MoEShape(
@@ -97,6 +98,9 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
                 x, router_logits, layer.top_k, layer.renormalize
             )
             topk_weights, topk_ids = topk_weights.float(), topk_ids.int()
+        elif (table := layer.hash_indices_table) is not None:
+            chosen = table.index_select(0, input_ids).int()
+            topk_weights, topk_ids = route_by_table(router_logits, self._routing, chosen)
         else:
             topk_weights, topk_ids = self._route(router_logits, layer.e_score_correction_bias)
         if self._exchange:

@@ -64,7 +64,6 @@ def npu_fused_infer_attention_score(
         (value_antiquant_scale, value_antiquant_offset),
     ]
     if input_layout == "BSND" and query_rope is None and key_rope is None:
-        require(not softmax_lse_flag, "a log-sum-exp is simulated only for 'TND'")
         if block_table is None:
             raise Refusal("'BSND' is simulated only with a `block_table`")
         shape: arguments.Shape = [len(totals), "tokens", num_heads, "head size"]
@@ -79,6 +78,15 @@ def npu_fused_infer_attention_score(
             queries[0], key, value, kv_heads, totals, block_table, block_size
         )
         contexts = _dequantized(contexts, ranges, key, query)
+        if softmax_lse_flag:
+            is_plain = is_decode and atten_mask is None
+            require(is_plain, "a log-sum-exp is simulated for 'TND', and for decodes with no mask")
+            contexts = iter(listed := list(contexts))
+            sums = [
+                _log_sum_exp(query, keys, scale, keys.new_zeros(1, keys.shape[1]))
+                for query, (keys, _) in zip(queries, listed, strict=True)
+            ]
+            softmax_lse = memory.adopt(torch.cat(sums)[..., None])
         if not is_decode:
             require(not is_int8, "an int8 cache is only for one token a request")
             require(actual_seq_lengths is None, "`actual_seq_lengths` is simulated only for 'TND'")

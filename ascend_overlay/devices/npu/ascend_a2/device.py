@@ -8,6 +8,7 @@ from ascend_overlay.devices.interface import GraphCapturer
 from ascend_overlay.devices.npu import layers, quantized
 from ascend_overlay.devices.npu.ascend_a2 import (
     attention,
+    deepseek_v4,
     exchange,
     gdn,
     matmul,
@@ -43,6 +44,7 @@ class AscendA2(Npu):
         mla.CANDIDATES,
         mla_prefill.CANDIDATES,
         mla_preprocess.CANDIDATES,
+        deepseek_v4.CANDIDATES,
         gdn.CANDIDATES,
         sampling.CANDIDATES,
     )

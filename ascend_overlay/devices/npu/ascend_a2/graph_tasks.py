@@ -83,11 +83,17 @@ class FusedAttention(HostLengths):
         super().__init__(batch)
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, **others: object
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        lse: Tensor | None = None,
+        **others: object,
     ) -> None:
         """Attend into `out`. Every tensor must be contiguous, as a task is a single launch."""
-        unused_sums = out.new_empty(1, dtype=torch.float32)
-        self._launch(self._operator.out, query, key, value, out=[out, unused_sums], **others)
+        lse = out.new_empty(1, dtype=torch.float32) if lse is None else lse
+        self._launch(self._operator.out, query, key, value, out=[out, lse], **others)
 
     def _lengths(self) -> Arguments:
         return {self._operator.lengths_name: self._context_lens.tolist()}

@@ -14,6 +14,7 @@ from ascend_overlay.devices.mla_cache import RANK, ROPE_SIZE
 from ascend_overlay.devices.native.mla import attend_to_selection
 from ascend_overlay.devices.npu.ascend_a2.graph_tasks import FusedAttention, fused_v2
 from ascend_overlay.devices.npu.ascend_a2.mla_preprocess import HEAD_COUNTS
+from ascend_overlay.devices.npu.base import TILE
 from ascend_overlay.devices.op import Candidate, CandidateTable
 from ascend_overlay.devices.ops.mla import INT8_MLA_DECODE, MLA_DECODE, SELECT_TOKENS, SPARSE_MLA
 from ascend_overlay.devices.shapes import IndexerShape, MLAShape
@@ -63,7 +64,11 @@ def _offer_sparse(device: Device, shape: MLAShape) -> list[Candidate[MLAKernel]]
 
 @CANDIDATES.offer(SELECT_TOKENS)
 def _offer_select(device: Device, shape: IndexerShape) -> list[Candidate[SelectKernel]]:
-    if shape.head_size != _INDEXER_HEAD_SIZE or shape.top_k > _MAX_SELECTED:
+    if (
+        shape.head_size != _INDEXER_HEAD_SIZE
+        or shape.top_k > _MAX_SELECTED
+        or shape.block_size % TILE
+    ):
         return []
     return [Candidate("npu_lightning_indexer", partial(_select, device, shape.top_k))]
 

@@ -48,6 +48,8 @@ _MAX_SWIGLU_OUTPUTS = 10240
 @CANDIDATES.offer(ROUTER)
 def _router(device: Device, shape: RouterShape) -> list[Candidate[RouterKernel]]:
     routing = shape.routing
+    if routing.sqrt_softplus:  # which no operator documents
+        return []
     has_groups = routing.kept_groups < routing.groups
     groups, kept_groups = (routing.groups, routing.kept_groups) if has_groups else (1, 1)
 

@@ -1,0 +1,1 @@
+"""Holds the models whose code in vLLM runs on no device of ours."""
