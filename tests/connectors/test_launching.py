@@ -110,10 +110,14 @@ def _memory_shares(server):
 
 
 def _cards(server):
-    found = re.findall(r"Worker_DP(\d)\S* .*Worker (\d) runs on npu:(\d)", server.log())
-    return sorted(tuple(map(int, each)) for each in found)
+    """Return the card of each engine's worker, by the engine's rank."""
+    log = server.log()
+    cards = dict(re.findall(r"pid=(\d+)\).*Worker 0 runs on npu:(\d)", log))
+    ranks = re.findall(r"pid=(\d+)\).*is assigned as DP rank (\d)", log)
+    return {int(rank): int(cards[pid]) for pid, rank in ranks}
 
 
+@pytest.mark.serving
 def test_two_hosts_serve_until_their_cable_is_pulled(launch, model):
     with two_hosts() as (first, second):
         flags = "-dp=2", "-dpl=1", f"--data-parallel-address={first.address}", "-ep"
@@ -131,7 +135,7 @@ def _external(launch, *flags, **options):
     return [server.ready() for server in started]
 
 
-@pytest.mark.serving
+@full
 def test_external_load_balancing_and_an_engine_that_freezes_while_idle(launch, model):
     first, second = servers = _external(launch)
     _assert_all_engines_serve(model, servers, engines=2)
@@ -164,7 +168,7 @@ def test_every_server_reports_a_lost_process(launch, rank, title, number, is_bus
 def test_several_api_servers_take_the_visible_cards_and_stop_cleanly(launch, model):
     server = launch("-dp=2", "-ep", "--api-server-count=2", device="sim-a2", env={CARDS: "3,5"})
     _assert_all_engines_serve(model, [server.ready()], engines=2, exact=False)
-    assert _cards(server) == [(0, 0, 0), (1, 0, 1)]
+    assert _cards(server) == {0: 0, 1: 1}
     psutil.Process(server.pid).terminate()
     assert server.exit_code() == 0
     assert "has ended, or" not in server.log()
@@ -178,7 +182,7 @@ def test_a_port_for_each_rank(launch, model):
     second = Server(int(first.url.rpartition(":")[2]) + 1, first.model, None)
     wait_until(second.is_healthy, 60)
     _assert_all_engines_serve(model, [first, second], engines=2, exact=False)
-    assert _cards(first) == [(0, 0, 0), (1, 0, 1)]
+    assert _cards(first) == {0: 0, 1: 1}
 
 
 @full
@@ -189,7 +193,7 @@ def test_hybrid_load_balancing_on_the_cards_of_device_ids(launch, model):
         for rank, cards in ((0, "0,1"), (2, "3,2"))
     ]
     _assert_all_engines_serve(model, [each.ready() for each in started], engines=4, exact=False)
-    assert [_cards(each) for each in started] == [[(0, 0, 0), (1, 0, 1)], [(2, 0, 3), (3, 0, 2)]]
+    assert [_cards(each) for each in started] == [{0: 0, 1: 1}, {2: 3, 3: 2}]
 
 
 @full

@@ -35,19 +35,23 @@ SPLITS = {
     "pp-ep": EP | {"pipeline_parallel_size": 2},
 }
 GATHERED, DIRECT = "all-gather", "all-to-all,dispatch"
-MODELS = "qwen3-moe", "qwen3.5-moe", "deepseek-v3"
 IN_CI = {
-    ("cpu", "qwen3.5-moe", "dp", GATHERED): [pytest.mark.serving],
-    ("sim-a2", "deepseek-v3", "tp-ep", DIRECT): [],
+    ("cpu", "deepseek-v3", "tp-ep", DIRECT): [pytest.mark.serving],
+    ("sim-a2", "qwen3-moe", "ep", DIRECT): [],
 }
 MATRIX = [
     *IN_CI,
+    ("cpu", "qwen3.5-moe", "dp", GATHERED),
     *(("cpu", name, "ep", DIRECT) for name in ("qwen3-moe", "deepseek-v3")),
-    *(("cpu", name, "tp-ep", DIRECT) for name in (*MODELS, "qwen3-next", "granite")),
+    *(("cpu", name, "tp-ep", DIRECT) for name in ("qwen3-moe", "qwen3.5-moe", "qwen3-next")),
+    ("cpu", "granite", "tp-ep", DIRECT),
     ("cpu", "qwen2-moe", "tp-ep", GATHERED),
     ("cpu", "deepseek-v3", "tp", GATHERED),
+    ("cpu", "gpt-oss", "tp", GATHERED),  # whose experts have biases
+    ("cpu", "gpt-oss", "tp-ep", DIRECT),
+    ("cpu", "glm4-moe", "tp-ep", DIRECT),
     ("sim-a2", "qwen2-moe", "tp-ep", DIRECT),
-    ("sim-a2", "qwen3-moe", "ep", GATHERED),
+    ("sim-a2", "deepseek-v3", "tp-ep", DIRECT),
     ("sim-a2", "qwen3-moe", "pp-ep", GATHERED),
     ("sim-a2", "qwen3.5-moe", "tp-ep", GATHERED),
     ("sim-310p", "qwen3-moe", "tp", GATHERED),
@@ -63,6 +67,7 @@ def choosing_all(tmp_path_factory):
         changes = {"num_experts_per_tok": 8, "moe_intermediate_size": 64}  # 16 for each of four
         if name.startswith("deepseek"):
             changes |= {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
+            changes["num_hidden_layers"] = 3  # so that one layer hands split tokens to the next
         torch.manual_seed(0)
         tiny = unsettle(AutoModelForCausalLM.from_config(tiny_config(name, **changes)))
         tiny.half().save_pretrained(folder := tmp_path_factory.mktemp(name))

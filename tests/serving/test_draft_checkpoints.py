@@ -217,6 +217,24 @@ def test_data_parallel_engines_draft_together_while_one_is_idle(driver, tmp_path
         assert all(step["waits"] == 0 for step in again[1].steps)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-next"])
+def test_an_mtp_layer_drafts_on_tokens_that_are_split_among_workers(driver, tmp_path, name):
+    folder, config = save_pair("mtp", name, tmp_path)
+    options = OPTIONS | {"enable_expert_parallel": True, "tensor_parallel_size": 2}
+    options |= {"speculative_config": config | {"num_speculative_tokens": DRAFTS}}
+    first, second = random_prompts([3, 41], seed=5)
+    with lockstep.engines(driver("cpu"), folder, **options) as call:
+        call(offline.in_workers, record)
+        served = call.serve([Planned(first, _FEW)], [Planned(second, _FEW, arrives=2)])
+        records = call(offline.in_workers, take_records)
+    llm = SimpleNamespace(device="cpu", method="mtp", folder=folder)
+    for engine, by_worker in zip(served, records, strict=True):
+        assert_agrees(folder, engine.answers, exact=True)
+        for proposals in by_worker:
+            assert_drafts_agree(llm, engine.answers, {tuple(x): made for x, made in proposals})
+
+
 def _count_eager_drafts(worker):
     draft = worker.model_runner.drafter.draft
     draft.run = mock.Mock(wraps=draft.run)
