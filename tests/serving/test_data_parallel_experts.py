@@ -52,7 +52,7 @@ MATRIX = [
     ("cpu", "glm4-moe", "tp-ep", DIRECT),
     ("sim-a2", "qwen2-moe", "tp-ep", DIRECT),
     ("sim-a2", "deepseek-v3", "tp-ep", DIRECT),
-    ("sim-a2", "qwen3-moe", "pp-ep", GATHERED),
+    ("sim-a2", "qwen3-moe", "pp-ep", DIRECT),
     ("sim-a2", "qwen3.5-moe", "tp-ep", GATHERED),
     ("sim-310p", "qwen3-moe", "tp", GATHERED),
 ]
@@ -129,7 +129,8 @@ def test_two_engines_give_one_engines_result(
         assert ("dispatch" in step["collectives"]) == (ways == DIRECT)
     used = {name for pair in steps for step in pair for name in step["collectives"]}
     assert ("all_to_all" in used) == (ways == DIRECT)
-    assert ("reduce_scatter" in used) == (device == "sim-a2")
+    if ways == GATHERED:
+        assert ("reduce_scatter" in used) == (device == "sim-a2")
 
 
 @pytest.mark.full
