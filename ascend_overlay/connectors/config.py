@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
 
 _MULTI = "MultiConnector"
-_DISAGG, _POOL = (disagg.PULL, disagg.PUSH), (pool.POOL, pool.POOL_ALIAS)
+_DISAGG, _POOL = (disagg.PULL, disagg.PUSH, disagg.PULL_ALIAS), (pool.POOL, pool.POOL_ALIAS)
 _EXTRA = "kv_connector_extra_config"
 _POLICY, _MODULE = "kv_load_failure_policy", "kv_connector_module_path"
 
@@ -35,7 +35,7 @@ def check_connectors(arguments: "EngineArgs", device: Device) -> Iterator[str]:
         if name not in _DISAGG + _POOL:
             raise OverlayError(
                 f"--kv-transfer-config names {name}, which is not supported. Use "
-                f"{', '.join(_DISAGG + _POOL[:1])}, or a {_MULTI} of them."
+                f"{', '.join(_DISAGG[:2] + _POOL[:1])}, or a {_MULTI} of them."
                 + nearest(str(name), _DISAGG + _POOL)
             )
         if path := fields.get(_MODULE):

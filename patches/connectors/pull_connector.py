@@ -17,7 +17,7 @@ PATCH = Patch(
     id="pull-connector",
     family=Family.CONNECTORS,
     kind=Kind.REGISTER,
-    targets=connector_targets("disagg.pull", _NAME),
+    targets=connector_targets("disagg.pull", _NAME, "MooncakeHybridConnector"),
     versions=">=0.34.0",
     reason=(
         "A prefill/decode setup for Ascend stops with 'Unsupported connector type'. vLLM's own "

@@ -13,7 +13,7 @@ from ascend_overlay.connectors.disagg.settings import read_disagg_settings
 from ascend_overlay.connectors.pool.settings import read_store_settings
 from ascend_overlay.connectors.transport import mooncake, peers
 from ascend_overlay.errors import OverlayError
-from tests.support.deployment import POOL, PULL, PUSH, connector
+from tests.support.deployment import HYBRID, POOL, PULL, PUSH, connector
 
 FILE = {"master_server_address": "127.0.0.1:50051", "global_segment_size": "4GB"}
 
@@ -96,6 +96,13 @@ def _admit(device, fields, **flags):
 def test_a_wrong_connector_setting_is_refused(cpu, fields, expected):
     with pytest.raises(OverlayError, match=expected):
         _admit(cpu, fields)
+
+
+@pytest.mark.parametrize(("role", "dp", "tp"), [("producer", 4, 4), ("consumer", 16, 1)])
+def test_the_hybrid_connectors_settings_are_taken_with_no_warning(cpu, role, dp, tp):
+    sizes = {"prefill": {"dp_size": 4, "tp_size": 4}, "decode": {"dp_size": 16, "tp_size": 1}}
+    fields = connector(HYBRID, role, **sizes)
+    assert _admit(cpu, fields, data_parallel_size=dp, tensor_parallel_size=tp)[0] == []
 
 
 def test_existing_settings_are_taken_and_each_without_effect_warns_once(cpu):

@@ -20,6 +20,7 @@ from tests.support.processes import BIN, child, overlay_on
 from tests.support.server import Server, background, ignore_inherited_port, wait_until
 
 PULL, PUSH, POOL = "MooncakeConnectorV1", "MooncakeLayerwiseConnector", "AscendStoreConnector"
+HYBRID = "MooncakeHybridConnector"  # the other name of PULL
 SMALL = (
     "--skip-tokenizer-init",
     "--max-model-len=1024",

@@ -15,7 +15,7 @@ from ascend_overlay.connectors.cache_groups import Blocks, pick
 from ascend_overlay.connectors.clock import REAL_CLOCK, Clock
 from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable
 from ascend_overlay.connectors.disagg.params import Offer, ParamsReader, TransferParams
-from ascend_overlay.connectors.disagg.settings import PUSH, read_disagg_settings
+from ascend_overlay.connectors.disagg.settings import PULL, PUSH, read_disagg_settings
 from ascend_overlay.connectors.disagg.worker import (
     DisaggCommand,
     ServeBlocks,
@@ -77,7 +77,7 @@ class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
         self.settings, self._reader = read_disagg_settings(transfer), ParamsReader(transfer)
         self._pushes = transfer.kv_connector == PUSH
         self._description = EngineDescription(
-            transfer.kv_connector,
+            PUSH if self._pushes else PULL,  # under whichever name it was asked for
             self.settings.protocol,
             self.model,
             self.dtype,

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vllm.config import KVTransferConfig
 
 PULL, PUSH = "MooncakeConnectorV1", "MooncakeLayerwiseConnector"
+PULL_ALIAS = "MooncakeHybridConnector"
 _STAGING_SIZES = range(2**20, 2**33 + 1)
 
 _Ranks = Annotated[int, Meta(ge=1)] | None
