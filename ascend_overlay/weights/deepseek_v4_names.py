@@ -6,6 +6,7 @@ as `model.layers.3.self_attn.compressor.indexer.gate_proj.weight`, and saves a m
 
 import re
 
+MTP_LAYER = "mtp.0"
 _SEGMENTS = {
     "embed": "embed_tokens",
     "head": "lm_head",
@@ -37,6 +38,7 @@ _PATHS = {
     r"\bcompressor\.kv_norm\b": "compressor.norm",
     r"\bself_attn\.norm\b": "self_attn.kv_norm",
     r"^kv_norm\b": "norm",
+    r"\bemb\.tok_emb\b": "embed_tokens",
     r"\bgate\.bias$": "gate.e_score_correction_bias",
 }
 

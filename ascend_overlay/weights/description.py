@@ -9,7 +9,7 @@ from typing import Any
 from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.formats.modelslim import ModelSlimFormat
-from ascend_overlay.weights.names import normalize, parts_of
+from ascend_overlay.weights.names import normalize, normalizer_for, parts_of
 from ascend_overlay.weights.quant_weight import MatrixFormat, WidenedFormat
 
 METHOD = "ascend"  # as --quantization names it
@@ -126,9 +126,10 @@ def _parse(path: Path, entries: Mapping[str, Any]) -> Description:
             )
     if not labels:
         raise OverlayError(f"{path} describes no tensor. Export or download the model again.")
+    normalized = normalizer_for(labels)
     return Description(
         str(path),
-        {normalize(name): label for name, label in labels.items()},
+        {normalized(name): label for name, label in labels.items()},
         {label: ModelSlimFormat(scheme, max(group_size, 0)) for label, scheme in SCHEMES.items()},
         has_dynamic_cache=any(
             name.endswith("attn.quant_type") and "DYNAMIC" in str(recipe)

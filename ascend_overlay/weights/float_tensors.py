@@ -18,7 +18,15 @@ from ascend_overlay.errors import OverlayError, nearest
 from ascend_overlay.weights.description import FLOAT, Description
 from ascend_overlay.weights.formats.modelslim import SUFFIXES
 from ascend_overlay.weights.linear import QuantizedInput, segment_rows
-from ascend_overlay.weights.names import IN_FLOATS, TIED_HEAD, fuse, normalize, parts_of, unpacked
+from ascend_overlay.weights.names import (
+    HASH_TABLE,
+    IN_FLOATS,
+    TIED_HEAD,
+    fuse,
+    normalize,
+    parts_of,
+    unpacked,
+)
 from ascend_overlay.weights.placement import PlacementCheck
 from ascend_overlay.weights.quant_weight import (
     Shard,
@@ -173,6 +181,8 @@ def _renamed_by(module: nn.Module, name: str) -> str | None:
 def refuse_unloaded(model: nn.Module, files: TensorFiles) -> None:
     """Raise a start-up error if any parameter still holds NaN after loading."""
     for name, parameter in model.named_parameters():
+        if name.endswith(HASH_TABLE) and name not in files:  # which cannot hold NaN
+            files.refuse_missing([name])
         # On the host, as the 310P's arithmetic turns NaN into 0.
         if parameter.is_floating_point() and parameter.numel() and parameter.cpu().amax().isnan():
             layer, _, leaf = normalize(name).rpartition(".")
@@ -227,6 +237,8 @@ def _read(files: TensorFiles, description: Description, name: str) -> Tensor:
     layer, _, leaf = name.rpartition(".")
     if name in description.widened:
         return description.widened[name].read(files, name)
+    if leaf == HASH_TABLE:
+        return files.take(name, dtypes=(torch.int32, torch.int64))
     if leaf != "weight" or (label := description.label_of(layer)) == FLOAT:
         return files.take(name, dtypes=FLOATS)
     # vLLM needs some weights in floats, such as an embedding or MLA's up-projection.

@@ -1,6 +1,9 @@
 """Maps a checkpoint's tensor names to vLLM's. Rules match whole path segments."""
 
 import re
+from collections.abc import Callable, Container
+
+from ascend_overlay.weights.deepseek_v4_names import module_name
 
 # vLLM's multimodal models and transformers' nest their parts the other way round.
 _PREFIXES: dict[tuple[str, ...], tuple[str, ...]] = {
@@ -49,6 +52,7 @@ INDEXER_ROTATIONS = ("indexer.q_rot", "indexer.k_rot")
 # MLA folds the first into its queries, and the indexer fuses the others as floats.
 IN_FLOATS = ("kv_b_proj", "wk", "weights_proj", "wk_weights_proj")
 TIED_HEAD = "lm_head.weight"
+HASH_TABLE = "tid2eid"  # each token id's experts, in DeepSeek-V4
 
 _FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}
 _STACKED_INTO = {part: whole for whole, parts in STACKED.items() for part in parts}
@@ -63,6 +67,12 @@ def normalize(name: str) -> str:
         segments = _PREFIXES[segments[:2]] + segments[2:]
     pairs = zip(("", "", *segments), segments, strict=False)
     return unpacked(".".join(_NUMBERED.get(pair, pair[1]) for pair in pairs))
+
+
+def normalizer_for(names: Container[str]) -> Callable[[str], str]:
+    """Return what normalizes the names of the checkpoint that has these tensors."""
+    is_deepseek_v4 = "embed.weight" in names  # whose spellings mean other things in other models
+    return (lambda name: normalize(module_name(name))) if is_deepseek_v4 else normalize
 
 
 def unpacked(name: str) -> str:

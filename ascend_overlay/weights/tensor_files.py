@@ -1,6 +1,7 @@
 """Reads the safetensors files of a quantized checkpoint, one tensor at a time."""
 
 import json
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -9,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ascend_overlay.errors import OverlayError, nearest
-from ascend_overlay.weights.names import normalize
+from ascend_overlay.weights.names import normalizer_for
 
 # ModelSlim's older checkpoints have "weight", and its newer ones "weights".
 _STEMS = ("quant_model_weight", "model", "gptq_model")
@@ -37,8 +38,10 @@ class TensorFiles:
     def __init__(self, files: Sequence[Path]) -> None:
         self._files = files
         self._entries: dict[str, _Entry] = {}
-        for file in files:
-            for name, header in _headers_in(file).items():
+        headers = [_headers_in(file) for file in files]
+        normalize = normalizer_for(ChainMap(*headers))
+        for file, own in zip(files, headers, strict=True):
+            for name, header in own.items():
                 entry = _Entry(file, name, header)
                 if (first := self._entries.setdefault(normalize(name), entry)) is not entry:
                     raise OverlayError(

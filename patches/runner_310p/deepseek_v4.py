@@ -1,13 +1,17 @@
+from collections.abc import Callable
 from typing import Any
 
 from ascend_overlay.patches.vllm_classes import STATIC_FORWARD_CONTEXT
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
 _NAME = "DeepseekV4ForCausalLM"
+_CLASSES = {_NAME: f"model:{_NAME}", "DeepSeekV4MTPModel": "mtp:DeepseekV4MTP"}
+_REGISTRY = "vllm.model_executor.models.registry:ModelRegistry"
 
 
-def _register(registry: Any) -> None:
-    registry.register_model(_NAME, f"ascend_overlay.runner.models.deepseek_v4.model:{_NAME}")
+def _registering(name: str) -> Callable[[Any], None]:
+    path = f"ascend_overlay.runner.models.deepseek_v4.{_CLASSES[name]}"
+    return lambda registry: registry.register_model(name, path)
 
 
 def _probe() -> Evidence:
@@ -25,7 +29,7 @@ PATCH = Patch(
     id="deepseek-v4",
     family=Family.RUNNER_310P,
     kind=Kind.REGISTER,
-    targets={f"vllm.model_executor.models.registry:ModelRegistry[{_NAME}]": _register},
+    targets={f"{_REGISTRY}[{name}]": _registering(name) for name in _CLASSES},
     versions=">=0.34.0",
     reason=(
         "DeepSeek-V4 cannot be built: vLLM gives an out-of-tree platform its code for NVIDIA's "

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tests.support import formats, gemma
+from tests.support import deepseek_v4_exports, formats, gemma
 from tests.support.exports import BY_THE_TOOL, build_from_the_format, export_by_the_tool
 from tests.support.models import COMMON, SMOLLM2, tiny_model, unsettle
 from tests.support.pooling import POOLING, save_pooling_model
@@ -37,10 +37,14 @@ def export(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
 
     def make(name):
-        if not (folder / name).exists():
-            export_by_the_tool(folder) if name in BY_THE_TOOL else build_from_the_format(
-                name, folder
-            )
+        if (folder / name).exists():
+            pass
+        elif name in BY_THE_TOOL:
+            export_by_the_tool(folder)
+        elif name in deepseek_v4_exports.NAMES:
+            deepseek_v4_exports.build(name, folder)
+        else:
+            build_from_the_format(name, folder)
         return folder / name
 
     return make

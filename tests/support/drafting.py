@@ -20,13 +20,13 @@ OPTIONS = {
 MEAN_LOGIT_GAP = 0.03
 
 
-def assert_drafts_agree(llm, answers, proposals, most_gap=None):
+def assert_drafts_agree(llm, answers, proposals, most_gap=None, max_len=MAX_LEN):
     """`llm` has a device, a method and a folder. On `cpu` they are equal, unless given a gap."""
     for answer in answers:
         made = proposals[tuple(answer.prompt)]
         text = answer.prompt + answer.tokens
         # Beyond the text, a step was in flight. Beyond the model's length, nothing is verified.
-        made = [x for x in made if x[0] <= min(len(text), MAX_LEN - DRAFTS)]
+        made = [x for x in made if x[0] <= min(len(text), max_len - DRAFTS)]
         logits = reference_draft_logits(llm.method, llm.folder, text, made)
         drafts = torch.tensor([drafts for _, drafts in made])
         gaps = logits.amax(-1) - logits.gather(-1, drafts[..., None])[..., 0]

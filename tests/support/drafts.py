@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support import block_drafts
+from tests.support import block_drafts, deepseek_v4_reference
 from tests.support.models import VOCABULARY, tiny_config, unsettle
 from tests.support.vision import VISION, save_vision_model
 
@@ -214,6 +214,8 @@ def reference_draft_logits(method, folder, text, proposals):
             tokens = torch.tensor([text[:length] + drafts[:-1]])
             found.append(model(tokens, logits_to_keep=len(drafts)).logits[0])
         return torch.stack(found)
+    if AutoConfig.from_pretrained(folder).model_type == "deepseek_v4":
+        return deepseek_v4_reference.draft_logits(folder, text, proposals)
     target, head = _pretrained(folder), _head(method, folder)
     if method in block_drafts.METHODS:
         return head(target, text, proposals)

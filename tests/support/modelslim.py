@@ -57,6 +57,10 @@ def save_for_the_tool(model, folder):
     if "num_local_experts" in config:  # its older name, which published models have
         config["num_experts"] = config.pop("num_local_experts")
     (folder / "config.json").write_text(json.dumps(config))
+    save_tokenizer_for_the_tool(folder)
+
+
+def save_tokenizer_for_the_tool(folder):
     letter_tokenizer().backend_tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -84,11 +88,17 @@ def command_line(source, target, adapter, steps, texts=_SENTENCES, *, in_parts=T
     return ["msmodelslim", "quant", *(f"--{flag}={value}" for flag, value in flags.items())]
 
 
-def run_tool(*command_lines):
-    """In one process, as most of an export's time goes to imports."""
+def published_steps(recipe):
+    """Return the steps of one of the recipes that come with the tool."""
+    path = _TOOL / "msmodelslim" / "lab_practice" / recipe
+    return yaml.safe_load(path.read_text())["spec"]["process"]
+
+
+def run_tool(*command_lines, setup=""):
+    """In one process, as most of an export's time goes to imports. `setup` is code to run first."""
     assert _TOOL.is_dir(), "Run `make modelslim`."
     # The tool collects garbage after each layer, which would take most of the rest.
     code = "import gc, sys; gc.disable(); gc.collect = lambda: 0\n"
     code += "from msmodelslim.cli.__main__ import main\n"
-    code += f"for sys.argv in {command_lines!r}: main()"
+    code += f"{setup}\nfor sys.argv in {command_lines!r}: main()"
     succeed(sys.executable, "-c", code, env={"PYTHONPATH": _TOOL})

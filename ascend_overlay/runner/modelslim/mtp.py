@@ -10,6 +10,7 @@ from transformers import PretrainedConfig
 
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.weights.deepseek_v4_names import MTP_LAYER
 from ascend_overlay.weights.names import TIED_HEAD, layer_number
 from ascend_overlay.weights.tensor_files import FLOATS, TensorFiles
 
@@ -42,7 +43,13 @@ def as_stored(draft: Any, files: TensorFiles, hidden_size: int) -> nn.Module:
             if name.endswith(_STATE_NORMS):
                 layer.register_forward_pre_hook(partial(_rotate, matrix))
     inner = draft.model
-    if isinstance(inner.layers, nn.ModuleList):  # Qwen's
+    if not hasattr(inner, "layers"):  # DeepSeek-V4's, which is the one layer
+        _has_own(files, f"{MTP_LAYER}.embed_tokens", inner.embed_tokens)
+        _has_own(files, f"{MTP_LAYER}.lm_head", draft.lm_head, TIED_HEAD)
+        files.discard(name for name in files.left if not name.startswith(f"{MTP_LAYER}."))
+        layer = nn.ModuleDict(dict(inner.named_children(), lm_head=draft.lm_head))
+        stored = nn.ModuleDict({"mtp": nn.ModuleList([layer])})
+    elif isinstance(inner.layers, nn.ModuleList):  # Qwen's
         draft.has_own_embed_tokens = _has_own(files, "mtp.embed_tokens", inner.embed_tokens)
         stored = nn.ModuleDict({"mtp": inner})
     else:

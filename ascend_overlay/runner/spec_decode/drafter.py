@@ -29,7 +29,7 @@ class TargetStates(NamedTuple):
     """Holds what the target computed for each token of a step, rejected ones included."""
 
     hidden_states: Tensor  # on the device. A drafter must not write to it.
-    aux_hidden_states: Tensor | None  # those of all auxiliary layers, side by side
+    aux_hidden_states: Tensor | None  # those of all auxiliary layers or streams, side by side
     positions: Tensor  # on the host. With M-RoPE, it has a row for each dimension.
 
 

@@ -146,7 +146,8 @@ class SpeculativeRunner(OverlayModelRunner):
 
     def forward(self, **inputs: Tensor | None) -> Tensor:
         states, aux = super().forward(**inputs), None
-        if self.vllm_config.speculative_config.uses_aux_hidden_states:
+        gives_streams = getattr(self.get_model(), "gives_streams", False)  # DeepSeek-V4
+        if gives_streams or self.vllm_config.speculative_config.uses_aux_hidden_states:
             width = self.model_config.get_hidden_size()
             states, aux = states[:, :width].contiguous(), states[:, width:]
         positions = inputs["positions"]

@@ -77,15 +77,12 @@ class DeepseekV4Model(nn.Module):
         self.hc_head = HyperHead(text)
         self.norm = RMSNorm(text.hidden_size, text.rms_norm_eps)
 
-    def streams(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        """Return the last layer's streams."""
+    def forward(self, input_ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the final hidden states, and the last layer's streams."""
         streams = self.embed_tokens(input_ids)[:, None].expand(-1, self._num_streams, -1)
         for layer in self.layers:
             streams = layer(input_ids, positions, streams)
-        return streams
-
-    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        return self.norm(self.hc_head(self.streams(input_ids, positions)))
+        return self.norm(self.hc_head(streams)), streams
 
 
 class DeepseekV4ForCausalLM(nn.Module):
@@ -97,6 +94,8 @@ class DeepseekV4ForCausalLM(nn.Module):
             text.vocab_size, text.hidden_size, prefix=maybe_prefix(prefix, "lm_head")
         )
         self.logits_processor = LogitsProcessor(text.vocab_size)
+        speculation = vllm_config.speculative_config
+        self.gives_streams = speculation is not None and speculation.method == "mtp"
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed_tokens(input_ids)
@@ -107,9 +106,13 @@ class DeepseekV4ForCausalLM(nn.Module):
         positions: Tensor,
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
-    ) -> Tensor:
-        """Run on the ids, which hashed layers need. The flags for other inputs are refused."""
-        return self.model(input_ids, positions)
+    ) -> Tensor | tuple[Tensor, list[Tensor]]:
+        """Run on the ids, which hashed layers need. The flags for other inputs are refused.
+
+        The MTP layer gets the streams as another drafter would get auxiliary hidden states.
+        """
+        hidden, streams = self.model(input_ids, positions)
+        return (hidden, [streams.flatten(1)]) if self.gives_streams else hidden
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.logits_processor(self.lm_head, hidden_states)
