@@ -100,6 +100,7 @@ bench: model modelslim
 	$(ISOLATED) $(BIN)/python -m benchmarks.transfer
 	$(ISOLATED) $(BIN)/python -m benchmarks.layerwise
 	$(ISOLATED) $(BIN)/python -m benchmarks.pool
+	$(ISOLATED) $(BIN)/python -m benchmarks.pool --model deepseek-v4
 
 generate: $(RELEASES:%=.venvs/vllm-%/ready)
 	for release in $(RELEASES); do .venvs/vllm-$$release/bin/ascend-overlay gate $$release || exit; done

@@ -6,54 +6,93 @@ turns, so that a change in the machine's load meets all.
 
 import argparse
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from ascend_overlay.math_utils import cdiv
 from benchmarks.serving import FLAGS, PROMPT_TOKENS, ROUNDS, deployed, first_token_seconds
 from benchmarks.targets import ratios
+from tests.support.deepseek_v4_exports import save_floats
 from tests.support.deployment import POOL, connector
 from tests.support.models import SMOLLM2, random_prompts
 from tests.support.pool_client import PoolClient
 
-SHARED = PROMPT_TOKENS * 9 // 10
 NO_CACHE, LOCAL = "No cache", "Local prefix cache"
 MODES = {"Pool, whole blocks": False, "Pool, layerwise": True}
 Seconds = dict[str, list[float]]
+# The published head sizes, window and selection, in fewer and narrower layers.
+_DEEPSEEK_V4 = {
+    "num_hidden_layers": 5,
+    "compress_ratios": [0, 4, 128, 4, 128, 0],
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "q_lora_rank": 128,
+    "o_lora_rank": 128,
+    "index_n_heads": 8,
+    "index_topk": 512,
+    "moe_intermediate_size": 256,
+    "max_position_embeddings": 2**16,
+}
 
 
-def measure(rounds: int, block_size: int) -> tuple[Seconds, Seconds]:
+class Workload(NamedTuple):
+    model: str | Path
+    prompt_tokens: int
+    alignment: int  # hits end at its multiples
+    flags: tuple[str, ...]
+
+
+def smollm2(block_size: int | None, folder: Path) -> Workload:
+    size = block_size or 16
+    return Workload(SMOLLM2, PROMPT_TOKENS, size, (*FLAGS, f"--block-size={size}"))
+
+
+def deepseek_v4(block_size: int | None, folder: Path) -> Workload:
+    """Has random weights, and the shortest prompt of which 90% can be a hit."""
+    size = block_size or 32
+    tokens = cdiv(128 * size * 10, 9)
+    flags = f"--block-size={size}", f"--max-model-len={tokens + 1}", "--skip-tokenizer-init"
+    return Workload(save_floats(folder, **_DEEPSEEK_V4), tokens, 128 * size, (*FLAGS, *flags))
+
+
+WORKLOADS = {"smollm2": smollm2, "deepseek-v4": deepseek_v4}
+
+
+def measure(rounds: int, workload: Workload) -> tuple[Seconds, Seconds]:
     """The first tokens' times, and those of a cold prefill until all of it is saved."""
     first_token: Seconds = defaultdict(list)
     cold: Seconds = defaultdict(list)
-    flags = *FLAGS, f"--block-size={block_size}"
+    model, tokens, alignment, flags = workload
+    num_shared = tokens * 9 // 10
     with deployed() as deployment:
         master = deployment.master()
         deployment.enter_context(PoolClient(master, 2**32))
         env = master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": "0"}
-        servers = {LOCAL: deployment.serve("cpu", SMOLLM2, None, base=flags).ready()}
+        servers = {LOCAL: deployment.serve("cpu", model, None, base=flags).ready()}
         for name, layerwise in MODES.items():
             transfer, flag = (
                 connector(POOL, "both", use_layerwise=layerwise),
                 "--no-enable-prefix-caching",
             )
             servers[name] = deployment.serve(
-                "cpu", SMOLLM2, transfer, flag, env=env, base=flags
+                "cpu", model, transfer, flag, env=env, base=flags
             ).ready()
         for turn, (name, server) in enumerate([*servers.items()] * (rounds + 1)):
-            shared, *endings = random_prompts([SHARED, *[PROMPT_TOKENS - SHARED] * 4], seed=turn)
+            shared, *endings = random_prompts([num_shared, *[tokens - num_shared] * 4], seed=turn)
             began = time.perf_counter()
             alone = first_token_seconds(server, shared + endings[0])
             while name != LOCAL and server.metric("vllm:ascend_kv_pool_blocks_held"):
                 time.sleep(0.02)
-            until_saved, hits = time.perf_counter() - began, server.loaded_tokens()
+            counter = f"vllm:{'' if name == LOCAL else 'external_'}prefix_cache_hits_total"
+            until_saved, hits = time.perf_counter() - began, server.metric(counter)
             warm = statistics.median(first_token_seconds(server, shared + e) for e in endings[1:])
             server.settle()
-            assert name == LOCAL or server.loaded_tokens() - hits == 3 * (
-                SHARED - SHARED % block_size
-            )
+            assert server.metric(counter) - hits == 3 * (num_shared - num_shared % alignment)
             if turn >= len(servers):
                 first_token[NO_CACHE] += [alone] * (name == LOCAL)
                 first_token[name].append(warm)
@@ -81,10 +120,13 @@ def plot(first_token: Seconds, cold: Seconds, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
-    parser.add_argument("--block-size", type=int, default=16)
-    parser.add_argument("--plot", type=Path, default=Path("docs/pool.png"))
+    parser.add_argument("--block-size", type=int)
+    parser.add_argument("--model", choices=WORKLOADS, default="smollm2")
+    parser.add_argument("--plot", type=Path, help="by default docs/pool.png, for smollm2 alone")
     arguments = parser.parse_args()
-    first_token, cold = measure(arguments.rounds, arguments.block_size)
+    with tempfile.TemporaryDirectory() as folder:
+        workload = WORKLOADS[arguments.model](arguments.block_size, Path(folder))
+        first_token, cold = measure(arguments.rounds, workload)
     for name, seconds in first_token.items():
         print(
             f"{name}: {statistics.median(seconds):.2f} s; "
@@ -93,7 +135,8 @@ def main() -> None:
         )
     for name in MODES:
         print(f"{name}: a prefill and its saving, to a prefill: {_ratio(cold[name], cold[LOCAL])}")
-    plot(first_token, cold, arguments.plot)
+    if arguments.plot or arguments.model == "smollm2":
+        plot(first_token, cold, arguments.plot or Path("docs/pool.png"))
 
 
 if __name__ == "__main__":
