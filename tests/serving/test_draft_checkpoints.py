@@ -158,7 +158,7 @@ def _rotate(floats, export):
     [
         case("sim-a2", "mtp", "qwen3.5-moe", full=True),
         case("sim-310p", "eagle3", "qwen3", full=True),
-        case("cpu", "draft_model", "qwen3"),
+        case("cpu", "draft_model", "qwen3", full=True),
     ],
 )
 def test_a_draft_is_divided_among_tensor_parallel_ranks(driver, tmp_path, setup):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.serving.replays import MAX_LAUNCHES, stop_watching, watch
 from tests.serving.scenarios import DEVICES, case
-from tests.support import harness, offline, speculation
+from tests.support import block_drafts, harness, offline, speculation
 from tests.support.agreement import assert_agrees
 from tests.support.drafting import DRAFTS, MAX_LEN, OPTIONS, assert_drafts_agree, recorded
 from tests.support.drafts import save_pair
@@ -19,10 +19,8 @@ PAIRS = [
     *(("mtp", name) for name in ("deepseek-v3", "deepseek-v3.2", "glm4-moe", "glm5-shared")),
     *(("mtp", name) for name in ("qwen3-next", "qwen3.5", "qwen3.5-moe")),
     ("eagle", "llama"),
-    (
-        "eagle",
-        "gpt-oss",
-    ),  # whose windows make several cache groups, of other pages than the draft's
+    # Its windows make several cache groups, of other pages than the draft's.
+    ("eagle", "gpt-oss"),
     ("eagle3", "llama"),
     ("eagle3", "qwen3"),
     ("draft_model", "qwen3"),
@@ -30,7 +28,7 @@ PAIRS = [
     ("dspark", "qwen3"),
 ]
 SPARSE = "deepseek-v3.2", "glm5-shared"  # which the 310P does not serve
-# Each device, and MTP with each kind of cache. CI has a draft model under tensor parallelism.
+# Each device, and MTP with each kind of cache.
 IN_CI = {
     ("cpu", "dspark", "llama"),
     ("cpu", "eagle", "llama"),
@@ -40,11 +38,12 @@ IN_CI = {
     ("sim-a2", "mtp", "deepseek-v3"),
 }
 SERVING = {("sim-310p", "eagle3", "qwen3"), ("cpu", "dspark", "llama")}
-# The variants in `block_drafts`, and a draft with full K and V for a target with MLA.
+# The variants in `block_drafts`, and drafts with full K and V for a target with MLA.
 VARIANTS = [
     ("cpu", "dflash", "qwen3.5"),
     ("cpu", "dspark", "llama"),
     ("sim-a2", "dflash", "deepseek-v3"),
+    ("sim-a2", "eagle3", "deepseek-v3"),
 ]
 CASES = [
     case(*each, full=each not in IN_CI, serving=each in SERVING)
@@ -74,6 +73,8 @@ def llm(request, driver, pair):
     device, method, name = request.param
     folder, config = pair(method, name)
     options, llm = OPTIONS, SimpleNamespace(device=device, method=method, folder=folder)
+    if (device, name) == ("sim-310p", "gpt-oss"):
+        options = OPTIONS | {"block_size": 64}  # which vLLM doubles for the target's smaller pages
     if device == "cpu":
         options = OPTIONS | {"skip_tokenizer_init": False}
         with harness.load(driver(device), folder, **options) as call:
@@ -119,11 +120,12 @@ def test_settings_give_the_text_without_drafts_or_a_step_is_lean(llm):
     assert eager_drafts == 1  # after the prompts
     for step in steps:
         assert step["waits"] == 1
-        assert sum(step["launches"].values()) <= MAX_LAUNCHES * (1 + DRAFTS), step["launches"]
+        assert sum(step["launches"].values()) <= MAX_LAUNCHES, step["launches"]
         assert not step["ran_python"]
         assert step["format_conversions"] == 0
     ran, num_layers = llm.call(offline.in_worker, _replay_drafts_alone)
-    assert sum(n for name, n in ran.items() if "attention" in name) == DRAFTS * num_layers, ran
+    passes = 1 if llm.method in block_drafts.METHODS else DRAFTS
+    assert sum(n for name, n in ran.items() if "attention" in name) == passes * num_layers, ran
 
 
 @pytest.mark.full
@@ -182,15 +184,19 @@ def _replay_drafts_alone(worker):
 
 
 def _spoil_drafts_cache(worker):
-    """Give every block of the draft's layers random values."""
+    """Give the draft's cached blocks random values. Its tensors may also hold other groups'."""
+    from vllm.v1.core.kv_cache_utils import get_group_id
+
+    scheduler = offline.newest().llm_engine.engine_core.engine_core.scheduler
+    cached = [x for x in scheduler.kv_cache_manager.block_pool.blocks if x.block_hash]
     layers = worker.compilation_config.static_forward_context
     generator = torch.Generator().manual_seed(0)
-    for name in worker.model_runner.drafter.layer_names:
-        cache = layers[name].kv_cache
-        for blocks in cache:
-            values = 4 * torch.randn(blocks.shape, generator=generator)
-            values = values.to(blocks.dtype).to(blocks.device)
-            cache.block_kernel.write(blocks, list(range(len(blocks))), values)
+    for group in worker.model_runner.drafter.attention.groups:
+        ids = [x.block_id for x in cached if get_group_id(x.block_hash) == group.kv_cache_group_id]
+        for cache in (layers[name].kv_cache for name in group.layer_names):
+            for blocks in cache:
+                values = 4 * torch.randn(len(ids), *blocks.shape[1:], generator=generator)
+                cache.block_kernel.write(blocks, ids, values.to(blocks.dtype).to(blocks.device))
 
 
 def _with_each_setting():

@@ -1,5 +1,7 @@
 """A hybrid verifies drafts, and goes on from the state of the last one that it accepted."""
 
+from importlib import metadata
+
 import numpy as np
 import pytest
 
@@ -11,8 +13,8 @@ from tests.support.models import random_prompts
 
 CASES = [
     case("cpu", "qwen3.5", "mtp", "async", serving=True),
-    case("cpu", "granite", "ngram", "sync", full=True),
-    case("sim-a2", "granite", "ngram", "sync"),
+    case("cpu", "granite", "ngram", "sync"),
+    case("sim-a2", "granite", "ngram", "sync", full=True),
     case("sim-310p", "qwen3.5", "mtp", "async", full=True),
     case("sim-a2", "qwen3-next", "mtp", "async", full=True),
     case("sim-310p", "granite", "ngram", "no-caching", full=True),
@@ -37,6 +39,9 @@ def llm(request, driver, checkpoint, tmp_path_factory):
         "num_gpu_blocks_override": 64,
         "cudagraph_capture_sizes": [16],
     }
+    # By default, vLLM 0.35 caches a request's last decoded checkpoint, and 0.34 none.
+    if mode == "sync" or (mode == "async" and metadata.version("vllm").startswith("0.34")):
+        options["prefix_cache_retention_interval"] = block_size
     with running(driver(device), device, name, model, harness.load, **options) as llm:
         llm.block_size, llm.caching = block_size, mode != "no-caching"
         llm.passes = 4 if method == "mtp" else 1
@@ -57,7 +62,7 @@ def test_a_warm_prefix_cache_is_right_after_drafts_have_filled_its_blocks(llm):
     prompts = random_prompts([size - 2, size - 3, size - 4, size - 7], seed=1)
     for accuracy in 0.75, 1.0:
         answers, share = _speculate(llm, prompts, 12, accuracy)
-        assert 0.2 < share < 0.8 if accuracy < 1 else share > 0.5
+        assert 0.2 < share < 0.8 if accuracy < 1 else share > 0.5, (accuracy, share)
         warm = llm.check([x.prompt + x.tokens for x in answers], 3)
         assert [x.cached_tokens for x in warm] == [size * llm.caching] * len(warm)
 
@@ -90,8 +95,9 @@ def _generate_in_a_small_cache(prompts, max_tokens):
 
 
 def test_preemption(llm):
-    prompts = random_prompts([llm.block_size - 10] * 3, seed=3)
-    answers, preemptions = llm.call(_generate_in_a_small_cache, prompts, 20)
+    room = 8 + llm.block_size // 8  # so that all are admitted before one needs its second block
+    prompts = random_prompts([llm.block_size - room] * 3, seed=3)
+    answers, preemptions = llm.call(_generate_in_a_small_cache, prompts, room + 10)
     assert preemptions
     assert_agrees(llm.model, answers, exact=llm.device == "cpu")
 
@@ -131,15 +137,13 @@ def test_streaming_input_goes_on_rightly_from_a_turn_that_drafts_ran_past(llm):
 
 
 def test_rolling_back_takes_no_launch_and_no_wait(llm):
-    if llm.device == "cpu":
-        pytest.skip("the host has no launches")
     prompts = random_prompts([llm.block_size - 5] * 3, seed=4)
     llm.call(speculation.generate, prompts, 12)
     llm.call(offline.in_worker, watch, True)
     llm.call(offline.generate, prompts, 12)
     steps = llm.call(offline.in_worker, stop_watching)
     assert 3 < len(steps) < 11  # so some drafts were accepted, and some were not
-    for step in steps:
+    for step in steps if llm.device != "cpu" else ():  # the host has no launches
         assert not step["ran_python"]
         assert sum(step["launches"].values()) <= MAX_LAUNCHES * llm.passes
         assert step["waits"] == 1

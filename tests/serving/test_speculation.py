@@ -42,9 +42,9 @@ def model(tmp_path_factory):
 @pytest.fixture(
     scope="module",
     params=[
-        case("cpu", "sync"),
+        case("cpu", "sync", serving=True),
         case("cpu", "async", full=True),
-        case("sim-310p", "async", serving=True),
+        case("sim-310p", "async"),
         case("sim-310p", "sync", full=True),
         case("sim-a2", "sync", full=True),
         case("sim-a2", "async", full=True),

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from ascend_overlay.errors import OverlayError
+from tests.support.drafts import save_with_mtp
 from tests.support.speculation import NGRAM
 
 pytestmark = pytest.mark.serving
@@ -53,6 +54,22 @@ def test_spellings(driver, checkpoint, flags, expected):
     assert "--speculative-config" not in warnings
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("deepseek-v3", ["--speculative-config", '{"method": "deepseek_mtp"}', "--spec-tokens=3"]),
+        ("qwen3.5", ["-sc", '{"method": "qwen3_5_mtp", "num_speculative_tokens": 3}']),
+        (
+            "qwen3.5",
+            [f"--speculative-config.{x}" for x in ("method=mtp", "num_speculative_tokens=3")],
+        ),
+    ],
+)
+def test_spellings_of_mtp(driver, tmp_path, name, flags):
+    *found, _ = driver("sim-310p")(_resolve, save_with_mtp(name, tmp_path), flags)
+    assert found == ["mtp", 3, True]
+
+
 def test_keys_that_change_no_text_are_ignored_by_name(driver, checkpoint):
     keys = {"disable_padded_drafter_batch": False, "draft_sample_method": "probabilistic"}
     *_, warnings = driver("sim-310p")(_resolve, checkpoint("qwen3"), _flag(**keys))
@@ -77,3 +94,12 @@ def test_keys_that_change_no_text_are_ignored_by_name(driver, checkpoint):
 def test_refusals(driver, checkpoint, flags, expected):
     with pytest.raises(OverlayError, match=expected):
         driver("sim-310p")(_resolve, checkpoint("qwen3"), flags)
+
+
+def _refuse_parallel_drafting(model):
+    with pytest.raises(ValueError, match="parallel_drafting is not supported"):  # not picklable
+        _resolve(model, _flag(parallel_drafting=True))
+
+
+def test_parallel_drafting_is_refused_where_the_method_cannot_do_it(driver, checkpoint):
+    driver("sim-310p")(_refuse_parallel_drafting, checkpoint("qwen3"))

@@ -1,9 +1,12 @@
 """Drafts are verified over each kind of cache, from graphs, and on several workers."""
 
 import pytest
+from vllm.sampling_params import StructuredOutputsParams
 
-from tests.serving.scenarios import case
+from tests.serving.scenarios import DEVICES, case
+from tests.serving.test_card_sampling import FEW
 from tests.serving.test_overflow import model as overflowing  # noqa: F401
+from tests.serving.test_speculation import model as letters  # noqa: F401
 from tests.support import harness, offline, speculation
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
@@ -29,16 +32,20 @@ def _ragged_steps():
     "parts",
     [
         case("cpu", "deepseek-v3.2", full=True),
-        case("sim-a2", "deepseek-v3.2"),
+        case("sim-a2", "deepseek-v3.2", full=True),
         case("sim-310p", "ministral"),
         case("cpu", "ministral", full=True),
         case("sim-a2", "ministral", full=True),
-        *(case(device, "deepseek-v3", full=True) for device in ("cpu", "sim-310p", "sim-a2")),
+        *(case(device, "deepseek-v3", full=True) for device in DEVICES),
+        # Sinks, soft caps, and layers that read another's cache.
+        *(case(device, "gpt-oss", full=True) for device in ("sim-310p", "sim-a2")),
+        case("sim-a2", "gemma2", full=True),
+        *(case(device, "gemma4", full=True) for device in ("cpu", "sim-a2")),
     ],
 )
 def test_each_kind_of_attention_verifies_drafts(driver, checkpoint, parts):
     device, model = parts[0], checkpoint(parts[1])
-    with harness.load(driver(device), model, **OPTIONS) as call:
+    with harness.load(driver(device), model, num_gpu_blocks_override=128, **OPTIONS) as call:
         answers = call(speculation.generate, PROMPTS, 18, on_device=True)
         _, accepted = call(speculation.acceptance)
         steps = call(_ragged_steps)
@@ -68,6 +75,30 @@ def test_an_overflow_fails_a_request_only_if_its_text_gets_there(driver, overflo
     assert [x.finish_reason for x in drafted] == ["error", "length", "length"]
     assert [x.token_ids for x in drafted] == [x.token_ids for x in plain]
     assert drafted[0].token_ids[-2:] == [good, bad]
+
+
+def _with_few_tokens(settings):
+    """Serve each twice, as `suffix` learns from the first. Few tokens make the text repeat."""
+    prompts = random_prompts([120] * len(settings), seed=1)
+    few = {"allowed_token_ids": FEW, "max_tokens": 24, "temperature": 0}
+    outputs = (offline.generate_each(prompts, [few | x for x in settings]) for _ in range(2))
+    return [list(x.token_ids) for each in outputs for x in each]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", DEVICES)
+def test_real_lookups_give_the_text_of_a_server_without_drafts(driver, letters, device):  # noqa: F811
+    settings = [{}, {"temperature": 1, "seed": 7}, {"frequency_penalty": 0.3}]
+    settings += [{"structured_outputs": StructuredOutputsParams(regex="(ab[cd]){9}")}]
+    options = OPTIONS | {"skip_tokenizer_init": False, "speculative_config": None}
+    with harness.load(driver(device), letters, **options) as call:
+        expected = call(_with_few_tokens, settings)
+    for config in NGRAM, {"method": "suffix", "num_speculative_tokens": 3}:
+        options["speculative_config"] = config
+        with harness.load(driver(device), letters, **options) as call:
+            assert call(_with_few_tokens, settings) == expected
+            drafted, accepted = call(speculation.acceptance)
+        assert 24 < accepted < drafted
 
 
 def _scheduled_tokens(planned):

@@ -17,7 +17,7 @@ def load(path, names, wanted=None):
     tree = ast.parse(file.read_text())
 
     def is_kept(node):
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             return wanted is None or node.name in wanted
         return isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in (wanted or ())
 

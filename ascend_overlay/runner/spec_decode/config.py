@@ -23,6 +23,7 @@ _HONOURED = {
     "model",
     "num_speculative_tokens",
     "num_speculative_tokens_per_batch_size",
+    "parallel_drafting",  # vLLM refuses it for a method that drafts one token at a time
     "prompt_lookup_max",
     "prompt_lookup_min",
     "quantization",
@@ -42,7 +43,6 @@ _IGNORED = {
     "draft_tensor_parallel_size": "the draft is always divided as the target is",
     "index_share_for_mtp_iteration": "each pass selects its own tokens",
     "moe_backend": "the device's own kernels run the experts",
-    "parallel_drafting": "the method decides that",
     "suffix_decoding_max_spec_factor": "vLLM has deprecated it",
     "suffix_decoding_min_token_prob": "vLLM has deprecated it",
     "use_local_argmax_reduction": "the draft's logits are always gathered",
