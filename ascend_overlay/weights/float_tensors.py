@@ -1,6 +1,6 @@
 """Loads a checkpoint's unquantized tensors through vLLM, and reports missing or extra ones."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +9,10 @@ from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 from vllm.model_executor.utils import set_weight_attrs
 
@@ -25,6 +28,7 @@ from ascend_overlay.weights.names import (
     fuse,
     normalize,
     parts_of,
+    stored_forms,
     unpacked,
 )
 from ascend_overlay.weights.placement import PlacementCheck
@@ -38,16 +42,21 @@ from ascend_overlay.weights.quant_weight import (
 from ascend_overlay.weights.tensor_files import AGAIN, FLOATS, TensorFiles
 
 _SMOOTHED = (".qkv_proj", ".o_proj", ".gate_up_proj", ".down_proj")
+_BUFFERS = ("e_score_correction_bias", "layer_scalar")  # in transformers
+_COPY_BUFFERS = (
+    "ModelSlim leaves out a model's buffers, unless its adapter saves them. Add these tensors to "
+    "the export from the float checkpoint."
+)
 
 
-def discard_other_stages(model: nn.Module, files: TensorFiles) -> None:
-    """Discard the tensors of other pipeline stages, and of towers that are switched off."""
+def discard_other_stages(model: nn.Module, files: TensorFiles, kept: Collection[str]) -> None:
+    """Discard the tensors of other pipeline stages, and of parts that are switched off."""
     absent = tuple(
         f"{normalize(name)}."
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, PPMissingLayer | StageMissingLayer)
     )
-    files.discard(name for name in files.left if name.startswith(absent))
+    files.discard(name for name in files.left if name.startswith(absent) and name not in kept)
 
 
 def discard_other_experts(model: nn.Module, files: TensorFiles) -> None:
@@ -60,6 +69,21 @@ def discard_other_experts(model: nn.Module, files: TensorFiles) -> None:
         if local < 0
     }
     files.discard(name for name in files.left if name.rsplit(".", 2)[0] in remote)
+
+
+def discard_tied_head(model: nn.Module, files: TensorFiles) -> None:
+    """Discard the checkpoint's LM head if the model uses its embedding, which must be the same."""
+    owners = (model.get_submodule(x.rpartition(".")[0]) for x, _ in model.named_parameters())
+    if TIED_HEAD not in files.left or any(isinstance(x, ParallelLMHead) for x in owners):
+        return
+    if (name := "model.embed_tokens.weight") in files:
+        head, embedding = files.read(TIED_HEAD), files.read(name)
+        if head.dtype == embedding.dtype and not torch.equal(head, embedding):
+            advice = "If the model can have its own, set tie_word_embeddings to false."
+            files.refuse(
+                TIED_HEAD, "differs from the embedding, to which the model ties it", advice
+            )
+    files.discard(name for name in files.left if name.startswith("lm_head."))
 
 
 def add_linear_biases(model: nn.Module, files: TensorFiles, description: Description) -> None:
@@ -122,14 +146,13 @@ def _add_bias(norm: RMSNorm, inputs: tuple[Tensor, ...], out: Any) -> Any:
     return (normed, *residual) if residual else normed
 
 
-def load_floats(model: Any, files: TensorFiles, description: Description, is_tied: bool) -> None:
+def load_floats(model: Any, files: TensorFiles, description: Description) -> None:
     """Pass the remaining tensors to the model's `load_weights`, checking names and shapes.
 
     Every parameter must hold NaN until it is loaded; see `refuse_unloaded`.
     """
     known = {normalize(name): x for name, x in model.state_dict(keep_vars=True).items()}
-    if is_tied:
-        known |= {TIED_HEAD: None}
+    known.setdefault(TIED_HEAD, None)  # which a reranker has only while it loads
     layers = {normalize(name): layer for name, layer in model.named_modules()}
     current: list[tuple[str, list[int]]] = []
 
@@ -147,13 +170,12 @@ def load_floats(model: Any, files: TensorFiles, description: Description, is_tie
             if name not in known and fuse(name) not in known:
                 if (renamed := _renamed_by(model, written)) is None:
                     continue
-                if fuse(renamed) not in known:
+                if normalize(renamed) not in known and fuse(renamed) not in known:
                     _refuse_extra(files, name, description.labels.keys() | known.keys())
             tensor = _read(files, description, name)
             current[:] = [(name, list(tensor.shape))]
-            if not (is_tied and name == TIED_HEAD):
-                _refuse_oversized(files, name, tensor, layers, known.get(name))
-                yield written, tensor
+            _refuse_oversized(files, name, tensor, layers, known.get(name))
+            yield written, tensor
 
     try:
         model.load_weights(stream())
@@ -178,20 +200,39 @@ def _renamed_by(module: nn.Module, name: str) -> str | None:
     return renamed and f"{head}.{renamed}"
 
 
+def _awaited(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parameters and the buffers that a checkpoint must fill."""
+    saved = model.state_dict(keep_vars=True)
+    # Those with an underscore are vLLM's own, such as the scales of an FP8 cache.
+    buffers = [(x, tensor) for x, tensor in model.named_buffers() if x in saved and "._" not in x]
+    for name, tensor in *model.named_parameters(), *buffers:
+        # A pooler reads its projector from other files.
+        if tensor.is_floating_point() and tensor.numel() and ".head.projector." not in name:
+            yield name, tensor
+
+
+def mark_unloaded(model: nn.Module) -> None:
+    """Fill the model with NaN, so that `refuse_unloaded` finds what nothing has loaded."""
+    for _, tensor in _awaited(model):
+        tensor.data.fill_(torch.nan)
+
+
 def refuse_unloaded(model: nn.Module, files: TensorFiles) -> None:
-    """Raise a start-up error if any parameter still holds NaN after loading."""
-    for name, parameter in model.named_parameters():
+    """Raise a start-up error if any parameter or buffer still holds NaN after loading."""
+    for name, _ in model.named_parameters():
         if name.endswith(HASH_TABLE) and name not in files:  # which cannot hold NaN
             files.refuse_missing([name])
-        # On the host, as the 310P's arithmetic turns NaN into 0.
-        if parameter.is_floating_point() and parameter.numel() and parameter.cpu().amax().isnan():
-            layer, _, leaf = normalize(name).rpartition(".")
-            wanted = [f"{part}.{leaf}" for part in parts_of(layer)]
-            if not any(part in files for part in wanted):
-                wanted = [normalize(name)]
+    for name, tensor in _awaited(model):
+        if tensor.cpu().amax().isnan():  # on the host, as the 310P's arithmetic turns NaN into 0
+            owner = model.get_submodule(name.rpartition(".")[0])
+            parts, whole = stored_forms(name, getattr(owner, "global_num_experts", 0))
+            wanted = parts if any(part in files for part in parts) else whole
             if missing := [part for part in wanted if part not in files]:
-                files.refuse_missing(missing)
-            raise OverlayError(f"{' or '.join(wanted)} holds NaN, or has too few rows. {AGAIN}")
+                files.refuse_missing(
+                    missing[:3], _COPY_BUFFERS if name.endswith(_BUFFERS) else AGAIN
+                )
+            found = " or ".join(wanted[:3]) + " or the like" * (len(wanted) > 3)
+            raise OverlayError(f"{found} holds NaN, or has too few rows. {AGAIN}")
 
 
 def _refuse_extra(files: TensorFiles, name: str, known: set[str]) -> NoReturn:

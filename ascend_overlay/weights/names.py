@@ -12,6 +12,8 @@ _PREFIXES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("model", "language_model"): ("model",),
     ("model", "visual"): ("visual",),
     ("model", "embedding"): ("model", "embed_tokens"),
+    ("thinker", "lm_head"): ("lm_head",),
+    ("thinker", "model"): ("model",),
 }
 # Other spellings of a layer's parts, each with the segment that comes before its number.
 _NUMBERED = {
@@ -49,14 +51,21 @@ CACHE_RANGES = {
 FP8_CACHE_RANGES = ("k_scale", "v_scale", "kv_scale", "k_proj.k_scale", "v_proj.v_scale")
 UNUSED_RANGES = ("fa_q.scale", "fa_q.offset", "fa_v.scale", "fa_v.offset", "q_scale")
 INDEXER_ROTATIONS = ("indexer.q_rot", "indexer.k_rot")
-# MLA folds the first into its queries, and the indexer fuses the others as floats.
-IN_FLOATS = ("kv_b_proj", "wk", "weights_proj", "wk_weights_proj")
+# MLA folds the first into its queries, and the indexer fuses the next as floats. A classifier's
+# head has a dtype of its own.
+IN_FLOATS = ("kv_b_proj", "wk", "weights_proj", "wk_weights_proj", "score")
 TIED_HEAD = "lm_head.weight"
 HASH_TABLE = "tid2eid"  # each token id's experts, in DeepSeek-V4
 
 _FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}
 _STACKED_INTO = {part: whole for whole, parts in STACKED.items() for part in parts}
-_FUSED_ON_DISK = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
+_FUSED_ON_DISK = {
+    "gate_up_proj": "w13_weight",
+    "down_proj": "w2_weight",
+    "gate_up_proj_bias": "w13_bias",
+    "down_proj_bias": "w2_bias",
+}
+_ON_DISK = {ours: stored for stored, ours in _FUSED_ON_DISK.items()}
 _EXPERT = re.compile(r"(?<![^.])experts\.(?:\d+\.(\w+)\.weight|(\w+))$")
 
 
@@ -97,6 +106,15 @@ def parts_of(layer: str) -> dict[str, int]:
     """Return the checkpoint layers of a fused layer, with the number of segments of each."""
     parent, dot, leaf = normalize(layer).rpartition(".")
     return {parent + dot + part: count for part, count in FUSED.get(leaf, {}).items()}
+
+
+def stored_forms(parameter: str, num_experts: int) -> list[list[str]]:
+    """Return a checkpoint's names for one of vLLM's parameters: in parts, and whole."""
+    layer, _, leaf = normalize(parameter).rpartition(".")
+    parts = [f"{part}.{leaf}" for part in parts_of(layer)]
+    if leaf in STACKED:
+        parts = [f"{layer}.{n}.{part}.weight" for n in range(num_experts) for part in STACKED[leaf]]
+    return [parts, [f"{layer}.{_ON_DISK.get(leaf, leaf)}"]]
 
 
 def layer_number(name: str) -> int | None:

@@ -16,6 +16,13 @@ from ascend_overlay.weights.linear import QuantizedLinear
 from ascend_overlay.weights.tensor_files import TensorFiles
 
 
+class _WithoutData(Tensor):
+    """Stands for a weight. Pooling models copy the first that they get, which changes nothing."""
+
+    def clone(self, *, memory_format: torch.memory_format | None = None) -> "_WithoutData":
+        return self
+
+
 class PlacementCheck:
     """Gives each loaded `QuantizedLinear` an empty `weight`, until `finish`."""
 
@@ -26,7 +33,8 @@ class PlacementCheck:
             if not isinstance(method := getattr(layer, "quant_method", None), QuantizedLinear):
                 continue
             shapes = method.stored_shapes(layer)
-            self._awaited |= {name: torch.empty(x, device="meta") for name, x in shapes.items()}
+            for name, shape in shapes.items():
+                self._awaited[name] = torch.empty(shape, device="meta").as_subclass(_WithoutData)
             layer.weight = nn.Parameter(torch.empty(0, device="cpu"), requires_grad=False)
             loader = partial(self._receive, list(shapes))
             attributes = {"input_dim": 1, "output_dim": 0, "weight_loader": loader}

@@ -76,8 +76,9 @@ class TensorFiles:
         return list(dict.fromkeys(name.rpartition(".")[0] for name in found))
 
     def alias(self, layer: str, original: str) -> None:
-        """Let a layer that the files lack have the tensors of another."""
-        for name in [name for name in self._entries if name.startswith(f"{original}.")]:
+        """Let a layer that the files lack have the matrix of another, but not its cache scales."""
+        names = [x for x in self._entries if x.startswith(f"{original}.") and "kv_cache" not in x]
+        for name in names:
             self._entries.setdefault(layer + name.removeprefix(original), self._entries[name])
 
     def discard(self, names: Iterable[str]) -> None:
@@ -131,11 +132,11 @@ class TensorFiles:
         entry = self._entries[name]
         raise OverlayError(f"{entry.file}: {entry.name} {fault}. {advice}")
 
-    def refuse_missing(self, names: Sequence[str]) -> NoReturn:
+    def refuse_missing(self, names: Sequence[str], advice: str = AGAIN) -> NoReturn:
         """Raise a start-up error for missing tensors, with the nearest name that exists."""
         where = self._files[0] if len(self._files) == 1 else self._files[0].parent
         hint = nearest(names[0], self._entries).replace("Did you mean", "It has").replace("?", ".")
-        raise OverlayError(f"{where} lacks {' and '.join(names)}.{hint} {AGAIN}")
+        raise OverlayError(f"{where} lacks {' and '.join(names)}.{hint} {advice}")
 
 
 def find_files(folder: Path) -> list[Path]:

@@ -141,26 +141,46 @@ def test_the_flag(in_worker, quantized, recipe, flag, expected):
     ],
 )
 def test_a_tensor_that_is_missing_misshapen_or_mistyped(in_worker, quantized, tmp_path, recipe):
+    layers = ("0.self_attn.k_proj.", "1.self_attn.o_proj.", "1.mlp.experts.1.down_proj.")
+    names = Checkpoint(quantized(recipe)).stored
+    names = [x for x in names if any(y in x for y in layers[recipe == "awq" :]) and "bias" not in x]
+    assert len(names) >= 6
+    _assert_each_fault_is_named(in_worker, quantized(recipe), names, tmp_path)
+
+
+def _assert_each_fault_is_named(in_worker, whole, names, tmp_path):
     changes = {
         "gone": None,
         "short": lambda x: x[:-1],
         "long": lambda x: torch.cat((x, x[:1])),
         "mistyped": lambda x: x.double(),
     }
-    layers = ("0.self_attn.k_proj.", "1.self_attn.o_proj.", "1.mlp.experts.1.down_proj.")
-    names = Checkpoint(quantized(recipe)).stored
-    names = [x for x in names if any(y in x for y in layers[recipe == "awq" :]) and "bias" not in x]
     unnoticed = []
     for number, (name, fault) in enumerate((x, y) for x in names for y in changes):
-        with formats.rewritten(quantized(recipe), folder := tmp_path / str(number)) as found:
+        with formats.rewritten(whole, folder := tmp_path / str(number)) as found:
             tensor = found.tensors.pop(name)
             if changes[fault]:
                 found.tensors[name] = changes[fault](tensor)
         outcome = in_worker.run(_load, str(folder))
         if name not in outcome or str(folder) not in outcome:
             unnoticed.append((name, fault, outcome))
-    assert len(names) >= 6
     assert not unnoticed, "\n".join(map(str, unnoticed))
+
+
+def test_an_expert_that_is_missing_with_its_scale(in_worker, quantized, tmp_path):
+    name = "model.layers.1.mlp.experts.2.up_proj.weight"
+    with formats.rewritten(quantized("fp8"), folder := tmp_path / "edited") as found:
+        del found.tensors[name], found.tensors[f"{name}_scale_inv"]
+    assert f"lacks {name}." in in_worker.run(_load, str(folder))
+
+
+@pytest.mark.full
+def test_damaged_mxfp4(in_worker, checkpoint, tmp_path):
+    whole = formats.quantize(checkpoint("gpt-oss"), tmp_path / "whole", "mxfp4")
+    assert in_worker.run(_load, str(whole)) == "loaded as modelslim"
+    names = [x for x in Checkpoint(whole).stored if x.startswith("model.layers.1.mlp.experts.")]
+    assert len(names) == 6
+    _assert_each_fault_is_named(in_worker, whole, names, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,20 @@ def export_by_the_tool(folder):
         save_for_the_tool(tiny_model(model).to(dtype), floats)
         commands.append(command_line(floats, folder / name, adapter, steps, in_parts=in_parts))
     run_tool(*commands)
+    add_buffers(folder / "glm4-moe-c8-floats", folder / "glm4-moe-c8")
+
+
+def add_buffers(floats, export):
+    """Add the tensors that the tool has left out, which are buffers. Returns their names."""
+    labels = json.loads((export / DESCRIPTION).read_text())
+    tensors = {x: y for x, y in load_file(floats / "model.safetensors").items() if x not in labels}
+    if tensors:
+        save_file(tensors, export / "buffers.safetensors")
+        index = json.loads((file := next(export.glob("*.index.json"))).read_text())
+        index["weight_map"] |= dict.fromkeys(tensors, "buffers.safetensors")
+        file.write_text(json.dumps(index))
+        (export / DESCRIPTION).write_text(json.dumps(labels | dict.fromkeys(tensors, "FLOAT")))
+    return list(tensors)
 
 
 def build_from_the_format(name, folder):
@@ -189,6 +203,25 @@ def quantize_by_token(found):
             put(found, name, "W8A8_DYNAMIC", (weight / scale).round().to(torch.int8))
             put(found, f"{name}_scale", "W8A8_DYNAMIC", scale)
             put(found, f"{name}_offset", "W8A8_DYNAMIC", torch.zeros_like(scale))
+
+
+def quantize_only_weights(found):
+    """W8A16, whose model equals the dequantized one."""
+    quantize_by_token(found)
+    found.labels.update({n: "W8A16" for n, label in found.labels.items() if label != "FLOAT"})
+
+
+def unstack_experts(found, *, inputs_first=False):
+    """Give each expert its own three matrices, as a tool must before it can quantize them."""
+    for name in [name for name, x in found.tensors.items() if ".experts." in name and x.dim() == 3]:
+        stacked, (experts, _, leaf) = found.tensors.pop(name), name.rpartition(".")
+        parts = [f"{part}_proj" for part in leaf.split("_")[:-1]]  # gate and up, or down
+        for number, matrix in enumerate(stacked.mT if inputs_first else stacked):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                found.tensors[f"{experts}.{number}.{part}.weight"] = rows.contiguous().clone()
+    if hasattr(found, "labels"):
+        found.labels.clear()
+        found.labels |= dict.fromkeys(found.tensors, "FLOAT")
 
 
 def _fix_attentions_input_range(found):

@@ -74,6 +74,19 @@ def _modelslim(part, settings):
     return values * _spread(scale, values.shape)
 
 
+def _stack_experts(tensors):
+    """For a model whose experts transformers reads only as two stacks."""
+    for name in [name for name in tensors if name.endswith("experts.0.up_proj.weight")]:
+        experts = name.removesuffix(".0.up_proj.weight")
+        count = sum(x.startswith(f"{experts}.") for x in tensors) // 3
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{experts}.{n}.{part}_proj.weight") for n in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors[f"{experts}.gate_up_proj"] = torch.cat((gate, up), 1)
+        tensors[f"{experts}.down_proj"] = down
+
+
 class Checkpoint:
     """Holds a checkpoint's `tensors` as the floats that they stand for."""
 
@@ -137,6 +150,8 @@ class Checkpoint:
             ignored = shutil.ignore_patterns("*.safetensors*", "quant*")
             shutil.copytree(self.folder, twin, ignore=ignored)
             kept = {n: x.contiguous() for n, x in self.tensors.items() if x.any() or x.dim() > 1}
+            if self.config["model_type"] == "gemma4_text":
+                _stack_experts(kept)
             save_file(kept, twin / "model.safetensors", {"format": "pt"})
             (twin / "config.json").write_text(json.dumps(self.config))
         return twin

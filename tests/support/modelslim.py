@@ -1,10 +1,12 @@
 """Exports made by Huawei's real msmodelslim. `make modelslim` installs it beside the test's own."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import yaml
+from safetensors.torch import load_file
 
 from tests.support.models import letter_tokenizer
 from tests.support.processes import ROOT, succeed
@@ -19,6 +21,7 @@ _SENTENCES = (
     "A glacier moves a few metres a year; its ice may be older than any written record, and "
     "holds bubbles of the air of that time, which QUIZZICAL scientists melt & weigh.",
 )
+_CHAT = "<|vision_start|><|image_pad|><|vision_end|>{{ messages[0].content[1].text }}"
 C8 = {
     "type": "dynamic_cache",
     "qconfig": {"scope": "per_channel", "dtype": "int8", "symmetric": True, "method": "minmax"},
@@ -54,7 +57,7 @@ def linear_step(label, *include, exclude=()):
 def save_for_the_tool(model, folder):
     model.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
-    if "num_local_experts" in config:  # its older name, which published models have
+    if config["model_type"] == "qwen3_moe":  # its older name, which published models have
         config["num_experts"] = config.pop("num_local_experts")
     (folder / "config.json").write_text(json.dumps(config))
     save_tokenizer_for_the_tool(folder)
@@ -94,11 +97,49 @@ def published_steps(recipe):
     return yaml.safe_load(path.read_text())["spec"]["process"]
 
 
-def run_tool(*command_lines, setup=""):
-    """In one process, as most of an export's time goes to imports. `setup` is code to run first."""
+def export_with_pictures(source, target, adapter, steps):
+    """Runs an adapter of the Qwen3-VL family, which calibrates on the tool's own two pictures."""
+    shutil.copytree(source, older := Path(f"{target}-floats"))
+    # The tool's transformers needs these files as the published models have them.
+    config = json.loads((older / "config.json").read_text())
+    text = config["text_config"]
+    text["rope_scaling"] = text.pop("rope_parameters")
+    text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
+    text["tie_word_embeddings"] = config["tie_word_embeddings"]
+    text["num_experts"] = text.get("num_experts") or text.get("num_local_experts")
+    parts = json.loads((older / "processor_config.json").read_text())
+    (older / "processor_config.json").unlink()
+    names = load_file(older / "model.safetensors")
+    files = {
+        "config.json": config,
+        "tokenizer_config.json": {"tokenizer_class": "Qwen2TokenizerFast"},
+        "chat_template.json": {"chat_template": _CHAT},
+        "preprocessor_config.json": parts["image_processor"],
+        "video_preprocessor_config.json": parts["video_processor"],
+        "model.safetensors.index.json": {"weight_map": dict.fromkeys(names, "model.safetensors")},
+    }
+    for name, entries in files.items():
+        (older / name).write_text(json.dumps(entries))
+    command = command_line(older, target, adapter, steps)
+    recipe = yaml.safe_load((file := Path(f"{target}.yaml")).read_text())
+    recipe["spec"] |= {"dataset": "calibImages", "default_text": _SENTENCES[0]}
+    file.write_text(yaml.safe_dump(recipe | {"apiversion": "multimodal_vlm_modelslim_v1"}))
+    run_tool(command)
+    for name in "config.json", "tokenizer_config.json", "processor_config.json":
+        (target / name).unlink(missing_ok=True)
+        shutil.copy(source / name, target)
+    return target
+
+
+def run_tool(*command_lines, setup="", newer_transformers=False):
+    """In one process, as most of an export's time goes to imports. `setup` is code to run first.
+
+    With `newer_transformers` the tool gets vLLM's, for a model that its own lacks.
+    """
     assert _TOOL.is_dir(), "Run `make modelslim`."
     # The tool collects garbage after each layer, which would take most of the rest.
     code = "import gc, sys; gc.disable(); gc.collect = lambda: 0\n"
+    code += f"sys.path.append(sys.path.pop(sys.path.index({str(_TOOL)!r})))\n" * newer_transformers
     code += "from msmodelslim.cli.__main__ import main\n"
     code += f"{setup}\nfor sys.argv in {command_lines!r}: main()"
     succeed(sys.executable, "-c", code, env={"PYTHONPATH": _TOOL})

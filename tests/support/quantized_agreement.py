@@ -44,6 +44,9 @@ def layer_errors(call, folder, prompt):
     seen, sums = call(offline.in_worker, _take_seen)
     for name, (dtype, form, *pair) in seen.items():
         x, out = map(torch.tensor, pair)
+        name = (
+            name.replace(".attn.", ".self_attn.") if "gpt_oss" in type(model).__module__ else name
+        )
         parent, _, leaf = plain(name).replace(_WRAPPED_SHARED, "shared_expert").rpartition(".")
         if leaf == "mlp":
             block, allowed = model.get_submodule(name), _EXPERTS_ERROR
@@ -87,7 +90,7 @@ def _watch_layers(worker):
     from ascend_overlay.weights.linear import QuantizedLinear
 
     for name, layer in worker.get_model().named_modules():
-        has_experts = name.endswith(".mlp") and hasattr(layer, "experts")
+        has_experts = name.endswith(".mlp") and hasattr(layer, "experts") and hasattr(layer, "gate")
         if has_experts or isinstance(getattr(layer, "quant_method", None), QuantizedLinear):
             _hooks.append(layer.register_forward_pre_hook(partial(_keep_input, name)))
             _hooks.append(layer.register_forward_hook(partial(_keep_output, name)))

@@ -12,10 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests.support.format_reference import Checkpoint
 
+_MIXTRAL = {".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."}
+
 
 def plain(name):
-    """As a model with no vision tower would name it."""
-    return name.replace("language_model.", "")
+    """As a model with no vision tower would name it, and transformers a mixture of experts."""
+    for old, new in {".block_sparse_moe": ".mlp", **_MIXTRAL, "language_model.": ""}.items():
+        name = name.replace(old, new)
+    return name
 
 
 class Export:
@@ -112,8 +116,11 @@ def reference(folder, int8_cache):
     config = AutoConfig.from_pretrained(folder)
     auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
     model = auto.from_config(config).float().eval()
+    if getattr(config, "attn_logit_softcapping", None):  # which its default ignores
+        model.set_attn_implementation("eager")
     for path, module in list(model.named_modules()):
-        if (name := plain(path)).endswith(".experts"):
+        name = plain(path)
+        if name.endswith(".experts") and f"{name}.0.up_proj.weight" in export.labels:
             model.set_submodule(path, _Experts(export, name))
         elif isinstance(module, nn.Linear) and f"{name}.weight" in export.labels:
             module.forward = partial(export.linear, name)

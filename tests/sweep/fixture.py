@@ -39,10 +39,12 @@ SAMPLING = {"allowed_token_ids": list(range(FIRST_PLAIN_TOKEN, VOCABULARY))}
 class Fixture:
     """Saves the checkpoint in `folder`. `name` is a class of transformers, or one of `VARIANTS`."""
 
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, edit=None):
         variant = VARIANTS.get(name, Variant(name))
         self.folder, self.architecture = folder, name.partition("+")[0]
         self.reference = _build(name, variant)
+        if edit:
+            edit(self.reference)
         config = self.reference.config
         self.reference.save_pretrained(folder)
         self.task = _task(self.architecture, self.reference)

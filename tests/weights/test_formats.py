@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from compressed_tensors.utils.match import match_targets
 
 from ascend_overlay.connectors.hashing import identify_folder
 from ascend_overlay.devices.shapes import Scheme
@@ -113,6 +114,35 @@ def test_a_zero_point_of_0_in_the_first_version_of_gptq(tmp_path):
         formats.gptq(found)
     whole = Shard(32, 0, 32)
     assert (as_floats(*_read(*_open(folder), ["a"], whole, whole)) - weight).abs().max() < 0.25
+
+
+@pytest.mark.parametrize("stored_as", ["gptq", "gptq_v2"])
+def test_symmetric_gptq_shows_a_wrong_checkpoint_format(quantized, tmp_path, stored_as):
+    with formats.rewritten(quantized("gptq-int8"), folder := tmp_path / "edited") as found:
+        found.config["quantization_config"]["sym"] = True
+        zeros = found.tensors[f"{MLP}.up_proj.qzeros"].view(torch.uint8)
+        zeros.fill_(127 if stored_as == "gptq" else 128)
+    whole = Shard(256, 0, 256)
+    if stored_as == "gptq_v2":
+        with pytest.raises(OverlayError, match=r"qzeros is off the middle.*checkpoint_format"):
+            _read(*_open(folder), [f"{MLP}.up_proj"], whole, whole)
+        return
+    found = _read(*_open(folder), [f"{MLP}.up_proj"], whole, whole)
+    assert found[0] is Scheme.WEIGHT_ONLY
+    expected = Checkpoint(folder).tensors[f"{MLP}.up_proj.weight"]
+    torch.testing.assert_close(as_floats(*found), expected)
+
+
+def test_a_layer_that_two_patterns_match_gets_the_packages_choice(quantized):
+    targets = {"first": "re:model.*mlp", "second": "re:.*up_proj", "rest": "Linear"}
+    groups = {name: {"targets": [target], "weights": {}} for name, target in targets.items()}
+    settings = {"quant_method": "compressed-tensors", "config_groups": groups}
+    files = TensorFiles(find_files(quantized("compressed-w8a8")))
+    labels = methods.read_settings(settings).label(files)
+    assert set(labels.values()) == set(targets)
+    for name, label in labels.items():
+        matches = match_targets(name[: -len(".weight")], torch.nn.Linear(1, 1), targets.values())
+        assert targets[label] == matches[0]
 
 
 def test_the_pools_keys_tell_formats_apart(quantized, tmp_path):

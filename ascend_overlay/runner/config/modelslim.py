@@ -37,10 +37,10 @@ def use_modelslim_loader(config: "VllmConfig", device: Device) -> None:
     """Set the load format to the ModelSlim loader's, or raise a start-up error."""
     model = config.model_config
     load = config.load_config
-    if model.runner_type != "generate":
+    if model.attn_type == "encoder_only":
         raise OverlayError(
-            f"{model.model} is quantized, which is not supported yet for pooling. "
-            "Serve an unquantized checkpoint."
+            f"{model.model} is a quantized encoder, which is not supported yet. Serve an "
+            "unquantized checkpoint."
         )
     if load.load_format not in _ACCEPTED_FORMATS:
         raise OverlayError(

@@ -19,15 +19,14 @@ from ascend_overlay.runner.layers.quantized_norm import fuse_norms_with_quantiza
 from ascend_overlay.runner.modelslim.mtp import as_stored, is_mtp_name
 from ascend_overlay.weights import float_tensors, int4, kv_scales, w8a8sc
 from ascend_overlay.weights.description import Description
+from ascend_overlay.weights.names import TIED_HEAD
 from ascend_overlay.weights.quant_weight import ReadsOwnTensors, Shard
 from ascend_overlay.weights.tensor_files import TensorFiles, find_files
 
 
 def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> None:
     description = get_current_vllm_config().quant_config.description
-    for parameter in model.parameters():
-        if parameter.is_floating_point():  # so that one which nothing fills will show
-            parameter.data.fill_(torch.nan)
+    float_tensors.mark_unloaded(model)
     if description.is_compressed:
         group = get_tp_group()
         files = TensorFiles(w8a8sc.files_by_rank(folder, group.world_size)[group.rank_in_group])
@@ -51,20 +50,32 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
             if kind == "full_attention":
                 attention = f"model.layers.{number}.self_attn"
                 files.alias(f"{attention}.v_proj", f"{attention}.k_proj")
-    float_tensors.discard_other_stages(model, files)
+    kept = [TIED_HEAD] if _scores_by_own_lm_head(model_config) else []
+    if kept and TIED_HEAD not in files:
+        files.refuse_missing(kept)
+    float_tensors.discard_other_stages(model, files, kept)
     float_tensors.discard_other_experts(model, files)
     float_tensors.add_linear_biases(model, files, description)
     _load_quantized_layers(model, files)
     _load_kv_scales(model, files, model_config.get_total_num_kv_heads(), is_wanted)
     float_tensors.load_norm_biases(model, files)
-    is_tied = any(getattr(c, "tie_word_embeddings", False) for c in (text, model_config.hf_config))
-    float_tensors.load_floats(model, files, description, is_tied)
+    if not kept:
+        float_tensors.discard_tied_head(model, files)
+    float_tensors.load_floats(model, files, description)
     float_tensors.refuse_unloaded(model, files)
     device, cache = current_device(), get_current_vllm_config().cache_config
     if device.widens_int4:
         int4.widen_if_room(model, device, cache.kv_cache_memory_bytes)
     if not device.is_host:
         fuse_norms_with_quantization(model)
+
+
+def _scores_by_own_lm_head(model_config: ModelConfig) -> bool:
+    """Report whether vLLM makes a reranker's head from an untied LM head, which it then drops."""
+    text = model_config.hf_text_config
+    if model_config.convert_type != "classify" or getattr(text, "tie_word_embeddings", False):
+        return False
+    return any(getattr(x, "classifier_from_token", None) for x in (model_config.hf_config, text))
 
 
 def _match_description(

@@ -73,8 +73,10 @@ def _has_own(
 ) -> bool:
     """Report whether the files have weights for a layer that differ from the target's."""
     weight = f"{name}.weight"
-    if weight in files and not (targets in files and files.read(weight).equal(files.read(targets))):
-        return True
+    if weight in files:
+        is_alike = targets in files and files.header(weight) == files.header(targets)
+        if not (is_alike and files.read(weight).equal(files.read(targets))):
+            return True
     files.discard([each for each in files.left if each.startswith(f"{name}.")])
     layer.weight.data.zero_()  # so that it does not count as missing
     return False

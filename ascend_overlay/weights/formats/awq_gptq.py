@@ -58,6 +58,7 @@ class GPTQFormat(MatrixFormat):
     group_size: int
     orders_inputs: bool
     lowers_zeros: bool  # the first version of the format stores each zero point less 1
+    is_symmetric: bool
 
     def size(self, files: TensorFiles, layer: str) -> tuple[int, int]:
         words, rows = files.matrix_shape(f"{layer}.weight")
@@ -76,7 +77,12 @@ class GPTQFormat(MatrixFormat):
             groups = read_groups(files, f"{layer}.g_idx", groups)
         values = unpack_words(words.T, self.bits)[:, : columns.total]
         offset = -unpack_words(zeros, self.bits).T[:rows].float()
-        return cut_integers(Integers(values, self.bits, scale, offset, groups), source, columns)
+        if self.is_symmetric and offset.any():
+            advice = "Check its checkpoint_format: gptq and gptq_v2 store zero points 1 apart."
+            fault = "is off the middle of the range, although config.json says `sym`"
+            files.refuse(f"{layer}.qzeros", fault, advice)
+        whole = Integers(values, self.bits, scale, None if self.is_symmetric else offset, groups)
+        return cut_integers(whole, source, columns)
 
 
 class _PackedSettings(Settings):
@@ -105,6 +111,7 @@ class _GPTQ(msgspec.Struct):
     bits: Literal[4, 8]
     group_size: GroupSize
     desc_act: bool = False
+    sym: bool = False
     checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
     format: Literal["gptq", "gptq_v2"] | None = None  # its newer name
     is_marlin_format: Literal[False] = False
@@ -123,5 +130,5 @@ def gptq_settings(entries: Mapping[str, object]) -> Settings:
     supported = "GPTQ is supported with 4 or 8 bits in every layer, in the formats gptq and gptq_v2"
     config = parse(entries, _GPTQ, supported)
     is_first_version = (config.checkpoint_format or config.format) != "gptq_v2"
-    form = GPTQFormat(config.bits, config.group_size, config.desc_act, is_first_version)
+    form = GPTQFormat(config.bits, config.group_size, config.desc_act, is_first_version, config.sym)
     return _PackedSettings("GPTQ", form)

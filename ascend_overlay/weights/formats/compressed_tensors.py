@@ -162,6 +162,10 @@ class CompressedSettings(Settings):
         for name, group in self._groups.items():
             if fault := _find_fault(group):
                 raise unsupported(f"{name} has {fault}", _SUPPORTED)
+        targets = {x: name for name, group in self._groups.items() for x in group.targets}
+        self._by_name = {normalize(target): name for target, name in targets.items()}
+        # Where several match, the package takes the first in the alphabet, and not in the file.
+        self._by_pattern = sorted((x[3:], name) for x, name in targets.items() if x[:3] == "re:")
         self.formats = {
             name: CompressedFormat(group.weights, group.input_activations)
             for name, group in self._groups.items()
@@ -193,19 +197,15 @@ class CompressedSettings(Settings):
 
     def _group_of(self, files: TensorFiles, layer: str) -> str:
         """Return the group that targets a layer: by name, else by pattern, else by class."""
+        if layer in self._by_name:
+            return self._by_name[layer]
         spellings = layer, files.as_written(f"{layer}.weight").rpartition(".")[0]
-        by_pattern, by_class = [], []
-        for name, group in self._groups.items():
-            for target in group.targets:
-                if target.startswith("re:"):
-                    by_pattern += [name for each in spellings if re.match(target[3:], each)]
-                elif normalize(target) == layer:
-                    return name
-                elif target == ("Embedding" if "embed_tokens" in layer else "Linear"):
-                    by_class.append(name)
-        if not by_pattern + by_class:
+        for pattern, name in self._by_pattern:
+            if any(re.match(pattern, each) for each in spellings):
+                return name
+        if (kind := "Embedding" if "embed_tokens" in layer else "Linear") not in self._by_name:
             files.refuse(f"{layer}.weight", "is quantized, and no group in config.json targets it")
-        return (by_pattern + by_class)[0]
+        return self._by_name[kind]
 
 
 def _find_fault(group: _Group) -> str | None:

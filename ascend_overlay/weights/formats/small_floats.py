@@ -65,7 +65,10 @@ class MXFP4Format(WidenedFormat):
         blocks = files.take(name, dtypes=(torch.uint8,))
         if blocks.dim() != 4 or blocks.shape[-1] != _MX_BLOCK_BYTES:
             files.refuse(name, f"has shape {list(blocks.shape)}, so is not in blocks of 32 values")
-        exponents = files.take(f"{name}_scales", blocks.shape[:-1], dtypes=(torch.uint8,))
+        exponents = files.take(scales := f"{name}_scales", dtypes=(torch.uint8,))
+        if exponents.shape != blocks.shape[:-1]:
+            other = f"{files.as_written(scales)} has {list(exponents.shape)}"
+            files.refuse(name, f"has shape {list(blocks.shape)}, although {other}")
         levels = torch.tensor([*_E2M1, *(-x for x in _E2M1)], dtype=torch.float32, device="cpu")
         byte = torch.arange(256, device="cpu")
         pairs = torch.stack((levels[byte % 16], levels[byte // 16]), 1)

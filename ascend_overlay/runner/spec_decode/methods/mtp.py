@@ -30,7 +30,7 @@ class MtpDrafter(AutoregressiveDrafter):
                 f"vLLM drafts with the MTP layer of {draft.model}, which does not fit "
                 f"{target.model}. Leave `model` out, or name another draft."
             )
-        if config.quant_config and config.quant_config.description.is_compressed:
+        if config.quant_config and config.quant_config.is_compressed:
             yield (
                 f"{draft.model} is W8A8SC, which keeps no MTP layer. Serve the W8A8S export that "
                 "it was compressed from, or use another method."
