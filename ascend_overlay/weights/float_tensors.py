@@ -255,7 +255,13 @@ def _refuse_oversized(
     vLLM would silently cut its shard out of one that is too large.
     """
     path = name.rpartition(".")[0]
-    fused = fuse(name).rpartition(".")[0]
+    fused, _, leaf = fuse(name).rpartition(".")
+    if isinstance(experts := layers.get(fused), RoutedExperts) and name.endswith(".weight"):
+        moe = experts.moe_config
+        sides = [moe.intermediate_size_per_partition * moe.tp_size, moe.hidden_dim]
+        if list(tensor.shape) != (wanted := sides[::-1] if leaf == "w2_weight" else sides):
+            files.refuse(name, f"has shape {list(tensor.shape)}, and the model needs {wanted}")
+        return
     layer = layers.get(path) or layers.get(fused)
     if not isinstance(layer, LinearBase) or tensor.dim() != 1 + name.endswith(".weight"):
         # Such a parameter is replicated or sharded evenly. vLLM checks an embedding, which it pads.

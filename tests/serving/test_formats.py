@@ -157,6 +157,8 @@ def _assert_each_fault_is_named(in_worker, whole, names, tmp_path):
     }
     unnoticed = []
     for number, (name, fault) in enumerate((x, y) for x in names for y in changes):
+        if fault == "mistyped" and name.endswith("weight_shape"):  # two numbers, of any type
+            continue
         with formats.rewritten(whole, folder := tmp_path / str(number)) as found:
             tensor = found.tensors.pop(name)
             if changes[fault]:

@@ -44,11 +44,10 @@ def fixtures(tmp_path_factory):
     return cache(lambda name: Fixture(name, tmp_path_factory.mktemp(name), _round_to_int8))
 
 
-def _export(fixture, folder, device):
-    """On `cpu` only weights are quantized, so that the answers must be exact."""
+def _export(fixture, folder, rounds_inputs):
     with exports.edited(fixture.folder, folder) as found:
         exports.unstack_experts(found, inputs_first=True)
-        (exports.quantize_only_weights if device == "cpu" else exports.quantize_by_token)(found)
+        (exports.quantize_by_token if rounds_inputs else exports.quantize_only_weights)(found)
     return folder
 
 
@@ -77,7 +76,7 @@ def _float_layers(worker):
 @pytest.mark.parametrize("way", _cases(GENERATIVE))
 def test_an_export_with_a_tower(driver, fixtures, tmp_path, way):
     device, fixture = way[0], fixtures(way[1])
-    folder = _export(fixture, tmp_path / "export", device)
+    folder = _export(fixture, tmp_path / "export", rounds_inputs=device != "cpu")
     _check_answers(driver, device, fixture, folder, exact=device == "cpu")
 
 
@@ -87,7 +86,8 @@ def test_an_export_that_scores(driver, fixtures, tmp_path, way):
     requests = [text_request(2), text_request(CHUNK + 9)]
     if fixture.medium:
         requests.append(fixture.media_request(CHUNK - 5, 5, seed=0))
-    folder = _export(fixture, tmp_path / "export", device)
+    # The reference rounds no inputs, and one score has no mean over tokens to even that out.
+    folder = _export(fixture, tmp_path / "export", rounds_inputs=False)
     with harness.load(driver(device), folder, **_options(device, fixture)) as call:
         _check_scores(call, device, fixture, requests)
         assert call(offline.in_worker, _float_layers) == []

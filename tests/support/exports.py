@@ -78,9 +78,9 @@ def add_buffers(floats, export):
     labels = json.loads((export / DESCRIPTION).read_text())
     tensors = {x: y for x, y in load_file(floats / "model.safetensors").items() if x not in labels}
     if tensors:
-        save_file(tensors, export / "buffers.safetensors")
+        save_file(tensors, export / (name := "quant_model_weights-buffers.safetensors"))
         index = json.loads((file := next(export.glob("*.index.json"))).read_text())
-        index["weight_map"] |= dict.fromkeys(tensors, "buffers.safetensors")
+        index["weight_map"] |= dict.fromkeys(tensors, name)
         file.write_text(json.dumps(index))
         (export / DESCRIPTION).write_text(json.dumps(labels | dict.fromkeys(tensors, "FLOAT")))
     return list(tensors)
