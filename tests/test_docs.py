@@ -8,12 +8,15 @@ from ascend_overlay.runner.admission.compared import compared
 from tests.serving import (
     test_dense_models,
     test_families,
+    test_gemma_and_gpt_oss,
     test_other_tasks,
     test_pooling,
     test_relatives,
+    test_two_way_images,
     test_vision,
 )
 from tests.serving.scenarios import DEVICES
+from tests.support.gemma import WITH_PICTURES
 from tests.support.models import TINY
 from tests.support.pooling import POOLING
 from tests.support.processes import ROOT
@@ -24,8 +27,8 @@ from tests.sweep import results
 def _architecture(name):
     if name[0].isupper():
         return name
-    if name in VISION:
-        return auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[VISION[name][0]]
+    if entry := (VISION | WITH_PICTURES).get(name):
+        return auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[entry[0]]
     if name.endswith("rerank"):
         return auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[POOLING[name][0]]
     if name in POOLING:
@@ -49,7 +52,9 @@ def test_each_cell_is_backed_by_a_test_that_ci_runs():
         test_dense_models,
         test_families,
         test_relatives,
+        test_gemma_and_gpt_oss,
         test_vision,
+        test_two_way_images,
         test_pooling,
         test_other_tasks,
     )

@@ -1,4 +1,8 @@
-"""Gemma 4's caches pass through each connector: two head sizes, and layers that read another's."""
+"""Layers that lack a cache of their own pass through each connector.
+
+Gemma 4's last layers read earlier ones' K and V, which have two head sizes. Half of GLM-5.1's have
+no indexer.
+"""
 
 import pytest
 
@@ -16,6 +20,8 @@ TP = {"tensor_parallel_size": 2}
     [
         ("cpu", "gemma4", {}),
         pytest.param("sim-a2", "gemma4", {}, marks=full),
+        pytest.param("sim-a2", "glm5-shared", {}, marks=full),
+        pytest.param("sim-310p", "gpt-oss", {}, marks=full),
         # Both ranks hold the global layer's one KV head, and each half of the local layer's.
         pytest.param(
             "cpu", "gemma4-moe", TP | {"disable_hybrid_kv_cache_manager": True}, marks=full
@@ -43,6 +49,7 @@ def test_a_decoder_computes_no_prompt(deployment, checkpoint, device, name, pref
         ("cpu", "gemma4", True),
         pytest.param("sim-a2", "gemma4", True, marks=full),
         pytest.param("sim-a2", "gemma4-moe", False, marks=full),
+        pytest.param("cpu", "glm5-shared", True, marks=full),
     ],
 )
 def test_a_second_engine_hits_in_the_pool(deployment, checkpoint, device, name, layerwise):

@@ -123,6 +123,12 @@ def _add_gelu_mamba(model):
     model.mamba = MambaMixer2(128, 128, 4, 256, True, False, prefix="mamba", **sizes)
 
 
+def _attend_both_ways_in_images(model):
+    from vllm.config import get_current_vllm_config
+
+    get_current_vllm_config().model_config.model_arch_config.is_mm_prefix_lm = True
+
+
 def _drop_the_first_layer(model):
     del model.model.layers[0]
 
@@ -145,6 +151,11 @@ def _drop_the_first_layer(model):
 )
 def test_options_that_vllm_has_and_no_kernel_reads(build, name, architecture, change, expected):
     assert re.search(expected, build(tiny_config(name), architecture, change))
+
+
+def test_mla_is_refused_where_an_images_tokens_attend_both_ways(build):
+    found = build(tiny_config("deepseek-v3"), "DeepseekV3ForCausalLM", _attend_both_ways_in_images)
+    assert re.search("its MLA uses is_mm_prefix_lm .* --language-model-only", found)
 
 
 def test_real_architectures_are_refused_for_their_layers(build):

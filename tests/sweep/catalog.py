@@ -52,6 +52,7 @@ CHANGES = {
         }
     },
     "gemma4_text": _GEMMA4,
+    "gemma4_unified": {"vision_config": {"mm_embed_dim": 128, "output_proj_dims": 128}},
     "gemma4_unified_text": _GEMMA4,
     "glm4_moe": {"head_dim": 64, "use_qk_norm": True, "attention_bias": True},
     "glm4_moe_lite": _V3 | _ONE_DENSE,

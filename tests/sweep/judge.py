@@ -97,6 +97,8 @@ def _serve(fixture):
     if fixture.task == "generate":
         # The second time, they come from the prefix cache.
         answers = [x for _ in range(2) for x in offline.generate(requests, _NEW_TOKENS, **SAMPLING)]
+        for answer in answers:  # one that ends early is our fault, and not the fixture's
+            assert len(answer.tokens) == _NEW_TOKENS, f"a request ended with {answer.finish_reason}"
         pairs = list(zip(requests * 2, answers, strict=True))
         return lambda: _worst(_token_errors(fixture, *pair) for pair in pairs)
     way = offline.newest().model_config.pooler_config.seq_pooling_type
@@ -106,7 +108,6 @@ def _serve(fixture):
 
 def _token_errors(fixture, request, answer):
     """For each token: the error of its logprob, plus how far it is behind the best token."""
-    assert len(answer.tokens) == _NEW_TOKENS, f"the request ended with {answer.finish_reason}"
     expected = fixture.logprobs(request, answer)
     chosen = expected[range(_NEW_TOKENS), answer.tokens]
     return (chosen - torch.tensor(answer.logprobs)).abs() + expected.amax(-1) - chosen

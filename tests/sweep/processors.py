@@ -126,17 +126,20 @@ _MEDIA = {
         {"Gemma3ImageProcessor": _SQUARE},
         {"image_seq_length": 16},
     ),
-    "gemma4": (
-        "<|image|> <|video|> <|image> <image|> <|audio|> <|audio> <audio|>",
-        [3],
-        "Gemma4Processor",
-        {
-            "Gemma4ImageProcessor": {"max_soft_tokens": 70},
-            "Gemma4VideoProcessor": {},
-            "Gemma4AudioFeatureExtractor": {},
-        },
-        {},
-    ),
+    **{
+        model_type: (
+            "<|image|> <|video|> <|image> <image|> <|audio|> <|audio> <audio|>",
+            [3],
+            f"{name}Processor",
+            {
+                f"{name}ImageProcessor": {"max_soft_tokens": 70},
+                f"{name}VideoProcessor": {},
+                f"{name}AudioFeatureExtractor": {},
+            },
+            {},
+        )
+        for model_type, name in [("gemma4", "Gemma4"), ("gemma4_unified", "Gemma4Unified")]
+    },
     "qwen2_audio": (
         f"{_QWEN} <|AUDIO|> <|audio_bos|> <|audio_eos|>",
         [8, 7, 9],

@@ -105,7 +105,8 @@ def _unserved_options(layer: nn.Module, rule: Rule) -> Iterator[str]:
     for name, value in options.items():
         plain = _plain(value)
         if name not in any_value and plain not in rule.some_values.get(name, ()):
-            yield name if plain in ("Tensor", "Parameter", "list", True) else f"{name}={plain}"
+            is_name_enough = plain is True or plain in ("Tensor", "Parameter", "list")
+            yield name if is_name_enough else f"{name}={plain}"
 
 
 def _plain(value: object) -> object:

@@ -86,6 +86,8 @@ def _complete_mla(layer: DeviceMLAWrapper, options: Options) -> None:
     if getattr(rope, "rotary_dim", layer.qk_rope_head_dim) != layer.qk_rope_head_dim:
         options["rotary_dim"] = rope.rotary_dim
     options["kv_cache_dtype"] = layer.mla_attn.kv_cache_dtype
+    if get_current_vllm_config().model_config.is_mm_prefix_lm:  # vLLM tells only `Attention`
+        options["is_mm_prefix_lm"] = True
 
 
 MLA = Rule(
