@@ -35,6 +35,32 @@ def running(driver, device, name, model, start=offline.engine, **options):
         yield SimpleNamespace(call=call, check=check, device=device, name=name, model=model)
 
 
+# A cache of 5 such blocks is small enough for `check_in_one_pass`, or of 8 with a sliding window.
+ONE_PASS = {
+    "block_size": 128,
+    "cudagraph_capture_sizes": [4],
+    "max_model_len": 300,
+    "max_num_seqs": 4,
+}
+
+
+def check_in_one_pass(llm):
+    """Check chunks, the prefix cache, preemption and graphs, at less cost than `Scenarios`.
+
+    Returns the simulator's counters for the steps before those of the graphs' check.
+    """
+    llm.call(offline.in_worker, offline.take_counters)
+    (long,) = random_prompts([CHUNK + 100], seed=0)  # a sparse layer selects 128 of these
+    cold, warm = (llm.check([long], 8)[0] for _ in range(2))
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 256)
+    llm.check(random_prompts([125] * 3, seed=1), 8)  # each outgrows its block
+    assert llm.call(offline.preemptions)
+    counters = llm.call(offline.in_worker, offline.take_counters)
+    if llm.device != "cpu":  # two requests are padded, and cross a block and a window
+        assert_replays_like_eager_steps(llm, random_prompts([126, 38], seed=8), 5)
+    return counters
+
+
 class Scenarios:
     """Needs a fixture `llm` from `running`, with `block_size`, and a small cache."""
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.serving.scenarios import CHUNK, DEVICES, Scenarios, case, running
+from tests.serving.scenarios import DEVICES, ONE_PASS, Scenarios, case, check_in_one_pass, running
 from tests.support import harness, offline
 from tests.support.gemma import TEXT
 from tests.support.models import random_prompts
@@ -47,37 +47,43 @@ TOKEN_SIZE = {
 }
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.mark.parametrize("way", CASES)
+def test_chunks_prefix_cache_preemption_and_graphs(driver, checkpoint, way):
+    device, name = way
+    options = ONE_PASS | {"num_gpu_blocks_override": 8}
+    with running(driver(device), device, name, checkpoint(name), harness.load, **options) as llm:
+        _assert_layers_share_their_memory(llm, blocks=8, block_size=128)
+        counters = check_in_one_pass(llm)
+        chosen = llm.call(offline.in_worker, _chosen)
+    if device != "cpu":
+        assert chosen.items() >= CHOSEN[way].items(), chosen
+        assert set(counters["kernels"]) >= LAUNCHED[way]
+        assert counters["format_conversions"] == 0
+
+
+def _assert_layers_share_their_memory(llm, blocks, block_size):
+    facts = llm.call(offline.in_worker, offline.cache_facts)
+    itemsize = 4 if llm.device == "cpu" else 2
+    expected = blocks * block_size * TOKEN_SIZE[llm.name] * itemsize
+    assert (facts["planned_bytes"], facts["bytes"]) == (expected, expected)
+    confirmed = llm.call(offline.in_worker, _confirmed_block_sizes)
+    longer = {"gemma4": [2, 1, 2, 1], "gemma4-moe": [1, 2]}.get(llm.name, [1, 1])
+    assert confirmed == [block_size * factor for factor in longer]
+
+
+@pytest.fixture(scope="module", params=[case(*pair, full=True) for pair in SERVED])
 def llm(request, driver, checkpoint):
     device, name = request.param
-    block_size = 16 if device == "cpu" else 128
-    blocks = 1152 // block_size + 3
+    block_size, blocks = (16, 64) if device == "cpu" else (128, 12)
     options = {"num_gpu_blocks_override": blocks}
     with running(driver(device), device, name, checkpoint(name), harness.load, **options) as llm:
-        llm.blocks, llm.block_size = blocks, block_size
+        _assert_layers_share_their_memory(llm, blocks, block_size)
+        llm.block_size = block_size
         yield llm
 
 
 class TestModel(Scenarios):
-    def test_layers_of_any_size_share_their_memory(self, llm):
-        facts = llm.call(offline.in_worker, offline.cache_facts)
-        itemsize = 4 if llm.device == "cpu" else 2
-        expected = llm.blocks * llm.block_size * TOKEN_SIZE[llm.name] * itemsize
-        assert (facts["planned_bytes"], facts["bytes"]) == (expected, expected)
-        confirmed = llm.call(offline.in_worker, _confirmed_block_sizes)
-        longer = {"gemma4": [2, 1, 2, 1], "gemma4-moe": [1, 2]}.get(llm.name, [1, 1])
-        assert confirmed == [llm.block_size * factor for factor in longer]
-
-    def test_the_chips_operators_run(self, llm):
-        if llm.device == "cpu":
-            return
-        chosen = llm.call(offline.in_worker, _chosen)
-        assert chosen.items() >= CHOSEN[llm.device, llm.name].items(), chosen
-        llm.call(offline.in_worker, offline.take_counters)
-        llm.check(random_prompts([CHUNK + 20], seed=5), 4)
-        counts = llm.call(offline.in_worker, offline.take_counters)
-        assert set(counts["kernels"]) >= LAUNCHED[llm.device, llm.name]
-        assert counts["format_conversions"] == 0
+    """Runs the longer scenarios, at each device's default block size."""
 
 
 def _chosen(worker):
@@ -89,6 +95,7 @@ def _confirmed_block_sizes(worker):
     return [layer.impl.kernels.shape.block_size for layer in layers if hasattr(layer, "kv_cache")]
 
 
+@pytest.mark.full
 def test_graphs_of_plain_torch_take_few_requests_and_short_contexts(driver, checkpoint):
     options = {
         "max_model_len": 2100,
@@ -167,7 +174,9 @@ def test_other_ways_to_run(driver, checkpoint, device, name, options):
         ("sim-310p", "gemma2", {}, "vLLM bars from float16"),
         ("sim-310p", "gemma4", {}, "head size is 512, and the Ascend 310P takes .* up to 256"),
         ("sim-a2", "gemma4", {"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
-        ("sim-a2", "gemma4", {"block_size": 512}, "some get blocks of 1024 tokens"),
+        pytest.param(
+            "sim-a2", "gemma4", {"block_size": 512}, "blocks of 1024 tokens", marks=pytest.mark.full
+        ),
         ("sim-a2", "gpt-oss", {"block_size": 4096}, "takes multiples of 16 up to 512"),
     ],
 )

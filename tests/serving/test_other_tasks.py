@@ -1,5 +1,6 @@
 """Models with other encoders or heads than those of `test_vision` and `test_pooling`."""
 
+from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 
@@ -43,9 +44,8 @@ def _options(device, fixture):
     return _SMALL | blocks | fixture.options() | {"dtype": dtype, "cudagraph_capture_sizes": [4]}
 
 
-@pytest.mark.parametrize("way", GENERATIVE)
-def test_chunks_prefix_cache_preemption_and_graphs(driver, fixtures, way):
-    device, fixture = way[0], fixtures(way[1])
+@contextmanager
+def _generating(driver, device, fixture):
     with harness.load(driver(device), fixture.folder, **_options(device, fixture)) as call:
 
         def check(*requests):
@@ -55,21 +55,40 @@ def test_chunks_prefix_cache_preemption_and_graphs(driver, fixtures, way):
                 assert_matches(answer, fixture.logprobs(request, answer), exact=device == "cpu")
             return answers
 
+        yield SimpleNamespace(call=call, check=check, device=device, fixture=fixture)
+
+
+def _check_preemption(llm):
+    (bare,) = llm.check(llm.fixture.media_request(0, 1, seed=0))
+    letters = 126 - len(bare.prompt)  # so that each ends just short of a block, and outgrows it
+    llm.check(*(llm.fixture.media_request(3, letters - 3, seed) for seed in (1, 2, 3, 4)))
+    assert llm.call(offline.preemptions)
+
+
+def _check_graphs(llm):
+    llm.call(offline.in_worker, offline.take_counters)
+    llm.check(short := llm.fixture.media_request(2, 3, seed=5))
+    launches = llm.call(offline.in_worker, offline.take_counters)["launches"]
+    # On the A2, the two layers of the language model use the same operator.
+    assert launches[_TOWER_ATTENTION[llm.device]] == (4 if llm.device == "sim-a2" else 2)
+    assert_replays_like_eager_steps(llm, [short, text_request(5)], 4, **SAMPLING)
+
+
+@pytest.mark.parametrize("way", GENERATIVE)
+def test_chunks_prefix_cache_and_preemption_or_graphs(driver, fixtures, way):
+    device, fixture = way[0], fixtures(way[1])
+    with _generating(driver, device, fixture) as llm:
         across_chunks = fixture.media_request(CHUNK - 5, 5, seed=0)
-        (cold,), (warm,) = check(across_chunks), check(across_chunks)
+        (cold,), (warm,) = llm.check(across_chunks), llm.check(across_chunks)
         assert (cold.cached_tokens, warm.cached_tokens) == (0, 128)
-        # Each of these ends just short of a block, and then outgrows it.
-        letters = 125 - (len(cold.prompt) - CHUNK)
-        check(*(fixture.media_request(3, letters - 3, seed) for seed in (1, 2, 3, 4)))
-        assert call(offline.preemptions)
-        if device != "cpu":
-            call(offline.in_worker, offline.take_counters)
-            check(short := fixture.media_request(2, 3, seed=5))
-            launches = call(offline.in_worker, offline.take_counters)["launches"]
-            # On the A2, the two layers of the language model use the same operator.
-            assert launches[_TOWER_ATTENTION[device]] == (4 if device == "sim-a2" else 2)
-            llm = SimpleNamespace(call=call, device=device)
-            assert_replays_like_eager_steps(llm, [short, text_request(5)], 4, **SAMPLING)
+        (_check_preemption if device == "cpu" else _check_graphs)(llm)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", [each for each in GENERATIVE if each.id.startswith("sim")])
+def test_preemption_on_a_card(driver, fixtures, way):
+    with _generating(driver, way[0], fixtures(way[1])) as llm:
+        _check_preemption(llm)
 
 
 def _check_scores(call, device, fixture, requests):

@@ -1,5 +1,6 @@
 """Gemma 3 and 4 with pictures, whose tokens attend to each other in both directions."""
 
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,11 +29,35 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(scope="module", params=CASES)
-def llm(request, driver, checkpoint):
-    device, name = request.param
+@pytest.mark.parametrize("way", CASES)
+def test_chunks_prefix_cache_and_preemption_or_graphs(driver, checkpoint, way):
+    with _running(driver, checkpoint, *way) as llm:
+        _check_pictures_beside_plain_text_and_where_a_chunk_would_end(llm)
+        _check_a_hit_that_ends_within_a_picture(llm)
+        (_check_preemption if llm.device == "cpu" else _check_graphs)(llm)
+        if llm.name == "gemma4-vl":  # a sound's tokens stay causal
+            sound = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
+            llm.check([prompt(llm.name, 3, sound, 2, seed=80)])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", WITH_PICTURES)
+def test_preemption_on_a_card(driver, checkpoint, name):
+    with _running(driver, checkpoint, "sim-a2", name) as llm:
+        _check_preemption(llm)
+
+
+@pytest.mark.full
+def test_gemma_4s_full_layers_stay_causal_when_all_share_one_cache_group(driver, checkpoint):
+    options = {"disable_hybrid_kv_cache_manager": True}
+    with _running(driver, checkpoint, "cpu", "gemma4-vl", **options) as llm:
+        _check_pictures_beside_plain_text_and_where_a_chunk_would_end(llm)
+
+
+@contextmanager
+def _running(driver, checkpoint, device, name, **settings):
     model = checkpoint(name)
-    with harness.load(driver(device), model, **OPTIONS) as call:
+    with harness.load(driver(device), model, **OPTIONS | settings) as call:
 
         def compare(asked, answer, **options):
             expected = reference_logprobs(model, asked, answer, **options).clone()
@@ -48,7 +73,7 @@ def llm(request, driver, checkpoint):
         yield SimpleNamespace(call=call, check=check, compare=compare, device=device, name=name)
 
 
-def test_pictures_beside_plain_text_and_where_a_chunk_would_end(llm):
+def _check_pictures_beside_plain_text_and_where_a_chunk_would_end(llm):
     wide, tall = picture(330, 130, 0), picture(100, 390, 1)
     requests = [
         prompt(llm.name, CHUNK - 20, picture(90, 90, 3), 2, seed=0),
@@ -62,7 +87,7 @@ def test_pictures_beside_plain_text_and_where_a_chunk_would_end(llm):
             llm.compare(requests[0], answers[0], two_way=False)
 
 
-def test_a_hit_in_the_prefix_cache_may_end_within_a_picture(llm):
+def _check_a_hit_that_ends_within_a_picture(llm):
     first, second = (prompt(llm.name, 240, picture(90, 90, seed), 2, seed=40) for seed in (4, 5))
     answers = [llm.check([request])[0] for request in (first, first, second)]
     text_alone = 128 if llm.name == "gemma3-vl" else 0  # Gemma 4's local blocks have 256 tokens
@@ -70,7 +95,7 @@ def test_a_hit_in_the_prefix_cache_may_end_within_a_picture(llm):
     assert answers[2].cached_tokens <= text_alone
 
 
-def test_forced_preemption(llm):
+def _check_preemption(llm):
     before = llm.call(offline.preemptions)
     length = 80 if llm.name == "gemma3-vl" else 54  # so that each ends just short of a block
     requests = [prompt(llm.name, length, picture(90, 90, 6), 2, seed=50 + 5 * n) for n in range(4)]
@@ -78,9 +103,7 @@ def test_forced_preemption(llm):
     assert llm.call(offline.preemptions) > before
 
 
-def test_decodes_after_a_picture_are_replayed(llm):
-    if llm.device == "cpu":
-        return
+def _check_graphs(llm):
     requests = [prompt(llm.name, 2, picture(90, 90, 9), 3, seed=60), prompt(llm.name, 5, seed=70)]
     # Outside the graph, vLLM also looks up Gemma 4's per-layer embeddings, and caps its logits.
     more_launches = 8 * (llm.name == "gemma4-vl")
@@ -92,12 +115,6 @@ def test_decodes_after_a_picture_are_replayed(llm):
 
 def _two_way_kernel(worker):
     return worker.model_runner.resolver.names()["two_way"]
-
-
-def test_a_sound_stays_causal(llm):
-    if llm.name == "gemma4-vl":
-        sound = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
-        llm.check([prompt(llm.name, 3, sound, 2, seed=80)])
 
 
 @pytest.mark.parametrize("flag", ["pipeline_parallel_size", "long_prefill_token_threshold"])

@@ -141,6 +141,8 @@ def sharpen(model):
             tensor.normal_(0, 0.3)
         elif name.endswith("experts.down_proj") and model.config.model_type == "gpt_oss":
             tensor *= 0.3
+        elif name.endswith("router.proj.weight"):  # else Gemma 4's experts would all weigh the same
+            tensor *= 40
         elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
             tensor *= 1.5 * len(tensor) ** -0.5  # as it does not scale its scores
     return model

@@ -52,7 +52,9 @@ CHANGES = {
         }
     },
     "gemma4_text": _GEMMA4,
-    "gemma4_unified": {"vision_config": {"mm_embed_dim": 128, "output_proj_dims": 128}},
+    "gemma4_unified": {
+        "vision_config": {"mm_embed_dim": 128, "output_proj_dims": 128, "num_soft_tokens": 70}
+    },
     "gemma4_unified_text": _GEMMA4,
     "glm4_moe": {"head_dim": 64, "use_qk_norm": True, "attention_bias": True},
     "glm4_moe_lite": _V3 | _ONE_DENSE,
@@ -88,7 +90,17 @@ CHANGES = {
         "zero_expert_type": "identity",
     },
     "mamba2": {"num_heads": 8, "n_groups": 1},
-    "mimo_v2_flash": {"head_dim": 192},
+    "mimo_v2_flash": {
+        "head_dim": 192,
+        "hybrid_layer_pattern": [0, 1, 1, 1],
+        "layernorm_epsilon": 1e-5,
+        "moe_layer_freq": [0, 1, 1, 1],
+        "sliding_window_size": 40,
+        "swa_head_dim": 192,
+        "swa_v_head_dim": 128,
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 4,
+    },
     "minimax_m2": {
         "rotary_dim": 32,
         "scoring_func": "sigmoid",
@@ -133,7 +145,10 @@ CHANGES = {
     "cosmos3_edge_text": _MROPE,
     "ernie4_5_vl_moe_text": {"rope_parameters": {"mrope_section": [12, 12, 8]}},
     "hunyuan_vl_text": _GQA,
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1}
+    | {"layer_types": ...},
+    "moss_transcribe_diarize_audio": {"scale_embedding": False},
+    "muse_glimmer": {"out_hidden_size": 512, "projector_hidden_size": 128},
     "qwen2_vl": {"vision_config": {"hidden_size": 256}},
     "qwen2_vl_text": _MROPE,
     "qwen3_vl_moe": {"vision_config": _QWEN3_TOWER},

@@ -31,6 +31,11 @@ def _drop_head_bias(model):
     model.lm_head.bias = None
 
 
+def _drop_per_layer_embeddings(model):
+    project = model.model.project_per_layer_inputs
+    model.model.project_per_layer_inputs = lambda embeddings, _: project(embeddings)
+
+
 def _round_activations(model):
     for layer in model.model.layers:
         layer.mlp.act_fn.bfloat16()
@@ -46,6 +51,7 @@ _KNOWN_DIFFERENCES = {
         "vLLM applies logit_scale, and widens its sliding window by one token.",
         _scale_logits_and_widen_windows,
     ),
+    "Gemma3nForCausalLM": ("vLLM leaves out its per-layer embeddings.", _drop_per_layer_embeddings),
     "PhiMoEForCausalLM": ("vLLM leaves the head's bias out of the logits.", _drop_head_bias),
 }
 
