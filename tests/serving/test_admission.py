@@ -112,7 +112,7 @@ def _add_gated_mla(model):
 def _add_odd_experts(model):
     from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
-    options = {"scoring_func": "tanh", "apply_router_weight_on_input": True}
+    options = {"swiglu_alpha": 1.0, "apply_router_weight_on_input": True}
     model.odd = FusedMoEFactory(4, 1, 128, 32, prefix="odd", **options)
 
 
@@ -126,7 +126,7 @@ def _add_gelu_mamba(model):
 def _attend_both_ways_in_images(model):
     from vllm.config import get_current_vllm_config
 
-    get_current_vllm_config().model_config.model_arch_config.is_mm_prefix_lm = True
+    get_current_vllm_config().model_config.is_mm_prefix_lm = True
 
 
 def _drop_the_first_layer(model):
@@ -141,7 +141,7 @@ def _drop_the_first_layer(model):
             "qwen3",
             "Qwen3ForCausalLM",
             _add_odd_experts,
-            "scoring_func=tanh.*experts uses apply_router_weight_on_input",
+            "swiglu_alpha=1.0.*experts uses apply_router_weight_on_input",
         ),
         ("qwen3", "Qwen3ForCausalLM", _add_gelu_mamba, "Mamba 2 layer uses activation=gelu"),
         ("qwen3", "Qwen3ForCausalLM", _add_cuda_code, "written for NVIDIA's GPUs"),

@@ -124,3 +124,13 @@ def test_flags_that_would_cut_or_hide_a_picture_are_refused(driver, checkpoint, 
         harness.load(driver("cpu"), checkpoint("gemma3-vl"), **OPTIONS, **{flag: 2}),
     ):
         pass
+
+
+@pytest.mark.parametrize(("device", "name"), sorted(REFUSED))
+def test_the_310p_refuses_them(driver, checkpoint, device, name):
+    expected = {"gemma3-vl": "vLLM bars from float16", "gemma4-vl": "head size is 512"}[name]
+    with (
+        pytest.raises(Exception, match=expected),
+        harness.load(driver(device), checkpoint(name), **OPTIONS),
+    ):
+        pass

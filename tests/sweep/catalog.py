@@ -34,7 +34,7 @@ CHANGES = {
     "deepseek_v2": {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _V3,
     "deepseek_v32": _V3 | {"index_n_heads": 32},
-    "deepseek_v4": {"num_key_value_heads": 1, "head_dim": 512, "o_groups": 2},
+    "deepseek_v4": {"num_key_value_heads": 1, "head_dim": 512, "o_groups": 2, "index_n_heads": 16},
     "falcon_h1": {"mamba_d_ssm": 512, "mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 128},
     "gemma3": _TOWER_56 | {"mm_tokens_per_image": 16},
     "gemma3n_text": {

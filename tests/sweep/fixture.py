@@ -168,6 +168,8 @@ def _build(name, variant):
 def _unsettle(model):
     """Default weights are so small or so regular that they would hide faults."""
     for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):  # DeepSeek-V4's experts for each token id, which start as 0
+            tensor.copy_(torch.rand(len(tensor), 8).argsort()[:, : tensor.shape[1]])
         if not tensor.is_floating_point() or not tensor.dim():
             continue
         if name.endswith("A_log"):

@@ -36,6 +36,13 @@ def _drop_per_layer_embeddings(model):
     model.model.project_per_layer_inputs = lambda embeddings, _: project(embeddings)
 
 
+def _mask_images_as_gemma_4_does(model):
+    from transformers.models.gemma4.modeling_gemma4 import create_masks_for_vision_model
+    from transformers.models.gemma4_unified import modeling_gemma4_unified
+
+    modeling_gemma4_unified.create_masks_for_generate = create_masks_for_vision_model
+
+
 def _round_activations(model):
     for layer in model.model.layers:
         layer.mlp.act_fn.bfloat16()
@@ -52,6 +59,10 @@ _KNOWN_DIFFERENCES = {
         _scale_logits_and_widen_windows,
     ),
     "Gemma3nForCausalLM": ("vLLM leaves out its per-layer embeddings.", _drop_per_layer_embeddings),
+    "Gemma4UnifiedForConditionalGeneration": (
+        "vLLM lets an image's tokens attend both ways only within a sliding window.",
+        _mask_images_as_gemma_4_does,
+    ),
     "PhiMoEForCausalLM": ("vLLM leaves the head's bias out of the logits.", _drop_head_bias),
 }
 
