@@ -9,6 +9,7 @@ from tests.support.deepseek_v4_exports import FLOATS, TOOLS_W4A8
 from tests.support.deployment import HYBRID, POOL, PULL, PUSH, connector
 from tests.support.engines import disaggregate
 from tests.support.models import random_prompts
+from tests.support.pool_client import PoolClient
 from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR
 
 full = pytest.mark.full
@@ -74,9 +75,10 @@ def test_a_decoder_gets_what_it_can_reach(deployment, export, drafts, decode):
 )
 def test_a_second_server_loads_what_it_can_reach(deployment, export, saves, loads, options):
     model, env = export(FLOATS), deployment.master().env
+    writing = {"enable_prefix_caching": False} | (MTP if options is MTP else {})  # on one worker
     first, second = (
-        deployment.engine("cpu", model, connector(POOL, "both", **mode), env=env, **SMALL | options)
-        for mode in (saves, loads)
+        deployment.engine("cpu", model, connector(POOL, "both", **mode), env=env, **SMALL | own)
+        for mode, own in ((saves, writing), (loads, options))
     )
     shared, ending = random_prompts([1100, 40], seed=0)
     first.generate([shared], 1)
@@ -89,6 +91,27 @@ def test_a_second_server_loads_what_it_can_reach(deployment, export, saves, load
     answers += second.generate([shared[:1026]], NEW_TOKENS)
     assert second.loaded_tokens() == 2 * 512
     assert second.metric("ascend_kv_pool_bytes", direction="in") == 2 * expected
+    _assert_exact(model, answers)
+
+
+@full
+@pytest.mark.parametrize("mode", ["use_layerwise", "load_async"])
+def test_a_damaged_load_is_computed_again_and_leaves_nothing_to_hit(deployment, export, mode):
+    model, master = export(FLOATS), deployment.master()
+    owner = deployment.enter_context(PoolClient(master))
+    env = master.env | {"MOONCAKE_GLOBAL_SEGMENT_SIZE": "0"}
+    options = SMALL | MTP | {"async_scheduling": True, "env": env}
+    writer, reader = (
+        deployment.engine("cpu", model, connector(POOL, "both", **{mode: True}), **options)
+        for _ in "12"
+    )
+    (prompt,) = random_prompts([530], seed=1)
+    writer.generate([prompt], 1)
+    owner.blank_all()
+    answers = reader.generate([prompt, prompt[:520]], NEW_TOKENS)
+    assert reader.metric("ascend_kv_pool_failures", direction="in")
+    answers += reader.generate([prompt[:513]], NEW_TOKENS)
+    assert answers[-1].cached_tokens == 512
     _assert_exact(model, answers)
 
 
