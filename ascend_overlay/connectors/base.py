@@ -129,6 +129,10 @@ class ConnectorScheduler(ABC, Generic[Command]):
         return self.manager.get_block_ids(request.request_id)
 
     @abstractmethod
+    def wake_up(self, model: str) -> None:
+        """Go on after sleep, with weights of this digest. No transfer is under way."""
+
+    @abstractmethod
     def add(self, request: "Request") -> None:
         """Take note of a new request."""
 
@@ -239,6 +243,7 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
     worker_class: ClassVar[type[ConnectorWorker]]
     scheduler: ConnectorScheduler
     worker: ConnectorWorker
+    model_identity: str | None = None  # on the first worker
 
     def __init__(self, vllm_config: "VllmConfig", role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -255,11 +260,14 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, LayerCache]) -> None:
+        if self._half:  # after sleep
+            self.worker.copier.use(kv_caches)
+            return
         config, device, ranks = self._vllm_config, current_device(), get_tp_group()
         groups, rank = self._kv_cache_config.kv_cache_groups, ranks.rank_in_group
         tensors = describe_shard(config, groups, kv_caches, device, rank)
         index = get_pp_group().rank_in_group * ranks.world_size + rank
-        self._model = None if index else identify_model(config)
+        self.model_identity = None if index else identify_model(config)
         layers = config.compilation_config.static_forward_context
         drafting = frozenset(name for name in kv_caches if layers[name].is_draft_layer)
         if drafting and not index:
@@ -267,13 +275,16 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         copier = BlockCopier(device, kv_caches)
         self.start_worker(WorkerContext(device, copier, tensors, index, drafting))
 
+    def unregister_kv_caches(self) -> None:
+        self.worker.copier.use({})
+
     def start_worker(self, context: WorkerContext) -> None:
         self._cached_layers = {tensor.layer for tensor in context.tensors}
         self._half = self.worker = self.worker_class(self._vllm_config.kv_transfer_config, context)
 
     def get_handshake_metadata(self) -> HandshakeMetadata:
         return HandshakeMetadata(
-            self.worker.tensors, self._model, self.worker.endpoint, self._draft
+            self.worker.tensors, self.model_identity, self.worker.endpoint, self._draft
         )
 
     def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
@@ -322,6 +333,9 @@ class OverlayConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: dict[tuple[int, int], HandshakeMetadata]
     ) -> None:
         workers = [metadata[ranks] for ranks in sorted(metadata)]
+        if self._half:
+            self.scheduler.wake_up(str(workers[0].model))
+            return
         self.scheduler = self.scheduler_class(self._vllm_config, self._kv_cache_manager, workers)
         self._half = self.scheduler
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
+import torch
 
 from ascend_overlay.connectors.model_files import find_weights, loaded_files, require_folder
 from ascend_overlay.errors import OverlayError
@@ -30,12 +31,16 @@ class PrefixHashes:
         self._request, self._unit = request, unit
         self._mm_features = request.mm_features if with_mm_features else ()
         self._tokens = hashlib.sha256()
+        self._embeds = hashlib.sha256()
         self._known: list[str] = []
 
     def __getitem__(self, length: int) -> str:
         request, unit = self._request, self._unit
         for start in range(len(self._known) * unit, length, unit):
             self._tokens.update(np.array(request.all_token_ids[start : start + unit], "<u4").data)
+            if request.prompt_embeds is not None and start < len(request.prompt_embeds):
+                rows = request.prompt_embeds[start : start + unit]
+                self._embeds.update(rows.contiguous().view(torch.uint8).numpy().data)
             mm_items = [
                 [item.identifier, item.mm_position.offset, item.mm_position.length]
                 for item in self._mm_features
@@ -45,8 +50,9 @@ class PrefixHashes:
                 request.lora_request.lora_name,
                 request.lora_request.lora_path,
             ]
+            embeds = [] if request.prompt_embeds is None else [self._embeds.hexdigest()]
             whole = json.dumps(
-                [self._tokens.hexdigest(), request.cache_salt or None, lora, mm_items]
+                [self._tokens.hexdigest(), request.cache_salt or None, lora, mm_items, *embeds]
             )
             self._known.append(hashlib.sha256(whole.encode()).hexdigest())
         return self._known[length // unit - 1]

@@ -143,6 +143,10 @@ class Device(ABC):
     def reset_peak_memory(self) -> None: ...
 
     @abstractmethod
+    def release_memory(self) -> None:
+        """Hand the memory that no tensor holds back, for other processes to use."""
+
+    @abstractmethod
     def allocate_blocks(self, num_blocks: int, page: Page) -> Tensor:
         """Allocate one layer's K or V, with blocks along the first dimension."""
 
@@ -159,6 +163,10 @@ class Device(ABC):
         if name not in self._constants:
             self._constants[name] = build()
         return self._constants[name]
+
+    def forget_constants(self) -> None:
+        """Free those tensors. No graph may be left that reads one."""
+        self._constants.clear()
 
     def compressed_linear(self, weight: QuantWeight, index: Tensor) -> Callable[[Tensor], Tensor]:
         """Return the product with a W8A8SC weight, given on the host.

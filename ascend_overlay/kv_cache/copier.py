@@ -34,8 +34,18 @@ class BlockCopier:
 
     def __init__(self, device: Device, caches: Mapping[str, LayerCache]) -> None:
         self._device = device
-        self._caches = caches
         self._rewriting = threading.Lock()
+        self.use(caches)
+        # Indexing a tiled cache writes all of it back, which could undo what the model writes.
+        rewrites_caches = device.tiles_blocks and any(
+            cache.block_kernel is NATIVE_BLOCKS and not isinstance(cache, StateCache)
+            for cache in caches.values()
+        )
+        self._on_stream = nullcontext if rewrites_caches else device.new_stream()
+
+    def use(self, caches: Mapping[str, LayerCache]) -> None:
+        """Take other tensors of the same layout, or none in sleep. No copy may be under way."""
+        self._caches = caches
         # numpy copies on the calling thread, where torch would start a team of threads for each.
         self._arrays = {
             (layer, part): blocks.flatten(1).view(torch.uint8).numpy()
@@ -43,12 +53,6 @@ class BlockCopier:
             for part, blocks in enumerate(cache)
             if blocks.is_cpu
         }
-        # Indexing a tiled cache writes all of it back, which could undo what the model writes.
-        rewrites_caches = device.tiles_blocks and any(
-            cache.block_kernel is NATIVE_BLOCKS and not isinstance(cache, StateCache)
-            for cache in caches.values()
-        )
-        self._on_stream = nullcontext if rewrites_caches else device.new_stream()
 
     def record_model_event(self) -> Event | None:
         """Mark the work that the model's thread, the caller, has queued. The host queues none."""

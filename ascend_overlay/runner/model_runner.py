@@ -8,7 +8,7 @@ waits for a card, unless the host is to sample: a step's one wait is in `StepOut
 from dataclasses import dataclass
 from functools import cache
 from itertools import compress
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from vllm.v1.worker.dp_utils import skip_dp_coordination
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.verification.confirm import KernelResolver
+from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.distributed.data_parallel import agree_on_step
 from ascend_overlay.runner.distributed.token_relay import TokenRelay
 from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
@@ -32,6 +33,8 @@ from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
 from ascend_overlay.runner.graphs.runner import GraphRunner, attention_groups
 from ascend_overlay.runner.model_wrapper import ModelWrapper
 from ascend_overlay.runner.overflow import mark_last_tokens, marked_requests
+from ascend_overlay.runner.prompt_embeds import PromptEmbeds
+from ascend_overlay.runner.sample.custom_processors import CustomProcessors
 from ascend_overlay.runner.sample.request_failures import (
     BarredTokensCheck,
     LateInteractionByRequest,
@@ -57,6 +60,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     pp_handler: PPHandler | TokenRelay | None
     execute_model_state: ExecuteModelState  # or None, between steps
     largest_step_bytes: int  # set by the worker, once profiled
+    custom_processors: CustomProcessors | None = None  # set by the patch of that name
+    prompt_embeds: PromptEmbeds | None = None
     _step: _StepState
     _is_idle = False  # in a dummy step
     _barred: BarredTokensCheck
@@ -83,6 +88,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             self._late_interaction = self.pooling_runner.late_interaction_runner
         device = self.compute_device.torch_device
         self.model = ModelWrapper(self.model, self.compute_device, self.forward)
+        if self.model_config.enable_prompt_embeds and self.is_first_pp_rank:
+            self.prompt_embeds = PromptEmbeds(self.model, self.compute_device)
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.inner.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=device
@@ -122,6 +129,22 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             return tuple(PoolingRunner.get_supported_tasks(self.get_model()))
         return super().get_supported_tasks()
 
+    # Sleep and new weights, for which the worker drops its runner.
+
+    def finish_steps(self) -> None:
+        """Wait for the steps that have been launched, and for their tokens."""
+        self._history.mend()
+        self.compute_device.synchronize()
+
+    def successor(self) -> Self:
+        """Return a runner with no model, which knows what start-up has confirmed and measured."""
+        runner = type(self)(self.vllm_config, self.resolver)
+        runner.largest_step_bytes = self.largest_step_bytes
+        return runner
+
+    def reload_weights(self, *args: object, **kwargs: object) -> NoReturn:
+        raise OverlayError("Call reload_weights on the worker, which builds a new model runner.")
+
     # A step: prepare.
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
@@ -149,9 +172,16 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         return None, None
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        arriving = scheduler_output.scheduled_new_reqs
+        if self.custom_processors:
+            self.custom_processors.expect(arriving)
         super().add_requests(scheduler_output)
+        if self.custom_processors:
+            self.custom_processors.apply_staged_writes()
+        if self.prompt_embeds:
+            self.prompt_embeds.update(scheduler_output.finished_req_ids, arriving)
         slots = self.req_states.req_id_to_index
-        self._history.forget(slots[new.req_id] for new in scheduler_output.scheduled_new_reqs)
+        self._history.forget(slots[new.req_id] for new in arriving)
 
     def prepare_inputs(
         self, scheduler_output: SchedulerOutput, batch_req_state: BatchReqState
@@ -194,6 +224,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
 
     def forward(self, **inputs: Tensor | None) -> Tensor:
         """Return the hidden states. They stay on the device, unless the host is to pool them."""
+        if self.prompt_embeds and self.prompt_embeds.has_any and not self._is_idle:
+            inputs = self.prompt_embeds.put_into(inputs, self._step.results.batch)
         if self.graph_runner is None:
             agree_on_step(None)
         else:

@@ -45,6 +45,9 @@ class OverlayPlatform(Platform):
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def import_kernels(cls) -> None:
         """Import none, as the wheel's compiled kernels are for CUDA."""

@@ -20,6 +20,8 @@ from ascend_overlay.runner.sample.sampler import SplitSampler
 def profile_memory(runner: OverlayModelRunner) -> Memory:
     """Return the device's memory, with what the model and its cached layers take in one step."""
     device = runner.compute_device
+    if runner.prompt_embeds and not runner.uses_inputs_embeds:
+        runner.prompt_embeds.confirm(runner.vllm_config)
     device.reset_peak_memory()
     with gathering_only():
         runner.profile_run()

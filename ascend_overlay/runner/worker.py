@@ -11,7 +11,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.cpu.warmup import warmup_kernels
-from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from ascend_overlay import __version__
@@ -30,11 +30,12 @@ from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.profile_run import profile_memory
 from ascend_overlay.runner.scheduler.non_finite import describe_non_finite
+from ascend_overlay.runner.sleep.worker import SleepingWorker
 from ascend_overlay.runner.spec_decode.runner import SpeculativeRunner
 from ascend_overlay.runner.step_output import StepOutput
 
 
-class OverlayWorker(Worker):
+class OverlayWorker(SleepingWorker):
     """Replaces the parts of vLLM's GPU worker that assume CUDA."""
 
     model_runner: OverlayModelRunner
@@ -71,15 +72,13 @@ class OverlayWorker(Worker):
         return KernelResolver(current_device())
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
-        return nullcontext()  # the pools belong to sleep mode
+        return nullcontext()  # sleep drops the runner, and needs no pools
 
     @sending()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         threads = torch.get_num_threads()
         try:
             super().load_model(load_dummy_weights=load_dummy_weights)
-            self._weights = PlainWeights(self.get_model())
-            self.model_runner.bind_kernels()
         except torch.OutOfMemoryError as error:
             raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
         if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU
@@ -146,20 +145,11 @@ class OverlayWorker(Worker):
     def synchronize_device(self) -> None:
         current_device().synchronize()
 
-    def reload_weights(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise OverlayError(
-            "Reloading weights is not supported yet, as they are held in the device's own "
-            "layout. Restart the server."
-        )
-
     def reset_weights(self) -> NoReturn:
         raise OverlayError(
-            "Resetting weights is not supported yet, as nothing could reload them. Restart the "
-            "server."
+            "Resetting weights is not supported, as zeros would be served. Sleep at level 2 drops "
+            "them, and reload_weights must then bring every one."
         )
-
-    def sleep(self, level: int = 1) -> NoReturn:
-        raise OverlayError("Sleep mode is not supported yet. Stop the server to free its memory.")
 
     def save_sharded_state(
         self, path: str, pattern: str | None = None, max_size: int | None = None
@@ -184,6 +174,8 @@ class OverlayWorker(Worker):
                 f"{self.model_config.model} is a quantized checkpoint, whose scales or weights "
                 f"{method} would leave out. Use its own files."
             )
+        if self._weights is None:
+            raise OverlayError(f"{method} needs the weights. Call wake_up, or reload_weights.")
         return self._weights
 
 

@@ -7,8 +7,11 @@ _HANDLER = "vllm.v1.worker.cpu.pp_utils:PPHandler"
 
 
 def _pass_on_the_host(handler: Any) -> None:
+    from torch.distributed import ProcessGroup, destroy_process_group
     from vllm.distributed import get_pp_group
 
+    if isinstance(handler.broadcast_group, ProcessGroup):  # or each wake-up would leave one more
+        destroy_process_group(handler.broadcast_group)
     handler.broadcast_group = get_pp_group().cpu_group
 
 

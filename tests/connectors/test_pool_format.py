@@ -34,8 +34,8 @@ GOLDEN_OBJECT = (
 
 
 def _request(tokens=range(12), **changes):
-    fields = {"cache_salt": None, "lora_request": None, "mm_features": []} | changes
-    return SimpleNamespace(all_token_ids=list(tokens), **fields)
+    fields = {"cache_salt": None, "lora_request": None, "mm_features": [], "prompt_embeds": None}
+    return SimpleNamespace(all_token_ids=list(tokens), **fields | changes)
 
 
 def _save_model(folder):

@@ -69,10 +69,8 @@ def test_a_saved_state_gives_the_same_answers(driver, checkpoint, tmp_path, way)
 
 
 _REFUSED = {
-    "reload_weights": "Reloading weights is not supported",
     "reset_weights": "Resetting weights is not supported",
     "save_tensorized_model": "Use save_sharded_state",
-    "sleep": "Sleep mode is not supported",
 }
 
 

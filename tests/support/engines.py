@@ -66,6 +66,10 @@ class Engine(Process):
         """Go on with the other prefill/decode connector, which saves starting another engine."""
         self._call(_switch_connector, name)
 
+    def in_core(self, method, *args, **kwargs):
+        """Call a method of vLLM's EngineCore, such as `sleep` or `collective_rpc`."""
+        return self._call(_in_core, method, args, kwargs)
+
     def close(self):
         self.kill()
         self._interpreter(_forget, self.pid)
@@ -217,8 +221,8 @@ def _add(request_id, tokens, max_tokens, params, salt):
         output_kind=RequestOutputKind.FINAL_ONLY,
         extra_args=params and {"kv_transfer_params": params},
     )
-    prompt = {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {})
-    _engine.add_request(request_id, prompt, sampling)
+    prompt = tokens if isinstance(tokens, dict) else {"prompt_token_ids": tokens}
+    _engine.add_request(request_id, prompt | ({"cache_salt": salt} if salt else {}), sampling)
 
 
 def _step():
@@ -227,6 +231,10 @@ def _step():
     is_busy = core.scheduler.has_requests() or bool(core.batch_queue)
     assert is_busy or core.scheduler.kv_cache_manager.usage == 0, "blocks have leaked"
     return [output for output in outputs if output.finished], is_busy
+
+
+def _in_core(method, args, kwargs):
+    return getattr(_engine.engine_core.engine_core, method)(*args, **kwargs)
 
 
 def _switch_connector(name):

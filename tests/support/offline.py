@@ -10,6 +10,7 @@ from functools import cache, partial, partialmethod
 from typing import NamedTuple
 
 CAPTURE_SIZES = [2, 8]  # few, as each is slow to capture on the simulator
+REAL_FREEZING = gc.freeze, gc.unfreeze  # which a driver replaces
 _engines = []  # the newest is in use
 
 
@@ -131,7 +132,7 @@ def answer(output):
         prompt,
         tokens,
         _chosen(tokens, completion.logprobs or []),
-        _chosen(prompt[1:], (output.prompt_logprobs or [])[1:]),
+        _chosen((prompt or [])[1:], (output.prompt_logprobs or [])[1:]),
         output.num_cached_tokens,
         completion.finish_reason,
     )

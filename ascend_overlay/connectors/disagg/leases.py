@@ -200,7 +200,11 @@ class LeaseClient:
         self._lock = threading.Lock()
         self._peers: dict[PeerEngine, _Peer] = {}
         self._threads: list[threading.Thread] = []
-        self._routes: FIFOCache[PeerEngine, list[bytes]] = FIFOCache(256)
+        self._routes: FIFOCache[tuple[PeerEngine, str], list[bytes]] = FIFOCache(256)
+
+    def describe_as(self, ours: EngineDescription) -> None:
+        """Compare each peer anew, with an engine that has other weights."""
+        self._ours = ours
 
     @staticmethod
     def prepare(offer: Offer) -> Claim:
@@ -273,13 +277,14 @@ class LeaseClient:
         claims: list[Claim],
         releases: list[ClaimRelease],
     ) -> None:
-        routes = self._routes.get(engine)
+        pair = engine, self._ours.model
+        routes = self._routes.get(pair)
         if claims and routes is None:
             routes = self._route(
                 connection.ask(DescribeRequest(engine.engine_id), EngineDescription)
             )
             with self._lock:
-                self._routes[engine] = routes
+                self._routes[pair] = routes
         update = LeaseUpdate([claim.request for claim in claims], releases)
         for claim, reply in zip(claims, connection.ask(update, ClaimReplies).items, strict=True):
             if isinstance(reply, Granted):

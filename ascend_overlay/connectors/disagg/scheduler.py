@@ -96,6 +96,16 @@ class DisaggScheduler(ConnectorScheduler[DisaggCommand]):
             port = transfer.kv_port + parallel.data_parallel_index * len(workers)
             self._listener = Listener(Address(own_host(), port), self._answer)
 
+    def wake_up(self, model: str) -> None:
+        if model == self.model:
+            return
+        self.model = model
+        self._description = msgspec.structs.replace(self._description, model=model)
+        self._engine = secrets.token_hex(16)  # as peers compare with an engine only once
+        self.claims.describe_as(self._description)
+        for transfer in list(self.claimants):  # whose peers were compared with the old weights
+            self.give_up(transfer, None)
+
     def add(self, request: "Request") -> None:
         try:
             params = self._reader.read(request.kv_transfer_params, request.max_tokens)
@@ -275,8 +285,10 @@ def _can_transfer(request: "Request", tokens: int) -> bool:
     """Return whether the first `tokens` can be transferred.
 
     They cannot with prompt logprobs, for which the decoder computes them all, or if an image runs
-    past them.
+    past them. Nor can embeddings, of which a prefiller cannot leave out the last.
     """
+    if request.prompt_embeds is not None:
+        return False
     if tokens < 1 or request.skip_reading_external_kv or request.resumable:
         return False
     places = (item.mm_position for item in request.mm_features)

@@ -61,9 +61,13 @@ class LookupClient:
     ) -> None:
         self._clock = clock
         self._store, self._alignment = store, alignment
-        self._formats = list({each.prefix: each for each in formats}.values())  # replicas share
+        self.use(formats)
         self._thread = ThreadPoolExecutor(1, "kv-pool-lookup")
         self._backoff_until = 0.0
+
+    def use(self, formats: Sequence[ObjectFormat]) -> None:
+        """Ask for the keys of these formats from now on."""
+        self._formats = list({each.prefix: each for each in formats}.values())  # replicas share
 
     @property
     def is_backing_off(self) -> bool:

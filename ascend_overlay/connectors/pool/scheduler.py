@@ -92,16 +92,10 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
                 or _CHECKPOINT_BLOCKS * alignment
             )
             self.state_interval = round_up(interval, alignment)
-        formats = [
-            formats_of(self.model, self.dtype, self.groups, w.tensors, self.draft) for w in workers
-        ]
-        self.metadata.commands.append(Setup(_assignments(formats)))
+        self._shards = [worker.tensors for worker in workers]
         store_settings, _ = read_store_settings(os.environ)
         store = Store(store_settings, segment_bytes=0, clock=clock)
-        self._lookups = LookupClient(
-            store, [each for own in formats for each in own], alignment, clock
-        )
-        logger.info("Pool keys begin with %s.", formats[0][0].prefix)
+        self._lookups = LookupClient(store, self._choose_keys(), alignment, clock)
         if config.model_config.multimodal_config:
             logger.warning(
                 "vLLM's hash of an image includes the model's name. From a prompt's first image "
@@ -114,6 +108,22 @@ class PoolScheduler(ConnectorScheduler[PoolCommand]):
         self._deadlines: dict[int, float] = {}  # of the saves that have been committed
         self._steps = 0
         self._quiet_until: dict[TransferFailure, float] = {}  # for each cause
+
+    def _choose_keys(self) -> list[ObjectFormat]:
+        """Return the formats of the present weights, which the workers get with the next step."""
+        formats = [
+            formats_of(self.model, self.dtype, self.groups, shard, self.draft)
+            for shard in self._shards
+        ]
+        self.metadata.commands.append(Setup(_assignments(formats)))
+        logger.info("Pool keys begin with %s.", formats[0][0].prefix)
+        return [each for own in formats for each in own]
+
+    def wake_up(self, model: str) -> None:
+        self.model = model
+        self._lookups.use(self._choose_keys())
+        for entry in self._entries.values():
+            entry.lookup, entry.saved = None, 0
 
     def add(self, request: "Request") -> None:
         if not request.resumable:  # whose tokens can be replaced

@@ -39,7 +39,7 @@ class FormatAssignment(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """Gives the workers their formats, once, so that their keys are the scheduler's."""
+    """Gives the workers their formats, at first and after sleep, so that all have the same keys."""
 
     assignments: list[list[FormatAssignment]]  # each worker's
 
@@ -94,6 +94,7 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
         self._assignments: list[FormatAssignment] = []  # empty until Setup has come
 
     def _set_up(self, assignments: list[FormatAssignment]) -> None:
+        self._stop_threads()
         self._assignments, formats = assignments, [assignment.format for assignment in assignments]
         self._layer_chunks = divide_into_layer_chunks(formats) if self._is_layerwise else []
         self._chunk_of = {
@@ -170,10 +171,13 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
         super().close()
         for save in self._saves.values():
             self._saver.commit(save, is_valid=False)
+        self._stop_threads()
+        self._store.close()
+
+    def _stop_threads(self) -> None:
         if self._assignments:
             self._loader.close()
             self._saver.close()
-        self._store.close()
 
     def _objects(self, hashes: Hashes, for_saving: bool) -> list[Objects]:
         found = []

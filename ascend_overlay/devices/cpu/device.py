@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from ascend_overlay.devices.cpu import attention, layers
-from ascend_overlay.devices.cpu.memory import host_memory, keep_freed_memory, reset_host_peak
+from ascend_overlay.devices.cpu.memory import (
+    host_memory,
+    keep_freed_memory,
+    reset_host_peak,
+    return_freed_memory,
+)
 from ascend_overlay.devices.interface import Device, Memory
 from ascend_overlay.devices.shapes import AttentionShape, Page
 
@@ -60,6 +65,9 @@ class Cpu(Device):
 
     def reset_peak_memory(self) -> None:
         reset_host_peak()
+
+    def release_memory(self) -> None:
+        return_freed_memory()
 
     def begin_serving(self) -> None:
         keep_freed_memory()

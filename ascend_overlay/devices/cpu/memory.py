@@ -54,6 +54,12 @@ def keep_freed_memory() -> None:
             mallopt(option, size)
 
 
+def return_freed_memory() -> None:
+    """Tell glibc to hand what it has kept back to the system."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def _numbers(path: Path) -> dict[str, int]:
     """Parse a file whose lines each hold a name and a number, such as /proc/meminfo."""
     lines = (line.split() for line in path.read_text().splitlines())

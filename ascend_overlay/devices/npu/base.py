@@ -99,9 +99,12 @@ class Npu(Device):
     def new_stream(self) -> Callable[[], AbstractContextManager[object]]:
         return partial(torch_npu.npu.stream, torch_npu.npu.Stream(self.torch_device))
 
-    def memory(self) -> Memory:
+    def release_memory(self) -> None:
         torch_npu.npu.synchronize()
         torch_npu.npu.empty_cache()
+
+    def memory(self) -> Memory:
+        self.release_memory()
         free, total = torch_npu.npu.mem_get_info()
         reserved = torch_npu.npu.memory_reserved()
         # The drop in free memory also counts what CANN took behind torch's back.

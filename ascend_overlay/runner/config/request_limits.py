@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import msgspec
+import torch
 from vllm import envs
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
@@ -25,6 +26,7 @@ def admit(request: EngineCoreRequest, model: ModelConfig) -> None:
     if params := request.sampling_params:
         params.max_tokens = min(params.max_tokens, _MAX_TOKENS)
         params.min_tokens = min(params.min_tokens, _MAX_TOKENS)
+    _admit_prompt_embeds(request, model)
     received = _as_the_engine_receives(request)
     if received.sampling_params:
         _check_sizes(received.sampling_params)
@@ -49,6 +51,35 @@ def _as_the_engine_receives(request: EngineCoreRequest) -> EngineCoreRequest:
         raise VLLMValidationError(
             f"A value in the request has the wrong type or is out of range: {error}"
         ) from None
+
+
+def _admit_prompt_embeds(request: EngineCoreRequest, model: ModelConfig) -> None:
+    """Check a prompt's embeddings, and give them the one form by which caches know them."""
+    name, embeds, params = "prompt_embeds", request.prompt_embeds, request.sampling_params
+    is_part = any(item.modality == name for item in request.mm_features or ())
+    _require(not is_part, name, "cannot be a part of a multimodal model's chat. Use completions")
+    if embeds is None:
+        return
+    text = model.hf_text_config
+    width = getattr(text, "word_embed_proj_dim", model.get_hidden_size())
+    is_matrix = embeds.is_floating_point() and embeds.shape[1:] == (width,)
+    _require(is_matrix, name, f"must be floats of shape [tokens, {width}]")
+    for field in "prompt_logprobs", "prompt_logprob_token_ids":
+        _require(getattr(params, field) is None, field, f"needs tokens, and cannot go with {name}")
+    ids, is_token = request.prompt_token_ids, request.prompt_is_token_ids
+    lengths = {None if each is None else len(each) for each in (ids, is_token)}
+    _require(
+        lengths in ({None}, {len(embeds)}),
+        name,
+        "takes prompt_token_ids and prompt_is_token_ids only together, with an entry for each row",
+    )
+    embeds = embeds.detach().to(model.dtype, memory_format=torch.contiguous_format, copy=True)
+    rows = [row for row, flag in enumerate(is_token or ()) if flag]
+    _require_below(model.get_vocab_size(), "prompt_token_ids", (ids[row] for row in rows))
+    _require(bool(embeds.isfinite().all()), name, f"must be finite in {model.dtype}")
+    # Caches hash the rows and the ids, but not which of the two counts. No row that does is NaN.
+    embeds[rows] = torch.nan
+    request.prompt_embeds = embeds
 
 
 def _require(holds: bool, name: str, rule: str) -> None:

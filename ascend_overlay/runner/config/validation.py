@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Fields of vLLM's EngineArgs that must be unset, at most 1, or one of the given values.
 _SWITCHES = (
+    "checkpoint_prepare_on_startup",
     "cpu_offload_gb",
     "ec_transfer_config",
     "enable_batch_sharded_sampling",
@@ -32,14 +33,13 @@ _SWITCHES = (
     "enable_extensible_kv_cache",
     "enable_fault_tolerance",
     "enable_lora",
-    "enable_prompt_embeds",
+    "enable_nccl_comm_suspend",
     "enable_return_routed_experts",
-    "enable_sleep_mode",
     "kv_offloading_size",
     "kv_sharing_fast_prefill",
-    "logits_processors",
     "offload_group_size",
     "quantization_config",
+    "sleep_mode_offload_cudagraph",
     "use_replayssm",
     "video_pruning_rate",
     "weight_transfer_config",
@@ -54,6 +54,7 @@ _CHOICES = {
     "kv_cache_dtype": ("auto",),
     "quantization": (None, *methods.FLAG_VALUES),
     "runner": ("auto", "generate", "pooling"),
+    "sleep_mode_backend": ("cumem",),  # the default, which the overlay's own way replaces
 }
 
 
@@ -107,6 +108,7 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         check_deepseek_v4(config, device)
     _check_indexer(model, device)
     _check_two_way_images(config)
+    _check_prompt_embeds(model)
     check_profiler_config(config.profiler_config, device)
     if config.speculative_config:
         from ascend_overlay.runner.spec_decode.config import check_speculation
@@ -158,6 +160,15 @@ def _check_two_way_images(config: "VllmConfig") -> None:
         raise OverlayError(
             f"The tokens of this model's images attend both ways, which is not supported yet with "
             f"{' or '.join(used)}. Start without that, or with --language-model-only."
+        )
+
+
+def _check_prompt_embeds(model: "ModelConfig") -> None:
+    needs_ids = getattr(model.hf_text_config, "hidden_size_per_layer_input", None)
+    if model.enable_prompt_embeds and (needs_ids or model.runner_type != "generate"):
+        kind = "whose layers have embeddings of their own" if needs_ids else "that pools"
+        raise OverlayError(
+            f"--enable-prompt-embeds is not supported yet for a model {kind}. Start without it."
         )
 
 

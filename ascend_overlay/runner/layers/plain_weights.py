@@ -1,6 +1,6 @@
 """Gives a model's weights as vLLM's loaders know them, whatever layout the device holds."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 
 from torch import Tensor, nn
@@ -21,20 +21,21 @@ class PlainWeights:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         first_names: dict[int, str] = {}
-        self._first_name_of = {
+        self.ties = {  # each name, with the first that its tensor has
             name: first_names.setdefault(id(tensor), name)
             for name, tensor in model.state_dict(keep_vars=True).items()
             if name.rpartition(".")[2] not in _DERIVED
         }
-        self._parameters = [n for n, _ in model.named_parameters() if n in self._first_name_of]
+        named = model.named_parameters(remove_duplicate=False)
+        self.parameter_names = [name for name, _ in named if name in self.ties]
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self, leave_out: Collection[str] = ()) -> dict[str, Tensor]:
         """Returns every tensor. Tied names share one, as vLLM saves and expects only one name."""
         read = cache(self._read)
-        return {name: read(first) for name, first in self._first_name_of.items()}
+        return {name: read(first) for name, first in self.ties.items() if name not in leave_out}
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._read(name)) for name in self._parameters)
+        return ((x, self._read(x)) for x in self.parameter_names if self.ties[x] == x)
 
     def _read(self, name: str) -> Tensor:
         path, _, leaf = name.rpartition(".")

@@ -33,9 +33,16 @@ class Failure(IntEnum):
     NO_TOKEN_LEFT = -1
     NO_QUERY = -2
     FORCED_TOKEN_REFUSED = -3
+    NO_WEIGHTS = -4
 
     def error(self, params: SamplingParams | None) -> RequestError:
-        """Returns the error for the client, which gets status 400."""
+        """Returns the error for the client, which gets status 400 if the request is at fault."""
+        if self is Failure.NO_WEIGHTS:
+            message = (
+                "The engine has no weights to serve, as after sleep at level 2. Call "
+                "reload_weights through collective_rpc, until it has been given all of them."
+            )
+            return RequestError("no_weights", message, retryable=True)
         if self is Failure.NO_QUERY:
             message = (
                 "late_interaction_params names no cached query that fits this document. "

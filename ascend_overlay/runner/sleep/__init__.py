@@ -1,0 +1,1 @@
+"""Frees the device in sleep, and gives the model new weights. Both build the runner anew."""
