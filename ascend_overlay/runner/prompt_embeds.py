@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.cpu.input_batch import InputBatch
 
@@ -107,5 +106,4 @@ class PromptEmbeds:
     def _embedded(self, inputs: Inputs) -> Inputs:
         ids = inputs["input_ids"]
         assert ids is not None
-        kept = ids if requires_raw_input_tokens(self._model.inner) else None
-        return inputs | {"input_ids": kept, "inputs_embeds": self._model.embed_input_ids(ids)}
+        return inputs | {"input_ids": None, "inputs_embeds": self._model.embed_input_ids(ids)}

@@ -77,8 +77,11 @@ def test_a_peer(deployment, checkpoint, tmp_path, name):
     first = checkpoint("qwen3")
     new = save_trained(first, tmp_path / "new")
     extra = {"kv_load_failure_policy": "recompute", "staging_size": "1MB"}
+    # No proxy tells a layerwise decoder that its prefiller has given up.
+    env = {"VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": "6"} if name == PUSH else {}
+    options = {"env": env, "enable_prompt_embeds": True}
     prefiller, decoder = (
-        deployment.engine("cpu", first, connector(name, role, **extra), enable_prompt_embeds=True)
+        deployment.engine("cpu", first, connector(name, role, **extra), **options)
         for role in ("producer", "consumer")
     )
     prompts = iter(random_prompts([100] * 4, seed=1))

@@ -23,7 +23,7 @@ from tests.support.server import serve_forked
 OPTIONS = {"max_model_len": 256, "max_num_seqs": 4, "cudagraph_capture_sizes": [2]}
 OPTIONS |= {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2**28}
 PROMPTS = random_prompts([140, 5], seed=0)  # the first fills a block on every device
-FAMILIES = "llama", "qwen3-moe", "qwen3.5-moe", "granite", "deepseek-v3", "gemma3"
+FAMILIES = "llama", "qwen3-moe", "qwen3.5-moe", "granite", "deepseek-v3", "gemma3", "deepseek-v4"
 
 
 @pytest.fixture(scope="module")
@@ -307,7 +307,7 @@ def test_an_image_is_encoded_again(driver, checkpoint, trained):
 
 @pytest.mark.full
 def test_a_pooling_model(driver, checkpoint, trained):
-    options = {"runner": "pooling", "max_model_len": 256}
+    options = {"runner": "pooling", "max_model_len": 256, "skip_tokenizer_init": False}
     with harness.load(driver("cpu"), trained("bert-embed"), **options) as call:
         expected = call(offline.pool, PROMPTS, "embed")
     with harness.load(driver("cpu"), checkpoint("bert-embed"), **options) as call:

@@ -5,19 +5,21 @@ all that it holds, and a new one goes through start-up's steps. Confirmed kernel
 """
 
 import gc
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from copy import deepcopy
 from fnmatch import fnmatch
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from vllm.config import set_current_vllm_config
+from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import get_dp_group, get_world_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -51,9 +53,14 @@ class SleepingWorker(Worker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self._hf_configs = deepcopy((self.model_config.hf_config, self.model_config.hf_text_config))
+        self._first_cache_config = dict(vars(self.cache_config))
         self._first_files = self._files = Checkpoint.of(self.vllm_config)
         super().load_model(load_dummy_weights=load_dummy_weights)
         self._bind_kernels()
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        self._kv_cache_plan = deepcopy(kv_cache_config)
+        super().initialize_from_config(kv_cache_config)
 
     def get_model(self) -> nn.Module:
         if not hasattr(self.model_runner, "model"):
@@ -165,14 +172,14 @@ class SleepingWorker(Worker):
         files.require_same_model(self._first_files)
         if self._reads_only_files:
             return files, files
-        self._restore_hf_config(files.config.model_config)
-        return files, host_weights.read_files(files.config, self._ties)
+        with self._as_at_start_up(files.config.model_config):
+            return files, host_weights.read_files(files.config, self._ties)
 
     def _read_tensors(self, pairs: Pairs, is_checkpoint_format: bool) -> HostWeights:
         config, old = self._files.at(None).config, self._to_keep(level=1)
         assert isinstance(old, HostWeights)
-        self._restore_hf_config(config.model_config)
-        return host_weights.read_tensors(config, pairs, is_checkpoint_format, old, self._ties)
+        with self._as_at_start_up(config.model_config):
+            return host_weights.read_tensors(config, pairs, is_checkpoint_format, old, self._ties)
 
     def _identify(self, files: Checkpoint | None, new: HostWeights | Checkpoint) -> str | None:
         """Return the connectors' digest of the new weights, on the worker that reports it."""
@@ -273,7 +280,7 @@ class SleepingWorker(Worker):
         """Put on the device what is not asleep. After a failure nothing is, and nothing is lost."""
         if WEIGHTS in asleep or not self._has_weights():
             return
-        steps = [] if self._weights else [self._load, self._bind_kernels]
+        steps = [] if self._weights else [self._load, self._bind_again]
         if not asleep:
             steps += [self.model_runner.move_sampling_to_card, self._allocate_cache]
             steps += [self.model_runner.capture_decode_steps]
@@ -289,7 +296,7 @@ class SleepingWorker(Worker):
 
     def _load(self) -> None:
         kept, config = self._kept, self.vllm_config
-        self._restore_hf_config(model_config := self.model_config)
+        model_config = self.model_config
         if isinstance(kept, Checkpoint):
             if kept.has_changed():
                 raise OverlayError(
@@ -297,11 +304,16 @@ class SleepingWorker(Worker):
                     "reload_weights to take them as they are"
                 )
             loader = get_model_loader(kept.config.load_config)
-            self._restore_hf_config(model_config := kept.config.model_config)
+            model_config = kept.config.model_config
         else:
             assert kept is not None
             loader = HostLoader(config, kept)
-        self.model_runner.load_model(model=loader.load_model(config, model_config))
+        with self._as_at_start_up(self.model_config, model_config):
+            self.model_runner.load_model(model=loader.load_model(config, model_config))
+
+    def _bind_again(self) -> None:
+        with self._as_at_start_up():
+            self._bind_kernels()
 
     def _bind_kernels(self) -> None:
         self._weights = PlainWeights(self.get_model())
@@ -311,13 +323,21 @@ class SleepingWorker(Worker):
     def _allocate_cache(self) -> None:
         self.model_runner.initialize_kv_cache(self._kv_cache_plan)
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
-        self._kv_cache_plan = deepcopy(kv_cache_config)
-        super().initialize_from_config(kv_cache_config)
+    @contextmanager
+    def _as_at_start_up(self, *models: ModelConfig) -> Iterator[None]:
+        """Show layers the configs that the first ones saw.
 
-    def _restore_hf_config(self, model_config: Any) -> None:
-        """Undo what building a model has done to its config, which a second time may do again."""
-        model_config.hf_config, model_config.hf_text_config = deepcopy(self._hf_configs)
+        Building a model may change its `hf_config`, and vLLM's engine changes the block size.
+        """
+        hf_configs = deepcopy(self._hf_configs)
+        for model in models:
+            model.hf_config, model.hf_text_config = hf_configs
+        present = dict(vars(self.cache_config))
+        vars(self.cache_config).update(self._first_cache_config)
+        try:
+            yield
+        finally:
+            vars(self.cache_config).update(present)
 
     def _as_one_reply(self, action: Callable[[], None]) -> None:
         """Let only the last worker raise, as vLLM reads no reply after the first failure."""
