@@ -59,7 +59,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
     sampler: CPUSampler | SplitSampler | None
     pp_handler: PPHandler | TokenRelay | None
     execute_model_state: ExecuteModelState  # or None, between steps
-    largest_step_bytes: int  # set by the worker, once profiled
+    largest_step_bytes = 0  # set by the worker, once profiled
     custom_processors: CustomProcessors | None = None  # set by the patch of that name
     prompt_embeds: PromptEmbeds | None = None
     _step: _StepState

@@ -94,8 +94,10 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
         self._assignments: list[FormatAssignment] = []  # empty until Setup has come
 
     def _set_up(self, assignments: list[FormatAssignment]) -> None:
-        self._stop_threads()
+        is_set_up = bool(self._assignments)
         self._assignments, formats = assignments, [assignment.format for assignment in assignments]
+        if is_set_up:  # only the keys change, and Mooncake still has the staging buffers
+            return
         self._layer_chunks = divide_into_layer_chunks(formats) if self._is_layerwise else []
         self._chunk_of = {
             layer: n for n, layer_chunk in enumerate(self._layer_chunks) for layer in layer_chunk
@@ -171,13 +173,10 @@ class PoolWorker(ConnectorWorker[PoolCommand]):
         super().close()
         for save in self._saves.values():
             self._saver.commit(save, is_valid=False)
-        self._stop_threads()
-        self._store.close()
-
-    def _stop_threads(self) -> None:
         if self._assignments:
             self._loader.close()
             self._saver.close()
+        self._store.close()
 
     def _objects(self, hashes: Hashes, for_saving: bool) -> list[Objects]:
         found = []
