@@ -137,7 +137,9 @@ def _fork(arguments, env, folder, prepare):
         sys.argv = ["vllm", *arguments]
         main()
         os._exit(0)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:  # as several API servers' parent ends
+            os._exit(0)
         sys.excepthook(*sys.exc_info())
     finally:
         sys.stderr.flush()
