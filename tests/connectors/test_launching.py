@@ -117,7 +117,6 @@ def _cards(server):
     return {int(rank): int(cards[pid]) for pid, rank in ranks}
 
 
-@pytest.mark.serving
 def test_two_hosts_serve_until_their_cable_is_pulled(launch, model):
     with two_hosts() as (first, second):
         flags = "-dp=2", "-dpl=1", f"--data-parallel-address={first.address}", "-ep"
