@@ -48,12 +48,20 @@ def llm(request, driver, checkpoint, tmp_path_factory):
         yield llm
 
 
-def _speculate(llm, prompts, max_tokens, accuracy=0.75):
-    before = llm.call(speculation.acceptance)
-    answers = llm.call(speculation.generate, prompts, max_tokens, accuracy)
-    drafted, accepted = np.subtract(llm.call(speculation.acceptance), before)
-    assert_agrees(llm.model, answers, exact=llm.device == "cpu")
-    return answers, accepted / drafted
+def _with_injected_drafts(prompts, max_tokens, accuracy):
+    """Return the answers, the tokens drafted and accepted, and those that a draft could know.
+
+    Where rounding decides a tie otherwise than without drafts, all later drafts are wrong.
+    """
+    offline.in_workers(speculation.inject, [], None)
+    plain = offline.generate(prompts, max_tokens)
+    offline.newest().reset_prefix_cache()
+    offline.in_workers(speculation.inject, [(x.prompt, x.tokens) for x in plain], accuracy)
+    before = speculation.acceptance()
+    answers = offline.generate(prompts, max_tokens)
+    same = (np.equal(x.tokens, y.tokens) for x, y in zip(plain, answers, strict=True))
+    known = sum(each.cumprod().sum() for each in same)
+    return answers, *np.subtract(speculation.acceptance(), before), known
 
 
 def test_a_warm_prefix_cache_is_right_after_drafts_have_filled_its_blocks(llm):
@@ -61,15 +69,18 @@ def test_a_warm_prefix_cache_is_right_after_drafts_have_filled_its_blocks(llm):
     size = llm.block_size
     prompts = random_prompts([size - 2, size - 3, size - 4, size - 7], seed=1)
     for accuracy in 0.75, 1.0:
-        answers, share = _speculate(llm, prompts, 12, accuracy)
-        assert 0.2 < share < 0.8 if accuracy < 1 else share > 0.5, (accuracy, share)
+        answers, drafted, accepted, known = llm.call(_with_injected_drafts, prompts, 12, accuracy)
+        assert_agrees(llm.model, answers, exact=llm.device == "cpu")
+        assert known > 24  # of 48
+        assert known / 3 < accepted < 0.8 * drafted if accuracy < 1 else accepted > 0.6 * known
         warm = llm.check([x.prompt + x.tokens for x in answers], 3)
         assert [x.cached_tokens for x in warm] == [size * llm.caching] * len(warm)
 
 
 def test_short_prompts_and_the_end_of_the_context(llm):
     limit = 2 * llm.block_size + 8
-    answers, _ = _speculate(llm, random_prompts([1, 2, 4, limit - 9], seed=2), 12)
+    answers = llm.call(speculation.generate, random_prompts([1, 2, 4, limit - 9], seed=2), 12)
+    assert_agrees(llm.model, answers, exact=llm.device == "cpu")
     assert [len(x.tokens) for x in answers] == [12, 12, 12, 9]
 
 
