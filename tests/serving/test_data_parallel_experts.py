@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.settings import EXCHANGE
 from ascend_overlay.simulator.card import CARD
-from ascend_overlay.simulator.chips import GRAPHS
+from ascend_overlay.simulator.chips import GRAPH_UPDATES
 from tests.serving.replays import MAX_LAUNCHES
 from tests.serving.test_overflow import SITES
 from tests.serving.test_overflow import model as overflowing  # noqa: F401
@@ -183,7 +183,8 @@ def test_an_overflow_fails_its_request_and_no_other_engines(
 def test_a_graph_that_fails_on_one_engine_is_dropped_by_both(driver, choosing_all):
     model = choosing_all("qwen3-moe")
     with lockstep.forks(driver("sim-a2")) as call:
-        call.each(_make_wrong, [(), (GRAPHS,)])
+        # A fault that left out collectives would end start-up instead, at the trial's deadline.
+        call.each(_make_wrong, [(), (GRAPH_UPDATES,)])
         call.start(model, **OPTIONS, **EP)
         answers, steps = _serve_each_way(call, counting=True)
     assert_agrees(model, answers, exact=False)
