@@ -95,6 +95,7 @@ bench: model modelslim
 	$(BIN)/python -m benchmarks.imports --device $(DEVICE)
 	$(BIN)/python -m benchmarks.decode --device $(DEVICE) $(ARGS)
 	$(BIN)/python -m benchmarks.speculation --device $(DEVICE)
+	$(BIN)/python -m benchmarks.lora --device $(DEVICE)
 	$(BIN)/python -m benchmarks.long_prefill --device $(DEVICE)
 	$(BIN)/python -m benchmarks.quantized
 	$(ISOLATED) $(BIN)/python -m benchmarks.transfer

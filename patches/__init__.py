@@ -8,6 +8,7 @@ EARLY = (
     "platform.torch_npu_autoload",
     "platform.torch_npu_allocator_keys",
     "platform.transformers_npu_check",
+    "platform.accelerate_npu_check",
 )
 
 INDEX = (
@@ -22,6 +23,7 @@ INDEX = (
     "platform.request_limits",
     "platform.guidance_errors",
     "platform.pooling_errors",
+    "platform.lora_catalog",
     "platform.shutdown_errors",
     "platform.lost_peers",
     "platform.spawn_after_npu",

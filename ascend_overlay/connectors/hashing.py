@@ -46,10 +46,8 @@ class PrefixHashes:
                 for item in self._mm_features
                 if item.mm_position.offset < start + unit
             ]
-            lora = request.lora_request and [
-                request.lora_request.lora_name,
-                request.lora_request.lora_path,
-            ]
+            # The engine has put the digest of the adapter's content in the place of its path.
+            lora = request.lora_request and request.lora_request.lora_path
             embeds = [] if request.prompt_embeds is None else [self._embeds.hexdigest()]
             whole = json.dumps(
                 [self._tokens.hexdigest(), request.cache_salt or None, lora, mm_items, *embeds]

@@ -5,6 +5,7 @@ then `forward`. Its `sample_tokens` calls `sample`. They stand below in that ord
 waits for a card, unless the host is to sample: a step's one wait is in `StepOutput.get_output`.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from itertools import compress
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
@@ -31,6 +33,7 @@ from ascend_overlay.runner.distributed.token_relay import TokenRelay
 from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
 from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
 from ascend_overlay.runner.graphs.runner import GraphRunner, attention_groups
+from ascend_overlay.runner.lora.adapters import Adapters
 from ascend_overlay.runner.model_wrapper import ModelWrapper
 from ascend_overlay.runner.overflow import mark_last_tokens, marked_requests
 from ascend_overlay.runner.prompt_embeds import PromptEmbeds
@@ -73,6 +76,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         self.resolver = resolver
         self.compute_device: Device = resolver.device
         self.graph_runner: GraphRunner | None = None
+        self.adapters = Adapters(vllm_config, resolver.device) if self.lora_config else None
         self._history = TokenHistory(self.req_states)
         if self.pp_handler is not None:
             self.pp_handler = TokenRelay(self.pp_handler, self._history, self.compute_device)
@@ -95,9 +99,18 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=device
             )
 
+    def load_lora_model(self, model: nn.Module, *args: object) -> nn.Module:
+        assert self.adapters is not None
+        self.adapters.create_slots(model)
+        self.lora_manager = self.adapters.manager
+        return model
+
     def bind_kernels(self) -> None:
         """Confirm the model's kernels, and lay its weights out for them."""
         self.model.bind_kernels(self.model_config, self.resolver)
+        if self.adapters:
+            self.adapters.attach()
+            self.model.adapters = self.adapters
 
     def move_sampling_to_card(self) -> None:
         """Sample on the card from now on, if the server's flags and the card's trial allow it."""
@@ -119,7 +132,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         if not self.is_pooling_model:
             kind = TracedRunner if self.compute_device.is_host else NpuGraphRunner
             self.graph_runner = kind(self)
-            self.graph_runner.capture()
+            with self.adapters.made_up() if self.adapters else nullcontext():
+                self.graph_runner.capture()
 
     def get_model(self) -> nn.Module:
         return self.model.inner
@@ -140,6 +154,8 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         """Return a runner with no model, which knows what start-up has confirmed and measured."""
         runner = type(self)(self.vllm_config, self.resolver)
         runner.largest_step_bytes = self.largest_step_bytes
+        if runner.adapters and self.adapters:
+            runner.adapters.inherit(self.adapters)
         return runner
 
     def reload_weights(self, *args: object, **kwargs: object) -> NoReturn:
@@ -170,6 +186,13 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
             self.kv_connector.set_disabled(False)
             self._is_idle, self.execute_model_state = False, None
         return None, None
+
+    def maybe_dummy_run_with_lora(
+        self, config: object, num_scheduled_tokens: np.ndarray, **options: object
+    ) -> AbstractContextManager[None]:
+        """Profile with empty slots, as a step takes the same memory whatever they hold."""
+        num_tokens = int(num_scheduled_tokens.sum())
+        return self.adapters.profiling(num_tokens) if self.adapters else nullcontext()
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         arriving = scheduler_output.scheduled_new_reqs
@@ -220,12 +243,20 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         )
         return gathered, slot_mappings
 
+    def _set_active_loras(
+        self, by_logit: tuple[int, ...], by_token: tuple[int, ...], requests: set[LoRARequest]
+    ) -> None:
+        assert self.adapters is not None
+        self.adapters.activate(by_token, requests)
+
     # A step: forward.
 
     def forward(self, **inputs: Tensor | None) -> Tensor:
         """Return the hidden states. They stay on the device, unless the host is to pool them."""
         if self.prompt_embeds and self.prompt_embeds.has_any and not self._is_idle:
             inputs = self.prompt_embeds.put_into(inputs, self._step.results.batch)
+        if self.adapters:
+            inputs["lora_slots"] = self.adapters.take_slots()
         if self.graph_runner is None:
             agree_on_step(None)
         else:

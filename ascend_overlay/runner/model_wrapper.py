@@ -16,6 +16,7 @@ from ascend_overlay.devices.op import Resolver
 from ascend_overlay.runner.layers.binding import bind_layers
 from ascend_overlay.runner.layers.model_kernels import ModelKernels
 from ascend_overlay.runner.layers.multimodal import PinnedUploads
+from ascend_overlay.runner.lora.adapters import Adapters
 from ascend_overlay.runner.overflow import OverflowDetector, is_marked
 from ascend_overlay.runner.token_feedback import resolve
 
@@ -31,6 +32,7 @@ class ModelWrapper(nn.Module):
         self.inner = model
         self.forward = forward
         self.overflow_detector: OverflowDetector | None = None
+        self.adapters: Adapters | None = None
         self.newest_tokens: Tensor | None = None  # what placeholders among the ids stand for
         self._device = device
         self._pinning = nullcontext if device.is_host else PinnedUploads
@@ -47,11 +49,16 @@ class ModelWrapper(nn.Module):
         """Run the model eagerly, on inputs that are on the device.
 
         If it gives auxiliary hidden states for a drafter, they follow the final ones in each row.
+        `lora_slots` has each token's slot, if any token has an adapter.
         """
         if isinstance(input_ids := inputs.get("input_ids"), Tensor):
             inputs["input_ids"] = self._resolved(input_ids)
+        slots = inputs.pop("lora_slots", None)
+        adapters = (
+            self.adapters.in_use(slots) if self.adapters and isinstance(slots, Tensor) else None
+        )
         run = partial(self._as_one_tensor, inputs)
-        with self._kernels.in_use():
+        with self._kernels.in_use(), adapters or nullcontext():
             return self.overflow_detector.forward(run) if self.overflow_detector else run()
 
     def embed_multimodal(self, inputs: dict[str, object], on_host: set[str]) -> Sequence[Tensor]:

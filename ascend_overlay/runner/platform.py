@@ -83,6 +83,10 @@ class OverlayPlatform(Platform):
         return NoopMLAImpl
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "ascend_overlay.runner.lora.punica.MaskedPunicaWrapper"
+
+    @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
 from vllm.utils.torch_utils import set_random_seed
@@ -26,6 +27,7 @@ from ascend_overlay.runner.distributed.consensus import ending_start_up_on_fault
 from ascend_overlay.runner.distributed.data_parallel import check_same_as_peers, least_of_engines
 from ascend_overlay.runner.distributed.placement import claim_card, count_workers_on_host
 from ascend_overlay.runner.layers.plain_weights import PlainWeights
+from ascend_overlay.runner.lora.catalog import Reading
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.profile_run import profile_memory
@@ -141,6 +143,14 @@ class OverlayWorker(SleepingWorker):
         while self._pp_send_work:
             self._pp_send_work.pop().wait()
         return super().execute_dummy_batch()
+
+    def read_adapter(self, request: LoRARequest) -> Reading:
+        assert self.model_runner.adapters is not None
+        return self.model_runner.adapters.read(request)
+
+    def keep_adapters(self, numbers: dict[str, int]) -> None:
+        assert self.model_runner.adapters is not None
+        self.model_runner.adapters.keep(numbers)
 
     def synchronize_device(self) -> None:
         current_device().synchronize()

@@ -9,14 +9,16 @@ def _return_errors(original: Callable[..., Any]) -> Callable[..., Any]:
         errors = {}
         for output in engine_core_outputs:
             state = output.error and self.request_states.get(output.request_id)
+            if state:
+                errors[state.external_req_id] = output.error
             if state and state.detokenizer is None:
                 import torch
 
                 output.pooling_output = torch.empty(0)  # vLLM knows a pooling request by it
-                errors[state.external_req_id] = output.error
         processed = original(self, engine_core_outputs, *args, **kwargs)
         for result in processed.request_outputs if errors else ():
-            result.error = errors.get(result.request_id, result.error)
+            if result.request_id in errors:
+                result.error = errors[result.request_id]
         return processed
 
     return process_outputs
@@ -60,9 +62,10 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "With the LLM class, a pooling request that fails in the engine raises an AssertionError, "
-        "and the outputs of the other requests in its step are lost."
+        "and the outputs of the other requests in its step are lost. A failed generation request "
+        "gives no reason. The patch puts that in the output's `error`."
     ),
-    remove_when="vLLM returns a failed pooling request's error in its output.",
+    remove_when="vLLM returns a failed request's error in its output.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "0.35.0 passes it on only in the server."),
     probe=_probe,
 )

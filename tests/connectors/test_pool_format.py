@@ -88,7 +88,7 @@ def test_whatever_changes_the_values_changes_the_hash():
         _request(),
         _request([9, *range(1, 12)]),
         *(_request(cache_salt=salt) for salt in "ab"),
-        *(_request(lora_request=lora(*names)) for names in ("aa", "ab", "ba")),
+        *(_request(lora_request=lora(*names)) for names in ("aa", "ab")),
         *(_request(mm_features=picture(*own)) for own in (("a", 1), ("b", 1), ("a", 7))),
     ]
     assert len({PrefixHashes(request, 4)[8] for request in requests}) == len(requests)

@@ -31,6 +31,7 @@ def test_the_listing_shows_the_patches_that_torch_npu_brings_in(switch):
         "torch-npu-autoload": "applies",
         "torch-npu-allocator-keys": "applies",
         "transformers-npu-check": "applies",
+        "accelerate-npu-check": "applies",
     }
 
 

@@ -40,9 +40,9 @@ class Engine(Process):
         self.pid = interpreter(_fork, str(model), transfer, env or {}, dp_rank, options)
         self.finished = {}  # vLLM's RequestOutput, by request id
 
-    def add(self, prompt, max_tokens, params=None, request_id=None, salt=None):
+    def add(self, prompt, max_tokens, params=None, request_id=None, salt=None, lora=None):
         request_id = request_id or f"request-{next(_ids)}"
-        self._call(_add, request_id, prompt, max_tokens, params, salt)
+        self._call(_add, request_id, prompt, max_tokens, params, salt, lora)
         return request_id
 
     def step(self):
@@ -51,8 +51,8 @@ class Engine(Process):
         self.finished |= {output.request_id: output for output in outputs}
         return is_busy
 
-    def generate(self, prompts, max_tokens, salt=None):
-        ids = [self.add(prompt, max_tokens, salt=salt) for prompt in prompts]
+    def generate(self, prompts, max_tokens, salt=None, lora=None):
+        ids = [self.add(prompt, max_tokens, salt=salt, lora=lora) for prompt in prompts]
         run_until_idle([self])
         return [offline.answer(self.finished[each]) for each in ids]
 
@@ -208,7 +208,7 @@ def _start(model, transfer, env, dp_rank, options):
     return list(sys.modules)
 
 
-def _add(request_id, tokens, max_tokens, params, salt):
+def _add(request_id, tokens, max_tokens, params, salt, lora):
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -222,7 +222,8 @@ def _add(request_id, tokens, max_tokens, params, salt):
         extra_args=params and {"kv_transfer_params": params},
     )
     prompt = tokens if isinstance(tokens, dict) else {"prompt_token_ids": tokens}
-    _engine.add_request(request_id, prompt | ({"cache_salt": salt} if salt else {}), sampling)
+    prompt = prompt | ({"cache_salt": salt} if salt else {})
+    _engine.add_request(request_id, prompt, sampling, lora_request=offline.lora_request(lora))
 
 
 def _step():

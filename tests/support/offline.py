@@ -93,19 +93,28 @@ def restore(llm):
     _engines.append(llm)
 
 
-def generate(prompts, max_tokens, **options):
+def lora_request(fields):
+    from vllm.lora.request import LoRARequest
+
+    return fields and LoRARequest(**fields)
+
+
+def generate(prompts, max_tokens, loras=None, **options):
     from vllm import SamplingParams
 
     defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "detokenize": False}
     params = SamplingParams(max_tokens=max_tokens, **defaults | options)
     inputs = [p if isinstance(p, dict) else {"prompt_token_ids": p} for p in prompts]
-    return [answer(output) for output in _engines[-1].generate(inputs, params, use_tqdm=False)]
+    loras = loras and list(map(lora_request, loras))
+    outputs = _engines[-1].generate(inputs, params, lora_request=loras, use_tqdm=False)
+    return [answer(output) for output in outputs]
 
 
-def pool(prompts, task):
+def pool(prompts, task, loras=None):
     """Each prompt's values, and its cached tokens."""
     inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
-    outputs = _engines[-1].encode(inputs, pooling_task=task, use_tqdm=False)
+    loras = loras and list(map(lora_request, loras))
+    outputs = _engines[-1].encode(inputs, pooling_task=task, lora_request=loras, use_tqdm=False)
     return [o.outputs.data.tolist() for o in outputs], [o.num_cached_tokens for o in outputs]
 
 

@@ -16,6 +16,7 @@ class Planned(NamedTuple):
     options: dict  # of SamplingParams
     arrives: int = 0  # before this step
     aborted_after: int | None = None  # tokens
+    lora: dict | None = None  # the fields of a LoRARequest
 
 
 def serve(planned, between_steps=lambda: None):
@@ -38,7 +39,8 @@ def serve(planned, between_steps=lambda: None):
                 options = {"temperature": 0, "ignore_eos": True, "detokenize": False} | each.options
                 prompt = each.prompt
                 inputs = prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
-                engine.add_request(name, inputs, SamplingParams(**options))
+                lora = offline.lora_request(each.lora)
+                engine.add_request(name, inputs, SamplingParams(**options), lora_request=lora)
         for output in engine.step() if is_busy() else ():
             latest[output.request_id] = output
             limit = by_id[output.request_id].aborted_after

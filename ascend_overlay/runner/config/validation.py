@@ -11,6 +11,7 @@ from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.models.deepseek_v4.config import check_deepseek_v4, is_deepseek_v4
+from ascend_overlay.runner.lora.config import check_lora
 from ascend_overlay.settings import EXCHANGE
 from ascend_overlay.weights import methods
 from ascend_overlay.weights.hub import is_export
@@ -32,7 +33,6 @@ _SWITCHES = (
     "enable_eplb",
     "enable_extensible_kv_cache",
     "enable_fault_tolerance",
-    "enable_lora",
     "enable_nccl_comm_suspend",
     "enable_return_routed_experts",
     "kv_offloading_size",
@@ -110,6 +110,8 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
     _check_two_way_images(config)
     _check_prompt_embeds(model)
     check_profiler_config(config.profiler_config, device)
+    if config.lora_config:
+        check_lora(config)
     if config.speculative_config:
         from ascend_overlay.runner.spec_decode.config import check_speculation
 

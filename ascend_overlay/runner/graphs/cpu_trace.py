@@ -5,8 +5,9 @@ about as long as they do. TorchScript's interpreter makes the same calls without
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,19 +39,19 @@ class _NoReads(TorchFunctionMode):
 
 
 class TracedRunner(GraphRunner):
-    """Serves a model that has one group of layers, and takes nothing but tokens and positions."""
+    """Serves a model that has one group of layers, and takes only tokens, positions and slots."""
 
-    _trace: _Trace | None = None
+    _traces: Mapping[bool, _Trace] = {}  # by `has_lora`
 
     def _run(
         self, descriptor: BatchDescriptor, step: DecodeStep, most_reqs: int | None
     ) -> Tensor | None:
-        if self._trace is None or descriptor != self._descriptor(descriptor.num_reqs):
+        if (trace := self._traces.get(descriptor.num_active_loras > 0)) is None:
             return None
-        if (arguments := self._arguments(step)) is None:
+        if (arguments := self._arguments(step, descriptor.num_active_loras > 0)) is None:
             return None
         with kv_connector_layer_hooks(self._layer_names):
-            return _replay(self._trace, arguments)
+            return _replay(trace, arguments)
 
     def _capture(self) -> None:
         runner = self._runner
@@ -67,51 +68,59 @@ class TracedRunner(GraphRunner):
         # A trace holds other tensors as constants, but these must be its inputs.
         self._held = [blocks for cache in runner.kv_caches for blocks in cache]
         self._held += [weight for weight in runner.get_model().parameters() if weight.is_mkldnn]
-        self._trace = run_on_all_ranks(self._make_trace)
+        self._held += runner.adapters.tensors() if runner.adapters else []
+        cases = (False, True) if runner.adapters else (False,)
+        self._traces = {x: run_on_all_ranks(partial(self._make_trace, x)) for x in cases}
         logger.info("Decode steps are replayed from a trace.")
 
-    def _make_trace(self) -> _Trace:
+    def _make_trace(self, has_lora: bool) -> _Trace:
         with closing(Example(self._runner, _TRACED_REQUESTS)) as example:
-            arguments = self._arguments(example.step)
+            arguments = self._arguments(example.step, has_lora)
             assert arguments is not None
             with _NoReads():
-                self._traceable(*arguments)
+                self._traceable(has_lora, *arguments)
             with warnings.catch_warnings(action="ignore"):  # of sizes, which the trials below vary
                 trace = torch.jit.trace(
-                    lambda *x: self._traceable(*x), arguments, check_trace=False
+                    lambda *x: self._traceable(has_lora, *x), arguments, check_trace=False
                 )
         for num_reqs in _COMPARED_REQUESTS:
             with closing(Example(self._runner, num_reqs)) as example:
-                self._compare(trace, example)
+                self._compare(trace, example, has_lora)
         return trace
 
-    def _compare(self, trace: _Trace, example: Example) -> None:
-        arguments = self._arguments(example.step)
+    def _compare(self, trace: _Trace, example: Example, has_lora: bool) -> None:
+        arguments = self._arguments(example.step, has_lora)
         assert arguments is not None
         example.fill_blocks()
         found = _replay(trace, arguments)
         example.fill_blocks()
-        expected = self._call_on_tokens(example.step.metadata, arguments[0], arguments[1])
+        expected = self._call_on_tokens(example.step.metadata, *arguments[: 2 + has_lora])
         require_agreement(found, expected, self._tolerance)
 
-    def _arguments(self, step: DecodeStep) -> tuple[Tensor, ...] | None:
+    def _arguments(self, step: DecodeStep, has_lora: bool) -> tuple[Tensor, ...] | None:
         if (backends := self._supports[0].prepare_for_trace(step.metadata[0])) is None:
             return None
-        ours = (torch.from_numpy(x).long() for x in (step.input_ids, step.positions))
-        return *ours, *backends, *self._held
+        by_token = (step.input_ids, step.positions, step.lora_slots)[: 2 + has_lora]
+        return *(torch.from_numpy(x).long() for x in by_token), *backends, *self._held
 
-    def _traceable(self, input_ids: Tensor, positions: Tensor, *rest: Tensor) -> Tensor:
-        metadata = self._supports[0].build_from_trace(rest[: -len(self._held)])
-        return self._call_on_tokens([metadata], input_ids, positions)
+    def _traceable(self, has_lora: bool, *arguments: Tensor) -> Tensor:
+        count = 2 + has_lora
+        metadata = self._supports[0].build_from_trace(arguments[count : -len(self._held)])
+        return self._call_on_tokens([metadata], *arguments[:count])
 
     def _call_on_tokens(
-        self, metadata: Sequence[object], input_ids: Tensor, positions: Tensor
+        self,
+        metadata: Sequence[object],
+        input_ids: Tensor,
+        positions: Tensor,
+        lora_slots: Tensor | None = None,
     ) -> Tensor:
         with self._outside_a_step(metadata, len(input_ids)):
             return self._runner.model.run(
                 input_ids=input_ids,
                 positions=positions,
                 inputs_embeds=None,
+                lora_slots=lora_slots,
                 intermediate_tensors=None,
             )
 

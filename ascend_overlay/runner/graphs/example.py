@@ -18,6 +18,7 @@ from ascend_overlay.kv_cache.allocation import LayerCache, zero_blocks
 from ascend_overlay.math_utils import cdiv
 from ascend_overlay.runner.attention.base import decode_query_len
 from ascend_overlay.runner.graphs.runner import DecodeStep, attention_groups
+from ascend_overlay.runner.lora.punica import NO_SLOT
 
 if TYPE_CHECKING:
     from ascend_overlay.runner.model_runner import OverlayModelRunner
@@ -54,6 +55,8 @@ class Example:
             for x in groups
         ]
         self.step = _step(runner, positions, context_lens, tables)
+        if runner.adapters:  # every other token has the adapter in slot 0
+            self.step = self.step._replace(lora_slots=NO_SLOT * (np.arange(num_tokens) % 2))
         layers = runner.compilation_config.static_forward_context
         self._blocks: list[tuple[list[LayerCache], list[int]]] = [
             ([layers[name].kv_cache for name in group.layer_names], np.unique(table).tolist())

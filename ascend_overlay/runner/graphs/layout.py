@@ -1,7 +1,8 @@
 """Lays a decode step's numbers out as one int32 matrix, with a column for each token.
 
-Its rows are the token's id, whether it is padding, its position, and then those of the attention
-groups. The rows that a step uses come first, so its upload does not grow with --max-model-len.
+Its rows are the token's id, whether it is padding, its position, with LoRA its adapter's slot, and
+then those of the attention groups. The rows that a step uses come first, so its upload does not
+grow with --max-model-len.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from vllm.config import ModelConfig
 
 from ascend_overlay.runner.attention.base import Columns, GraphSupport
 from ascend_overlay.runner.graphs.runner import DecodeStep
+from ascend_overlay.runner.lora.punica import NO_SLOT
 
 INPUT_ID, IS_PADDING, _POSITION = range(3)
 
@@ -19,10 +21,14 @@ INPUT_ID, IS_PADDING, _POSITION = range(3)
 class MatrixLayout:
     """Gives rows of their own to groups that need few at any context, and interleaves the rest."""
 
-    def __init__(self, supports: Sequence[GraphSupport], model: ModelConfig) -> None:
+    def __init__(
+        self, supports: Sequence[GraphSupport], model: ModelConfig, has_lora: bool = False
+    ) -> None:
         self._supports = supports
         start = _POSITION + (model.mrope_num_dims if model.uses_mrope else 1)
         self._positions = slice(_POSITION, start) if model.uses_mrope else _POSITION
+        self._lora_row = start if has_lora else None
+        start += has_lora
         heights = [support.max_rows(model.max_model_len) for support in supports]
         rows: dict[int, slice] = {}  # by group
         for group, (support, height) in enumerate(zip(supports, heights, strict=True)):
@@ -50,12 +56,20 @@ class MatrixLayout:
         matrix[INPUT_ID, :count] = step.input_ids
         matrix[IS_PADDING, count:] = 1
         matrix[self._positions, :count] = step.positions
+        if self._lora_row is not None:
+            matrix[self._lora_row] = NO_SLOT
+            if step.lora_slots is not None:
+                matrix[self._lora_row, :count] = step.lora_slots
         for rows, part in parts:
             matrix[rows][: len(part)] = part
         return matrix
 
     def positions(self, matrix: Tensor) -> Tensor:
         return matrix[self._positions]
+
+    def lora_slots(self, matrix: Tensor) -> Tensor:
+        assert self._lora_row is not None
+        return matrix[self._lora_row]
 
     def metadata(self, columns: Columns) -> list[object]:
         """Return what each group's layers get, which reads `columns`."""

@@ -3,8 +3,8 @@
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -43,7 +43,17 @@ class NpuGraphRunner(GraphRunner):
 
     @cached_property
     def _layout(self) -> MatrixLayout:
-        return MatrixLayout(self._supports, self._runner.model_config)
+        return MatrixLayout(self._supports, self._runner.model_config, bool(self._runner.adapters))
+
+    @cached_property
+    def _lora_cases(self) -> tuple[bool, ...]:
+        """List each `has_lora` that gets graphs. Those with adapters can serve plain steps too."""
+        if not self._runner.adapters:
+            return (False,)
+        # Graphs with collectives are scarce, and all engines in step must replay the same one.
+        is_alone = workers_in_step().world_size == 1
+        is_wanted = self._config.compilation_config.cudagraph_specialize_lora
+        return (True, False) if is_alone and is_wanted else (True,)
 
     @cached_property
     def _padding_step(self) -> DecodeStep:
@@ -56,7 +66,7 @@ class NpuGraphRunner(GraphRunner):
             return replayed
         inputs = self._upload(self._layout.pack(step, len(step.input_ids)))
         get_forward_context().attn_metadata.update(self._by_layer(self._layout.metadata(inputs)))
-        return self._call_model(inputs.device)
+        return self._call_model(inputs.device, descriptor.num_active_loras > 0)
 
     def _run_idle(self, most_reqs: int) -> ModelOutput | None:
         return self._replay(self._descriptor(1), self._padding_step, most_reqs)
@@ -66,7 +76,7 @@ class NpuGraphRunner(GraphRunner):
     ) -> ModelOutput | None:
         """Replay the graph that holds `most_reqs`, if there is one and its padding is worth it."""
         size = padded_size(most_reqs, self.sizes) or most_reqs
-        padded = replace(descriptor, num_reqs=size, num_tokens=size * self._query_len)
+        padded = self._descriptor(size, descriptor.num_active_loras > 0 or self._lora_cases[-1])
         graph = self.graphs.get(padded)
         if not (graph and all(x.is_worth_padding(most_reqs, size) for x in self._supports)):
             return None
@@ -87,12 +97,13 @@ class NpuGraphRunner(GraphRunner):
         inputs.host[: len(matrix)] = matrix
         self._device.upload_into(inputs.device[: len(matrix)], matrix)
 
-    def _call_model(self, matrix: Tensor) -> ModelOutput:
+    def _call_model(self, matrix: Tensor, has_lora: bool) -> ModelOutput:
         states = self._given_states(matrix.shape[1])
         return self._runner.model.run(
             input_ids=None if states else matrix[INPUT_ID],
             positions=self._layout.positions(matrix),
             inputs_embeds=states.get("inputs_embeds"),
+            lora_slots=self._layout.lora_slots(matrix) if has_lora else None,
             intermediate_tensors=(
                 None if self._runner.is_first_pp_rank else IntermediateTensors(states)
             ),
@@ -133,12 +144,13 @@ class NpuGraphRunner(GraphRunner):
         graphs: Graphs[BatchDescriptor] = Graphs(self._device, self._tolerance)
         self._inputs = {}
         try:
-            for size in reversed(sizes):  # so that the smaller fit in the memory of the first
-                descriptor = self._descriptor(size)
+            # The largest first, so that the others fit in its memory.
+            for size, has_lora in product(reversed(sizes), self._lora_cases):
+                descriptor = self._descriptor(size, has_lora)
                 with closing(Example(self._runner, max(size - 1, 1))) as example:
                     self._capture_one(graphs, descriptor, example, thorough=size == sizes[0])
                 if size == sizes[0]:
-                    self._compare_long_context(graphs[descriptor], self._inputs[descriptor])
+                    self._compare_long_context(graphs[descriptor], descriptor)
                 if size in (sizes[0], sizes[-1]):
                     run_on_all_ranks(self.require_room)
         except TrialError as error:
@@ -161,7 +173,7 @@ class NpuGraphRunner(GraphRunner):
         """
         zeros = np.zeros((self._layout.max_rows, descriptor.num_tokens), np.int32)
         inputs = self._inputs[descriptor] = run_on_all_ranks(lambda: self._upload(zeros))
-        forward = partial(self._forward, inputs)
+        forward = partial(self._forward, inputs, descriptor.num_active_loras > 0)
         on_example = partial(self._on_example, example, inputs)
         # This comes first, as operators set themselves up in a call that no graph can hold.
         expected = on_example(forward)
@@ -184,8 +196,10 @@ class NpuGraphRunner(GraphRunner):
             overflowed = on_example(replay, huge=True), on_example(forward, huge=True)
             run_on_all_ranks(lambda: _require_marks(*overflowed))
 
-    def _compare_long_context(self, graph: Graph, inputs: Columns) -> None:
+    def _compare_long_context(self, graph: Graph, descriptor: BatchDescriptor) -> None:
         """Compare a replay whose attention splits the context, which the captured one did not."""
+        inputs = self._inputs[descriptor]
+        forward = partial(self._forward, inputs, descriptor.num_active_loras > 0)
 
         def replay() -> Tensor:
             graph.replay()
@@ -193,16 +207,16 @@ class NpuGraphRunner(GraphRunner):
 
         with closing(Example(self._runner, 1, min_context=SPLIT_KV_LEN)) as example:
             if example.context_len > MAX_UNSPLIT_LEN:
-                expected = self._on_example(example, inputs, partial(self._forward, inputs))
+                expected = self._on_example(example, inputs, forward)
                 found = self._on_example(example, inputs, replay)
                 run_on_all_ranks(
                     lambda: capture.require_agreement(found, expected, self._tolerance)
                 )
 
-    def _forward(self, inputs: Columns) -> Tensor:
+    def _forward(self, inputs: Columns, has_lora: bool) -> Tensor:
         is_padding = inputs.device[IS_PADDING] > 0
         with self._outside_a_step(self._layout.metadata(inputs), len(is_padding), is_padding):
-            output = self._call_model(inputs.device)
+            output = self._call_model(inputs.device, has_lora)
         if isinstance(output, Tensor):
             return output
         self._output_names = list(output.tensors)

@@ -35,6 +35,7 @@ class DecodeStep(NamedTuple):
     input_ids: np.ndarray
     positions: np.ndarray  # with M-RoPE, a row for each dimension
     metadata: Sequence[object]  # for each of `attention_groups`
+    lora_slots: np.ndarray | None = None  # of each token, if any has an adapter
 
 
 def attention_groups(runner: "OverlayModelRunner") -> list[AttentionGroup]:
@@ -89,7 +90,7 @@ class GraphRunner(ABC):
         self, inputs: Mapping[str, Tensor | None], batch: InputBatch
     ) -> tuple[BatchDescriptor, DecodeStep] | None:
         context = get_forward_context()
-        given = {name for name, value in inputs.items() if value is not None}
+        given = {name for name, value in inputs.items() if value is not None} - {"lora_slots"}
         if not (self._supports and context.attn_metadata) or given != {self._source, "positions"}:
             return None
         # Around an image's tokens, a model may run other code.
@@ -99,12 +100,12 @@ class GraphRunner(ABC):
         counts = [x.num_decodes(y) for x, y in zip(self._supports, metadata, strict=True)]
         if None in counts:
             return None
-        descriptor = self._descriptor(
-            max(filter(None, counts)), context.batch_descriptor.num_active_loras
-        )
-        positions = inputs["positions"]
+        positions, slots = inputs["positions"], inputs.get("lora_slots")
         assert positions is not None
-        return descriptor, DecodeStep(batch.input_ids.numpy(), positions.numpy(), metadata)
+        step = DecodeStep(batch.input_ids.numpy(), positions.numpy(), metadata)
+        if slots is not None:
+            step = step._replace(lora_slots=slots.numpy())
+        return self._descriptor(max(filter(None, counts)), has_lora=slots is not None), step
 
     @abstractmethod
     def _capture(self) -> None: ...
@@ -119,12 +120,12 @@ class GraphRunner(ABC):
         """Replay padding alone, if the engines that have requests replay too."""
         return None
 
-    def _descriptor(self, num_reqs: int, num_active_loras: int = 0) -> BatchDescriptor:
+    def _descriptor(self, num_reqs: int, has_lora: bool = False) -> BatchDescriptor:
         return BatchDescriptor(
             num_tokens=num_reqs * self._query_len,
             num_reqs=num_reqs,
             uniform=True,
-            num_active_loras=num_active_loras,
+            num_active_loras=int(has_lora),  # one graph serves any number
         )
 
     def _by_layer(self, metadata: Sequence[object]) -> dict[str, object]:

@@ -41,6 +41,7 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
         self._latent_scale: QuantParams | None = None
         self._prolog: tuple[PrologKernel, PrologWeights] | None = None
         config = get_current_vllm_config()
+        self._has_adapters = config.lora_config is not None
         self._shape = MLAShape(
             dtype=config.model_config.dtype,
             num_heads=self.num_heads,
@@ -74,7 +75,7 @@ class DeviceMLAWrapper(MultiHeadLatentAttentionWrapper, KernelUser):
         self._up = mla_weights.take_up_projections(self.mla_attn, not resolver.device.is_host)
         # For the kernels that norm the latents and write them, which take no int8 cache.
         self._kv_norm = None if shape.int8_cache else _plain_norm(self.kv_a_layernorm)
-        if self.q_lora_rank is not None:
+        if self.q_lora_rank is not None and not self._has_adapters:  # which a prolog would skip
             self._bind_prolog(resolver)
         if indexer := self.indexer:
             indexer_shape = IndexerShape(

@@ -17,6 +17,7 @@ from ascend_overlay.runner.attention.paged import use_int8_cache
 from ascend_overlay.runner.layers.mla import DeviceMLAWrapper
 from ascend_overlay.runner.layers.quantized_norm import fuse_norms_with_quantization
 from ascend_overlay.runner.modelslim.mtp import as_stored, is_mtp_name
+from ascend_overlay.runner.modelslim.quarot import refuse_adapters
 from ascend_overlay.weights import float_tensors, int4, kv_scales, w8a8sc
 from ascend_overlay.weights.description import Description
 from ascend_overlay.weights.names import TIED_HEAD
@@ -26,6 +27,8 @@ from ascend_overlay.weights.tensor_files import TensorFiles, find_files
 
 def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> None:
     description = get_current_vllm_config().quant_config.description
+    if get_current_vllm_config().lora_config:
+        refuse_adapters(folder, description.file, model_config.get_hidden_size())
     float_tensors.mark_unloaded(model)
     if description.is_compressed:
         group = get_tp_group()
@@ -66,7 +69,7 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
     device, cache = current_device(), get_current_vllm_config().cache_config
     if device.widens_int4:
         int4.widen_if_room(model, device, cache.kv_cache_memory_bytes)
-    if not device.is_host:
+    if not (device.is_host or get_current_vllm_config().lora_config):  # adapters read floats
         fuse_norms_with_quantization(model)
 
 

@@ -29,6 +29,15 @@ def read_rotation(folder: Path, description_file: str, hidden_size: int) -> Tens
     return TensorFiles([folder / entry]).take(_ROTATION, [hidden_size] * 2, dtypes=FLOATS).float()
 
 
+def refuse_adapters(folder: Path, description_file: str, hidden_size: int) -> None:
+    """Refuse --enable-lora if the export is rotated, as an adapter reads the plain states."""
+    if read_rotation(folder, description_file, hidden_size) is not None:
+        raise OverlayError(
+            f"QuaRot has rotated the hidden states of {folder}, so no LoRA adapter fits them. "
+            "Start without --enable-lora, or merge the adapter before quantizing."
+        )
+
+
 def fit_to_rotation(draft: Any, rotation: Tensor, folder: Path) -> None:
     """Let a loaded head take rotated states, and give it the embedding as it was before."""
     inner = draft.model

@@ -48,6 +48,14 @@ def fail_request(scheduler: "Scheduler", request_id: str, error: "RequestError")
     scheduler.grammar_compile_error_reqs[request_id] = error
 
 
+def fail_on_arrival(scheduler: "Scheduler", request: "Request", error: "RequestError") -> None:
+    """Have a request that is about to be added end with an error, without being scheduled."""
+    # It waits for a grammar that never comes, as one does whose grammar is invalid.
+    request.status = type(request.status).WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    request.structured_output_request = None
+    fail_request(scheduler, request.request_id, error)
+
+
 def is_output_dropped(request: "Request") -> bool:
     """Report whether the scheduler will discard the request's next output."""
     return bool(request.drop_stale_output and request.num_stale_output_tokens)

@@ -1,0 +1,102 @@
+"""vLLM's own tests of its LoRA layers, from its sdist, with the overlay's platform and wrapper."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from unittest import mock
+
+import pytest
+from packaging.version import Version
+
+from tests.support.vllm_sdist import sdist_folder
+
+# Each kind of linear layer that reaches the wrapper, once. The rest of the file takes minutes.
+ONE_OF_EACH = (
+    "test_linear_replicated[True-cpu-2]",
+    "test_linear_parallel[True-cpu-False-row-2]",
+    "test_column_parallel_packed[True-cpu-False-3-2]",
+    "test_merged_column_parallel_variable_slice[True-cpu-3-2]",
+)
+
+
+class _Plugin:
+    """Stands in for vLLM's conftest files, which import much that is not installed."""
+
+    def __init__(self):
+        self.outcomes = {}
+
+    def pytest_collection_modifyitems(self, items):
+        from ascend_overlay.runner.lora.punica import MaskedPunicaWrapper
+
+        module = items[0].getparent(pytest.Module)
+        module.own_markers.clear()  # it skips itself on every platform but vLLM's own
+        module.obj.check_punica_wrapper = lambda wrapper: type(wrapper) is MaskedPunicaWrapper
+        items[:] = [item for item in items if not _takes_cuda(item)]
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" or not report.passed:
+            self.outcomes[report.nodeid] = report.outcome
+
+    @pytest.fixture
+    def reset_default_device(self):
+        import torch
+
+        yield
+        torch.set_default_device(None)
+
+    @pytest.fixture
+    def default_vllm_config(self):
+        from vllm.config import VllmConfig, set_current_vllm_config
+        from vllm.platforms import current_platform
+
+        with mock.patch.object(type(current_platform), "check_and_update_config"):  # of no model
+            config = VllmConfig()
+        with set_current_vllm_config(config):
+            yield config
+
+    @pytest.fixture
+    def dist_init(self, default_vllm_config, tmp_path):
+        from vllm import distributed
+
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path}/group", 0, "gloo")
+        distributed.initialize_model_parallel(1, 1)
+        yield
+        distributed.destroy_model_parallel()
+        distributed.destroy_distributed_environment()
+
+
+def _takes_cuda(item):
+    return any("CUDA" in mark.kwargs["reason"] for mark in item.iter_markers("skipif"))
+
+
+def _run(words):
+    from ascend_overlay.devices.selection import current_device
+    from ascend_overlay.runner.lora.punica import MaskedPunicaWrapper
+
+    current_device().open(0)
+    plugin, real, calls = _Plugin(), MaskedPunicaWrapper.add_lora_linear, []
+    MaskedPunicaWrapper.add_lora_linear = lambda *args: calls.append(real(*args))
+    return int(pytest.main(words, plugins=[plugin])), plugin.outcomes, len(calls)
+
+
+def _run_in_fork(words):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+        return fork.submit(_run, words).result()
+
+
+@pytest.mark.serving
+@pytest.mark.parametrize(
+    "names",
+    [pytest.param(ONE_OF_EACH, id="some"), pytest.param((), id="all", marks=pytest.mark.full)],
+)
+def test_vllms_own_layer_tests_pass_unskipped(driver, tmp_path, names):
+    folder = sdist_folder(Version(metadata.version("vllm")).public, "tests/lora")
+    (tmp_path / "pytest.ini").write_text("[pytest]\n")  # keeps this project's options out
+    file = f"{folder}/test_layers.py"
+    words = [f"{file}::{name}" for name in names] or [file]
+    words += "-q", "--tb=short", "--noconftest", "--disable-warnings", "-p", "no:cacheprovider"
+    words += "-c", f"{tmp_path}/pytest.ini", f"--rootdir={folder}", f"--basetemp={tmp_path}/child"
+    status, outcomes, calls = driver("cpu")(_run_in_fork, words)
+    assert (status, set(outcomes.values())) == (0, {"passed"})
+    assert len(outcomes) >= (len(names) or 200)
+    assert calls >= 2 * len(ONE_OF_EACH)
