@@ -35,9 +35,9 @@ class _Slots(NamedTuple):
 
 
 class Adapters:
-    """Outlives the model's weights and the slots, so that adapters do too."""
+    """Holds a copy of each adapter in the engine's catalog, and the slots of one model."""
 
-    manager: WorkerManager
+    manager: WorkerManager  # once there is a model
     _punica: MaskedPunicaWrapper
 
     def __init__(self, config: VllmConfig, device: Device) -> None:
@@ -56,11 +56,10 @@ class Adapters:
         """Give each linear layer of a newly loaded model its slots."""
         self.manager = WorkerManager(model, self._config, self._copies)
         (self._punica,) = self.manager.slots.punica_wrapper_mapping.values()
-        self._slots = {}
         for name, layer in self.manager.slots.modules.items():
-            self._hold(
-                name, layer, Matrices.copied_from(layer.lora_a_stacked, layer.lora_b_stacked)
-            )
+            matrices = Matrices.copied_from(layer.lora_a_stacked, layer.lora_b_stacked)
+            layer.lora_a_stacked, layer.lora_b_stacked = matrices.stacked(self._num_slots)
+            self._slots[layer.base_layer] = _Slots(name, layer, matrices)
 
     def attach(self) -> None:
         """Extend `apply` of each layer's method, which precedes the ranks' all-reduce."""
@@ -80,7 +79,6 @@ class Adapters:
     @contextmanager
     def made_up(self) -> Iterator[None]:
         """Put a random adapter in slot 0, so that a replay that ignores its slots differs."""
-        self.manager.remove_all_adapters()
         generator = torch.Generator().manual_seed(0)
         for _, layer, _ in self._slots.values():
             for stacked, size in (layer.lora_a_stacked, 1), (layer.lora_b_stacked, _MADE_UP_SHARE):
@@ -93,27 +91,16 @@ class Adapters:
         """Return every tensor of the slots."""
         return [x for _, _, (a, b) in self._slots.values() for x in (a, *b)]
 
-    def free_slots(self) -> None:
-        """Give up the slots' memory. After `allocate_slots`, each step fills those it needs."""
-        self._move_slots(torch.device("meta"))
-
-    def allocate_slots(self) -> None:
-        self._move_slots(self._device.torch_device)
-
-    def _move_slots(self, device: torch.device) -> None:
-        self.manager.remove_all_adapters()
-        for name, layer, (a, b) in list(self._slots.values()):
-            a, *rest = (torch.zeros(x.shape, dtype=x.dtype, device=device) for x in (a, *b))
-            self._hold(name, layer, Matrices(a, tuple(rest)))
-
-    def _hold(self, name: str, layer: BaseLinearLayerWithLoRA, matrices: Matrices) -> None:
-        layer.lora_a_stacked, layer.lora_b_stacked = matrices.stacked(self._num_slots)
-        self._slots[layer.base_layer] = _Slots(name, layer, matrices)
+    def inherit(self, earlier: "Adapters") -> None:
+        """Take over the adapters of a runner that is dropped. Steps put them in slots again."""
+        self._copies, self._served = earlier._copies, earlier._served
 
     # What the engine's catalog asks for.
 
     def read(self, request: LoRARequest) -> Reading:
         """Copy and check an adapter. It does not raise, as the engine needs every rank's answer."""
+        if not self._slots:
+            return Reading(error="The engine has no weights to check it against. Wake it first.")
         try:
             folder = Path(get_adapter_absolute_path(request.lora_path))
             if not (folder / CONFIG).is_file():
@@ -131,7 +118,8 @@ class Adapters:
         """Drop all adapters but these, which are given by digest with their `lora_int_id`."""
         for digest in self._copies.keys() - numbers.keys():
             self._copies.pop(digest).close()
-        for number in self.manager.list_adapters() - set(numbers.values()):
+        loaded = self.manager.list_adapters() if self._slots else set()
+        for number in loaded - set(numbers.values()):
             self.manager.remove_adapter(number)
 
     # A step.

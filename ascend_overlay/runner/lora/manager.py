@@ -135,12 +135,12 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
     def check(self, copy: AdapterCopy, layer_names: Collection[str]) -> tuple[set[str], set[str]]:
         """Return an adapter's modules, and those that these layers take, or raise ValueError."""
         tensors = copy.tensors()
-        for name, tensor in tensors.items():
-            if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+        for name in sorted(tensors):
+            if not (isinstance(tensor := tensors[name], Tensor) and tensor.is_floating_point()):
                 raise ValueError(f"{name} is no tensor of floats.")
         adapter = self._parse(copy, tensors, 1)
-        for weights in adapter.loras.values():
-            _check_values(weights)
+        for name in sorted(adapter.loras):
+            _check_values(adapter.loras[name])
         # vLLM passes over a saved embedding, which the adapter was trained with.
         saved = {name for name in tensors if name.endswith(".base_layer.weight")}
         modules = {*adapter.loras, *adapter.modules_to_save, *saved}

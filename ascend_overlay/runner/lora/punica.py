@@ -38,7 +38,9 @@ class Matrices(NamedTuple):
 class MaskedPunicaWrapper(PunicaWrapperCPU):
     """Keeps vLLM's indices on the host, whatever the device of the layers."""
 
-    def __init__(self, max_num_batched_tokens: int, max_batches: int, **_: object) -> None:
+    def __init__(
+        self, max_num_batched_tokens: int, max_batches: int, device: object, **_: object
+    ) -> None:
         super().__init__(max_num_batched_tokens, max_batches, "cpu")
 
     def update_metadata(self, *args: Any, **kwargs: Any) -> None:

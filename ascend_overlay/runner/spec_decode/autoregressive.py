@@ -140,7 +140,7 @@ class AutoregressiveDrafter(Drafter):
             return self._device.upload(array, torch.int32)
 
         passes = []
-        for input_ids, positions, metadata in plan.passes:
+        for input_ids, positions, metadata, _ in plan.passes:
             by_layer = self.attention.by_layer(metadata) if metadata else None
             config = self.runner.vllm_config
             context = set_forward_context(by_layer, config, len(input_ids), slot_mapping={})

@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ RECIPES = {
     "dense": {
         "r": 8,
         "lora_alpha": 8,
-        "target_modules": r".*layers\.\d+\.(?!.*(kv_b_proj|\.experts\.))"
+        "target_modules": r".*layers\.\d+\.(?!.*kv_b_proj)"
         r".*(_proj|_proj_(qkvz?|z|ba?|a|with_mqa)|shared_mlp\.\w+_linear)",
     },
 }
@@ -52,7 +53,10 @@ def make_adapter(model, folder, auto=AutoModelForCausalLM, seed=0, merged=True, 
 
     torch.manual_seed(seed)
     config = LoraConfig(init_lora_weights=False, **settings)  # which makes B random too
-    tuned = get_peft_model(auto.from_pretrained(model, dtype=torch.float32), config)
+    base = auto.from_pretrained(model, dtype=torch.float32)
+    # By a model's type, peft would take any `down_proj` to mean the routed experts' too.
+    with mock.patch.object(base.config, "model_type", ""):
+        tuned = get_peft_model(base, config)
     tuned.save_pretrained(folder / "adapter")
     if merged:
         tuned.merge_and_unload().save_pretrained(folder / "merged")
@@ -62,6 +66,7 @@ def make_adapter(model, folder, auto=AutoModelForCausalLM, seed=0, merged=True, 
 def assert_each_agrees(model, adapters, answers, exact):
     """Each answer is that of its own adapter, and so not the base model's."""
     for adapter, answer in zip(adapters, answers, strict=True):
+        assert not isinstance(answer, str), answer
         assert_agrees(adapter.merged, [answer], exact)
         if adapter.lora:
             with pytest.raises(AssertionError):

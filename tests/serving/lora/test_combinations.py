@@ -121,7 +121,7 @@ def test_data_parallel_engines_stay_in_step_when_one_has_an_adapter(
     ),
 )
 def test_quantized_weights(driver, export, quantized, tmp_path, parts):
-    """Nothing can be merged into these, so the reference adds the adapter to each layer's output."""
+    """Nothing can be merged into these, so the reference adds to each layer's output."""
     device, name = parts
     folder = quantized(name) if name == "awq" else export(name)
     int8_cache = name == "qwen3-mixed" and device != "sim-310p"
