@@ -132,8 +132,9 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         if not self.is_pooling_model:
             kind = TracedRunner if self.compute_device.is_host else NpuGraphRunner
             self.graph_runner = kind(self)
-            with self.adapters.made_up() if self.adapters else nullcontext():
-                self.graph_runner.capture()
+            if self.adapters:
+                self.adapters.make_up_one()
+            self.graph_runner.capture()
 
     def get_model(self) -> nn.Module:
         return self.model.inner

@@ -76,16 +76,17 @@ class Adapters:
         finally:
             self._is_profiling = False
 
-    @contextmanager
-    def made_up(self) -> Iterator[None]:
-        """Put a random adapter in slot 0, so that a replay that ignores its slots differs."""
+    def make_up_one(self) -> None:
+        """Put a random adapter of rank 1 in slot 0, so that a replay with stale slots differs.
+
+        It may stay there, as vLLM zeroes a slot before it fills it.
+        """
         generator = torch.Generator().manual_seed(0)
         for _, layer, _ in self._slots.values():
-            for stacked, size in (layer.lora_a_stacked, 1), (layer.lora_b_stacked, _MADE_UP_SHARE):
-                for slot in (each[0, 0] for each in stacked):
-                    values = torch.randn(slot.shape, generator=generator, device="cpu")
-                    slot.copy_((values * size / slot.shape[1] ** 0.5).to(slot.dtype))
-        yield  # vLLM zeroes a slot before it puts an adapter there
+            for a, b in zip(layer.lora_a_stacked, layer.lora_b_stacked, strict=True):
+                for row, size in (a[0, 0, 0], a.shape[-1] ** -0.5), (b[0, 0, :, 0], _MADE_UP_SHARE):
+                    values = torch.randn(len(row), generator=generator, device="cpu")
+                    row.copy_((values * size).to(row.dtype))
 
     def tensors(self) -> list[Tensor]:
         """Return every tensor of the slots."""

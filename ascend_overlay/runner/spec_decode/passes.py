@@ -50,7 +50,7 @@ class DraftModel(LoadedDraft):
         `states` has the target's row for each token of the first pass, if the model reads those.
         """
         drafts: list[Tensor] = []
-        for input_ids, positions, context, _ in passes:
+        for input_ids, positions, context in passes:
             if input_ids is None:
                 input_ids = drafts[-1]
             elif drafts:
