@@ -10,8 +10,8 @@ from ascend_overlay.devices.selection import current_device
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
-from ascend_overlay.runner.models.deepseek_v4.config import check_deepseek_v4, is_deepseek_v4
 from ascend_overlay.runner.lora.config import check_lora
+from ascend_overlay.runner.models.deepseek_v4.config import check_deepseek_v4, is_deepseek_v4
 from ascend_overlay.settings import EXCHANGE
 from ascend_overlay.weights import methods
 from ascend_overlay.weights.hub import is_export

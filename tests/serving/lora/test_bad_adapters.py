@@ -26,8 +26,6 @@ from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
 from tests.support.server import serve_forked
 
-pytestmark = pytest.mark.serving
-
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LAYER = "base_model.model.model.layers.1.self_attn.q_proj"
 A, B = (f"{LAYER}.lora_{letter}.weight" for letter in "AB")
@@ -104,6 +102,7 @@ def _assert_fails_alone(llm, folder, reason):
     assert adapters[1].lora["lora_int_id"] not in llm.call(on_engine, "list_loras")
 
 
+@pytest.mark.serving
 @pytest.mark.parametrize("name", DAMAGES)
 def test_a_damaged_adapter(llm, tmp_path, name):
     damage, reason = DAMAGES[name]
@@ -151,10 +150,9 @@ def _allow_loading():
 
 
 def test_the_servers_routes(driver, checkpoint, adapter, tmp_path):
-    """With two workers, which must both answer a load that fails."""
     first, second = adapter("qwen3", "q-v"), adapter("qwen3", "uneven")
     folder = shutil.copytree(first.folder, tmp_path / "adapter")
-    flags = ["--enable-lora", f"--lora-modules=tuned={folder}", "--tensor-parallel-size=2"]
+    flags = ["--enable-lora", f"--lora-modules=tuned={folder}", "--enforce-eager"]
     flags += "--skip-tokenizer-init", "--max-model-len=64", "--kv-cache-memory-bytes=1M"
     (prompt,), host = random_prompts([40], seed=1), driver("cpu")
     host(_allow_loading)

@@ -51,10 +51,10 @@ def _check(call, device, model, tuned):
 @pytest.mark.parametrize(
     "parts",
     _cases(
-        [("sim-310p", "qwen3.5"), ("sim-a2", "deepseek-v3"), ("cpu", "qwen2-moe")],
+        [("cpu", "qwen3.5"), ("sim-a2", "deepseek-v3")],
         [
             *(("cpu", name) for name in (*FAMILIES, "deepseek-v2", "qwen2")),
-            *(("sim-310p", name) for name in ("qwen3-moe", "deepseek-v3", "granite")),
+            *(("sim-310p", name) for name in ("qwen3-moe", "qwen3.5", "deepseek-v3", "granite")),
             *(("sim-a2", name) for name in ("qwen3-moe", "qwen3-next")),
         ],
     ),
@@ -82,8 +82,9 @@ def test_experts_and_mlas_up_projection_are_refused_by_name(driver, checkpoint, 
 @pytest.mark.parametrize(
     "parts",
     _cases(
-        [("sim-310p", "tp", "qwen3-one-kv"), ("cpu", "pp", "qwen3")],
+        [("sim-310p", "tp", "qwen3-one-kv")],
         [
+            ("cpu", "pp", "qwen3"),
             *(("cpu", "tp", x) for x in ("llama", "qwen3-next", "qwen3.5", "granite")),
             *(("cpu", "tp", x) for x in ("deepseek-v3", "qwen2-moe")),
             *(("sim-a2", split, "qwen3") for split in ("tp", "pp")),
@@ -94,6 +95,9 @@ def test_a_split_model(driver, checkpoint, adapter, parts):
     device, split, name = parts
     options = _options(device, **TP if split == "tp" else PP)
     with offline.engine(driver(device), checkpoint(name), **options) as call:
+        # Every worker answers this, and none may leave an answer for the next step to find.
+        (failed,) = call(serve, plan([adapter("qwen3-deep", "q-v")], PROMPTS[:1], 1))
+        assert "is for another model" in failed
         _check(call, device, checkpoint(name), adapter(name, "dense"))
 
 
@@ -154,7 +158,7 @@ def test_an_export_that_quarot_has_rotated_is_refused(driver, checkpoint, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "parts", _cases([("sim-a2", "eagle3")], [("cpu", "draft_model"), ("sim-310p", "ngram")])
+    "parts", _cases([("sim-310p", "ngram")], [("cpu", "draft_model"), ("sim-a2", "eagle3")])
 )
 def test_drafts_are_verified_with_each_requests_adapter(driver, tmp_path, parts):
     device, method = parts

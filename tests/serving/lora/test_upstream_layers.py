@@ -10,12 +10,10 @@ from packaging.version import Version
 
 from tests.support.vllm_sdist import sdist_folder
 
-# Each kind of linear layer that reaches the wrapper, once. The rest of the file takes minutes.
+# A layer of one part, and a fused one. The whole file takes minutes.
 ONE_OF_EACH = (
-    "test_linear_replicated[True-cpu-2]",
     "test_linear_parallel[True-cpu-False-row-2]",
     "test_column_parallel_packed[True-cpu-False-3-2]",
-    "test_merged_column_parallel_variable_slice[True-cpu-3-2]",
 )
 
 
@@ -84,7 +82,6 @@ def _run_in_fork(words):
         return fork.submit(_run, words).result()
 
 
-@pytest.mark.serving
 @pytest.mark.parametrize(
     "names",
     [pytest.param(ONE_OF_EACH, id="some"), pytest.param((), id="all", marks=pytest.mark.full)],
