@@ -1,5 +1,6 @@
 """Adapters with other families, weights and ways to split a model."""
 
+import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -22,7 +23,16 @@ from tests.serving.lora.adapters import (
 from tests.serving.lora.test_serving import OPTIONS as SERVING_OPTIONS
 from tests.serving.scenarios import DEVICES, case
 from tests.serving.test_draft_checkpoints import _rotate
-from tests.support import drafts, harness, lockstep, offline, pooling, speculation, vision
+from tests.support import (
+    drafts,
+    harness,
+    lockstep,
+    new_weights,
+    offline,
+    pooling,
+    speculation,
+    vision,
+)
 from tests.support.agreement import assert_matches
 from tests.support.models import random_prompts
 from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR, end_to_end_error
@@ -226,3 +236,25 @@ def test_an_adapter_that_overflows_fails_its_own_requests(
         first, failed, last = call(serve, plan(adapters, PROMPTS, 4))
     assert "float16 overflow" in failed
     assert_each_agrees(model, adapters[::2], [first, last], exact=False)
+
+
+@pytest.mark.parametrize("parts", _cases([("sim-310p",)], [("cpu",), ("sim-a2",)]))
+def test_adapters_outlast_sleep_and_new_weights(driver, checkpoint, tmp_path, parts):
+    (device,), model = parts, checkpoint("qwen3")
+    trained = new_weights.save_trained(model, tmp_path / "trained", 1, "")
+    # With one seed, these are the same adapter.
+    old, new = (make_adapter(x, tmp_path / x.name, **RECIPES["all"]) for x in (model, trained))
+    options = _options(device, enable_sleep_mode=True)
+    with harness.load(driver(device), model, **options) as call:
+        _check(call, device, model, old)
+        shutil.rmtree(old.folder)
+        (awake,) = call(offline.in_workers, new_weights.held)
+        call(new_weights.llm, "sleep", level=2)
+        assert device == "cpu" or call(offline.in_worker, new_weights.held) < awake / 100
+        with pytest.raises(OverlayError, match="Wake it first"):
+            call(add_lora, new.lora)
+        call(new_weights.llm, "wake_up", tags=["weights"])
+        call(new_weights.send, trained)
+        assert call(add_lora, new.lora)
+        call(new_weights.llm, "wake_up", tags=["kv_cache"])
+        _check(call, device, trained, new._replace(lora=old.lora))
