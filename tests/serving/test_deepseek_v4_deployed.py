@@ -19,7 +19,6 @@ from tests.support.drafting import DRAFTS, MEAN_LOGIT_GAP, assert_drafts_agree, 
 from tests.support.exports import edited
 from tests.support.models import random_prompts
 from tests.support.quantized_agreement import MEAN_LOGPROB_ERROR
-from tests.support.quantized_reference import Export
 from tests.support.stepping import Planned
 
 MAX_LEN = 640
@@ -100,7 +99,7 @@ def _spoil_drafts_window(prompt):
 
 
 def test_each_quantized_layer_is_the_formats_arithmetic(llm):
-    export = Export(llm.folder)
+    export = reference.tensors_of(llm.folder)
     seen = llm.call(_quantized_layers, PROMPTS[1])
     # Three in attention and two in the shared expert, of four layers; and the indexer's.
     assert len(seen) == (0 if llm.exact else 4 * 5 + 1)
@@ -136,7 +135,7 @@ def _quantized_layers(prompt):
 @pytest.mark.parametrize(("ours", "tools"), [(W8A8, TOOLS_W8A8), (W4A8, TOOLS_W4A8)])
 def test_the_quick_fixtures_have_the_tools_tensors(export, ours, tools):
     def described(name):
-        found = Export(export(name))
+        found = reference.tensors_of(export(name))
         return {
             name: (found.labels[name], x.shape, x.is_floating_point() or x.dtype)
             for name, x in found.tensors.items()

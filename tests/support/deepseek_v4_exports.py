@@ -204,7 +204,8 @@ def _quantize(found, has_int4_experts):
         scale = weight.float().abs().amax(1, keepdim=True) / largest
         values = (weight / scale).round().to(torch.int8)
         if is_int4:
-            bias = 8 * (values * scale).sum(1, keepdim=True)
+            pieces = 16 if ".w2." in name else 1  # of the columns, which workers may divide
+            bias = 8 * (values * scale).unflatten(1, (pieces, -1)).sum(2)
             put(found, name.replace("weight", "scale_bias"), label, bias)
             values = values[::2] & 15 | values[1::2] << 4
         put(found, name, label, values)

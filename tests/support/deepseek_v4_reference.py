@@ -29,10 +29,14 @@ class _Experts(nn.Module):
         return out
 
 
+def tensors_of(folder):
+    return Export(folder, rename=lambda name: name)
+
+
 @cache
 def reference(folder, is_mtp=False):
     """Return a checkpoint's tensors, and the model or its MTP layer."""
-    export = Export(folder)
+    export = tensors_of(folder)
     for own, targets in ("mtp.0.emb.tok_emb", "embed"), ("mtp.0.head", "head"):
         export.tensors.setdefault(f"{own}.weight", export.tensors[f"{targets}.weight"])
     model = in_transformers(json.loads(Path(folder, "config.json").read_text()), is_mtp)

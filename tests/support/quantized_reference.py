@@ -23,15 +23,15 @@ def plain(name):
 
 
 class Export:
-    def __init__(self, folder):
+    def __init__(self, folder, rename=plain):
         self.folder = Path(folder)
         description = self.folder / "quant_model_description.json"
         is_float = not description.exists()
         files = self.folder.glob(f"{'model' if is_float else 'quant_model_weights'}*.safetensors")
-        self.tensors = {plain(name): x for file in files for name, x in load_file(file).items()}
+        self.tensors = {rename(name): x for file in files for name, x in load_file(file).items()}
         self.labels = dict.fromkeys(self.tensors, "FLOAT")
         if not is_float:
-            self.labels = {plain(x): y for x, y in json.loads(description.read_bytes()).items()}
+            self.labels = {rename(x): y for x, y in json.loads(description.read_bytes()).items()}
 
     def linear(self, layer, x):
         def part(suffix):
