@@ -1,12 +1,13 @@
 """Plans the cache as whole tensors for each layer, and allocates what was planned."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from typing import Any
 
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheTensor, MambaSpec
 
+from ascend_overlay.devices.native.gathered_decode import GatheredDecode
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.devices.shapes import Page
 from ascend_overlay.errors import OverlayError
@@ -20,7 +21,8 @@ from ascend_overlay.kv_cache.layout import (
 )
 from ascend_overlay.logger import logger
 from ascend_overlay.math_utils import cdiv
-from ascend_overlay.runner.attention.base import backend_of_spec
+from ascend_overlay.runner.attention.base import backend_of_spec, cache_kernels
+from ascend_overlay.runner.attention.paged_metadata import PagedKernels
 from ascend_overlay.runner.memory import gib
 from ascend_overlay.version_gates.adapter import spec_of, specs_of
 
@@ -97,6 +99,24 @@ def allocate_caches(plan: KVCacheConfig) -> dict[str, LayerCache]:
             cache = caches[name] = by_layout[layout]
             cache.block_rows = layer.get_attn_backend().block_rows(config, layer, layout)
     return caches
+
+
+def share_for_alias(config: VllmConfig) -> float:
+    """Return the share of the cache that one tensor may have, if a decode will alias the tensors.
+
+    Gathering tiled blocks takes a plain alias of each tensor, and making one takes its size again.
+    """
+    windows = Counter(
+        layer.sliding_window
+        for layer in config.compilation_config.static_forward_context.values()
+        if isinstance(kernels := cache_kernels(layer), PagedKernels)
+        and isinstance(kernels.decode.kernel, GatheredDecode)
+        and not kernels.shares_cache
+    )
+    if not windows or not current_device().tiles_blocks:
+        return 0
+    # Layers share tensors only across kinds, so the rarest kind's K and V are all distinct.
+    return 1 / (2 * min(windows.values()))
 
 
 def _within_tensor_limit(

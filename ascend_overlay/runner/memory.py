@@ -16,11 +16,15 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def cache_budget(device: Device, memory: Memory, flags: MemoryFlags) -> int:
-    """Return the cache's bytes, given the `memory` that was measured after profiling."""
+def cache_budget(device: Device, memory: Memory, flags: MemoryFlags, extra_share: float = 0) -> int:
+    """Return the cache's bytes, given the `memory` that was measured after profiling.
+
+    `extra_share` of the cache's size is needed once more, for a moment during start-up.
+    """
+    room = int((memory.free - memory.transient) / (1 + extra_share))
     if flags.cache_bytes:
         # The user's own figure may eat into the reserve, but not into what a step is seen to need.
-        if flags.cache_bytes > (room := memory.free - memory.transient):
+        if flags.cache_bytes > room:
             raise OverlayError(
                 f"--kv-cache-memory-bytes asks for {gib(flags.cache_bytes)}, and the {device.name} "
                 f"has room for {gib(max(room, 0))} beside the model. Lower or drop the flag."
@@ -28,7 +32,7 @@ def cache_budget(device: Device, memory: Memory, flags: MemoryFlags) -> int:
         return flags.cache_bytes
     reserve = int(memory.total * device.workspace_share)
     allowed = min(int(memory.total * flags.utilization) - memory.held, memory.free)
-    budget = allowed - memory.transient - reserve
+    budget = min(allowed - memory.transient - reserve, room)
     if budget <= 0:
         raise OverlayError(
             f"No memory is left for the KV cache. Of the {device.name}'s {gib(memory.total)}, "

@@ -26,6 +26,7 @@ from ascend_overlay.runner.config.defaults import check_same_as_driver
 from ascend_overlay.runner.distributed.consensus import ending_start_up_on_fault
 from ascend_overlay.runner.distributed.data_parallel import check_same_as_peers, least_of_engines
 from ascend_overlay.runner.distributed.placement import claim_card, count_workers_on_host
+from ascend_overlay.runner.kv_cache_config import share_for_alias
 from ascend_overlay.runner.layers.plain_weights import PlainWeights
 from ascend_overlay.runner.lora.catalog import Reading
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
@@ -107,7 +108,8 @@ class OverlayWorker(SleepingWorker):
             utilization_given=cache.gpu_memory_utilization is not None,
         )
         # Engines that step together get caches of one size, which decides what trials they run.
-        budget = least_of_engines(cache_budget(device, memory, flags))
+        extra_share = share_for_alias(self.vllm_config)
+        budget = least_of_engines(cache_budget(device, memory, flags, extra_share))
         sizes = budget, memory.total, memory.held, memory.transient
         logger.info("KV cache: %s of %s; the model holds %s and a step needs %s.", *map(gib, sizes))
         return budget

@@ -95,13 +95,12 @@ def _confirmed_block_sizes(worker):
     return [layer.impl.kernels.shape.block_size for layer in layers if hasattr(layer, "kv_cache")]
 
 
-@pytest.mark.full
 def test_graphs_of_plain_torch_take_few_requests_and_short_contexts(driver, checkpoint):
+    """The cache has its default size, which must leave room to alias its tensors."""
     options = {
         "max_model_len": 2100,
         "max_num_batched_tokens": 1024,
         "cudagraph_capture_sizes": [16],
-        "num_gpu_blocks_override": 40,
     }
     model = checkpoint("gpt-oss")
     with running(driver("sim-310p"), "sim-310p", "gpt-oss", model, harness.load, **options) as llm:
