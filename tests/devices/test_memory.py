@@ -20,6 +20,10 @@ def test_memory_that_others_hold_is_not_promised(npu):
     assert cache_budget(npu, _memory(free=5), DEFAULTS) == (5 - 1 - 2) * GIB
 
 
+def test_room_is_left_for_a_share_of_the_cache_that_is_needed_again(npu):
+    assert cache_budget(npu, _memory(free=13), DEFAULTS, extra_share=0.5) == (13 - 1) / 1.5 * GIB
+
+
 def test_the_host_is_capped_unless_a_flag_says_otherwise(cpu):
     assert cache_budget(cpu, _memory(), DEFAULTS) == 4 * GIB
     assert cache_budget(cpu, _memory(free=3), DEFAULTS) == 2 * GIB
