@@ -1,47 +1,93 @@
-"""vLLM's own end-to-end tests of `ngram`, from the sdist, with a tiny model put in."""
+"""vLLM's own end-to-end tests of speculative decoding, from the sdist, with small models put in.
+
+Those that ask for an acceptance rate of a model's head are left out, as they need a trained one.
+`test_async_scheduling.py` and `test_eagle_dp.py` are not run yet.
+"""
 
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from transformers import AutoConfig, GenerationConfig
 
-from tests.serving.test_speculation import model  # noqa: F401
 from tests.support import harness, offline, upstream_functions
+from tests.support.drafts import save_pair
+from tests.support.models import letter_tokenizer
 
 pytestmark = pytest.mark.full
 
 
-def _run_vllms_tests(folder):
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A model with an EAGLE head in `draft/`."""
+    folder, _ = save_pair("eagle", "qwen3-mild", tmp_path_factory.mktemp("letters"))
+    config = AutoConfig.from_pretrained(folder / "draft")
+    config.max_position_embeddings = 128  # as one test asks for 80 of them
+    config.save_pretrained(folder / "draft")
+    GenerationConfig(eos_token_id=0).save_pretrained(folder)
+    letter_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def _load(path, names=(), wanted=None):
+    """Return the globals of a file in `tests/v1`, given the imports that they share."""
     from vllm import SamplingParams
+    from vllm.platforms import current_platform
+    from vllm.sampling_params import StructuredOutputsParams
 
-    @contextmanager
-    def vllm_runner(_, **options):
-        harness._load(folder, {"skip_tokenizer_init": False} | options)
-        yield SimpleNamespace(llm=offline.newest())
-        harness._unload()
+    shared = {each.__name__: each for each in (SamplingParams, StructuredOutputsParams)}
+    shared |= {"pytest": pytest, "current_platform": current_platform}
+    return upstream_functions.load(f"tests/v1/{path}", shared | dict(names), wanted)
 
-    names = {"pytest": pytest, "SamplingParams": SamplingParams, "LLM": object}
-    wanted = "test_ngram_max_len", "_PROMPTS"
-    found = upstream_functions.load("tests/v1/spec_decode/test_max_len.py", names, wanted)
-    upstream_functions.run(found[wanted[0]], vllm_runner=vllm_runner)
 
+def _for_our_model(folder, options):
+    """Return a test's options for an engine, with no GPU's settings and no published draft."""
+    dropped = "attention_config", "gpu_memory_utilization", "model"
+    ours = {name: value for name, value in options.items() if name not in dropped}
+    if "model" in (config := ours.get("speculative_config") or {}):
+        ours["speculative_config"] = config | {"model": f"{folder}/draft"}
+    ours["max_model_len"] = min(ours.get("max_model_len", 512), 512)
+    return {"skip_tokenizer_init": False, "kv_cache_memory_bytes": 2**25} | ours
+
+
+@contextmanager
+def _in_harness(folder, _=None, **options):
+    harness._load(folder, _for_our_model(folder, options))
+    yield SimpleNamespace(llm=offline.newest())
+    harness._unload()
+
+
+def _test_max_len(folder):
+    names = {"get_attn_backend_list_based_on_platform": lambda: [None]}
+    wanted = "test_ngram_max_len", "test_eagle_max_len", "_PROMPTS"
+    found = _load("spec_decode/test_max_len.py", names, wanted)
+    found["_PROMPTS"] = [prompt[:40] for prompt in found["_PROMPTS"]]  # as a letter is a token
+    runner = partial(_in_harness, folder)
+    upstream_functions.run(found["test_ngram_max_len"], vllm_runner=runner)
+    upstream_functions.run(found["test_eagle_max_len"], vllm_runner=runner, monkeypatch=None)
+
+
+def _assert_same_tokens(outputs_0_lst, outputs_1_lst, **_):
+    assert [x[0] for x in outputs_0_lst] == [x[0] for x in outputs_1_lst]
+
+
+def _test_cpu_spec_decode(folder):
     def start(**options):
-        harness._load(folder, {"skip_tokenizer_init": False, "max_model_len": 256} | options)
+        harness._load(folder, _for_our_model(folder, options))
         return offline.newest()
 
-    def assert_same_tokens(outputs_0_lst, outputs_1_lst, **_):  # where vLLM allows a near miss
-        assert [x[0] for x in outputs_0_lst] == [x[0] for x in outputs_1_lst]
-
-    names |= {"_make_llm": start, "check_logprobs_close": assert_same_tokens}
+    # Its own check allows a near miss.
+    names = {"LLM": object, "_make_llm": start, "check_logprobs_close": _assert_same_tokens}
     wanted = "test_ngram_spec_decode_matches_baseline", "_tuples", "_spec_metric", "PROMPTS"
-    wanted += "NUM_LOGPROBS", "SP"
-    found = upstream_functions.load("tests/v1/e2e/test_cpu_spec_decode.py", names, wanted)
-    baseline = found["_tuples"](start().generate(found["PROMPTS"], found["SP"]))
-    harness._unload()
+    found = _load("e2e/test_cpu_spec_decode.py", names, (*wanted, "NUM_LOGPROBS", "SP"))
+    with _in_harness(folder) as runner:
+        baseline = found["_tuples"](runner.llm.generate(found["PROMPTS"], found["SP"]))
     found[wanted[0]](baseline)
     harness._unload()
 
 
-def test_vllms_own_tests_pass(driver, model):  # noqa: F811
+@pytest.mark.parametrize("run", [_test_max_len, _test_cpu_spec_decode])
+def test_vllms_own_tests_pass(driver, model, run):
     with driver("cpu").borrow() as call:
-        call(_run_vllms_tests, str(model))
+        call(run, model)
