@@ -6,6 +6,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from ascend_overlay.runner.admission.compared import compared
 from tests.serving import (
+    test_deepseek_v4,
     test_dense_models,
     test_families,
     test_gemma_and_gpt_oss,
@@ -51,6 +52,7 @@ def test_each_cell_is_backed_by_a_test_that_ci_runs():
     files = (
         test_dense_models,
         test_families,
+        test_deepseek_v4,
         test_relatives,
         test_gemma_and_gpt_oss,
         test_vision,

@@ -16,6 +16,7 @@ REPORT = "ascend-overlay-selftest.json"
 MLA = {
     *("latent_decode", "latent_prefill", "expanded_prefill", "select_tokens", "sparse_attention"),
     *("latent_projection", "latent_rotary", "latent_write", "latent_prolog"),
+    *("compressed_decode", "rotate_pairs"),
 }
 INT8_CACHE = {"int8_attention", "int8_latent_attention", "int8_latent_decode", "int8_decode"}
 ONLY_ON_A2 = {

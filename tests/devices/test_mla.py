@@ -15,7 +15,7 @@ from ascend_overlay.devices.native.blocks import NATIVE_BLOCKS
 from ascend_overlay.devices.ops.attention import compare_packed
 from ascend_overlay.devices.ops.mla import compare_mla, compare_prefill, compare_selection
 from ascend_overlay.devices.ops.samples import Samples
-from ascend_overlay.devices.shapes import IndexerShape, MLAShape
+from ascend_overlay.devices.shapes import AttentionShape, IndexerShape, MLAShape, RowShape
 from ascend_overlay.devices.verification.confirm import KernelResolver, largest_error
 from ascend_overlay.simulator import counters
 from tests.devices.shapes import OPS, candidates
@@ -129,6 +129,8 @@ def test_no_prolog_is_offered_beyond_its_contract(a2, shape):
         ("npu_mla_prolog_v3", "latent_prolog", PROLOG, "torch"),
         ("npu_lightning_indexer", "select_tokens", INDEXER, "torch"),
         ("npu_sparse_flash_attention", "sparse_attention", SPARSE, "torch"),
+        (FUSED, "compressed_decode", AttentionShape(torch.bfloat16, 8, 1, 512, 32), "torch"),
+        ("npu_rotary_mul", "rotate_pairs", RowShape(torch.bfloat16, 64), "torch"),
     ],
 )
 def test_a_faulty_operator_gives_way(a2, change_settings, fault, operator, role, shape, successor):

@@ -1,24 +1,34 @@
 """DeepSeek-V4 against transformers. Its window is 128 tokens, and its indexer selects 128 more."""
 
+from collections import Counter
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from tests.serving.replays import assert_replays_like_eager_steps
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.simulator import counters
+from ascend_overlay.weights.deepseek_v4_names import module_name
+from tests.serving import replays
 from tests.serving.scenarios import CHUNK, case, running
-from tests.support import harness, offline
+from tests.support import deepseek_v4, harness, offline, speculation
 from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
-from tests.support.models import random_prompts, reference_logprobs
-from tests.support.stepping import Planned, serve
+from tests.support.models import random_prompts, reference_logprobs, tiny_config, tiny_model
+from tests.support.stepping import Planned, counts_by_step, serve
 
 NAME = "deepseek-v4"
+CASES = [case("cpu", NAME, serving=True), case("sim-a2", NAME)]
+REFUSED = {("sim-310p", NAME)}
 # The smallest that each device's kernels take. A hit is a multiple of 128 times this.
 BLOCK_SIZES = {"cpu": 4, "sim-a2": 16}
-BLOCKS = {"cpu": 680, "sim-a2": 200}  # a few more than the longest request needs
+BLOCKS = {"cpu": 680, "sim-a2": 270}  # a few more than the longest request needs
+SMALL = {"max_model_len": 512, "max_num_batched_tokens": CHUNK, "kv_cache_memory_bytes": 2**25}
+INDEXER, FUSED = "npu_lightning_indexer", "npu_fused_infer_attention_score"
 OPERATORS = {
     "npu_rms_norm",
     "npu_rotary_mul",
-    "npu_lightning_indexer",
-    "npu_fused_infer_attention_score",
+    INDEXER,
+    FUSED,
     "npu_transpose_batchmatmul",
     "npu_moe_init_routing_v2",
     "npu_grouped_matmul",
@@ -27,9 +37,9 @@ OPERATORS = {
 }
 
 
-@pytest.fixture(scope="module", params=[case("cpu", serving=True), case("sim-a2")])
+@pytest.fixture(scope="module", params=CASES)
 def llm(request, driver, checkpoint):
-    (device,) = request.param
+    device, _ = request.param
     options = {
         "block_size": BLOCK_SIZES[device],
         "max_model_len": 128 * BLOCK_SIZES[device] + 200,
@@ -64,7 +74,7 @@ def test_cold_then_warm_prefix_cache(llm):
 
 def test_forced_preemption(llm):
     before = llm.call(offline.preemptions)
-    llm.check(random_prompts([260, 100, 100, 60, 60], seed=3), 32)
+    llm.check(random_prompts([260, 100, 100, *[50] * 5], seed=3), 32)
     assert llm.call(offline.preemptions) > before
 
 
@@ -79,7 +89,7 @@ def test_zeroing_any_one_cache_changes_the_output(llm):
         answer = llm.call(_generate_after_zeroing, prompt, [name])
         gap = torch.tensor(answer.logprobs) - torch.tensor(intact.logprobs)
         print(name, gap.abs().max(), gap.abs().mean())
-        assert gap.abs().max() > 1e-3, name
+        assert gap.abs().max() > 0.01, name
 
 
 def _groups(worker):
@@ -116,6 +126,143 @@ def test_replayed_steps_give_the_eager_tokens_on_the_chips_operators(llm):
     if llm.device == "cpu":
         return
     # Three requests are padded, and end their first and second rows at both ratios.
-    steps = assert_replays_like_eager_steps(llm, random_prompts([253, 125, 1], seed=8), 6)
+    steps = replays.assert_replays_like_eager_steps(llm, random_prompts([253, 125, 1], seed=8), 6)
     assert {name for name in steps[-1]["replayed"] if "aten::" not in name} == OPERATORS
     print(sum(steps[-1]["replayed"].values()))
+
+
+@pytest.mark.parametrize("device", ["sim-a2", pytest.param("cpu", marks=pytest.mark.full)])
+def test_rejected_drafts_leave_nothing_in_the_compressors(driver, checkpoint, device):
+    model, prompts = checkpoint(NAME), random_prompts([121, 250, 2], seed=9)
+    options = {"speculative_config": speculation.NGRAM, "cudagraph_capture_sizes": [12]}
+    with running(driver(device), device, NAME, model, harness.load, **SMALL | options) as llm:
+        llm.call(offline.in_worker, replays.watch, True) if device != "cpu" else None
+        answers = llm.call(speculation.generate, prompts, 14, accuracy=0.5)
+        drafted, accepted = llm.call(speculation.acceptance)
+        steps = llm.call(offline.in_worker, replays.stop_watching) if device != "cpu" else []
+    assert_agrees(model, answers, exact=device == "cpu")
+    assert 0 < accepted < drafted / 2
+    assert device == "cpu" or (steps and not any(step["ran_python"] for step in steps))
+
+
+def _way(device, *, full=True, **options):
+    label = "-".join([device, *(f"{name}={value}" for name, value in options.items())])
+    return pytest.param(device, options, id=label, marks=[pytest.mark.full] * full)
+
+
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [
+        _way("cpu", tensor_parallel_size=2, full=False),
+        _way("sim-a2", tensor_parallel_size=2, enable_expert_parallel=True),
+        _way("sim-a2", block_size=128, enable_prefix_caching=False),
+        _way("sim-a2", block_size=4),  # for which the chip has no operators, and so no graphs
+        _way("sim-a2", dtype="float16"),
+        _way("sim-a2", enforce_eager=True),
+    ],
+)
+def test_deepseeks_own_checkpoint_in_other_ways(driver, checkpoint, tmp_path, device, options):
+    model = deepseek_v4.publish(checkpoint(NAME), tmp_path)
+    start = offline.engine if "tensor_parallel_size" in options else harness.load
+    with start(driver(device), model, **SMALL | options) as call:
+        answers = call(offline.generate, random_prompts([2, 253], seed=6), 8)
+    assert_agrees(checkpoint(NAME), answers, exact=device == "cpu")
+
+
+def test_each_spelling_of_a_tensor_has_one_name(checkpoint, tmp_path):
+    folders = checkpoint(NAME), deepseek_v4.publish(checkpoint(NAME), tmp_path)
+    spellings = [
+        tiny_model(NAME).state_dict(),
+        *(load_file(x / "model.safetensors") for x in folders),
+    ]
+    held, saved, published = (
+        {module_name(name): x.bfloat16() for name, x in tensors.items() if ".experts." not in name}
+        for tensors in spellings
+    )
+    del published["mtp.0.enorm.weight"]
+    torch.testing.assert_close(held, saved, rtol=0, atol=0)
+    torch.testing.assert_close(published, saved, rtol=0, atol=0)
+    assert all(module_name(name) == name for name in saved)
+
+
+@pytest.mark.parametrize(
+    ("device", "changes", "options", "expected"),
+    [
+        ("sim-310p", {}, {}, r"DeepSeek-V4 \(DeepseekV4ForCausalLM\), which the .*310P cannot"),
+        (
+            "sim-a2",
+            {"scoring_func": "sigmoid", "hc_eps": 0.01},
+            {},
+            "with scoring_func=sigmoid, hc_eps=0.01, which is not supported",
+        ),
+        (
+            "cpu",
+            {},
+            {"tensor_parallel_size": 4, "block_size": 6, "disable_hybrid_kv_cache_manager": True},
+            "divisor of its 2 groups.*multiple of 4.*without --disable-hybrid-kv-cache-manager",
+        ),
+    ],
+    ids=["310p", "config", "flags"],
+)
+def test_refusals(driver, tmp_path, device, changes, options, expected):
+    config = tiny_config(NAME, architectures=["DeepseekV4ForCausalLM"], **changes)
+    config.save_pretrained(tmp_path)
+    with pytest.raises(OverlayError, match=expected):
+        driver(device)(offline.start, str(tmp_path), **options)
+
+
+def _costs(lengths):
+    """Return, for each prompt, its prefill's memory and the counts of its first decode step."""
+    costs = []
+    for prompt in random_prompts(lengths, seed=7):
+        held = counters.snapshot()["memory_allocated"]
+        prefill, decode = counts_by_step([Planned(prompt, {"max_tokens": 2})], _with_peak)[0]
+        assert (prefill["tokens"], decode["tokens"]) == ([len(prompt)], [1])
+        moved = Counter(decode["bytes_read"]) + Counter(decode["bytes_written"])
+        costs.append((max(prefill["peaks"]) - held, moved, Counter(decode["flops"])))
+    return costs
+
+
+def _with_peak():
+    """Keep the model's peak apart, to which `counts_by_step` would add the sampler's."""
+    counts = counters.snapshot()
+    return counts | {"peaks": [counts["peak_memory"]]}
+
+
+def _measure(driver, checkpoint, lengths, max_model_len):
+    options = {"max_model_len": max_model_len, "max_num_batched_tokens": max(lengths) + 1}
+    options |= {"max_num_seqs": 1, "cudagraph_capture_sizes": [1], "kv_cache_memory_bytes": 2**26}
+    with harness.load(driver("sim-a2"), checkpoint(NAME), **options) as call:
+        return call(_costs, lengths)
+
+
+def test_costs_at_ten_times_the_length(driver, checkpoint):
+    short, half, long = _measure(driver, checkpoint, [260, 1300, 2600], max_model_len=2688)
+    print(
+        short[0],
+        half[0],
+        long[0],
+        short[1].total(),
+        long[1].total(),
+        short[2].total(),
+        long[2].total(),
+    )
+    grown, more_flops = long[1] - short[1], long[2] - short[2]
+    print(grown, more_flops, short[1] - long[1])
+    new_keys, new_rows = 2600 // 4 - 260 // 4, 2600 // 128 - 260 // 128
+    # In bfloat16. The operator reads a row as key and as value, and 4 heads multiply by both.
+    assert grown.pop(INDEXER) == new_keys * 128 * 2
+    assert grown.pop(FUSED) == new_rows * 2 * 512 * 2
+    assert more_flops == {INDEXER: new_keys * 16 * 128 * 2, FUSED: new_rows * 4 * 2 * 512 * 2}
+    assert grown.total() < 1000  # the block ids
+    assert long[0] <= 2 * half[0] <= 10 * short[0]
+
+
+def test_a_longer_max_model_len_adds_only_its_block_ids_to_a_step(driver, checkpoint):
+    ((_, short, flops),), ((_, long, long_flops),) = (
+        _measure(driver, checkpoint, [130], length) for length in (2560, 25600)
+    )
+    print(long - short, long_flops - flops)
+    # Two tables have an id for every 128 tokens, and one for every 4,096. Each is copied once.
+    assert long.total() - short.total() <= 4 * 3 * (2 * 180 + 6)
+    assert long_flops.total() - flops.total() <= 2 * 180 + 6

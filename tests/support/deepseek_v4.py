@@ -1,6 +1,10 @@
 """A tiny DeepSeek-V4 with the real head sizes, window and ratios, and a layer of each kind."""
 
+import json
+import re
+
 import torch
+from safetensors.torch import load_file, save_file
 
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 4096}
 _SIZES = {
@@ -37,3 +41,28 @@ def fill(model):
         elif name.endswith("compressor.kv_norm.weight"):
             tensor *= 2
     return model
+
+
+def publish(saved, folder):
+    """Copy a saved model to DeepSeek's own names and config, with a tensor of an MTP layer."""
+    spellings = {
+        r"^model\.": "",
+        r"^embed_tokens": "embed",
+        r"^hc_head\.hc": "hc_head",
+        r"attn\.norm": "attn.kv_norm",
+    }
+    tensors = load_file(saved / "model.safetensors") | {"mtp.0.enorm.weight": torch.ones(128)}
+    for old, new in spellings.items():
+        tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((saved / "config.json").read_text())
+    for name in "layer_types", "mlp_layer_types", "compress_rates", "rope_parameters":
+        del config[name]
+    config |= {"compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "qk_rope_head_dim": 64}
+    config["rope_scaling"] = {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 4096,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
