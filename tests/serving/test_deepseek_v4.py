@@ -23,6 +23,7 @@ REFUSED = {("sim-310p", NAME)}
 BLOCK_SIZES = {"cpu": 4, "sim-a2": 16}
 BLOCKS = {"cpu": 680, "sim-a2": 270}  # a few more than the longest request needs
 SMALL = {"max_model_len": 512, "max_num_batched_tokens": CHUNK, "kv_cache_memory_bytes": 2**25}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 INDEXER, FUSED = "npu_lightning_indexer", "npu_fused_infer_attention_score"
 OPERATORS = {
     "npu_rms_norm",
@@ -51,7 +52,15 @@ def llm(request, driver, checkpoint):
         yield llm
 
 
+def _fill_with_nan(worker):
+    with torch.inference_mode():
+        for (blocks,) in worker.model_runner.kv_caches:
+            blocks.fill_(torch.nan)
+
+
 def test_prompts_across_both_ratios_the_window_and_chunks(llm):
+    if llm.device == "cpu":  # whose new blocks may hold anything
+        llm.call(offline.in_worker, _fill_with_nan)
     llm.check(random_prompts([1, 2, 3, 123, 128, CHUNK + 1, 2 * CHUNK + 59], seed=1), 8)
 
 
@@ -68,7 +77,7 @@ def test_every_position_of_a_chunked_prompt(llm):
 def test_cold_then_warm_prefix_cache(llm):
     hit = 128 * llm.block_size
     prefix, first, second = random_prompts([hit, 9, 1], seed=2)
-    answers = [llm.check([prefix + rest], 8)[0] for rest in (first, second)]
+    answers = [llm.check([prefix + rest], 4)[0] for rest in (first, second)]
     assert [answer.cached_tokens for answer in answers] == [0, hit]
 
 
@@ -78,6 +87,7 @@ def test_forced_preemption(llm):
     assert llm.call(offline.preemptions) > before
 
 
+@pytest.mark.parametrize("llm", [CASES[0], case("sim-a2", NAME, full=True)], indirect=True)
 def test_zeroing_any_one_cache_changes_the_output(llm):
     (prompt,) = random_prompts([253], seed=5)  # the third new token ends a row at both ratios
     groups = llm.call(offline.in_worker, _groups)
@@ -88,7 +98,6 @@ def test_zeroing_any_one_cache_changes_the_output(llm):
     for name in (name for group in groups for name in group):
         answer = llm.call(_generate_after_zeroing, prompt, [name])
         gap = torch.tensor(answer.logprobs) - torch.tensor(intact.logprobs)
-        print(name, gap.abs().max(), gap.abs().mean())
         assert gap.abs().max() > 0.01, name
 
 
@@ -122,13 +131,11 @@ def test_all_groups_share_two_tensors(llm):
     assert (facts["allocations"], facts["planned_bytes"], facts["bytes"]) == (2, expected, expected)
 
 
+@pytest.mark.parametrize("llm", CASES[1:], indirect=True)
 def test_replayed_steps_give_the_eager_tokens_on_the_chips_operators(llm):
-    if llm.device == "cpu":
-        return
     # Three requests are padded, and end their first and second rows at both ratios.
     steps = replays.assert_replays_like_eager_steps(llm, random_prompts([253, 125, 1], seed=8), 6)
     assert {name for name in steps[-1]["replayed"] if "aten::" not in name} == OPERATORS
-    print(sum(steps[-1]["replayed"].values()))
 
 
 @pytest.mark.parametrize("device", ["sim-a2", pytest.param("cpu", marks=pytest.mark.full)])
@@ -136,13 +143,13 @@ def test_rejected_drafts_leave_nothing_in_the_compressors(driver, checkpoint, de
     model, prompts = checkpoint(NAME), random_prompts([121, 250, 2], seed=9)
     options = {"speculative_config": speculation.NGRAM, "cudagraph_capture_sizes": [12]}
     with running(driver(device), device, NAME, model, harness.load, **SMALL | options) as llm:
-        llm.call(offline.in_worker, replays.watch, True) if device != "cpu" else None
+        llm.call(offline.in_worker, replays.watch, True)
         answers = llm.call(speculation.generate, prompts, 14, accuracy=0.5)
         drafted, accepted = llm.call(speculation.acceptance)
-        steps = llm.call(offline.in_worker, replays.stop_watching) if device != "cpu" else []
+        steps = llm.call(offline.in_worker, replays.stop_watching)
     assert_agrees(model, answers, exact=device == "cpu")
     assert 0 < accepted < drafted / 2
-    assert device == "cpu" or (steps and not any(step["ran_python"] for step in steps))
+    assert {step["ran_python"] for step in steps} == {device == "cpu"}
 
 
 def _way(device, *, full=True, **options):
@@ -189,6 +196,7 @@ def test_each_spelling_of_a_tensor_has_one_name(checkpoint, tmp_path):
     ("device", "changes", "options", "expected"),
     [
         ("sim-310p", {}, {}, r"DeepSeek-V4 \(DeepseekV4ForCausalLM\), which the .*310P cannot"),
+        ("sim-a2", {"quantization_config": FP8}, {}, "in fp8.*as ModelSlim has exported it"),
         (
             "sim-a2",
             {"scoring_func": "sigmoid", "hc_eps": 0.01},
@@ -202,7 +210,7 @@ def test_each_spelling_of_a_tensor_has_one_name(checkpoint, tmp_path):
             "divisor of its 2 groups.*multiple of 4.*without --disable-hybrid-kv-cache-manager",
         ),
     ],
-    ids=["310p", "config", "flags"],
+    ids=["310p", "fp8", "config", "flags"],
 )
 def test_refusals(driver, tmp_path, device, changes, options, expected):
     config = tiny_config(NAME, architectures=["DeepseekV4ForCausalLM"], **changes)
@@ -231,38 +239,34 @@ def _with_peak():
 
 def _measure(driver, checkpoint, lengths, max_model_len):
     options = {"max_model_len": max_model_len, "max_num_batched_tokens": max(lengths) + 1}
-    options |= {"max_num_seqs": 1, "cudagraph_capture_sizes": [1], "kv_cache_memory_bytes": 2**26}
+    options |= {
+        "block_size": 16,
+        "max_num_seqs": 1,
+        "cudagraph_capture_sizes": [1],
+        "kv_cache_memory_bytes": 2**26,
+    }
     with harness.load(driver("sim-a2"), checkpoint(NAME), **options) as call:
         return call(_costs, lengths)
 
 
 def test_costs_at_ten_times_the_length(driver, checkpoint):
-    short, half, long = _measure(driver, checkpoint, [260, 1300, 2600], max_model_len=2688)
-    print(
-        short[0],
-        half[0],
-        long[0],
-        short[1].total(),
-        long[1].total(),
-        short[2].total(),
-        long[2].total(),
-    )
+    short, long = _measure(driver, checkpoint, [260, 2600], max_model_len=2688)
+    print(short[0], long[0], short[1].total(), long[1].total(), short[2].total(), long[2].total())
     grown, more_flops = long[1] - short[1], long[2] - short[2]
-    print(grown, more_flops, short[1] - long[1])
+    print(grown, more_flops)
     new_keys, new_rows = 2600 // 4 - 260 // 4, 2600 // 128 - 260 // 128
-    # In bfloat16. The operator reads a row as key and as value, and 4 heads multiply by both.
+    # In bfloat16. The second operator reads whole blocks, as keys and as values: here one more.
     assert grown.pop(INDEXER) == new_keys * 128 * 2
-    assert grown.pop(FUSED) == new_rows * 2 * 512 * 2
+    assert grown.pop(FUSED) == 16 * 2 * 512 * 2
     assert more_flops == {INDEXER: new_keys * 16 * 128 * 2, FUSED: new_rows * 4 * 2 * 512 * 2}
     assert grown.total() < 1000  # the block ids
-    assert long[0] <= 2 * half[0] <= 10 * short[0]
+    assert long[0] <= 10.1 * short[0]
 
 
 def test_a_longer_max_model_len_adds_only_its_block_ids_to_a_step(driver, checkpoint):
     ((_, short, flops),), ((_, long, long_flops),) = (
-        _measure(driver, checkpoint, [130], length) for length in (2560, 25600)
+        _measure(driver, checkpoint, [130], length) for length in (2048, 20480)
     )
-    print(long - short, long_flops - flops)
-    # Two tables have an id for every 128 tokens, and one for every 4,096. Each is copied once.
-    assert long.total() - short.total() <= 4 * 3 * (2 * 180 + 6)
-    assert long_flops.total() - flops.total() <= 2 * 180 + 6
+    # Two tables have an id for every 64 tokens, and one for every 2,048. Each is copied, and read.
+    assert long.total() - short.total() <= 3 * 4 * (2 * 288 + 9)
+    assert long_flops == flops

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.weights.description import METHOD
+from ascend_overlay.weights.methods import stored_method
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -34,6 +36,12 @@ def check_deepseek_v4(config: "VllmConfig", device: Device) -> None:
         raise OverlayError(
             f"{name} ({ARCHITECTURE}), which the {device.name} cannot serve. Serve it on an A2 or "
             "A3, or on the host."
+        )
+    settings = getattr(config.model_config.hf_config, "quantization_config", None) or {}
+    if (method := stored_method(settings)) not in ("", METHOD):
+        raise OverlayError(
+            f"{name} in {method}, which is not supported yet. Serve it unquantized, or as "
+            "ModelSlim has exported it."
         )
     if unserved := list(_unserved_fields(config.model_config)):
         raise OverlayError(
@@ -77,6 +85,8 @@ def _faults_of_flags(config: "VllmConfig") -> Iterator[str]:
     unserved = {
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
+        "--enable-lora": config.lora_config is not None,
+        "--enable-prompt-embeds": model.enable_prompt_embeds,  # hashed layers need the ids
         "--model-impl transformers": model.using_transformers_backend(),
         f"--runner {model.runner_type}": model.runner_type != "generate",
     }
