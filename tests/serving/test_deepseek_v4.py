@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.simulator import counters
@@ -18,6 +18,7 @@ from tests.support.stepping import Planned, counts_by_step, serve
 
 NAME = "deepseek-v4"
 CASES = [case("cpu", NAME, serving=True), case("sim-a2", NAME)]
+IN_CI_ON_CPU = [CASES[0], case("sim-a2", NAME, full=True)]
 REFUSED = {("sim-310p", NAME)}
 # The smallest that each device's kernels take. A hit is a multiple of 128 times this.
 BLOCK_SIZES = {"cpu": 4, "sim-a2": 16}
@@ -81,13 +82,14 @@ def test_cold_then_warm_prefix_cache(llm):
     assert [answer.cached_tokens for answer in answers] == [0, hit]
 
 
+@pytest.mark.parametrize("llm", IN_CI_ON_CPU, indirect=True)
 def test_forced_preemption(llm):
     before = llm.call(offline.preemptions)
     llm.check(random_prompts([260, 100, 100, *[50] * 5], seed=3), 32)
     assert llm.call(offline.preemptions) > before
 
 
-@pytest.mark.parametrize("llm", [CASES[0], case("sim-a2", NAME, full=True)], indirect=True)
+@pytest.mark.parametrize("llm", IN_CI_ON_CPU, indirect=True)
 def test_zeroing_any_one_cache_changes_the_output(llm):
     (prompt,) = random_prompts([253], seed=5)  # the third new token ends a row at both ratios
     groups = llm.call(offline.in_worker, _groups)
@@ -122,6 +124,17 @@ def _generate_after_zeroing(prompt, names):
 
     (output,) = serve([Planned(prompt, {"max_tokens": 12, "logprobs": 0})], zero)
     return offline.answer(output)
+
+
+def _rows_if_built_again():
+    from ascend_overlay.runner.models.deepseek_v4.config import rows_per_block
+
+    return offline.in_worker(lambda worker: rows_per_block(worker.vllm_config))
+
+
+def test_the_block_size_outlives_vllms_change_to_it(llm):
+    assert llm.call(offline.in_worker, offline.cache_facts)["block_size"] == llm.block_size // 4
+    assert llm.call(_rows_if_built_again) == llm.block_size
 
 
 def test_all_groups_share_two_tensors(llm):
@@ -201,7 +214,7 @@ def test_each_spelling_of_a_tensor_has_one_name(checkpoint, tmp_path):
             "sim-a2",
             {"scoring_func": "sigmoid", "hc_eps": 0.01},
             {},
-            "with scoring_func=sigmoid, hc_eps=0.01, which is not supported",
+            "has scoring_func=sigmoid, hc_eps=0.01, which is not supported",
         ),
         (
             "cpu",
@@ -217,6 +230,16 @@ def test_refusals(driver, tmp_path, device, changes, options, expected):
     config.save_pretrained(tmp_path)
     with pytest.raises(OverlayError, match=expected):
         driver(device)(offline.start, str(tmp_path), **options)
+
+
+def test_a_hash_table_that_names_no_expert_is_refused(driver, checkpoint, tmp_path):
+    file = deepseek_v4.publish(checkpoint(NAME), tmp_path) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["layers.0.ffn.gate.tid2eid"][7, 1] = 8
+    save_file(tensors, file)
+    refused = pytest.raises(OverlayError, match="experts from 0 to 8, and the model has 8")
+    with refused, harness.load(driver("cpu"), tmp_path, **SMALL):
+        pass
 
 
 def _costs(lengths):
@@ -251,9 +274,7 @@ def _measure(driver, checkpoint, lengths, max_model_len):
 
 def test_costs_at_ten_times_the_length(driver, checkpoint):
     short, long = _measure(driver, checkpoint, [260, 2600], max_model_len=2688)
-    print(short[0], long[0], short[1].total(), long[1].total(), short[2].total(), long[2].total())
     grown, more_flops = long[1] - short[1], long[2] - short[2]
-    print(grown, more_flops)
     new_keys, new_rows = 2600 // 4 - 260 // 4, 2600 // 128 - 260 // 128
     # In bfloat16. The second operator reads whole blocks, as keys and as values: here one more.
     assert grown.pop(INDEXER) == new_keys * 128 * 2
@@ -263,6 +284,7 @@ def test_costs_at_ten_times_the_length(driver, checkpoint):
     assert long[0] <= 10.1 * short[0]
 
 
+@pytest.mark.full
 def test_a_longer_max_model_len_adds_only_its_block_ids_to_a_step(driver, checkpoint):
     ((_, short, flops),), ((_, long, long_flops),) = (
         _measure(driver, checkpoint, [130], length) for length in (2048, 20480)

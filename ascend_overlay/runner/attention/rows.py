@@ -153,7 +153,7 @@ class RowBackend(PagedBackend):
     """Shares its kind of spec with `PagedBackend`, which therefore gives the cache's layout."""
 
     @staticmethod
-    def get_builder_cls() -> type[RowMetadataBuilder]:  # type: ignore[override]
+    def get_builder_cls() -> type[RowMetadataBuilder]:
         return RowMetadataBuilder
 
     @staticmethod

@@ -14,7 +14,11 @@ from ascend_overlay.runner.config import validation
 from ascend_overlay.runner.config.data_parallel import configure_engines
 from ascend_overlay.runner.config.modelslim import use_modelslim_loader
 from ascend_overlay.runner.distributed.placement import prepare_placement
-from ascend_overlay.runner.models.deepseek_v4.config import DEFAULT_BLOCK_SIZE, is_deepseek_v4
+from ascend_overlay.runner.models.deepseek_v4.config import (
+    DEFAULT_BLOCK_SIZE,
+    is_deepseek_v4,
+    keep_block_size,
+)
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -66,6 +70,8 @@ def configure(config: "VllmConfig", device: Device) -> None:
         set_nested_dtypes(model.hf_config, model.dtype)
     # This runs again in the engine's process, which must not replace the driver's word.
     config.additional_config.setdefault(PLUGIN_NAME, _identity(device))
+    if is_deepseek_v4(config.model_config):
+        keep_block_size(config)
     prepare_placement(config, device)
 
 

@@ -11,7 +11,11 @@ from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.logger import logger
 from ascend_overlay.runner.lora.config import check_lora
-from ascend_overlay.runner.models.deepseek_v4.config import check_deepseek_v4, is_deepseek_v4
+from ascend_overlay.runner.models.deepseek_v4.config import (
+    check_checkpoint,
+    check_deepseek_v4,
+    is_deepseek_v4,
+)
 from ascend_overlay.settings import EXCHANGE
 from ascend_overlay.weights import methods
 from ascend_overlay.weights.hub import is_export
@@ -75,6 +79,8 @@ def check_model(
             f"{name} is a decoder that attends both ways (is_causal is false), which is not "
             "supported yet. Serve another model."
         )
+    if hf_config.model_type == "deepseek_v4":
+        check_checkpoint(name, hf_config, device)
     if quantization := getattr(hf_config, "quantization_config", None):
         # Older ModelSlim checkpoints have settings there that name no method.
         if not methods.stored_method(quantization) and not is_export(name, revision, quantization):
@@ -105,7 +111,7 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         check_dtype(model.head_dtype, device)
     _check_experts(config, device)
     if is_deepseek_v4(model):
-        check_deepseek_v4(config, device)
+        check_deepseek_v4(config)
     _check_indexer(model, device)
     _check_two_way_images(config)
     _check_prompt_embeds(model)

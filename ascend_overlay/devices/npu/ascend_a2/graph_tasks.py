@@ -89,6 +89,7 @@ class FusedAttention(HostLengths):
         value: Tensor,
         out: Tensor,
         lse: Tensor | None = None,
+        /,
         **others: object,
     ) -> None:
         """Attend into `out`. Every tensor must be contiguous, as a task is a single launch."""

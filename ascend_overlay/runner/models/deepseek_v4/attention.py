@@ -29,7 +29,11 @@ from ascend_overlay.runner.models.deepseek_v4.compressor import (
     Tokens,
     replicated,
 )
-from ascend_overlay.runner.models.deepseek_v4.config import DENSE_RATIO, SPARSE_RATIO
+from ascend_overlay.runner.models.deepseek_v4.config import (
+    DENSE_RATIO,
+    SPARSE_RATIO,
+    rows_per_block,
+)
 from ascend_overlay.runner.models.deepseek_v4.hyper_connections import float32_parameter
 from ascend_overlay.runner.models.deepseek_v4.rotary import Rotary
 
@@ -76,7 +80,7 @@ class Attention(nn.Module, KernelUser):
             num_heads=text.num_attention_heads // ranks,
             num_kv_heads=1,
             head_size=size,
-            block_size=config.cache_config.block_size,
+            block_size=rows_per_block(config),
         )
         all_heads = text.num_attention_heads * size
         options = {"bias": False, "quant_config": quant_config, "return_bias": False}
@@ -140,7 +144,7 @@ class Attention(nn.Module, KernelUser):
         step, blocks = self.compressor(tokens)
         if self._ratio == SPARSE_RATIO:
             return attend_to_seen(step.seen(self.indexer(tokens)), query, blocks)
-        return step.attention(self._shape, self._decode)(query, blocks)  # type: ignore[no-any-return]
+        return step.attention(self._shape, self._decode)(query, blocks)
 
     def _profile(self, batch: Batch) -> None:
         device, size = current_device(), (batch.num_tokens, self._hidden_size)

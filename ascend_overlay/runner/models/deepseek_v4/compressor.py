@@ -20,7 +20,7 @@ from ascend_overlay.devices.ops.mla import SELECT_TOKENS
 from ascend_overlay.devices.shapes import IndexerShape, Page
 from ascend_overlay.runner.attention.row_steps import CompressedStep, WindowStep
 from ascend_overlay.runner.attention.rows import RowCache, RowLayout, Rows
-from ascend_overlay.runner.models.deepseek_v4.config import SPARSE_RATIO
+from ascend_overlay.runner.models.deepseek_v4.config import SPARSE_RATIO, rows_per_block
 from ascend_overlay.runner.models.deepseek_v4.hyper_connections import float32_parameter
 from ascend_overlay.runner.models.deepseek_v4.rotary import Rotary
 
@@ -55,7 +55,7 @@ class Compressor(nn.Module):
         super().__init__()
         text, dtype = config.model_config.hf_text_config, config.model_config.dtype
         self._ratio, self._size, self._halves = ratio, size, 2 if ratio == SPARSE_RATIO else 1
-        width, rows = self._halves * size, config.cache_config.block_size
+        width, rows = self._halves * size, rows_per_block(config)
         self.wkv = replicated(text.hidden_size, width, config.quant_config, f"{prefix}.wkv")
         self.wgate = replicated(text.hidden_size, width, config.quant_config, f"{prefix}.wgate")
         self.ape = float32_parameter(ratio, width)
@@ -97,7 +97,7 @@ class Indexer(nn.Module, KernelUser):
         text = config.model_config.hf_text_config
         heads, size = text.index_n_heads, text.index_head_dim
         self._shape = IndexerShape(
-            config.model_config.dtype, heads, size, text.index_topk, config.cache_config.block_size
+            config.model_config.dtype, heads, size, text.index_topk, rows_per_block(config)
         )
         self.wq_b = replicated(
             text.q_lora_rank, heads * size, config.quant_config, f"{prefix}.wq_b"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ascend_overlay.devices.interface import Device
+from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.weights.description import METHOD
 from ascend_overlay.weights.methods import stored_method
@@ -17,6 +18,7 @@ SPARSE_RATIO = 4  # of the layers that have an indexer, and whose compressed row
 DENSE_RATIO = 128
 DEFAULT_BLOCK_SIZE = 32  # in rows
 _ROWS_PER_STATE = 4  # a token's largest state is as wide as this many rows
+_ROWS_PER_BLOCK = "rows_per_block"
 _MAX_HC_EPS = 1e-5  # see `HyperConnection`
 
 
@@ -29,26 +31,42 @@ def compress_ratios(text: "PretrainedConfig") -> list[int]:
     return [text.compress_rates.get(kind, 0) for kind in text.layer_types]
 
 
-def check_deepseek_v4(config: "VllmConfig", device: Device) -> None:
-    """Raise a start-up error with every reason against serving it so."""
-    name = f"{config.model_config.model} is a DeepSeek-V4"
+def rows_per_block(config: "VllmConfig") -> int:
+    """Return --block-size as it was given, once `keep_block_size` has noted it."""
+    noted = config.additional_config.get(PLUGIN_NAME, {}).get(_ROWS_PER_BLOCK)
+    cache = config.cache_config
+    return int(
+        noted or (cache.block_size if cache.user_specified_block_size else DEFAULT_BLOCK_SIZE)
+    )
+
+
+def keep_block_size(config: "VllmConfig") -> None:
+    """Note the size, as vLLM overwrites it with its smallest group's and a model may be rebuilt."""
+    config.additional_config[PLUGIN_NAME][_ROWS_PER_BLOCK] = rows_per_block(config)
+
+
+def check_checkpoint(name: str, text: "PretrainedConfig", device: Device) -> None:
+    """Raise a start-up error for a device or a format that no flag would make do."""
     if not device.has_latent_cache:
         raise OverlayError(
-            f"{name} ({ARCHITECTURE}), which the {device.name} cannot serve. Serve it on an A2 or "
-            "A3, or on the host."
+            f"{name} is a DeepSeek-V4 ({ARCHITECTURE}), which the {device.name} cannot serve. "
+            "Serve it on an A2 or A3, or on the host."
         )
-    settings = getattr(config.model_config.hf_config, "quantization_config", None) or {}
-    if (method := stored_method(settings)) not in ("", METHOD):
+    method = stored_method(getattr(text, "quantization_config", None) or {})
+    if method not in ("", METHOD):
         raise OverlayError(
-            f"{name} in {method}, which is not supported yet. Serve it unquantized, or as "
-            "ModelSlim has exported it."
+            f"{name} is a DeepSeek-V4 in {method}, which is not supported yet. Serve it "
+            "unquantized, or as ModelSlim has exported it."
         )
-    if unserved := list(_unserved_fields(config.model_config)):
-        raise OverlayError(
-            f"{name} with {', '.join(unserved)}, which is not supported yet. Serve another model."
-        )
-    if faults := list(_faults_of_flags(config)):
-        raise OverlayError(f"{name}. {' '.join(faults)}")
+
+
+def check_deepseek_v4(config: "VllmConfig") -> None:
+    """Raise a start-up error with every reason against its config and the flags."""
+    faults = list(_faults_of_flags(config))
+    if unserved := ", ".join(_unserved_fields(config.model_config)):
+        faults.insert(0, f"It has {unserved}, which is not supported yet: serve another model.")
+    if faults:
+        raise OverlayError(f"{config.model_config.model} is a DeepSeek-V4. {' '.join(faults)}")
 
 
 def _unserved_fields(model: "ModelConfig") -> Iterator[str]:
@@ -76,10 +94,10 @@ def _unserved_fields(model: "ModelConfig") -> Iterator[str]:
 
 
 def _faults_of_flags(config: "VllmConfig") -> Iterator[str]:
-    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    model, parallel = config.model_config, config.parallel_config
     if (groups := model.hf_text_config.o_groups) % parallel.tensor_parallel_size:
         yield f"Set --tensor-parallel-size to a divisor of its {groups} groups of heads."
-    if cache.user_specified_block_size and cache.block_size % _ROWS_PER_STATE:
+    if rows_per_block(config) % _ROWS_PER_STATE:
         yield f"Set --block-size to a multiple of {_ROWS_PER_STATE}, or leave it out."
     scheduler = config.scheduler_config
     unserved = {

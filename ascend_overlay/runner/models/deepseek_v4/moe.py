@@ -7,10 +7,13 @@ from transformers import PretrainedConfig
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.model_executor.utils import set_weight_attrs
 
 from ascend_overlay.devices.op import KernelUser, Resolver
 from ascend_overlay.devices.ops.activation import GATED_ACTIVATION, GatedShape
 from ascend_overlay.devices.shapes import Activation
+from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.models.deepseek_v4.hyper_connections import float32_parameter
 
 
@@ -51,8 +54,18 @@ class Gate(nn.Module):
             ids = torch.arange(text.vocab_size * text.num_experts_per_tok, dtype=torch.int32)
             table = (ids % text.n_routed_experts).view(text.vocab_size, -1)
             self.tid2eid = nn.Parameter(table, requires_grad=False)
+            set_weight_attrs(self.tid2eid, {"weight_loader": self._load_table})
         else:
             self.e_score_correction_bias = float32_parameter(text.n_routed_experts)
+
+    def _load_table(self, parameter: nn.Parameter, table: Tensor) -> None:
+        """Check the ids here, as a card would read beyond its experts."""
+        if table.min() < 0 or table.max() >= len(self.weight):
+            raise OverlayError(
+                f"The checkpoint's tid2eid names experts from {int(table.min())} to "
+                f"{int(table.max())}, and the model has {len(self.weight)}. Download it again."
+            )
+        default_weight_loader(parameter, table)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return functional.linear(hidden.float(), self.weight)
