@@ -17,7 +17,7 @@ from tests.support.models import random_prompts, reference_logprobs, tiny_config
 from tests.support.stepping import Planned, counts_by_step, serve
 
 NAME = "deepseek-v4"
-CASES = [case("cpu", NAME, serving=True), case("sim-a2", NAME)]
+CASES = [case("cpu", NAME), case("sim-a2", NAME)]
 IN_CI_ON_CPU = [CASES[0], case("sim-a2", NAME, full=True)]
 REFUSED = {("sim-310p", NAME)}
 # The smallest that each device's kernels take. A hit is a multiple of 128 times this.
@@ -167,7 +167,9 @@ def test_rejected_drafts_leave_nothing_in_the_compressors(driver, checkpoint, de
 
 def _way(device, *, full=True, **options):
     label = "-".join([device, *(f"{name}={value}" for name, value in options.items())])
-    return pytest.param(device, options, id=label, marks=[pytest.mark.full] * full)
+    return pytest.param(
+        device, options, id=label, marks=pytest.mark.full if full else pytest.mark.serving
+    )
 
 
 @pytest.mark.parametrize(
