@@ -63,8 +63,10 @@ def test_the_prefix_cache_knows_them_by_content(llm):
 
 
 def test_decode_steps_are_replayed(llm):
-    if llm.device != "cpu" and llm.way not in _MORE:
-        assert_replays_like_eager_steps(llm, [random_embeds(30, 6), *random_prompts([3], 1)], 5)
+    prompts = [random_embeds(30, 6), *random_prompts([3], 1)]
+    llm.check(prompts)
+    if llm.device != "cpu" and llm.way not in _MORE:  # else the steps are not counted so
+        assert_replays_like_eager_steps(llm, prompts, 5)
 
 
 def test_a_bad_prompt_is_refused_alone(llm):

@@ -212,7 +212,7 @@ def _sleep_and_take_own_tensors_back(worker):
     worker.reload_weights(tensors.items(), is_checkpoint_format=False)
 
 
-_IN_CI = {("cpu", "deepseek-v3"), ("sim-a2", "qwen3-moe")}
+_IN_CI = {("cpu", "deepseek-v3"), ("sim-a2", "qwen3-moe"), ("sim-310p", "llama")}
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def _is_weight_file(path: Path) -> bool:
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{name}.")

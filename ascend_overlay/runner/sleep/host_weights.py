@@ -159,6 +159,6 @@ def _build(config: VllmConfig) -> nn.Module:
     _ROPE_DICT.clear()  # through which the two models would share tables
     try:
         with torch.device("cpu"):
-            return loading.initialize_model(config).cpu()  # type: ignore[no-any-return]
+            return loading.initialize_model(config).cpu()
     finally:
         _ROPE_DICT.clear()

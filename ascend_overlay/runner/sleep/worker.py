@@ -239,17 +239,16 @@ class SleepingWorker(Worker):
         old.finish_steps()
         if has_kv_transfer_group():
             get_kv_transfer_group().unregister_kv_caches()
-        if hasattr(old, "model"):  # vLLM's engine may hold on to it, if it is in this process
-            model = old.get_model()
-            for members in model._modules, model._parameters, model._buffers:
-                members.clear()
+        layers = old.get_model().modules() if hasattr(old, "model") else ()
+        for layer in [*layers, *compilation.static_forward_context.values()]:
+            _drop_tensors(layer)
         compilation.static_forward_context.clear()
         compilation.static_all_moe_layers.clear()
         _ROPE_DICT.clear()
         with set_current_vllm_config(self.vllm_config):
             self.model_runner = old.successor()
         self._weights, self._has_cache = None, False
-        vars(old).clear()
+        old.__dict__.clear()
         current_device().forget_constants()
         # vLLM has frozen what start-up made, and the collector would leave its cycles.
         was_frozen = gc.get_freeze_count()
@@ -333,11 +332,11 @@ class SleepingWorker(Worker):
         for model in models:
             model.hf_config, model.hf_text_config = hf_configs
         present = dict(vars(self.cache_config))
-        vars(self.cache_config).update(self._first_cache_config)
+        self.cache_config.__dict__.update(self._first_cache_config)
         try:
             yield
         finally:
-            vars(self.cache_config).update(present)
+            self.cache_config.__dict__.update(present)
 
     def _as_one_reply(self, action: Callable[[], None]) -> None:
         """Let only the last worker raise, as vLLM reads no reply after the first failure."""
@@ -346,6 +345,14 @@ class SleepingWorker(Worker):
         except OverlayError:
             if self.rank == self.parallel_config.world_size - 1:
                 raise
+
+
+def _drop_tensors(layer: nn.Module) -> None:
+    """Empty a layer, as the Transformers backend keeps those of its first model in a cache."""
+    for name in "_parameters", "_buffers":
+        getattr(layer, name, {}).clear()
+    for name in "kv_cache", "quant_method":
+        layer.__dict__.pop(name, None)
 
 
 def _of_each_worker(value: T) -> list[T]:
