@@ -32,6 +32,7 @@ CONNECTOR_RELIES_ON = (
         "mm_features",
         "num_computed_tokens",
         "num_prompt_tokens",
+        "prompt_embeds",
         "resumable",
         "status",
     ),
