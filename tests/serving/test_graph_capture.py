@@ -262,6 +262,7 @@ def _sizes(max_num_seqs, asked, most, limit=None):
 
     config = SimpleNamespace(
         model_config=SimpleNamespace(enforce_eager=False),
+        num_speculative_tokens=0,
         scheduler_config=SimpleNamespace(max_num_seqs=max_num_seqs, max_num_batched_tokens=2048),
         compilation_config=SimpleNamespace(
             cudagraph_capture_sizes=asked, max_cudagraph_capture_size=None
