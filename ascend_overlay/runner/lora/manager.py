@@ -22,6 +22,7 @@ from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.errors import OverlayError
@@ -55,6 +56,12 @@ class SlotManager(LRUCacheLoRAModelManager):
                 if isinstance(child, BaseLayerWithLoRA):
                     setattr(parent, name, child.base_layer)
         self.modules = {name: x for name, x in self.modules.items() if _settle_shards(x)}
+        self._rows = {name: segment_rows(x.base_layer) for name, x in self.modules.items()}
+        for name, layer in self.modules.items():
+            path, _, leaf = name.rpartition(".")
+            is_one_piece = type(layer) is ColumnParallelLinearWithLoRA and layer.tp_size > 1
+            if leaf == "in_proj" and isinstance(layers[path], MambaMixer2) and is_one_piece:
+                self._rows[name] = _share_one_group(layer, layers[path])
 
     def _match_target_modules(self, module_name: str) -> bool:
         return module_name in self._linear and super()._match_target_modules(module_name)
@@ -72,7 +79,7 @@ class SlotManager(LRUCacheLoRAModelManager):
             ):
                 parts = [self._get_lora_layer_weights(adapter, name)]
             if any(parts):
-                _check_shapes(layer, parts)
+                _check_shapes(layer, parts, self._rows[name])
                 taken |= {part.module_name for part in parts if part}
         return taken
 
@@ -89,9 +96,24 @@ def _settle_shards(layer: BaseLinearLayerWithLoRA) -> bool:
     return not getattr(layer.base_layer, "replicated_shard_ids", None)
 
 
-def _check_shapes(layer: BaseLinearLayerWithLoRA, parts: list[LoRALayerWeights | None]) -> None:
+def _share_one_group(layer: BaseLinearLayerWithLoRA, mixer: MambaMixer2) -> list[int]:
+    """Give every rank Mamba 2's one B and C, as its weight does. Return the checkpoint's rows."""
+    rows = [mixer.intermediate_size] * 2 + [2 * mixer.ssm_state_size, mixer.num_heads]
+
+    def slice_lora_b(lora_b: Tensor) -> Tensor:
+        gate, x, group, time_step = lora_b.split(rows)
+        gate, x, time_step = (y.chunk(layer.tp_size)[layer.tp_rank] for y in (gate, x, time_step))
+        return torch.cat((gate, x, group, time_step))
+
+    layer.slice_lora_b = slice_lora_b
+    return rows
+
+
+def _check_shapes(
+    layer: BaseLinearLayerWithLoRA, parts: list[LoRALayerWeights | None], rows: list[int]
+) -> None:
     """Check each matrix's size. vLLM would pad one that is too small, and raise in a step."""
-    inputs, rows = layer.base_layer.input_size, segment_rows(layer.base_layer)
+    inputs = layer.base_layer.input_size
     if len(parts) == 1:
         rows = [sum(rows)]
     elif len(parts) != len(rows):  # a module covers several parts, and vLLM finds out which

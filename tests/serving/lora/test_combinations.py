@@ -1,6 +1,8 @@
 """Adapters with other families, weights and ways to split a model."""
 
+import copy
 import shutil
+import weakref
 from contextlib import ExitStack
 
 import pytest
@@ -140,7 +142,9 @@ def test_quantized_weights(driver, export, quantized, tmp_path, parts):
     folder = quantized(name) if name == "awq" else export(name)
     int8_cache = name == "qwen3-mixed" and device != "sim-310p"
     _, model = reference(str(folder), int8_cache)
-    type(model)(model.config).save_pretrained(tmp_path / "floats")
+    floats = copy.deepcopy(model.config)
+    vars(floats).pop("quantization_config", None)
+    type(model)(floats).save_pretrained(tmp_path / "floats")
     tuned = make_adapter(tmp_path / "floats", tmp_path, **RECIPES["dense"])
     with harness.load(driver(device), folder, **OPTIONS) as call:
         answers = call(serve, plan([tuned] * 3, PROMPTS, 8))
@@ -238,6 +242,13 @@ def test_an_adapter_that_overflows_fails_its_own_requests(
     assert_each_agrees(model, adapters[::2], [first, last], exact=False)
 
 
+def _slots_held_after_falling_asleep():
+    """For each of two layers' four A and seven B."""
+    slots = offline.in_worker(lambda x: list(map(weakref.ref, x.model_runner.adapters.tensors())))
+    offline.newest().sleep(level=2)
+    return [each() is not None for each in slots]
+
+
 @pytest.mark.parametrize("parts", _cases([("sim-310p",)], [("cpu",), ("sim-a2",)]))
 def test_adapters_outlast_sleep_and_new_weights(driver, checkpoint, tmp_path, parts):
     (device,), model = parts, checkpoint("qwen3")
@@ -248,9 +259,7 @@ def test_adapters_outlast_sleep_and_new_weights(driver, checkpoint, tmp_path, pa
     with harness.load(driver(device), model, **options) as call:
         _check(call, device, model, old)
         shutil.rmtree(old.folder)
-        (awake,) = call(offline.in_workers, new_weights.held)
-        call(new_weights.llm, "sleep", level=2)
-        assert device == "cpu" or call(offline.in_worker, new_weights.held) < awake / 100
+        assert call(_slots_held_after_falling_asleep) == [False] * 22
         with pytest.raises(OverlayError, match="Wake it first"):
             call(add_lora, new.lora)
         call(new_weights.llm, "wake_up", tags=["weights"])

@@ -10,11 +10,14 @@ from packaging.version import Version
 
 from tests.support.vllm_sdist import sdist_folder
 
-# A layer of one part, and a fused one. The whole file takes minutes.
-ONE_OF_EACH = (
-    "test_linear_parallel[True-cpu-False-row-2]",
-    "test_column_parallel_packed[True-cpu-False-3-2]",
-)
+_VOCABULARY = "test_embeddings or test_lm_head"
+# By name: what to select, and the fewest tests and products of the wrapper that this makes.
+PARTS = {
+    # A layer of one part, and a fused one.
+    "two": ("parallel[True-cpu-False-row-2] or packed[True-cpu-False-3-2]", 2, 8),
+    "linear": (f"not ({_VOCABULARY})", 80, 150),
+    "vocabulary": (_VOCABULARY, 60, 0),  # which runs what the wrapper inherits
+}
 
 
 class _Plugin:
@@ -83,17 +86,16 @@ def _run_in_fork(words):
 
 
 @pytest.mark.parametrize(
-    "names",
-    [pytest.param(ONE_OF_EACH, id="some"), pytest.param((), id="all", marks=pytest.mark.full)],
+    "part", [pytest.param(x, marks=() if x == "two" else pytest.mark.full) for x in PARTS]
 )
-def test_vllms_own_layer_tests_pass_unskipped(driver, tmp_path, names):
+def test_vllms_own_layer_tests_pass_unskipped(driver, tmp_path, part):
+    selected, least_tests, least_calls = PARTS[part]
     folder = sdist_folder(Version(metadata.version("vllm")).public, "tests/lora")
     (tmp_path / "pytest.ini").write_text("[pytest]\n")  # keeps this project's options out
-    file = f"{folder}/test_layers.py"
-    words = [f"{file}::{name}" for name in names] or [file]
-    words += "-q", "--tb=short", "--noconftest", "--disable-warnings", "-p", "no:cacheprovider"
-    words += "-c", f"{tmp_path}/pytest.ini", f"--rootdir={folder}", f"--basetemp={tmp_path}/child"
+    words = [f"{folder}/test_layers.py", "-k", selected, "-v", "--tb=short", "--noconftest"]
+    words += "--disable-warnings", "-p", "no:cacheprovider", "-c", f"{tmp_path}/pytest.ini"
+    words += f"--rootdir={folder}", f"--basetemp={tmp_path}/child"
     status, outcomes, calls = driver("cpu")(_run_in_fork, words)
     assert (status, set(outcomes.values())) == (0, {"passed"})
-    assert len(outcomes) >= (len(names) or 200)
-    assert calls >= 2 * len(ONE_OF_EACH)
+    assert len(outcomes) >= least_tests
+    assert calls >= least_calls
