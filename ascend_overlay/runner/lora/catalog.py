@@ -133,8 +133,9 @@ def _problem(readings: list[Reading]) -> str:
     if left:
         return (
             f"No layer here takes its weights for {_some(left)}. Either it is for another model, "
-            "or that is the embedding, a head, an encoder, MLA's kv_b_proj or a layer outside "
-            "--lora-target-modules, which take no adapters. Merge such an adapter into the model."
+            "or that layer takes no adapters: the embedding, a head, an encoder, MLA's kv_b_proj, "
+            "one under sequence parallelism, or one outside --lora-target-modules. Merge such an "
+            "adapter into the model."
         )
     return ""
 

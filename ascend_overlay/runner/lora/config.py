@@ -19,7 +19,6 @@ def check_lora(config: "VllmConfig") -> None:
         "--enable-lora-embedding-modules": getattr(lora, "enable_embedding_modules", False),
         "--enable-tower-connector-lora": lora.enable_tower_connector_lora,
         "a --lora-dtype that is not the model's": len(dtypes - {"auto", "None"}) > 1,
-        "DeepSeek-V4": text.model_type == "deepseek_v4",
         # vLLM holds k_proj twice there, and would give its adapter to the keys alone.
         "a model whose keys are also its values": getattr(text, "attention_k_eq_v", False),
     }

@@ -129,6 +129,20 @@ def test_data_parallel_engines_stay_in_step_when_one_has_an_adapter(
         assert all(GRAPHS in step["launches"] for step in engine.steps[1:10])
 
 
+@pytest.mark.full
+def test_under_sequence_parallelism_attention_takes_adapters_and_shared_experts_do_not(
+    driver, checkpoint, adapter, tmp_path
+):
+    model = checkpoint("deepseek-v3")
+    tuned = make_adapter(model, tmp_path, target_modules=["q_a_proj", "q_b_proj", "o_proj"])
+    options = OPTIONS | TP | {"enable_expert_parallel": True}
+    with lockstep.engines(driver("cpu"), model, **options) as call:
+        served = call.serve(plan([tuned], PROMPTS[:1], 4), plan([tuned] * 2, PROMPTS[1:], 6))
+        with pytest.raises(OverlayError, match=r"No layer here takes .*shared_experts"):
+            call(add_lora, adapter("deepseek-v3", "dense").lora)
+    assert_each_agrees(model, [tuned] * 3, served[0].answers + served[1].answers, exact=True)
+
+
 @pytest.mark.parametrize(
     "parts",
     _cases(
@@ -267,3 +281,15 @@ def test_adapters_outlast_sleep_and_new_weights(driver, checkpoint, tmp_path, pa
         assert call(add_lora, new.lora)
         call(new_weights.llm, "wake_up", tags=["kv_cache"])
         _check(call, device, trained, new._replace(lora=old.lora))
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("deepseek-v4", "LoRA is not supported for DeepseekV4ForCausalLM"),
+        ("gemma4-moe", "whose keys are also its values"),
+    ],
+)
+def test_a_model_that_takes_no_adapters_is_refused_by_name(driver, checkpoint, name, reason):
+    with pytest.raises((OverlayError, ValueError), match=reason):
+        driver("cpu")(offline.start, str(checkpoint(name)), **OPTIONS)
