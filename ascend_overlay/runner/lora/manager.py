@@ -153,6 +153,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         self._copies = copies
         self.create_lora_manager(model, config)
         self.slots = self._adapter_manager
+        del model.lora_manager  # through which a model that sleep has emptied would keep its layers
 
     def check(self, copy: AdapterCopy, layer_names: Collection[str]) -> tuple[set[str], set[str]]:
         """Return an adapter's modules, and those that these layers take, or raise ValueError."""

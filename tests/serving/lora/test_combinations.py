@@ -291,5 +291,9 @@ def test_adapters_outlast_sleep_and_new_weights(driver, checkpoint, tmp_path, pa
     ],
 )
 def test_a_model_that_takes_no_adapters_is_refused_by_name(driver, checkpoint, name, reason):
-    with pytest.raises((OverlayError, ValueError), match=reason):
-        driver("cpu")(offline.start, str(checkpoint(name)), **OPTIONS)
+    driver("cpu")(_assert_refused, str(checkpoint(name)), reason)
+
+
+def _assert_refused(model, reason):
+    with pytest.raises((OverlayError, ValueError), match=reason):  # vLLM's cannot be pickled
+        offline.start(model, **OPTIONS)
