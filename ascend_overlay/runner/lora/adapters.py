@@ -63,7 +63,7 @@ class Adapters:
 
     def attach(self) -> None:
         """Extend `apply` of each layer's method, which precedes the ranks' all-reduce."""
-        for method in {layer.quant_method for layer in self._slots}:
+        for method in {x.layer.base_layer.quant_method for x in self._slots.values()}:
             method.apply = partial(self._apply, partial(type(method).apply, method))
 
     @contextmanager

@@ -43,7 +43,7 @@ class SlotManager(LRUCacheLoRAModelManager):
             if isinstance(layer, LinearBase) and "lm_head" not in name
         }
         self.supported_lora_modules = list({name.rpartition(".")[2] for name in self._linear})
-        self.supported_modules_to_save = set()
+        self.supported_modules_to_save: set[str] = set()
         # vLLM finds a layer's device by its weight, which our quantized layers hold elsewhere.
         quantized = {layer for layer in self._linear.values() if not hasattr(layer, "weight")}
         for layer in quantized:
