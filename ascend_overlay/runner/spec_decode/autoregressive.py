@@ -139,7 +139,7 @@ class AutoregressiveDrafter(Drafter):
         def upload(array: np.ndarray) -> Tensor:
             return self._device.upload(array, torch.int32)
 
-        passes = []
+        passes: list[Pass] = []
         for input_ids, positions, metadata, _ in plan.passes:
             by_layer = self.attention.by_layer(metadata) if metadata else None
             config = self.runner.vllm_config
