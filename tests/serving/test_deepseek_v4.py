@@ -191,6 +191,20 @@ def test_deepseeks_own_checkpoint_in_other_ways(driver, checkpoint, tmp_path, de
     assert_agrees(checkpoint(NAME), answers, exact=device == "cpu")
 
 
+def _sleep_and_wake():
+    offline.newest().sleep(level=1)
+    offline.newest().wake_up()
+
+
+@pytest.mark.full
+def test_answers_are_the_same_after_sleep(driver, checkpoint):
+    options, prompts = SMALL | {"enable_sleep_mode": True}, random_prompts([253], seed=6)
+    with harness.load(driver("sim-a2"), checkpoint(NAME), **options) as call:
+        before = call(offline.generate, prompts, 8)
+        call(_sleep_and_wake)
+        assert call(offline.generate, prompts, 8) == before
+
+
 def test_each_spelling_of_a_tensor_has_one_name(checkpoint, tmp_path):
     folders = checkpoint(NAME), deepseek_v4.publish(checkpoint(NAME), tmp_path)
     spellings = [
