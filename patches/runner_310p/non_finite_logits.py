@@ -23,6 +23,8 @@ def _fail_requests_first(original: Callable[..., Any]) -> Callable[..., Any]:
         _mark_padding_among_drafts(scheduler_output, model_runner_output)
         outputs = original(self, scheduler_output, model_runner_output)
         invalid_blocks.after_output(self)
+        for each in outputs.values():
+            _count_only_real_drafts(each.scheduler_stats)
         return outputs
 
     return update_from_output
@@ -35,6 +37,14 @@ def _mark_padding_among_drafts(step: Any, output: Any) -> None:
         scheduled = step.scheduled_spec_decode_tokens
         pairs = zip(output.req_ids, counts, strict=True)
         step.num_invalid_spec_tokens = {x: len(scheduled.get(x, ())) - count for x, count in pairs}
+
+
+def _count_only_real_drafts(stats: Any) -> None:
+    """Leave requests that had only padding out of `num_drafts`, the acceptance length's divisor."""
+    if stats is not None and (drafts := stats.spec_decoding_stats) is not None:
+        drafts.num_drafts = drafts.num_draft_tokens_per_pos[0]
+        if not drafts.num_drafts:  # vLLM's log would divide by it
+            stats.spec_decoding_stats = None
 
 
 def _note_release(original: Callable[..., None]) -> Callable[..., None]:
@@ -88,7 +98,7 @@ PATCH = Patch(
         "After a float16 overflow the request goes on with wrong text and no error, and its "
         "blocks stay in the prefix cache. vLLM can only count NaNs or stop the whole engine. "
         "A request whose parameters bar every token is ended in the same way, or would get token 0."
-        " On vLLM 0.34 the same wrapper keeps padding out of the metrics of speculative decoding."
+        " The same wrapper keeps padding out of the metrics of speculative decoding."
     ),
     remove_when="vLLM's scheduler fails a request whose logits are not finite.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "vLLM treats NaN logits as a metric."),
@@ -109,6 +119,12 @@ PATCH = Patch(
         ),
         "vllm.v1.core.kv_cache_utils:KVCacheBlockCopy",
         "vllm.v1.core.sched.output:SchedulerOutput.kv_cache_block_copies",
+        "vllm.v1.metrics.stats:SchedulerStats.spec_decoding_stats",
         "vllm.v1.outputs:KVConnectorOutput.invalid_block_ids",
+        *members(
+            "vllm.v1.spec_decode.metrics:SpecDecodingStats",
+            "num_draft_tokens_per_pos",
+            "num_drafts",
+        ),
     ),
 )

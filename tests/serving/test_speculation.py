@@ -202,21 +202,23 @@ def test_texts_are_drawn_with_the_models_probabilities_whatever_is_drafted(call,
 def _count_drafts(prompt):
     """Return vLLM's counts, and those of the n-grams that its text holds."""
     offline.in_worker(speculation.restore)
-    before = speculation.acceptance()
+    names = "draft_tokens", "accepted_tokens", "drafts"
+    before = speculation.acceptance(names)
     (answer,) = offline.generate([prompt], 30, allowed_token_ids=FEW, frequency_penalty=0.5)
-    counted = [now - then for now, then in zip(speculation.acceptance(), before, strict=True)]
-    text, known, drafted, accepted = prompt + answer.tokens, len(prompt) + 1, 0, 0
+    counted = [now - then for now, then in zip(speculation.acceptance(names), before, strict=True)]
+    text, known, drafted, accepted, steps = prompt + answer.tokens, len(prompt) + 1, 0, 0, 0
     while known < len(text):
         ends = [n for n in range(2, known) if text[n - 2 : n] == text[known - 2 : known]]
         drafts = text[ends[-1] : known][:3] if ends else []
         right = np.cumprod([x == y for x, y in zip(drafts, text[known:], strict=False)]).sum()
         drafted, accepted, known = drafted + len(drafts), accepted + right, known + 1 + int(right)
-    return counted, [drafted, accepted]
+        steps += bool(drafts)
+    return counted, [drafted, accepted, steps]
 
 
 def test_the_metrics_count_real_drafts_and_no_padding(call):
-    (drafted, accepted), expected = call(_count_drafts, [7, 8, 9])
-    assert drafted == expected[0]
+    (drafted, accepted, steps), expected = call(_count_drafts, [7, 8, 9])
+    assert (drafted, steps) == (expected[0], expected[2])
     assert 0 < expected[1] <= accepted <= expected[1] + 3  # some may lie past max_tokens
 
 

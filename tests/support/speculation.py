@@ -77,7 +77,7 @@ def counts_by_step(planned):
     return steps
 
 
-def acceptance():
-    """The drafted and the accepted tokens so far, by vLLM's metrics."""
+def acceptance(names=("draft_tokens", "accepted_tokens")):
+    """The drafted and the accepted tokens so far, or other counts in vLLM's metrics."""
     metrics = {each.name: each for each in offline.newest().get_metrics()}
-    return [metrics[f"vllm:spec_decode_num_{kind}_tokens"].value for kind in ("draft", "accepted")]
+    return [metrics[f"vllm:spec_decode_num_{name}"].value for name in names]
