@@ -25,19 +25,8 @@ from tests.support.pool_client import PoolClient
 NO_CACHE, LOCAL = "No cache", "Local prefix cache"
 MODES = {"Pool, whole blocks": False, "Pool, layerwise": True}
 Seconds = dict[str, list[float]]
-# The published head sizes, window and selection, in fewer and narrower layers.
-_DEEPSEEK_V4 = {
-    "num_hidden_layers": 5,
-    "compress_ratios": [0, 4, 128, 4, 128, 0],
-    "hidden_size": 512,
-    "num_attention_heads": 8,
-    "q_lora_rank": 128,
-    "o_lora_rank": 128,
-    "index_n_heads": 8,
-    "index_topk": 512,
-    "moe_intermediate_size": 256,
-    "max_position_embeddings": 2**16,
-}
+# The tests' model, which has the published head sizes and window, with the published selection.
+_DEEPSEEK_V4 = {"hidden_size": 256, "index_topk": 512}
 
 
 class Workload(NamedTuple):
@@ -47,27 +36,27 @@ class Workload(NamedTuple):
     flags: tuple[str, ...]
 
 
-def smollm2(block_size: int | None, folder: Path) -> Workload:
-    size = block_size or 16
-    return Workload(SMOLLM2, PROMPT_TOKENS, size, (*FLAGS, f"--block-size={size}"))
+def smollm2(block_size: int, folder: Path) -> Workload:
+    return Workload(SMOLLM2, PROMPT_TOKENS, block_size, FLAGS)
 
 
-def deepseek_v4(block_size: int | None, folder: Path) -> Workload:
+def deepseek_v4(block_size: int, folder: Path) -> Workload:
     """Has random weights, and the shortest prompt of which 90% can be a hit."""
-    size = block_size or 32
-    tokens = cdiv(128 * size * 10, 9)
-    flags = f"--block-size={size}", f"--max-model-len={tokens + 1}", "--skip-tokenizer-init"
-    return Workload(save_floats(folder, **_DEEPSEEK_V4), tokens, 128 * size, (*FLAGS, *flags))
+    alignment = 128 * block_size
+    tokens = cdiv(alignment * 10, 9)
+    flags = *FLAGS, f"--max-model-len={tokens + 1}", "--skip-tokenizer-init"
+    return Workload(save_floats(folder, **_DEEPSEEK_V4), tokens, alignment, flags)
 
 
 WORKLOADS = {"smollm2": smollm2, "deepseek-v4": deepseek_v4}
 
 
-def measure(rounds: int, workload: Workload) -> tuple[Seconds, Seconds]:
+def measure(rounds: int, block_size: int, workload: Workload) -> tuple[Seconds, Seconds]:
     """The first tokens' times, and those of a cold prefill until all of it is saved."""
     first_token: Seconds = defaultdict(list)
     cold: Seconds = defaultdict(list)
     model, tokens, alignment, flags = workload
+    flags += (f"--block-size={block_size}",)
     num_shared = tokens * 9 // 10
     with deployed() as deployment:
         master = deployment.master()
@@ -120,13 +109,13 @@ def plot(first_token: Seconds, cold: Seconds, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
-    parser.add_argument("--block-size", type=int)
+    parser.add_argument("--block-size", type=int, default=16)
     parser.add_argument("--model", choices=WORKLOADS, default="smollm2")
     parser.add_argument("--plot", type=Path, help="by default docs/pool.png, for smollm2 alone")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         workload = WORKLOADS[arguments.model](arguments.block_size, Path(folder))
-        first_token, cold = measure(arguments.rounds, workload)
+        first_token, cold = measure(arguments.rounds, arguments.block_size, workload)
     for name, seconds in first_token.items():
         print(
             f"{name}: {statistics.median(seconds):.2f} s; "
