@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
+from ascend_overlay.activation import active_overlay
 from ascend_overlay.checks.child import describe
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.early import prepare
 from ascend_overlay.patching.index import find, load_index
 from ascend_overlay.patching.record import Evidence
-from ascend_overlay.settings import DEVICE, SKIP
+from ascend_overlay.settings import DEVICE, SKIP, is_switched_on
 
 
 def hook_is_waiting() -> Iterator[bool]:
@@ -59,6 +60,9 @@ def run_probes(ids: list[str]) -> Iterator[tuple[bool, str]]:
     os.environ.update({DEVICE: "cpu", SKIP: "", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"})
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     prepare()  # leaves vLLM as it is, but lets torch load beside torch-npu
+    if is_switched_on():  # as a worker does before it builds a layer
+        import_module("vllm")
+        active_overlay().patcher.apply_all()
     index = load_index()
     for patch_id in ids:
         evidence = find(index, patch_id).probe()

@@ -31,6 +31,7 @@ def _probe() -> Evidence:
     from transformers import Gemma2Config
     from vllm.config import model
 
+    from ascend_overlay.devices.selection import current_device
     from ascend_overlay.patches.probing import replaced
 
     class Float16Only:
@@ -38,7 +39,10 @@ def _probe() -> Evidence:
 
     config = Gemma2Config(dtype="bfloat16")
     try:
-        with replaced(model, "current_platform", Float16Only):
+        with (
+            replaced(model, "current_platform", Float16Only),
+            replaced(current_device(), "dtypes", Float16Only.supported_dtypes),
+        ):
             model._get_and_verify_dtype("gemma", config, "auto", is_pooling_model=False)
     except (IndexError, ValueError, OverlayError) as error:
         return Evidence(isinstance(error, IndexError), f"Gemma 2 in float16 raises {error!r}")

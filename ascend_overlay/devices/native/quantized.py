@@ -129,7 +129,8 @@ def expert_by_expert(
     """Run `product` on each expert's rows and matrix."""
 
     def apply(expert: int, rows: Tensor) -> Tensor:
-        return product(rows, stacked._make(x if x is None else x[expert] for x in stacked))
+        fields = (x if x is None else x[expert] for x in stacked)
+        return product(rows, QuantWeight._make(fields))
 
     return for_each_expert(apply, stacked.scale.shape[1], in_floats(x), groups)
 
