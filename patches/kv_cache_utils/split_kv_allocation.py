@@ -30,6 +30,7 @@ def _probe() -> Evidence:
         get_attn_backend=lambda: PagedBackend,
         impl=SimpleNamespace(kernels=SimpleNamespace(blocks=NATIVE_BLOCKS)),
         num_kv_heads=1,
+        is_draft_layer=False,
     )
     with set_current_vllm_config(config):
         caches = allocate_kv_cache(
