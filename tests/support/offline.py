@@ -48,7 +48,7 @@ def start(model, **options):
 def import_what_workers_need():
     """Once here, not again in each process that is forked. `vllm serve` tests the cold start."""
     import torch
-    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.model_executor.models import registry
 
     import ascend_overlay.runner.worker  # noqa: F401
@@ -65,7 +65,10 @@ def import_what_workers_need():
     os.register_at_fork(after_in_child=gc.freeze)
     gc.freeze = gc.unfreeze = lambda: None
     # A worker would spin for a second after each step, on a core that another process needs.
-    SpinCondition.__init__ = partialmethod(SpinCondition.__init__, busy_loop_s=0)
+    condition = shm_broadcast.SpinCondition
+    condition.__init__ = partialmethod(condition.__init__, busy_loop_s=0)
+    # Without that spin it can miss the notice of a message, and would look again only after 5 s.
+    shm_broadcast.SHM_READER_RECHECK_INTERVAL_MS = 50
     torch.compiler.set_stance("force_eager")  # compiling vLLM's sampler takes seconds
 
 
