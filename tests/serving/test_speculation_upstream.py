@@ -1,12 +1,17 @@
 """vLLM's own end-to-end tests of speculative decoding, from the sdist, with small models put in.
 
 Those that ask for an acceptance rate of a model's head are left out, as they need a trained one.
-`test_async_scheduling.py` and `test_eagle_dp.py` are not run yet.
 """
 
-from contextlib import contextmanager
+import asyncio
+import multiprocessing
+import os
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from types import SimpleNamespace
+from typing import Any
 
 import pytest
 from transformers import AutoConfig, GenerationConfig
@@ -31,13 +36,18 @@ def model(tmp_path_factory):
 
 
 def _load(path, names=(), wanted=None):
-    """Return the globals of a file in `tests/v1`, given the imports that they share."""
+    """Return the globals of a file in `tests/v1`, given the imports that most of them share."""
+    import torch._dynamo.config
     from vllm import SamplingParams
     from vllm.platforms import current_platform
-    from vllm.sampling_params import StructuredOutputsParams
+    from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.metrics.reader import Counter, Metric
 
-    shared = {each.__name__: each for each in (SamplingParams, StructuredOutputsParams)}
-    shared |= {"pytest": pytest, "current_platform": current_platform}
+    classes = AsyncExitStack, AsyncLLM, Counter, Metric, RequestOutputKind, SamplingParams
+    shared = {each.__name__: each for each in (*classes, StructuredOutputsParams)}
+    shared |= {"Any": Any, "asyncio": asyncio, "os": os, "pytest": pytest, "repeat": repeat}
+    shared |= {"current_platform": current_platform, "dynamo_config": torch._dynamo.config}
     return upstream_functions.load(f"tests/v1/{path}", shared | dict(names), wanted)
 
 
@@ -87,7 +97,50 @@ def _test_cpu_spec_decode(folder):
     harness._unload()
 
 
-@pytest.mark.parametrize("run", [_test_max_len, _test_cpu_spec_decode])
-def test_vllms_own_tests_pass(driver, model, run):
+def _test_async_scheduling(folder):
+    def generate(prompts, sampling_params, return_logprobs):
+        outputs = [x.outputs[0] for x in offline.newest().generate(prompts, sampling_params)]
+        return [(x.token_ids,) for x in outputs], [x.logprobs for x in outputs]
+
+    @contextmanager
+    def runner(_, **options):
+        # The test counts on vLLM's block size for its preemptions.
+        options |= {"block_size": 16, "max_num_seqs": 34, "distributed_executor_backend": "uni"}
+        with _in_harness(folder, **options) as started:
+            yield SimpleNamespace(llm=started.llm, generate=generate)
+
+    names = {"VllmRunner": runner, "check_outputs_equal": _assert_same_tokens}
+    names |= {"MODEL": folder, "ENFORCE_EAGER": True}
+    wanted = "test_with_ngram_gpu_spec_decoding", "run_tests", "run_test", "_all_logprobs_match"
+    wanted += "_get_acceptance_length", "_check_draft_counts", "_get_count"
+    wanted += "first_prompt", "example_prompts", "default_params"
+    _load("e2e/general/test_async_scheduling.py", names, wanted)[wanted[0]](pytest.MonkeyPatch())
+
+
+@pytest.mark.parametrize("run", [_test_max_len, _test_cpu_spec_decode, _test_async_scheduling])
+def test_vllms_tests_of_one_worker_pass(driver, model, run):
     with driver("cpu").borrow() as call:
         call(run, model)
+
+
+def _test_eagle_dp(folder):
+    from vllm import AsyncEngineArgs
+
+    multiprocessing.set_start_method("fork", force=True)  # as in `offline.start`
+
+    def arguments(**options):
+        return AsyncEngineArgs(model=folder, **_for_our_model(folder, options))
+
+    def with_draft(given, speculative_config):
+        return replace(given, speculative_config=speculative_config | {"model": f"{folder}/draft"})
+
+    names = {"AsyncEngineArgs": arguments, "replace": with_draft, "ATTN_BACKENDS": []}
+    names |= {"DP_SIZE": 2, "IS_DEVICE_CAPABILITY_BELOW_90": False}
+    found = _load("distributed/test_eagle_dp.py", names, ["test_run_eagle_dp"])
+    # It would ask for a GPU's batch-invariant kernels.
+    no_variables = SimpleNamespace(setenv=lambda *_: None)
+    asyncio.run(found["test_run_eagle_dp"](no_variables, attn_backend=None))
+
+
+def test_vllms_test_of_data_parallel_engines_passes(driver, model):
+    driver("cpu")(_test_eagle_dp, model)
