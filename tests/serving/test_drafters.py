@@ -28,14 +28,14 @@ PAIRS = [
     ("dspark", "qwen3"),
 ]
 SPARSE = "deepseek-v3.2", "glm5-shared"  # which the 310P does not serve
-# Each device, and MTP with each kind of cache.
+# `test_quantized_families` has MTP for GLM-4.5, and for DeepSeek-V3 on `sim-a2`.
 IN_CI = {
     ("cpu", "dspark", "llama"),
     ("cpu", "eagle", "llama"),
+    ("cpu", "mtp", "glm5-shared"),
     ("sim-310p", "dflash", "qwen3"),
     ("sim-310p", "eagle3", "qwen3"),
     ("sim-310p", "mtp", "qwen3.5"),
-    ("sim-a2", "mtp", "deepseek-v3"),
 }
 SERVING = {("sim-310p", "eagle3", "qwen3"), ("cpu", "dspark", "llama")}
 # The variants in `block_drafts`, and drafts with full K and V for a target with MLA.
