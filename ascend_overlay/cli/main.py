@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ascend_overlay import __version__
-from ascend_overlay.cli import patches, proxy
+from ascend_overlay.cli import patches, plan, proxy
 from ascend_overlay.errors import OverlayError, print_error
 from ascend_overlay.patching.record import OWN_PACKAGE
 
@@ -100,11 +100,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     selftest.set_defaults(run=_lazily("selftest"))
 
+    planning = commands.add_parser("plan", help="would a `vllm serve` line start on a chip?")
+    plan.add_arguments(planning)
+
     proxy.add_arguments(commands.add_parser("proxy", help="the front for prefill/decode serving"))
 
     _add_timeout(doctor, "a check")
     _add_timeout(selftest, "a kernel")
-    for command in formats, show, doctor, selftest:
+    for command in formats, show, doctor, selftest, planning:
         _add_json(command)
     return parser
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from ascend_overlay.blockers import all_at_once
 from ascend_overlay.connectors.disagg import settings as disagg
 from ascend_overlay.connectors.disagg.params import ParamsReader
 from ascend_overlay.connectors.errors import TransferError
@@ -21,23 +22,26 @@ if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
     from vllm.engine.arg_utils import EngineArgs
 
-_MULTI = "MultiConnector"
+_FLAG, _MULTI = "--kv-transfer-config", "MultiConnector"
 _DISAGG, _POOL = (disagg.PULL, disagg.PUSH, disagg.PULL_ALIAS), (pool.POOL, pool.POOL_ALIAS)
 _EXTRA = "kv_connector_extra_config"
 _POLICY, _MODULE = "kv_load_failure_policy", "kv_connector_module_path"
 
 
-def check_connectors(arguments: "EngineArgs", device: Device) -> Iterator[str]:
-    """Check and adapt the connectors' settings, and yield a warning for each ignored one."""
+def check_connectors(
+    arguments: "EngineArgs", device: Device, is_on_host: bool = True
+) -> Iterator[str]:
+    """Check and adapt the connectors' settings, and yield a warning for each ignored one.
+
+    Only on the serving host does it look at Mooncake, the pool's file and the network.
+    """
     config = arguments.kv_transfer_config
+    with all_at_once() as found:
+        for fields in _fields(config):
+            with found.about(_FLAG):
+                _check_name(fields.get("kv_connector"))
     for fields in _fields(config):
         name = fields.get("kv_connector")
-        if name not in _DISAGG + _POOL:
-            raise OverlayError(
-                f"--kv-transfer-config names {name}, which is not supported. Use "
-                f"{', '.join(_DISAGG[:2] + _POOL[:1])}, or a {_MULTI} of them."
-                + nearest(str(name), _DISAGG + _POOL)
-            )
         if path := fields.get(_MODULE):
             fields[_MODULE] = None
             yield f"{name}: {_MODULE} {path} is ignored, as the overlay brings this connector."
@@ -53,12 +57,24 @@ def check_connectors(arguments: "EngineArgs", device: Device) -> Iterator[str]:
 
     if len({child.kv_connector in _POOL for child in children}) < len(children):
         raise OverlayError(f"A {_MULTI} may hold one prefill/decode connector, and one pool.")
-    if find_spec("mooncake") is None:
-        mooncake.load("engine")  # which says what to install
-    for child in children:
-        is_pool = child.kv_connector in _POOL
-        yield from (
-            _check_pool(child, arguments) if is_pool else _check_disagg(child, arguments, device)
+    with all_at_once() as found:
+        if is_on_host and find_spec("mooncake") is None:
+            with found.about(_FLAG):
+                mooncake.load("engine")  # which says what to install
+        for child in children:
+            with found.about(_FLAG):
+                if child.kv_connector in _POOL:
+                    yield from _check_pool(child, arguments, is_on_host)
+                else:
+                    yield from _check_disagg(child, arguments, device, is_on_host)
+
+
+def _check_name(name: object) -> None:
+    if name not in _DISAGG + _POOL:
+        raise OverlayError(
+            f"{_FLAG} names {name}, which is not supported. Use "
+            f"{', '.join(_DISAGG[:2] + _POOL[:1])}, or a {_MULTI} of them."
+            + nearest(str(name), _DISAGG + _POOL)
         )
 
 
@@ -133,11 +149,14 @@ def _keep_policy(fields: dict[str, Any], parent: dict[str, Any]) -> None:
 
 
 def _check_disagg(
-    config: "KVTransferConfig", arguments: "EngineArgs", device: Device
+    config: "KVTransferConfig", arguments: "EngineArgs", device: Device, is_on_host: bool
 ) -> Iterator[str]:
     settings, name = disagg.read_disagg_settings(config), config.kv_connector
-    yield from (f"{name}: {warning}" for warning in _check_peers(config, settings))
-    yield from mooncake.check_protocol(settings.protocol, settings.device_name, name)
+    if is_on_host:
+        yield from (f"{name}: {warning}" for warning in _check_peers(config, settings))
+        yield from mooncake.check_protocol(settings.protocol, settings.device_name, name)
+    elif settings.allowed_peers is not None:
+        settings.peers()  # which checks their form, and looks no name up
     if not 0 < config.kv_port < 2**16:
         raise OverlayError(f"kv_port must be from 1 to 65535, not {config.kv_port}.")
     yield from ignored(disagg.DisaggSettings, config.kv_connector_extra_config, name)
@@ -146,7 +165,7 @@ def _check_disagg(
         given = getattr(getattr(settings, side), f"{size}_size", None)
         if given not in (None, real := getattr(arguments, f"{flag}_parallel_size")):
             yield f"{name}: {side}.{size}_size {given} is ignored, as this server's is {real}."
-    if settings.use_ascend_direct and not mooncake.has_ascend_transport():
+    if settings.use_ascend_direct and is_on_host and not mooncake.has_ascend_transport():
         yield (
             f"{name}: use_ascend_direct is ignored, and transfers are staged through the host. It "
             f"needs {mooncake.NPU_WHEEL}: uninstall any other Mooncake wheel, and install "
@@ -170,11 +189,15 @@ def _check_peers(config: "KVTransferConfig", settings: disagg.DisaggSettings) ->
         )
 
 
-def _check_pool(config: "KVTransferConfig", arguments: "EngineArgs") -> Iterator[str]:
+def _check_pool(
+    config: "KVTransferConfig", arguments: "EngineArgs", is_on_host: bool
+) -> Iterator[str]:
     settings, name = pool.read_pool_settings(config), config.kv_connector
     yield from ignored(pool.PoolSettings, config.kv_connector_extra_config, name)
     if settings.load_async and settings.use_layerwise:
         yield f"{name}: load_async is ignored, as use_layerwise loads within the step."
+    if not is_on_host:
+        return
     store, warnings = pool.read_store_settings(os.environ)
     yield from warnings
     yield from mooncake.check_protocol(store.protocol, store.device_name, name)

@@ -7,10 +7,9 @@ from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstre
 
 def _check_flags_first(original: Callable[..., Any]) -> Callable[..., Any]:
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from ascend_overlay.runner.config.validation import check_flags
+        from ascend_overlay.runner.config.flags import checked_config
 
-        check_flags(self)
-        return original(self, *args, **kwargs)
+        return checked_config(self, lambda arguments: original(arguments, *args, **kwargs))
 
     return create_engine_config
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from ascend_overlay.runner.admission.compared import COMPARED_FILE
+from ascend_overlay.runner.admission.compared import COMPARED_FILE, REFUSED_FILE
 
 RESULTS_FILE = Path(__file__).with_name("results.json")
 DOCS_FILE = Path(__file__).parents[2] / "docs" / "models.md"
@@ -53,7 +53,16 @@ def generated_files(results):
         if "+" not in name
         and result.verdict in (Verdict.RIGHT, Verdict.VLLM_DIFFERS, Verdict.WRONG)
     }
-    return {DOCS_FILE: docs, COMPARED_FILE: _one_line_each(compared)}
+    refused = {
+        name: _reason(result)
+        for name, result in results.items()
+        if "+" not in name and result.verdict is Verdict.REFUSED
+    }
+    return {
+        DOCS_FILE: docs,
+        COMPARED_FILE: _one_line_each(compared),
+        REFUSED_FILE: _one_line_each(refused),
+    }
 
 
 def _one_line_each(rows):

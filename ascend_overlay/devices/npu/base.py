@@ -9,6 +9,7 @@ from functools import partial
 import torch
 import torch_npu
 
+from ascend_overlay.blockers import Blocker, Refusal
 from ascend_overlay.devices.interface import Device, Event, Memory, Profile, ProfileSettings
 from ascend_overlay.devices.npu.allocator import prefer_expandable_segments
 from ascend_overlay.devices.npu.detection import chip_of
@@ -54,12 +55,15 @@ class Npu(Device):
                 f"of {TILE} up to {self.max_head_size}. Serve another model, or this one with "
                 "ASCEND_OVERLAY_DEVICE=cpu."
             )
-        if shape.block_size not in (sizes := self.block_sizes(shape.head_size)):
-            raise OverlayError(
-                f"The {self.name} cannot take --block-size {shape.block_size} at head size "
-                f"{shape.head_size}. Leave the flag out; it takes multiples of {sizes.step} up to "
-                f"{sizes[-1]}."
-            )
+        self.check_block_size(shape.block_size, shape.head_size)
+
+    def check_block_size(self, block_size: int, head_size: int | None = None) -> None:
+        """Refuse a block size that this head size cannot have or, with None, that none can."""
+        if block_size not in (sizes := self.block_sizes(head_size or TILE)):
+            flag, where = "--block-size", f" at head size {head_size}" if head_size else ""
+            why = f"The {self.name} cannot take {flag} {block_size}{where}."
+            fix = f"Leave the flag out; it takes multiples of {sizes.step} up to {sizes[-1]}."
+            raise Refusal.of(Blocker(flag, why, fix, {flag: None}))
 
     def open(self, index: int) -> None:
         prefer_expandable_segments()

@@ -5,6 +5,13 @@ from pathlib import Path
 
 # An architecture that agrees has an empty string. Any other says how vLLM's own code differs.
 COMPARED_FILE = Path(__file__).with_name("compared.json")
+# The architectures whose default config was refused, each with the reason.
+REFUSED_FILE = Path(__file__).with_name("refused.json")
+
+
+def refused() -> dict[str, str]:
+    """Return the architectures that the sweep saw refused, each with the reason."""
+    return json.loads(REFUSED_FILE.read_text())
 
 
 def compared() -> dict[str, str]:

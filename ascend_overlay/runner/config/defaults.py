@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ascend_overlay.activation import active_overlay
+from ascend_overlay.blockers import Blocker, Blockers, Refusal, all_at_once
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.shapes import AttentionShape
 from ascend_overlay.environment import PLUGIN_NAME
@@ -55,17 +56,8 @@ def configure(config: "VllmConfig", device: Device) -> None:
         return
     if config.model_config.runner_type == "draft":  # a worker's copy, which shares the cache's part
         return
-    validation.check_configuration(config, device)
-    if config.model_config.quantization:
-        use_modelslim_loader(config, device)
-    configure_engines(config)
-    if config.model_config.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
-        config.scheduler_config.disable_chunked_mm_input = True  # each token sees all of its image
-    _choose_block_sizes(config, device)
-    has_cache = config.model_config.attn_type not in ("encoder_only", "attention_free")
-    if has_cache and not is_deepseek_v4(config.model_config):  # whose plain torch takes any size
-        device.check_attention(_attention_shape(config))
-        _check_context_len(config, device)
+    with all_at_once() as found:
+        _fit_to_device(config, device, found)
     for model in _models(config):
         set_nested_dtypes(model.hf_config, model.dtype)
     # This runs again in the engine's process, which must not replace the driver's word.
@@ -73,6 +65,23 @@ def configure(config: "VllmConfig", device: Device) -> None:
     if is_deepseek_v4(config.model_config):
         keep_block_size(config)
     prepare_placement(config, device)
+
+
+def _fit_to_device(config: "VllmConfig", device: Device, found: Blockers) -> None:
+    model = config.model_config
+    validation.check_configuration(config, device, found)
+    if model.quantization:
+        with found.about(model.model):
+            use_modelslim_loader(config, device)
+    configure_engines(config)
+    if model.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
+        config.scheduler_config.disable_chunked_mm_input = True  # each token sees all of its image
+    _choose_block_sizes(config, device)
+    has_cache = model.attn_type not in ("encoder_only", "attention_free")
+    if has_cache and not is_deepseek_v4(model):  # whose plain torch takes any size
+        with found.about(model.model):
+            device.check_attention(_attention_shape(config))
+            _check_context_len(config, device)
 
 
 def _models(config: "VllmConfig") -> list["ModelConfig"]:
@@ -102,14 +111,16 @@ def _check_context_len(config: "VllmConfig", device: Device) -> None:
     if model.original_max_model_len == -1:
         model.max_model_len = limit
         return
-    advice = f"Set --max-model-len to {limit} or less"
+    advice, edits = f"Set --max-model-len to {limit} or less", {"--max-model-len": str(limit)}
     usual = shape._replace(block_size=device.default_block_size(shape.head_size))
     if model.max_model_len <= (device.max_context_len(usual) or 0):
         advice += f", or use --block-size {usual.block_size}"
-    raise OverlayError(
+        edits = {"--block-size": str(usual.block_size)}
+    why = (
         f"The {device.name}'s attention takes {limit} tokens a request at --block-size "
-        f"{shape.block_size}, and the model's length is {model.max_model_len}. {advice}."
+        f"{shape.block_size}, and the model's length is {model.max_model_len}."
     )
+    raise Refusal.of(Blocker("--max-model-len", why, f"{advice}.", edits))
 
 
 def _attention_shape(config: "VllmConfig") -> AttentionShape:

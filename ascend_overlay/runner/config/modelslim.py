@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ascend_overlay.blockers import Blocker, Refusal
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.weights import methods
@@ -43,9 +44,8 @@ def use_modelslim_loader(config: "VllmConfig", device: Device) -> None:
             "unquantized checkpoint."
         )
     if load.load_format not in _ACCEPTED_FORMATS:
-        raise OverlayError(
-            f"--load-format {load.load_format} cannot read a quantized checkpoint. Leave it out."
-        )
+        why = f"--load-format {load.load_format} cannot read a quantized checkpoint."
+        raise Refusal.of(Blocker("--load-format", why, "Leave it out.", {"--load-format": None}))
     load.load_format = LOAD_FORMAT
     if config.quant_config.is_compressed:
         _check_compressed(config, device)

@@ -1,65 +1,26 @@
-"""Raises a start-up error that names any model or flag that the overlay cannot serve yet."""
+"""Checks a model, and the flags that depend on it, for what the overlay cannot serve yet."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
+from ascend_overlay.blockers import Blocker, Blockers, unsupported
 from ascend_overlay.devices.interface import Device
-from ascend_overlay.devices.selection import current_device
-from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.logger import logger
 from ascend_overlay.runner.lora.config import check_lora
 from ascend_overlay.runner.models.deepseek_v4.config import (
     check_checkpoint,
     check_deepseek_v4,
     is_deepseek_v4,
 )
-from ascend_overlay.settings import EXCHANGE
 from ascend_overlay.weights import methods
 from ascend_overlay.weights.hub import is_export
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
     from vllm.config import ModelConfig, VllmConfig
-    from vllm.engine.arg_utils import EngineArgs
 
-# Fields of vLLM's EngineArgs that must be unset, at most 1, or one of the given values.
-_SWITCHES = (
-    "checkpoint_prepare_on_startup",
-    "cpu_offload_gb",
-    "ec_transfer_config",
-    "enable_batch_sharded_sampling",
-    "enable_cumem_allocator",
-    "enable_dbo",
-    "enable_elastic_ep",
-    "enable_eplb",
-    "enable_extensible_kv_cache",
-    "enable_fault_tolerance",
-    "enable_nccl_comm_suspend",
-    "enable_return_routed_experts",
-    "kv_offloading_size",
-    "kv_sharing_fast_prefill",
-    "offload_group_size",
-    "quantization_config",
-    "sleep_mode_offload_cudagraph",
-    "use_replayssm",
-    "video_pruning_rate",
-    "weight_transfer_config",
-)
-_SIZES = (
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-    "ubatch_size",
-)
-_CHOICES = {
-    "distributed_executor_backend": (None, "uni", "mp", "ray"),
-    "kv_cache_dtype": ("auto",),
-    "quantization": (None, *methods.FLAG_VALUES),
-    "runner": ("auto", "generate", "pooling"),
-    "sleep_mode_backend": ("cumem",),  # the default, which the overlay's own way replaces
-}
+RUNNERS = ("auto", "generate", "pooling")
 
 
 def check_model(
@@ -98,34 +59,47 @@ def check_dtype(dtype: torch.dtype, device: Device) -> None:
         )
 
 
-def check_configuration(config: "VllmConfig", device: Device) -> None:
-    """Check the resolved config, for what the flags alone do not show."""
-    from vllm import envs
-
-    from ascend_overlay.runner.profiler import check_profiler_config
-
+def check_configuration(config: "VllmConfig", device: Device, found: Blockers) -> None:
+    """Add what blocks the resolved config, and the flags alone do not show."""
     model = config.model_config
-    check_model(model.model, model.revision, model.hf_config, device)
-    check_dtype(model.dtype, device)
+    with found.about(model.model):
+        check_model(model.model, model.revision, model.hf_config, device)
+    with found.about("--dtype", {"--dtype": None}):
+        check_dtype(model.dtype, device)
     if model.runner_type == "generate":  # a pooler runs on the host
-        check_dtype(model.head_dtype, device)
-    _check_experts(config, device)
+        with found.about("head_dtype"):
+            check_dtype(model.head_dtype, device)
     if is_deepseek_v4(model):
-        check_deepseek_v4(config)
-    _check_indexer(model, device)
-    _check_two_way_images(config)
-    _check_prompt_embeds(model)
-    check_profiler_config(config.profiler_config, device)
+        check_deepseek_v4(config, found)
+    with found.about(model.model):
+        check_indexer(model.model, model.hf_text_config, model.use_mla, device)
+    with found.about(model.model):
+        _check_mla(model)
+    with found.about(model.model):
+        _check_two_way_images(config)
+    with found.about("--enable-prompt-embeds", {"--enable-prompt-embeds": None}):
+        _check_prompt_embeds(model)
     if config.lora_config:
-        check_lora(config)
+        with found.about("--enable-lora"):
+            check_lora(config)
     if config.speculative_config:
         from ascend_overlay.runner.spec_decode.config import check_speculation
 
-        check_speculation(config, device)
+        check_speculation(config, device, found)
     if config.kv_transfer_config:
         from ascend_overlay.connectors.config import check_model_for_connectors
 
-        check_model_for_connectors(config)
+        with found.about("--kv-transfer-config"):
+            check_model_for_connectors(config)
+    if config.cache_config.prefix_match_unit and not model.is_hybrid:
+        flag = "--prefix-match-unit"
+        why = f"{flag} is for models with recurrent layers."
+        found.append(Blocker(flag, why, "Leave it out.", {flag: None}))
+    if model.runner_type not in RUNNERS:  # which can come from the model
+        found.append(unsupported("--runner", model.runner_type))
+
+
+def _check_mla(model: "ModelConfig") -> None:
     is_like_v3 = hasattr(model.hf_text_config, "qk_nope_head_dim")
     if model.is_deepseek_mla and not is_like_v3 and not is_deepseek_v4(model):
         raise OverlayError(
@@ -136,24 +110,6 @@ def check_configuration(config: "VllmConfig", device: Device) -> None:
         raise OverlayError(
             "--model-impl transformers cannot serve MLA layers yet, and vLLM takes it for a model "
             "that it has no code for. Leave the flag out, or serve another model."
-        )
-    if config.cache_config.prefix_match_unit and not model.is_hybrid:
-        raise OverlayError("--prefix-match-unit is for models with recurrent layers. Leave it out.")
-    # These can come from the environment, or from the model, where `check_flags` does not look.
-    _refuse_used(
-        {
-            f"--runner {model.runner_type}": model.runner_type not in _CHOICES["runner"],
-            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-        }
-    )
-
-
-def _check_experts(config: "VllmConfig", device: Device) -> None:
-    parallel = config.parallel_config
-    if parallel.enable_expert_parallel and not device.has_expert_parallelism:
-        raise OverlayError(
-            f"The {device.name} cannot take --enable-expert-parallel. Start without it: "
-            "--tensor-parallel-size alone splits every expert."
         )
 
 
@@ -180,64 +136,18 @@ def _check_prompt_embeds(model: "ModelConfig") -> None:
         )
 
 
-def _check_indexer(model: "ModelConfig", device: Device) -> None:
+def check_indexer(name: str, text: "PretrainedConfig", use_mla: bool, device: Device) -> None:
     """Check that a sparse MLA model has the latent cache."""
-    if hasattr(model.hf_text_config, "index_topk") and not model.use_mla:
+    if hasattr(text, "index_topk") and not use_mla:
         cause = (
             "VLLM_MLA_DISABLE switches off"
             if device.has_latent_cache
             else f"the {device.name} lacks"
         )
         raise OverlayError(
-            f"Sparse MLA needs the compressed cache, which {cause}. Serve {model.model} on an A2 "
+            f"Sparse MLA needs the compressed cache, which {cause}. Serve {name} on an A2 "
             "or A3 or on the host, with that variable unset."
         )
-
-
-def check_flags(arguments: "EngineArgs") -> None:
-    """Check the engine's arguments before vLLM resolves them, and warn of ignored ones."""
-    used = {name: getattr(arguments, name) for name in _SWITCHES}
-    used |= {name: getattr(arguments, name) > 1 for name in _SIZES}
-    # Not from the resolved config, where Gemma 4 has named one that the platform ignores.
-    used["attention_backend"] = arguments.attention_backend or arguments.attention_config.backend
-    for name, supported in _CHOICES.items():
-        used[f"{name} {getattr(arguments, name)}"] = getattr(arguments, name) not in supported
-    _refuse_used({f"--{name.replace('_', '-')}": value for name, value in used.items()})
-    if str(arguments.compilation_config.cudagraph_mode) == "NONE":
-        arguments.enforce_eager = True  # the mode itself is always NONE from here on
-    if arguments.async_scheduling is None and current_device().is_host:
-        # The host has run a step when its launch returns, so tokens would only come a step later.
-        arguments.async_scheduling = False
-    for warning in _ignored_settings(arguments):
-        logger.warning("%s", warning)
-
-
-def _ignored_settings(arguments: "EngineArgs") -> Iterator[str]:
-    """Yield a warning for each setting that is ignored, and adjust the arguments to match."""
-    for name in arguments.additional_config or ():
-        if name != PLUGIN_NAME:
-            yield f"--additional-config: {name} is ignored, as the overlay has no such setting."
-    if arguments.speculative_config or arguments.spec_method or arguments.spec_model:
-        from ascend_overlay.runner.spec_decode.config import check_arguments
-
-        yield from check_arguments(arguments)
-    if arguments.all2all_backend != (default := type(arguments).all2all_backend):
-        yield (
-            f"--all2all-backend {arguments.all2all_backend} is ignored, as the overlay exchanges "
-            f"tokens itself. {EXCHANGE} chooses how."
-        )
-        arguments.all2all_backend = default
-    if arguments.kv_transfer_config:
-        from ascend_overlay.connectors.config import check_connectors
-
-        yield from check_connectors(arguments, current_device())
-
-
-def _refuse_used(flags: dict[str, object]) -> None:
-    """Raise a start-up error that lists the flags whose value is true, if there are any."""
-    if used := [flag for flag, value in flags.items() if value]:
-        pronoun = "it" if len(used) == 1 else "them"
-        raise OverlayError(f"Not supported yet: {', '.join(used)}. Start without {pronoun}.")
 
 
 def _short(dtype: torch.dtype) -> str:

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ascend_overlay.blockers import Blocker, Blockers, blockers_of
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.spec_decode.drafter import drafter_class, served_methods
 from ascend_overlay.runner.spec_decode.lookup import LookupDrafter
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, ParallelConfig, VllmConfig
     from vllm.engine.arg_utils import EngineArgs
 
 _FLAG = "--speculative-config"
+_WITHOUT_DRAFTS = dict.fromkeys([_FLAG, "--spec-method", "--spec-model", "--spec-tokens"])
 _HONOURED = {
     "code_revision",
     "draft_load_config",
@@ -58,14 +60,13 @@ def check_arguments(arguments: "EngineArgs") -> Iterator[str]:
     method = _resolved(
         keys.get("method") or arguments.spec_method, keys.get("model") or arguments.spec_model
     )
-    refused = [] if method is None else list(_method_refusals(method))
-    refused += [
-        f"{_FLAG}: {key}={value!r} is not supported yet. Leave it out."
-        for key, value in keys.items()
-        if key not in _HONOURED | _IGNORED.keys() and value not in (None, False, _NEUTRAL.get(key))
-    ]
-    if refused:
-        raise OverlayError(" ".join(refused))
+    found = Blockers(() if method is None else _method_blockers(method))
+    found += _conflicts(arguments, arguments, arguments, arguments.runner == "pooling")
+    for key, value in keys.items():
+        if key not in _HONOURED | _IGNORED.keys() and value not in (None, False, _NEUTRAL.get(key)):
+            why = f"{_FLAG}: {key}={value!r} is not supported yet."
+            found.append(Blocker(_FLAG, why, "Leave it out.", {f"{_FLAG}.{key}": None}))
+    found.refuse_if_any()
     if keys:
         arguments.speculative_config = {key: x for key, x in keys.items() if key in _HONOURED}
     is_lookup = method is not None and issubclass(drafter_class(method), LookupDrafter)
@@ -76,31 +77,42 @@ def check_arguments(arguments: "EngineArgs") -> Iterator[str]:
         yield f"{_FLAG}: {key} is ignored, as {_IGNORED[key]}."
 
 
-def check_speculation(config: "VllmConfig", device: Device) -> None:
-    """Refuse, with every reason, a resolved config that cannot be served with drafts."""
+def check_speculation(config: "VllmConfig", device: Device, found: Blockers) -> None:
+    """Add every reason why a resolved config cannot be served with drafts."""
     method, model = config.speculative_config.method, config.model_config
-    conflicts = {
-        "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
-        "a pooling model": model.runner_type != "generate",
-        "--watermark-config": config.watermark_config,
-        "--enable-trace-replay": model.enable_trace_replay,
-        "--return-sampling-mask": model.return_sampling_mask,
-    }
-    refused = [
-        f"{_FLAG} is not supported yet with {name}. Start without one of them."
-        for name, is_used in conflicts.items()
-        if is_used
-    ]
+    # A speculators checkpoint brings its own settings, which `check_arguments` has not seen.
+    found += _conflicts(config, config.parallel_config, model, model.runner_type != "generate")
     cache = config.cache_config
     has_checkpoints = model.is_hybrid and cache.enable_prefix_caching
     if has_checkpoints and config.num_speculative_tokens >= cache.block_size:
-        refused.append(
+        why = (
             f"{_FLAG}: with recurrent layers and prefix caching, num_speculative_tokens must be "
             f"below --block-size, which is {cache.block_size}."
         )
-    refused += list(_method_refusals(method)) or drafter_class(method).refusals(config, device)
-    if refused:
-        raise OverlayError(" ".join(refused))
+        found.append(Blocker(_FLAG, why, "Lower it, or raise the block size."))
+    if unserved := list(_method_blockers(method)):
+        found += unserved
+        return
+    for reason in drafter_class(method).refusals(config, device):
+        found += blockers_of(OverlayError(reason), _FLAG, _WITHOUT_DRAFTS)
+
+
+def _conflicts(
+    engine: "VllmConfig | EngineArgs",
+    parallel: "ParallelConfig | EngineArgs",
+    model: "ModelConfig | EngineArgs",
+    is_pooling: bool,
+) -> Iterator[Blocker]:
+    conflicts = {
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "a pooling model": is_pooling,
+        "--watermark-config": engine.watermark_config,
+        "--enable-trace-replay": model.enable_trace_replay,
+        "--return-sampling-mask": model.return_sampling_mask,
+    }
+    for name in (name for name, is_used in conflicts.items() if is_used):
+        why = f"{_FLAG} is not supported yet with {name}."
+        yield Blocker(_FLAG, why, "Start without one of them.", _WITHOUT_DRAFTS)
 
 
 def _resolved(method: str | None, model: str | None) -> str | None:
@@ -110,6 +122,7 @@ def _resolved(method: str | None, model: str | None) -> str | None:
     return "mtp" if method and method.endswith("_mtp") else method
 
 
-def _method_refusals(method: str) -> Iterator[str]:
+def _method_blockers(method: str) -> Iterator[Blocker]:
     if method not in (served := served_methods()):
-        yield f"{_FLAG}: method {method} is not supported yet. Use one of {', '.join(served)}."
+        why = f"{_FLAG}: method {method} is not supported yet."
+        yield Blocker(_FLAG, why, f"Use one of {', '.join(served)}.", _WITHOUT_DRAFTS)

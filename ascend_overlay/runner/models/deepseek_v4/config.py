@@ -1,8 +1,10 @@
 """Reads DeepSeek-V4's config, and says what of it is not served. The front end runs this."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ascend_overlay.blockers import Blocker, Blockers
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import OverlayError
@@ -12,6 +14,7 @@ from ascend_overlay.weights.methods import stored_method
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
     from vllm.config import ModelConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 ARCHITECTURE = "DeepseekV4ForCausalLM"
 SPARSE_RATIO = 4  # of the layers that have an indexer, and whose compressed rows overlap
@@ -60,13 +63,39 @@ def check_checkpoint(name: str, text: "PretrainedConfig", device: Device) -> Non
         )
 
 
-def check_deepseek_v4(config: "VllmConfig") -> None:
-    """Raise a start-up error with every reason against its config and the flags."""
-    faults = list(_faults_of_flags(config))
-    if unserved := ", ".join(_unserved_fields(config.model_config)):
-        faults.insert(0, f"It has {unserved}, which is not supported yet: serve another model.")
-    if faults:
-        raise OverlayError(f"{config.model_config.model} is a DeepSeek-V4. {' '.join(faults)}")
+def check_deepseek_v4(config: "VllmConfig", found: Blockers) -> None:
+    """Add every reason against its config and the flags."""
+    model, parallel = config.model_config, config.parallel_config
+    if unserved := ", ".join(_unserved_fields(model)):
+        why = f"{model.model} is a DeepSeek-V4 that has {unserved}, which is not supported yet."
+        found.append(Blocker(model.model, why, "Serve another model."))
+    if (groups := model.hf_text_config.o_groups) % (size := parallel.tensor_parallel_size):
+        flag = "--tensor-parallel-size"
+        why = f"DeepSeek-V4 cannot be split over {size} workers."
+        fix = f"Set {flag} to a divisor of its {groups} groups of heads."
+        found.append(Blocker(flag, why, fix, {flag: str(math.gcd(groups, size))}))
+    found += _blockers(
+        rows_per_block(config),
+        parallel.pipeline_parallel_size,
+        config.scheduler_config.disable_hybrid_kv_cache_manager,
+        config.lora_config is not None,
+        model.enable_prompt_embeds,
+        model.using_transformers_backend(),
+        model.runner_type,
+    )
+
+
+def blockers_of_flags(arguments: "EngineArgs") -> Iterator[Blocker]:
+    """Yield the flags that no DeepSeek-V4 takes, for when there is no model to read."""
+    return _blockers(
+        arguments.block_size or DEFAULT_BLOCK_SIZE,
+        arguments.pipeline_parallel_size,
+        arguments.disable_hybrid_kv_cache_manager,
+        arguments.enable_lora,
+        arguments.enable_prompt_embeds,
+        arguments.model_impl == "transformers",
+        arguments.runner,
+    )
 
 
 def _unserved_fields(model: "ModelConfig") -> Iterator[str]:
@@ -93,19 +122,27 @@ def _unserved_fields(model: "ModelConfig") -> Iterator[str]:
             yield f"rope_type={rope_type}"
 
 
-def _faults_of_flags(config: "VllmConfig") -> Iterator[str]:
-    model, parallel = config.model_config, config.parallel_config
-    if (groups := model.hf_text_config.o_groups) % parallel.tensor_parallel_size:
-        yield f"Set --tensor-parallel-size to a divisor of its {groups} groups of heads."
-    if rows_per_block(config) % _ROWS_PER_STATE:
-        yield f"Set --block-size to a multiple of {_ROWS_PER_STATE}, or leave it out."
-    scheduler = config.scheduler_config
+def _blockers(
+    block_size: int,
+    stages: int,
+    has_one_cache_group: bool,
+    has_lora: bool,
+    has_prompt_embeds: bool,
+    is_from_transformers: bool,
+    runner: str,
+) -> Iterator[Blocker]:
+    if block_size % _ROWS_PER_STATE:
+        flag = "--block-size"
+        fix = f"Set it to a multiple of {_ROWS_PER_STATE}, or leave it out."
+        yield Blocker(flag, f"DeepSeek-V4 cannot take {flag} {block_size}.", fix, {flag: None})
     unserved = {
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
-        "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
-        "--enable-lora": config.lora_config is not None,
-        "--enable-prompt-embeds": model.enable_prompt_embeds,  # hashed layers need the ids
-        "--model-impl transformers": model.using_transformers_backend(),
-        f"--runner {model.runner_type}": model.runner_type != "generate",
+        "--pipeline-parallel-size": stages > 1,
+        "--disable-hybrid-kv-cache-manager": has_one_cache_group,
+        "--enable-lora": has_lora,
+        "--enable-prompt-embeds": has_prompt_embeds,  # hashed layers need the ids
+        "--model-impl transformers": is_from_transformers,
+        f"--runner {runner}": runner not in ("auto", "generate"),
     }
-    yield from (f"Start without {flag}." for flag, is_used in unserved.items() if is_used)
+    for given in (given for given, is_used in unserved.items() if is_used):
+        flag, why = given.split()[0], f"DeepSeek-V4 is not supported yet with {given}."
+        yield Blocker(flag, why, f"Start without {flag}.", {flag: None})

@@ -1,0 +1,158 @@
+"""Runs the `plan` command."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from ascend_overlay.blockers import Blocker, Blockers, Ignored, in_order
+from ascend_overlay.checks import child
+from ascend_overlay.environment import PLUGIN_NAME, check_environment
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.plan.command_line import CommandLine
+from ascend_overlay.settings import DEVICE, SWITCH
+
+Report = dict[str, Any]
+
+_DEVICES = {"310p": "sim-310p", "a2": "sim-a2", "a3": "sim-a2"}
+_MODELSCOPE = "VLLM_USE_MODELSCOPE"
+_TIMEOUT_SECONDS = 900
+# vLLM would find this host's address through a socket to the outside, and report its use.
+_UNCONNECTED = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chip", required=True, type=str.lower, choices=list(_DEVICES))
+    parser.add_argument(
+        "--memory", type=_gib, metavar="GIB", help="of one device; default: the chip's usual"
+    )
+    parser.add_argument(
+        "--flags-only", action="store_true", help="skip the model, which need not exist"
+    )
+    parser.add_argument(
+        "--architecture", metavar="NAME", help="with --flags-only: as in the model's config.json"
+    )
+    parser.add_argument(
+        "words", nargs="+", metavar="WORD", help="after --: [NAME=VALUE ...] vllm serve MODEL ..."
+    )
+    parser.set_defaults(run=partial(_run, parser))
+
+
+def _gib(text: str) -> float:
+    try:
+        size = float(text)
+    except ValueError:
+        size = math.nan
+    if not 0 < size <= 4096:
+        raise argparse.ArgumentTypeError(f"give GiB, above 0 and up to 4096, not {text!r}")
+    return size
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if arguments.architecture and not arguments.flags_only:
+        parser.error("--architecture goes with --flags-only; otherwise the model's config tells")
+    if arguments.memory and arguments.flags_only:
+        parser.error("--memory has no effect with --flags-only")
+    try:
+        line = CommandLine.read(arguments.words)
+    except ValueError as error:
+        parser.error(str(error))
+    child.end_children_with_us()
+    report = _plan(line, arguments)
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+    return 0 if report["ok"] else 1
+
+
+def _plan(line: CommandLine, arguments: argparse.Namespace) -> Report:
+    os.environ.update(line.variables)
+    blockers, notes = _prepare_environment(arguments.flags_only)
+    os.environ.update(_UNCONNECTED | {DEVICE: _DEVICES[arguments.chip]})
+    # The child has the variables already, as they were just adapted.
+    review = _review(replace(line, variables={}), arguments)
+    corrected = CommandLine.read(review["words"])
+    mended = {name: value or "" for each in blockers for name, value in each.edits.items()}
+    corrected = replace(corrected, variables={**line.variables, **mended, **corrected.variables})
+    blockers += (Blocker(**each) for each in review["blockers"])
+    return {
+        "ok": not blockers,
+        "chip": arguments.chip,
+        "flags_only": arguments.flags_only,
+        "blockers": [asdict(each) for each in in_order(blockers)],
+        "ignored": review["ignored"],
+        "notes": notes + review["notes"],
+        "command": str(corrected),
+    }
+
+
+def _prepare_environment(flags_only: bool) -> tuple[Blockers, list[str]]:
+    """Return the blockers and notes for variables that stop vLLM's import, and mend those."""
+    found, notes = Blockers(), []
+    for name, value in {"VLLM_TARGET_DEVICE": "", "VLLM_PLUGINS": PLUGIN_NAME}.items():
+        try:
+            check_environment()
+        except OverlayError as error:
+            if name in str(error):
+                found.append(Blocker(name, error.problem, error.fix, {name: value}))
+                os.environ[name] = value
+    if os.environ.get(_MODELSCOPE, "").strip().lower() in ("1", "true"):
+        is_missing = find_spec("modelscope") is None
+        why = f"{_MODELSCOPE} needs the package modelscope, which is not installed here."
+        fix = "Install it on the serving host, or name a model on disk or on Hugging Face."
+        if is_missing and flags_only:
+            notes.append(f"{why} {fix}")
+        elif is_missing:
+            found.append(Blocker(_MODELSCOPE, why, fix, {_MODELSCOPE: "false"}))
+        if is_missing or flags_only:
+            os.environ[_MODELSCOPE] = "false"
+    return found, notes
+
+
+def _review(line: CommandLine, arguments: argparse.Namespace) -> Report:
+    if sys.stderr.isatty():
+        print("Importing vLLM, and checking the command line.", file=sys.stderr)
+    task = "review_line", line.words(), arguments.flags_only, arguments.architecture
+    try:
+        with child.start(*task, overlay_on=True) as running:
+            review: Report = running.receive(_TIMEOUT_SECONDS)
+    except child.ChildFailed as failure:
+        raise OverlayError(f"The command line could not be checked: {failure}") from None
+    return review
+
+
+def _lines(report: Report) -> Iterator[str]:
+    blockers = report["blockers"]
+    yield _verdict(report)
+    for title, is_mended in ("Blockers for you to decide", False), ("Blockers with an edit", True):
+        if group := [each for each in blockers if bool(each["edits"]) == is_mended]:
+            yield f"\n{title}:"
+            yield from (f"  - {each['why']}\n    {each['fix']}".rstrip() for each in group)
+    if report["ignored"]:
+        yield "\nIgnored:"
+    for each in report["ignored"]:
+        status = f"[{each['status']}] " if each["status"] else ""
+        advice = "" if each["fix"] == Ignored.fix else f" {each['fix']}"
+        yield f"  - {status}{each['why']}{advice}"
+    if report["notes"]:
+        yield "\nNotes:"
+        yield from (f"  - {note}" for note in report["notes"])
+    if not blockers or any(each["edits"] for each in blockers):
+        command = report["command"]
+        yield "\nWith those edits:" if blockers else "\nStart it with:"
+        yield f"  {command}" if f"{SWITCH}=" in command else f"  {SWITCH}=1 {command}"
+
+
+def _verdict(report: Report) -> str:
+    chip, count = report["chip"].upper(), len(report["blockers"])
+    if count:
+        return f"This would not start on the {chip}: {count} blocker{'s' * (count > 1)}."
+    if report["flags_only"]:
+        return f"No flag blocks a start on the {chip}. The model was not read."
+    return (
+        f"Neither a flag nor the model's config blocks a start on the {chip}. No size was checked."
+    )

@@ -1,0 +1,119 @@
+"""Holds a `vllm serve` command line as the user spelled it, and edits it."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import PurePath
+
+from ascend_overlay.blockers import Edits
+
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_FLAG = re.compile(r"--?[A-Za-z]")  # and no negative number
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    variables: Mapping[str, str]  # that are assigned before the command
+    arguments: Sequence[str]  # after `vllm serve`
+
+    @classmethod
+    def read(cls, words: Sequence[str]) -> "CommandLine":
+        """Split `[NAME=VALUE ...] vllm serve ARGUMENTS`, or raise ValueError."""
+        assignments = list(takewhile(_ASSIGNMENT.match, words))
+        program, command, *_ = *words[len(assignments) :], "", ""
+        if (PurePath(program).name, command) != ("vllm", "serve"):
+            raise ValueError("after --, give [NAME=VALUE ...] vllm serve MODEL [FLAGS ...]")
+        variables = dict(each.split("=", 1) for each in assignments)
+        return cls(variables, words[len(assignments) + 2 :])
+
+    def words(self) -> list[str]:
+        return [*map("=".join, self.variables.items()), "vllm", "serve", *self.arguments]
+
+    def __str__(self) -> str:
+        assignments = (f"{name}={shlex.quote(value)}" for name, value in self.variables.items())
+        return " ".join([*assignments, shlex.join(["vllm", "serve", *self.arguments])])
+
+
+class Editor:
+    """Edits command lines, in whichever of vLLM's spellings they have a flag."""
+
+    def __init__(self, flags: Mapping[str, str]) -> None:
+        """`flags` gives the destination of each spelling, as of `-tp` and `--no-enforce-eager`."""
+        self._flags = flags
+
+    def destination(self, word: str) -> str:
+        """Return a name that all spellings of a word's flag share."""
+        name = re.split("[.=]", word)[0].replace("_", "-")
+        abbreviated = {value for flag, value in self._flags.items() if flag.startswith(name)}
+        return self._flags.get(name) or (abbreviated.pop() if len(abbreviated) == 1 else name)
+
+    def by_flag(self, arguments: Sequence[str]) -> dict[str, list[str]]:
+        """Return the words of each flag, and under "" those before the first."""
+        words: dict[str, list[str]] = {}
+        for part in _parts(arguments):
+            words.setdefault(self._destination_of(part), []).extend(part)
+        return words
+
+    def edited(self, line: CommandLine, edits: Edits) -> CommandLine:
+        variables, parts = dict(line.variables), _parts(line.arguments)
+        for name, value in edits.items():
+            if not name.startswith("-"):
+                variables[name] = value or ""
+                continue
+            target, (_, *path) = self.destination(name), _key(name).split(".")
+            parts = [
+                kept
+                for part in parts
+                if (kept := _without(part, path) if self._destination_of(part) == target else part)
+            ]
+            if value is not None:
+                parts.append([name, value])
+        return replace(line, variables=variables, arguments=[x for part in parts for x in part])
+
+    def _destination_of(self, part: Sequence[str]) -> str:
+        return self.destination(part[0]) if _FLAG.match(part[0]) else ""
+
+
+def _parts(arguments: Sequence[str]) -> list[list[str]]:
+    """Return each flag with its values."""
+    parts: list[list[str]] = []
+    for word in arguments:
+        if not parts or _FLAG.match(word):
+            parts.append([])
+        parts[-1].append(word)
+    return parts
+
+
+def _without(part: list[str], path: list[str]) -> list[str]:
+    """Return what is left of a flag and its values without a key, or with no path, nothing."""
+    flag, *values = *part[0].split("=", 1), *part[1:]
+    _, *given = _key(flag).split(".")
+    if given[: len(path)] == path:
+        return []
+    if path[: len(given)] != given or not values:
+        return part
+    try:
+        value = json.loads(values[0])
+    except ValueError:
+        return part
+    if (rest := _without_key(value, path[len(given) :])) == value:
+        return part
+    return [flag, json.dumps(rest), *values[1:]] if rest else []
+
+
+def _without_key(value: object, path: list[str]) -> object:
+    if not isinstance(value, dict):
+        return value
+    first, *rest = path
+    return {
+        key: _without_key(each, rest) if _key(key) == first else each
+        for key, each in value.items()
+        if rest or _key(key) != first
+    }
+
+
+def _key(text: str) -> str:
+    return text.replace("-", "_")
