@@ -153,6 +153,4 @@ def _verdict(report: Report) -> str:
         return f"This would not start on the {chip}: {count} blocker{'s' * (count > 1)}."
     if report["flags_only"]:
         return f"No flag blocks a start on the {chip}. The model was not read."
-    return (
-        f"Neither a flag nor the model's config blocks a start on the {chip}. No size was checked."
-    )
+    return f"No flag or config blocks a start on the {chip}. No size was checked."

@@ -6,7 +6,7 @@ from ascend_overlay.blockers import Blocker, Blockers
 from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.npu.base import Npu
 from ascend_overlay.errors import nearest
-from ascend_overlay.runner.admission.compared import refused
+from ascend_overlay.runner.admission.compared import compared, refused
 from ascend_overlay.runner.config import validation
 from ascend_overlay.runner.models.deepseek_v4 import config as deepseek_v4
 
@@ -32,7 +32,8 @@ def _check_name(name: str, device: Device, found: Blockers) -> None:
     import transformers
     from vllm.model_executor.models import ModelRegistry
 
-    known = ModelRegistry.get_supported_archs()
+    # vLLM makes some pooling architectures, which neither lists, from generative ones.
+    known = {*ModelRegistry.get_supported_archs(), *compared()}
     if reason := refused().get(name):
         found.append(
             Blocker(name, f"{name} is not supported yet: {reason}.", "Serve another model.")

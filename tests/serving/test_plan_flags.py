@@ -57,6 +57,7 @@ def plan(driver):
         ),
         ("sim-a2", "GlmMoeDsaForCausalLM", "--additional-config.enable_sparse_li_c8 false"),
         ("sim-310p", "Qwen3ForCausalLM", "--dtype half --load_format sharded_state -O0"),
+        ("sim-310p", "Qwen3VLForSequenceClassification", "--runner pooling"),
         ("sim-310p", None, f"--kv-transfer-config {_json(**POOL)}"),
     ],
 )

@@ -77,7 +77,7 @@ def away_from_host() -> Iterator[None]:
 def checked_config(
     arguments: "EngineArgs", resolve: Callable[["EngineArgs"], "VllmConfig"]
 ) -> "VllmConfig":
-    """Return what `resolve` makes of the arguments, or refuse for the flags and the model at once."""
+    """Return what `resolve` makes of the arguments, or refuse flags and model together."""
     found, ignored = review_flags(arguments, current_device())
     if not found:
         for each in ignored:
