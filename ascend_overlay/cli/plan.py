@@ -79,6 +79,8 @@ def _plan(line: CommandLine, arguments: argparse.Namespace) -> Report:
     mended = {name: value or "" for each in blockers for name, value in each.edits.items()}
     corrected = replace(corrected, variables={**line.variables, **mended, **corrected.variables})
     blockers += (Blocker(**each) for each in review["blockers"])
+    if not arguments.flags_only:
+        notes.append("Whether the weights and the cache fit a device was not checked.")
     return {
         "ok": not blockers,
         "chip": arguments.chip,

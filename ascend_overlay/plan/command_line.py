@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from argparse import Action
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -40,9 +41,10 @@ class CommandLine:
 class Editor:
     """Edits command lines, in whichever of vLLM's spellings they have a flag."""
 
-    def __init__(self, flags: Mapping[str, str]) -> None:
-        """`flags` gives the destination of each spelling, as of `-tp` and `--no-enforce-eager`."""
-        self._flags = flags
+    def __init__(self, actions: Mapping[str, Action]) -> None:
+        """`actions` has an entry for each spelling, such as `-tp` and `--no-enforce-eager`."""
+        self._flags = {flag: action.dest for flag, action in actions.items()}
+        self._nargs = {action.dest: action.nargs for action in actions.values()}
 
     def destination(self, word: str) -> str:
         """Return a name that all spellings of a word's flag share."""
@@ -51,14 +53,14 @@ class Editor:
         return self._flags.get(name) or (abbreviated.pop() if len(abbreviated) == 1 else name)
 
     def by_flag(self, arguments: Sequence[str]) -> dict[str, list[str]]:
-        """Return the words of each flag, and under "" those before the first."""
+        """Return the words of each flag, and under "" those of no flag."""
         words: dict[str, list[str]] = {}
-        for part in _parts(arguments):
+        for part in self._parts(arguments):
             words.setdefault(self._destination_of(part), []).extend(part)
         return words
 
     def edited(self, line: CommandLine, edits: Edits) -> CommandLine:
-        variables, parts = dict(line.variables), _parts(line.arguments)
+        variables, parts = dict(line.variables), self._parts(line.arguments)
         for name, value in edits.items():
             if not name.startswith("-"):
                 variables[name] = value or ""
@@ -76,15 +78,18 @@ class Editor:
     def _destination_of(self, part: Sequence[str]) -> str:
         return self.destination(part[0]) if _FLAG.match(part[0]) else ""
 
+    def _parts(self, arguments: Sequence[str]) -> list[list[str]]:
+        """Return each flag with its values. The model may stand anywhere, and is a part alone."""
+        parts: list[list[str]] = []
+        for word in arguments:
+            if not parts or _FLAG.match(word) or self._is_whole(parts[-1]):
+                parts.append([])
+            parts[-1].append(word)
+        return parts
 
-def _parts(arguments: Sequence[str]) -> list[list[str]]:
-    """Return each flag with its values."""
-    parts: list[list[str]] = []
-    for word in arguments:
-        if not parts or _FLAG.match(word):
-            parts.append([])
-        parts[-1].append(word)
-    return parts
+    def _is_whole(self, part: Sequence[str]) -> bool:
+        nargs = self._nargs.get(self._destination_of(part), "*")
+        return "=" in part[0] or len(part) - 1 == (1 if nargs is None else nargs)
 
 
 def _without(part: list[str], path: list[str]) -> list[str]:

@@ -31,7 +31,7 @@ class ServeParser:
         serve = self._parser.add_subparsers(dest="subparser").add_parser("serve", add_help=False)
         actions = cli_args.make_arg_parser(serve)._option_string_actions
         self._flags = {flag: action.dest for flag, action in actions.items()}
-        self.editor = Editor(self._flags)
+        self.editor = Editor(actions)
 
     def with_config_file(self, line: CommandLine) -> CommandLine:
         """Return the line with the flags of its --config file in that flag's place."""

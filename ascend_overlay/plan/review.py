@@ -19,7 +19,7 @@ from ascend_overlay.runner.config import flags
 _MAX_ROUNDS = 8  # one correction can bring the next blocker to light
 _HOST_NOTE = (
     "Mooncake, the pool's file and master, and the peers' addresses were not checked. "
-    "`ascend-overlay doctor` and `vllm serve` do that on the serving host."
+    "`vllm serve` does that on the serving host."
 )
 
 

@@ -139,6 +139,12 @@ def test_every_blocker_comes_at_once_and_the_unfixable_first(plan):
     )
 
 
+@pytest.mark.parametrize("flags", ["--enable-dbo", "-dcp 2", "--dtype=float32", "--swap-space=1"])
+def test_a_model_after_a_flag_that_is_left_out_stays(driver, flags):
+    result = driver("sim-310p")(_review, f"vllm serve {flags} MODEL -tp 2".split(), True, None)
+    assert result.words == ["vllm", "serve", "MODEL", "-tp", "2"]
+
+
 def test_the_flags_of_a_config_file_are_checked_and_written_out(plan, tmp_path):
     (path := tmp_path / "serve.yaml").write_text("enable-eplb: true\nmax_num_seqs: 8\n")
     result = plan(f"--config {path} --seed 1")
