@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,7 +26,8 @@ def _json(**fields):
 def _review(words, flags_only, architecture):
     from ascend_overlay.plan.review import review
 
-    return review(words, flags_only, architecture)
+    # Review's module cannot be imported in a process that has no device.
+    return SimpleNamespace(**vars(review(words, flags_only, architecture)))
 
 
 @pytest.fixture

@@ -98,8 +98,8 @@ def _without_refused(arguments: "EngineArgs", found: Blockers) -> "EngineArgs":
     rest = copy.copy(arguments)
     for field in dataclasses.fields(rest):
         if _flag(field.name) in refused:
-            has_factory = field.default_factory is not dataclasses.MISSING
-            setattr(rest, field.name, field.default_factory() if has_factory else field.default)
+            make = field.default_factory
+            setattr(rest, field.name, field.default if make is dataclasses.MISSING else make())
     return rest
 
 
