@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from typing import NoReturn
@@ -86,6 +87,9 @@ def front_end_blockers(parsed: Namespace) -> Iterator[Blocker]:
     # A plugin adds its parsers once it is imported, which would run the user's code.
     if not (parsed.tool_parser_plugin or parsed.reasoning_parser_plugin):
         checks.append(cli_args.validate_api_server_args)
+    if parsed.reasoning_parser:  # which vLLM would look for only once it has the model
+        parsed.structured_outputs_config = copy(parsed.structured_outputs_config)
+        parsed.structured_outputs_config.reasoning_parser = parsed.reasoning_parser
     for check in checks:
         try:
             check(parsed)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -89,7 +89,11 @@ def _review_once(line: CommandLine, flags_only: bool, architecture: str | None) 
 
 def _resolve(arguments: AsyncEngineArgs, is_headless: bool) -> str:
     """Let vLLM read the model's config, as at a start. Return the architecture."""
+    # A reasoning parser would fetch the tokenizer.
     arguments.skip_tokenizer_init, arguments.reasoning_parser = True, ""
     arguments.reasoning_config = None
+    arguments.structured_outputs_config = replace(
+        arguments.structured_outputs_config, reasoning_parser=""
+    )
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, is_headless)
     return str(config.model_config.architectures[0])
