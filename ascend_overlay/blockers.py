@@ -26,7 +26,7 @@ class Blocker:
 
 @dataclass(frozen=True)
 class Ignored:
-    """A setting that has no effect, and whose loss changes no answer."""
+    """A setting that has no effect."""
 
     what: str
     why: str

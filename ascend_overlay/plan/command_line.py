@@ -65,11 +65,11 @@ class Editor:
             if not name.startswith("-"):
                 variables[name] = value or ""
                 continue
-            target, (_, *path) = self.destination(name), _key(name).split(".")
+            target, key = self.destination(name), _key(name).partition(".")[2]
             parts = [
                 kept
                 for part in parts
-                if (kept := _without(part, path) if self._destination_of(part) == target else part)
+                if (kept := _without(part, key) if self._destination_of(part) == target else part)
             ]
             if value is not None:
                 parts.append([name, value])
@@ -92,32 +92,20 @@ class Editor:
         return "=" in part[0] or len(part) - 1 == (1 if nargs is None else nargs)
 
 
-def _without(part: list[str], path: list[str]) -> list[str]:
-    """Return what is left of a flag and its values without a key, or with no path, nothing."""
+def _without(part: list[str], key: str) -> list[str]:
+    """Return what is left of a flag and its value without a key of its JSON. With "", nothing."""
     flag, *values = *part[0].split("=", 1), *part[1:]
-    _, *given = _key(flag).split(".")
-    if given[: len(path)] == path:
+    _, *path = _key(flag).split(".")
+    if not key or path[:1] == [key]:
         return []
-    if path[: len(given)] != given or not values:
-        return part
     try:
-        value = json.loads(values[0])
-    except ValueError:
+        given = {} if path else json.loads(values[0])
+        rest = {name: value for name, value in given.items() if _key(name) != key}
+    except (AttributeError, IndexError, ValueError):  # it is no JSON object
         return part
-    if (rest := _without_key(value, path[len(given) :])) == value:
+    if rest == given:
         return part
-    return [flag, json.dumps(rest), *values[1:]] if rest else []
-
-
-def _without_key(value: object, path: list[str]) -> object:
-    if not isinstance(value, dict):
-        return value
-    first, *rest = path
-    return {
-        key: _without_key(each, rest) if _key(key) == first else each
-        for key, each in value.items()
-        if rest or _key(key) != first
-    }
+    return [flag, json.dumps(rest)] if rest else []
 
 
 def _key(text: str) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.plan.command_line import CommandLine
-from ascend_overlay.runner.config.vllm_ascend import FEATURES, review_settings
+from ascend_overlay.runner.config.vllm_ascend import review_settings
 from tests.support.models import tiny_config
 
 pytestmark = pytest.mark.serving
@@ -57,7 +57,7 @@ def plan(driver):
             "DeepseekV4ForCausalLM",
             "--block-size 8 --enable-auto-tool-choice --tool-call-parser deepseek_v4",
         ),
-        ("sim-a2", "GlmMoeDsaForCausalLM", "--additional-config.enable_sparse_li_c8 false"),
+        ("sim-a2", "GlmMoeDsaForCausalLM", "--additional-config.enable_sparse_li_c8 true"),
         ("sim-310p", "Qwen3ForCausalLM", "--dtype half --load_format sharded_state -O0"),
         ("sim-310p", "Qwen3VLForSequenceClassification", "--runner pooling"),
         ("sim-310p", None, f"--kv-transfer-config {_json(**POOL)}"),
@@ -85,11 +85,7 @@ def test_a_line_that_starts_is_left_as_it_is(plan, device, architecture, flags):
         ("--spec-method medusa --spec-tokens 2", ""),
         (f"-sc {_json(**MTP, enable_adaptive_verification=True)}", f"-sc {_json(**MTP)}"),
         ("-sc.method ngram -sc.no-such-key 1", "-sc.method ngram"),
-        (f"--additional-config={_json(enable_sparse_sfa_c8=True)}", ""),
-        (
-            f"--additional_config {_json(rl_config={'enabled': 1, 'enable_batch_invariant': 1})}",
-            f"--additional_config {_json(rl_config={'enabled': 1})}",
-        ),
+        (f"--speculative_config={_json(no_such_key=1)}", ""),
     ],
 )
 def test_each_spelling_is_corrected_and_then_passes(plan, flags, corrected):
@@ -165,12 +161,9 @@ def test_each_setting_of_vllm_ascend_has_its_status(plan):
     assert result.blockers == []
 
 
-@pytest.mark.parametrize("value", [True, 1, "true", "True", False, 0, "false", None])
-def test_a_setting_that_changes_answers_blocks_where_it_is_on(value):
-    for name in (x for each in FEATURES if each.changes_answers for x in each.names.split()):
-        group, _, key = name.rpartition(".")
-        (finding,) = review_settings({group: {key: value}} if group else {key: value}, {})
-        assert hasattr(finding, "edits") == (value in (True, "true", "True")), name
+def test_a_setting_whose_loss_shows_in_the_answers_says_so():
+    keys = {"enable_sparse_sfa_c8": True, "rl_config": {"enable_batch_invariant": True}}
+    assert ["may differ" in each.why for each in review_settings(keys, {})] == [True, True]
 
 
 def _network_events(words):

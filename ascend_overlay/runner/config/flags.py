@@ -105,16 +105,12 @@ def _without_refused(arguments: "EngineArgs", found: Blockers) -> "EngineArgs":
 
 def review_flags(arguments: "EngineArgs", device: Device) -> tuple[Blockers, list[Ignored]]:
     """Return what blocks the arguments and what is ignored, and adapt them to the overlay."""
-    found, ignored = Blockers(_unsupported(arguments)), list[Ignored]()
+    found = Blockers(_unsupported(arguments))
+    ignored = list(review_settings(arguments.additional_config or {}, os.environ))
     _check_for_device(arguments, device, found)
     if arguments.enable_lora:
         with found.about("--enable-lora"):
             check_lora_flags(arguments)
-    for each in review_settings(arguments.additional_config or {}, os.environ):
-        if isinstance(each, Blocker):
-            found.append(each)
-        else:
-            ignored.append(each)
     for flag, warnings in {
         "--speculative-config": _review_speculation(arguments),
         "--all2all-backend": _review_exchange(arguments),

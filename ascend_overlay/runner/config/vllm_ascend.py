@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
-from ascend_overlay.blockers import Blocker, Ignored
+from ascend_overlay.blockers import Ignored
 from ascend_overlay.environment import PLUGIN_NAME
 from ascend_overlay.errors import nearest
-from ascend_overlay.settings import BIND_CORES, EXCHANGE, OFF
+from ascend_overlay.settings import BIND_CORES, EXCHANGE
 
 _FLAG, _PREFIX = "--additional-config", "VLLM_ASCEND_"
 _OTHER_VARIABLES = ("DYNAMIC_EPLB", "MSMONITOR_USE_DAEMON")
 # Each key in these is a feature of its own.
-_GROUPS = ("scheduler_config", "rl_config", "rejection_sampler_config")
+_GROUPS = ("scheduler_config", "rl_config")
 
 
 class Status(StrEnum):
@@ -25,9 +25,8 @@ class Status(StrEnum):
 class Feature(NamedTuple):
     names: str  # its keys and variables, separated by spaces
     status: Status
-    reason: str  # completes "it is ignored, as ...", or "it would change the answers, as ..."
+    reason: str  # completes "it is ignored, as ..."
     fix: str = "Leave it out."
-    changes_answers: bool = False  # so it is refused where it is switched on
 
 
 FEATURES = (
@@ -141,11 +140,6 @@ FEATURES = (
     Feature("dynamic_spec_config", Status.LACKING, "every draft token is verified"),
     Feature("c8_enable_reshape_optim", Status.LACKING, "the indexer's keys are not in int8"),
     Feature(
-        "rejection_sampler_config.posterior_threshold rejection_sampler_config.posterior_alpha",
-        Status.LACKING,
-        "drafts are verified only by the exact rule",
-    ),
-    Feature(
         "dump_config dump_config_path msmonitor_use_daemon MSMONITOR_USE_DAEMON",
         Status.LACKING,
         "neither msprobe nor msMonitor is started",
@@ -153,22 +147,18 @@ FEATURES = (
     Feature(
         "enable_sparse_li_c8 enable_sparse_sfa_c8",
         Status.LACKING,
-        "a cache is int8 only where the checkpoint holds scales for it",
-        "Leave it out. That cache then takes about twice the memory.",
-        changes_answers=True,
+        "that cache stays in 16 bits, so it takes about twice the memory, and answers may differ "
+        "from those of the rounded one",
     ),
     Feature(
-        "rejection_sampler_config.enable_block_verify "
-        "rejection_sampler_config.enable_entropy_verify",
+        "rejection_sampler_config",
         Status.LACKING,
         "drafts are verified only by the exact rule",
-        changes_answers=True,
     ),
     Feature(
         "rl_config.enable_batch_invariant rl_config.enable_training_consistency",
         Status.LACKING,
-        "results may differ in their last bits between batches, and from a trainer's",
-        changes_answers=True,
+        "no kernel is batch invariant: results may differ between batches, and from a trainer's",
     ),
 )
 _BY_NAME = {name: feature for feature in FEATURES for name in feature.names.split()}
@@ -176,31 +166,21 @@ _BY_NAME = {name: feature for feature in FEATURES for name in feature.names.spli
 
 def review_settings(
     additional_config: Mapping[str, object], environ: Mapping[str, str]
-) -> Iterator[Blocker | Ignored]:
-    """Yield a finding for each key, and for each of vllm-ascend's variables that is set."""
-    for path, value in _keys(additional_config):
-        name, what = path.removeprefix("scheduler_config."), f"{_FLAG}: {path}"
-        feature = _BY_NAME.get(name)
-        if feature and feature.changes_answers and _is_on(value):
-            why = f"{what} changes the answers, and is not supported yet: {feature.reason}."
-            yield Blocker(what, why, feature.fix, {f"{_FLAG}.{path}": None})
-        else:
-            yield _ignored(what, name)
+) -> Iterator[Ignored]:
+    """Yield what becomes of each key, and of each of vllm-ascend's variables that is set."""
+    for path in _keys(additional_config):
+        yield _ignored(f"{_FLAG}: {path}", path.removeprefix("scheduler_config."))
     for name in sorted(environ):
         if name.startswith(_PREFIX) or name in _OTHER_VARIABLES:
             yield _ignored(name, name)
 
 
-def _keys(config: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+def _keys(config: Mapping[str, object]) -> Iterator[str]:
     for key, value in config.items():
         if key in _GROUPS and isinstance(value, Mapping):
-            yield from ((f"{key}.{name}", each) for name, each in value.items())
+            yield from (f"{key}.{name}" for name in value)
         elif key != PLUGIN_NAME:
-            yield key, value
-
-
-def _is_on(value: object) -> bool:
-    return value is not None and str(value).strip().lower() not in OFF
+            yield key
 
 
 def _ignored(what: str, name: str) -> Ignored:
