@@ -149,6 +149,8 @@ def _unsupported(arguments: "EngineArgs") -> Iterator[Blocker]:
 
 
 def _check_for_device(arguments: "EngineArgs", device: Device, found: Blockers) -> None:
+    from vllm.config import ProfilerConfig
+
     from ascend_overlay.runner.profiler import check_profiler_config
 
     name = str(arguments.dtype).lower().removeprefix("torch.")
@@ -159,8 +161,9 @@ def _check_for_device(arguments: "EngineArgs", device: Device, found: Blockers) 
         flag = "--enable-expert-parallel"
         fix = "Start without it: --tensor-parallel-size alone splits every expert."
         found.append(Blocker(flag, f"The {device.name} cannot take {flag}.", fix, {flag: None}))
+    given = arguments.profiler_config  # a Python caller may give a dict
     with found.about("--profiler-config", {"--profiler-config": None}):
-        check_profiler_config(arguments.profiler_config, device)
+        check_profiler_config(ProfilerConfig(**given) if isinstance(given, dict) else given, device)
 
 
 def _review_speculation(arguments: "EngineArgs") -> Iterator[str]:
