@@ -108,6 +108,7 @@ def test_renaming_a_private_attribute_that_a_patch_relies_on_fails(vllm_copy):
         "Request._all_token_ids": "Request._token_ids",
     }
     assert {name for name, verdict in affected(report).items() if verdict == "removed"} == {
+        "lora-catalog",
         "pipeline-tokens",
         "non-finite-logits",
         "transfer-errors",
