@@ -197,11 +197,17 @@ def _make_wrong(*names):
 
 def test_engines_with_other_flags_are_refused(driver, checkpoint):
     model = str(checkpoint("qwen3-moe"))
+    draft = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    switches = "enable_prompt_embeds", "enable_lora", "use_fp64_gumbel"
+    other = dict.fromkeys(switches, True) | {"max_num_seqs": 2, "speculative_config": draft}
     with (
         lockstep.forks(driver("cpu")) as call,
-        pytest.raises(OverlayError, match=r"engines differ in --max-num-seqs \(4 and 2\)"),
+        pytest.raises(OverlayError, match=r"differ in .*--max-num-seqs \(4 and 2\)") as error,
     ):
-        call.each(lockstep.start, [(model, OPTIONS), (model, OPTIONS | {"max_num_seqs": 2})])
+        call.each(lockstep.start, [(model, OPTIONS), (model, OPTIONS | other)])
+    for name in switches:
+        error.match(rf"--{name.replace('_', '-')} \(False and True\)")
+    error.match(r"the draft's method \(None and ngram\)")
 
 
 @pytest.mark.serving

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, distributed
+from vllm import envs
 from vllm.distributed import get_dp_group
 from vllm.forward_context import get_forward_context
 
@@ -24,9 +25,21 @@ _EAGER = -1
 _SHARED_FLAGS = {
     "cache_config": ("block_size", "enable_prefix_caching", "num_gpu_blocks_override"),
     "compilation_config": ("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
-    "model_config": ("dtype", "enforce_eager", "logprobs_mode", "max_model_len", "quantization"),
+    "model_config": (
+        *("dtype", "enable_prompt_embeds", "enforce_eager", "max_model_len", "quantization"),
+        # With these the host samples, and the card's sampler has no trial.
+        *("enable_trace_replay", "logprobs_mode", "return_sampling_mask", "use_fp64_gumbel"),
+    ),
     "scheduler_config": ("max_num_batched_tokens", "max_num_seqs"),
 }
+# Those of --speculative-config. The draft's path is not one, as it may differ between hosts.
+_SHARED_DRAFT_KEYS = (
+    "enforce_eager",
+    "max_model_len",
+    "method",
+    "num_speculative_tokens_per_batch_size",
+    "parallel_drafting",
+)
 
 
 class Agreement(NamedTuple):
@@ -76,13 +89,7 @@ def check_same_as_peers(config: "VllmConfig") -> None:
     """Refuse engines that were started with flags under which they would fall out of step."""
     if (group := get_dp_group()).world_size == 1:
         return
-    ours = {
-        f"--{name.replace('_', '-')}": str(getattr(getattr(config, part), name))
-        for part, names in _SHARED_FLAGS.items()
-        for name in names
-    }
-    ours["num_speculative_tokens"] = str(config.num_speculative_tokens)
-    ours[EXCHANGE] = ",".join(read_settings().exchanges) or "unset"
+    ours = {flag: str(value) for flag, value in _shared_settings(config).items()}
     engines = [ours] * group.world_size
     distributed.all_gather_object(engines, ours, group=group.cpu_group)
     values = {flag: dict.fromkeys(engine[flag] for engine in engines) for flag in ours}
@@ -91,3 +98,21 @@ def check_same_as_peers(config: "VllmConfig") -> None:
             f"The data-parallel engines differ in {', '.join(differences)}. Those of a mixture of "
             "experts take each step together, so start them all with the same values."
         )
+
+
+def _shared_settings(config: "VllmConfig") -> dict[str, object]:
+    model, draft = config.model_config, config.speculative_config
+    return {
+        **{
+            f"--{name.replace('_', '-')}": getattr(getattr(config, part), name)
+            for part, names in _SHARED_FLAGS.items()
+            for name in names
+        },
+        "--enable-lora": config.lora_config is not None,
+        "--masked-token-ids": bool(getattr(model, "masked_token_ids", None)),  # from vLLM 0.35
+        "taking multimodal inputs": model.supports_multimodal_inputs,
+        "num_speculative_tokens": config.num_speculative_tokens,
+        **{f"the draft's {key}": draft and getattr(draft, key) for key in _SHARED_DRAFT_KEYS},
+        "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+        EXCHANGE: ",".join(read_settings().exchanges) or "unset",
+    }
