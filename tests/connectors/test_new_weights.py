@@ -1,28 +1,31 @@
 """No block of other weights, or of other embeddings, comes from the pool or from a peer."""
 
+from functools import partial
+
 import pytest
 
 from ascend_overlay.errors import OverlayError
-from tests.support import new_weights
+from tests.support import new_weights, offline
 from tests.support.agreement import assert_agrees
 from tests.support.deployment import POOL, PULL, PUSH, connector
-from tests.support.engines import disaggregate
+from tests.support.engines import disaggregate, run_until_idle
 from tests.support.models import random_prompts
-from tests.support.new_weights import save_changed, save_trained
+from tests.support.new_weights import reload_without_room, save_changed, save_trained
 from tests.support.prompt_embeds import assert_embeds_agree, random_embeds
 
 (PROMPT,) = random_prompts([140], seed=0)
 full = pytest.mark.full
 
 
-def _reload(engine, model=None, as_tensors=False):
-    """With no model, only sleep and wake up."""
-    engine.in_core("sleep", 2 if model else 1)
+def _reload(engine, model, as_tensors=False):
+    """Wake the cache first, so that vLLM's own handshake comes too early for the new digest."""
+    engine.in_core("sleep", 2)
+    engine.in_core("wake_up", ["kv_cache"])
     if as_tensors:
         engine.in_core("collective_rpc", _receive, args=(str(model),))
-    elif model:
+    else:
         engine.in_core("collective_rpc", "reload_weights", kwargs={"weights_path": str(model)})
-    engine.in_core("wake_up")
+    engine.in_core("wake_up", ["weights"])
 
 
 def _receive(worker, model):
@@ -39,7 +42,8 @@ def test_the_pool(deployment, checkpoint, tmp_path, device):
     new = save_trained(first, tmp_path / "new")
     slightly_new = save_changed(first, tmp_path / "slightly", _move_unsampled_rows)
     options = {"env": deployment.master().env, "enable_prompt_embeds": True}
-    engine = deployment.engine(device, first, transfer, enable_sleep_mode=True, **options)
+    options |= {"enable_sleep_mode": True, "async_scheduling": True}
+    engine = deployment.engine(device, first, transfer, **options)
 
     def loaded(model, prompt=PROMPT):
         before = engine.loaded_tokens()
@@ -54,7 +58,26 @@ def test_the_pool(deployment, checkpoint, tmp_path, device):
     assert [loaded(first), loaded(first, embeds)] == [0, 0]
     with pytest.raises(OverlayError, match="Call sleep before"):
         engine.in_core("collective_rpc", "reload_weights")
-    _reload(engine)
+    finished, kept = random_prompts([128, 128], seed=2)
+    request = engine.add(finished, 1)
+    while request not in engine.finished:  # which is where `LLM.generate` stops
+        engine.step()
+    assert engine.has_pinned_blocks()
+    engine.in_core("sleep", 1)
+    engine.in_core("wake_up")
+    request = engine.add(kept, 4)
+    while not engine.has_pinned_blocks():  # its first token is then still under way
+        assert engine.step()
+    engine.in_core("sleep", 1, "keep")
+    engine.in_core("wake_up", ["weights"])
+    with pytest.raises(OverlayError, match="no room"):
+        engine.in_core("collective_rpc", partial(reload_without_room, new, 1))
+    engine.in_core("wake_up", ["kv_cache"])
+    run_until_idle([engine])
+    answer = offline.answer(engine.finished[request])
+    assert len(answer.tokens) == 4
+    assert_agrees(first, [answer], exact=device == "cpu")
+    assert loaded(first, [*finished, 1]) == 128
     others = random_embeds(140, seed=1), [0] * 140
     assert [loaded(first, each) for each in (PROMPT, embeds, *others)] == [128, 128, 0, 0]
     for model, as_tensors, expected in [

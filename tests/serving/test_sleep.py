@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import shutil
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +17,15 @@ from tests.serving.scenarios import DEVICES, case
 from tests.support import drafts, harness, offline, stepping, vision
 from tests.support.agreement import assert_agrees, assert_matches
 from tests.support.models import random_prompts
-from tests.support.new_weights import held, llm, reload, save_changed, save_trained, send
+from tests.support.new_weights import (
+    held,
+    llm,
+    reload,
+    reload_without_room,
+    save_changed,
+    save_trained,
+    send,
+)
 from tests.support.server import serve_forked
 
 OPTIONS = {"max_model_len": 256, "max_num_seqs": 4, "cudagraph_capture_sizes": [2]}
@@ -109,6 +117,9 @@ def test_a_failed_reload_changes_nothing(served, checkpoint, trained, tmp_path):
     with pytest.raises(OverlayError, match=r"as they were.*the trainer has gone"):
         call(send, new, breaks_on_rank=0)
     _serves(call, served.device, good, cached=128)
+    with pytest.raises(OverlayError, match=r"no room.*as they were"):
+        call(llm, "collective_rpc", partial(reload_without_room, new, 1))
+    _serves(call, served.device, good)
 
 
 def test_weights_come_in_parts(served, checkpoint, trained):
@@ -161,6 +172,18 @@ def test_waking_on_a_full_card_can_be_tried_again(served, checkpoint):
         asleep = call(offline.in_workers, held)
         assert "KV cache" in call(_wake_beside_a_trainer)
         assert call(offline.in_workers, held) == asleep
+    call(llm, "wake_up")
+    _serves(call, served.device, checkpoint("qwen3"))
+
+
+@pytest.mark.full
+def test_a_reload_with_room_for_neither_model_keeps_the_old(served, checkpoint, trained):
+    call = served.call
+    call(reload, weights_path=str(checkpoint("qwen3")))
+    with pytest.raises(OverlayError, match="or sleep and wake_up for the old ones"):
+        call(llm, "collective_rpc", partial(reload_without_room, trained("qwen3"), 2))
+    _fails(call)
+    call(llm, "sleep", level=1)
     call(llm, "wake_up")
     _serves(call, served.device, checkpoint("qwen3"))
 

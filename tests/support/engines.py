@@ -62,6 +62,9 @@ class Engine(Process):
     def loaded_tokens(self):
         return self.metric("external_prefix_cache_hits")
 
+    def has_pinned_blocks(self):
+        return self._call(_has_pinned_blocks)
+
     def switch_connector(self, name):
         """Go on with the other prefill/decode connector, which saves starting another engine."""
         self._call(_switch_connector, name)
@@ -236,6 +239,10 @@ def _step():
 
 def _in_core(method, args, kwargs):
     return getattr(_engine.engine_core.engine_core, method)(*args, **kwargs)
+
+
+def _has_pinned_blocks():
+    return _engine.engine_core.engine_core.scheduler.connector.has_pending_push_work()
 
 
 def _switch_connector(name):

@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest.mock import DEFAULT, patch
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -59,6 +60,14 @@ def receive(folder, only, but, breaks_on_rank, worker):
             yield name, tensors[name]
 
     worker.reload_weights(weights_iterator=pairs())
+
+
+def reload_without_room(folder, failures, worker):
+    """Reload, while the first few models that are built run out of memory."""
+    effects = [torch.OutOfMemoryError("no room")] * failures + [DEFAULT]
+    worker = worker.worker  # vLLM passes its wrapper
+    with patch.object(worker, "_bind_again", wraps=worker._bind_again, side_effect=effects):
+        worker.reload_weights(weights_path=str(folder))
 
 
 def held(worker):

@@ -3,6 +3,7 @@
 A trainer's worker extension may reload weights within any `collective_rpc`, so each one asks.
 """
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,8 @@ from ascend_overlay.errors import OverlayError
 
 if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
+
+_POLL_SECONDS = 0.001
 
 
 class _Reply(NamedTuple):
@@ -40,6 +43,8 @@ def _forget_blocks(engine: "EngineCore") -> None:
     """Have running requests computed again, empty the caches, and let the workers serve."""
     engine.reset_prefix_cache(reset_running_requests=True)
     engine.reset_encoder_cache()
+    # The model's digest travels in this. vLLM repeats it for `kv_cache`, which may wake first.
+    engine._set_kv_connector_handshake_metadata()
     engine.model_executor.collective_rpc("confirm_empty_cache")
 
 
@@ -48,6 +53,29 @@ def prepare_to_resume(engine: "EngineCore") -> None:
     if engine.model_executor.is_sleeping:
         raise OverlayError("The engine is asleep. Call wake_up, which also resumes it.")
     engine.collective_rpc("synchronize_device")  # as any call, it asks whether the cache is new
+
+
+def finish_transfers(engine: "EngineCore") -> None:
+    """Step a paused engine in the caller's process until no step or transfer holds a block.
+
+    Nobody reads outputs meanwhile, so the caller's next steps return them.
+    """
+    unread = []
+    while engine.scheduler.has_requests() or engine.batch_queue:
+        outputs, has_run = engine.step_fn()
+        engine.post_step(has_run)
+        if outputs and any(each.outputs for each in outputs.values()):
+            unread.append(outputs)
+        time.sleep(_POLL_SECONDS)
+    step = engine.step_fn
+
+    def next_unread() -> tuple[Any, bool]:
+        if len(unread) == 1:
+            engine.step_fn = step
+        return unread.pop(0), False
+
+    if unread:
+        engine.step_fn = next_unread
 
 
 def _reply(method: Any, worker: Any, /, *args: Any, **kwargs: Any) -> _Reply:

@@ -37,6 +37,7 @@ from ascend_overlay.runner.sleep.host_weights import HostLoader, HostWeights, Pa
 
 T = TypeVar("T")
 WEIGHTS, KV_CACHE = "weights", "kv_cache"  # vLLM's tags
+_Kept = HostWeights | Checkpoint | None
 
 
 class SleepingWorker(Worker):
@@ -47,7 +48,7 @@ class SleepingWorker(Worker):
     _weights: PlainWeights | None = None  # None while no model is on the device
     _has_cache = True
     _asleep: Set[str] = frozenset()
-    _kept: HostWeights | Checkpoint | None = None  # from which the next model is built
+    _kept: _Kept = None  # from which the next model is built
     _identities: identity.Identities | None = None
     _refused: ModelRunnerOutput | None = None  # of the step under way
 
@@ -72,7 +73,7 @@ class SleepingWorker(Worker):
     def sleep(self, level: int = 1) -> None:
         """Free the device. Level 1 keeps the weights on the host, and level 2 only the buffers."""
         before = current_device().memory().held
-        self._as_one_reply(lambda: self._fall_asleep(level))
+        self._as_one_reply(lambda: self._fall_asleep(level, {WEIGHTS, KV_CACHE}))
         held = current_device().memory().held
         logger.info("Sleep has freed %s, and %s is still held.", gib(before - held), gib(held))
 
@@ -85,9 +86,8 @@ class SleepingWorker(Worker):
         self._asleep |= set(tags)  # as vLLM counts it even after a failure
 
         def rebuild() -> None:
-            asleep = self._asleep
-            self._fall_asleep(level=1)
-            self._wake(asleep)
+            self._fall_asleep(1, self._asleep)
+            self._build(self._asleep)
 
         self._as_one_reply(rebuild)
 
@@ -109,13 +109,14 @@ class SleepingWorker(Worker):
                 "model. Give weights_path alone."
             )
         failed = "The weights are as they were, as the new ones did not load"
+        old = _together(lambda: self._to_keep(level=1), failed)
         if weights_iterator is None:
             files, new = _together(lambda: self._read_files(weights_path), failed)
         else:
-            given = weights_iterator, is_checkpoint_format
+            given = weights_iterator, is_checkpoint_format, old
             files, new = None, _together(lambda: self._read_tensors(*given), failed)
         digest = self._identify(files, new)
-        self._replace_weights(new)
+        self._replace_weights(new, old)
         self._files = files or self._files
         if digest:
             identity.publish(digest)
@@ -175,8 +176,8 @@ class SleepingWorker(Worker):
         with self._as_at_start_up(files.config.model_config):
             return files, host_weights.read_files(files.config, self._ties)
 
-    def _read_tensors(self, pairs: Pairs, is_checkpoint_format: bool) -> HostWeights:
-        config, old = self._files.at(None).config, self._to_keep(level=1)
+    def _read_tensors(self, pairs: Pairs, is_checkpoint_format: bool, old: _Kept) -> HostWeights:
+        config = self._files.at(None).config
         assert isinstance(old, HostWeights)
         with self._as_at_start_up(config.model_config):
             return host_weights.read_tensors(config, pairs, is_checkpoint_format, old, self._ties)
@@ -192,31 +193,34 @@ class SleepingWorker(Worker):
         assert isinstance(new, HostWeights)
         return known.of_tensors(_of_each_worker("" if new.missing else new.digest()))
 
-    def _replace_weights(self, new: HostWeights | Checkpoint) -> None:
-        old = self._to_keep(level=1) if self._reads_only_files else None
+    def _replace_weights(self, new: HostWeights | Checkpoint, old: _Kept) -> None:
+        """Build on `new`. If that fails, as on a full card, `old` stays the worker's weights."""
         self._release()
         self._kept = new
         try:
             self._build(self._asleep)
         except OverlayError as error:
-            if self._reads_only_files:  # whose faults show only now
-                self._kept = old
-                try:
-                    self._build(self._asleep)
-                except OverlayError as second:
-                    raise OverlayError(f"{error} Nor are the old weights back. {second}") from None
-            raise
+            self._kept = old
+            try:
+                self._build(self._asleep)
+            except OverlayError as second:
+                cure = "wake_up" if self._asleep else "sleep and wake_up"
+                raise OverlayError(
+                    f"{error} Nor are the old weights back. {second} Call reload_weights again, "
+                    f"or {cure} for the old ones."
+                ) from None
+            raise OverlayError(f"{error} The weights are as they were.") from None
         if isinstance(new, HostWeights) and new.missing:
             logger.info("Requests fail until reload_weights brings %s.", new.describe_missing())
 
     # Dropping the runner.
 
-    def _fall_asleep(self, level: int) -> None:
+    def _fall_asleep(self, level: int, tags: Set[str]) -> None:
         kept = _together(lambda: self._to_keep(level), "The weights cannot be kept")
         self._release()
-        self._kept, self._asleep = kept, {WEIGHTS, KV_CACHE}
+        self._kept, self._asleep = kept, tags
 
-    def _to_keep(self, level: int) -> HostWeights | Checkpoint | None:
+    def _to_keep(self, level: int) -> _Kept:
         if self._reads_only_files:
             return None if level == 2 else self._files if self._weights else self._kept
         patterns = self.model_config.sleep_preserve_parameter_names
@@ -264,7 +268,7 @@ class SleepingWorker(Worker):
         if self._has_peers and not asleep and not self._has_weights():
             raise OverlayError(
                 "Sleep at level 2 has dropped the weights, and other engines would wait for this "
-                f"one. Call reload_weights before waking {KV_CACHE}."
+                "one. Call reload_weights before the last tag wakes."
             )
         self._build(asleep)
         self._asleep = asleep
