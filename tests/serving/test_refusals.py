@@ -104,8 +104,8 @@ def test_sizes_that_nobody_asked_for_are_lowered_to_the_310ps_limits(driver, tmp
 
 def _why_not(model):
     try:
-        offline.start(model)
-    except (OverlayError, ValueError) as error:  # vLLM 0.34 refuses it first, in its own words
+        offline.start(model, model_impl="vllm")  # or 0.35 takes transformers' code for its type
+    except ValueError as error:
         return str(error)
 
 
