@@ -22,7 +22,7 @@ ISOLATED := $(BIN)/python -m tests.support.network --isolate
 SERVING := -m "serving and not full"
 
 .PHONY: serve demo-disagg demo-pool test test-core test-connectors test-serving test-full soak
-.PHONY: ci lint bench sweep generate constraints env model modelslim quantizers
+.PHONY: ci lint bench sweep fits generate constraints env model modelslim quantizers
 
 serve: env
 	ASCEND_OVERLAY=1 ASCEND_OVERLAY_DEVICE=$(DEVICE) VLLM_NO_USAGE_STATS=1 \
@@ -80,6 +80,9 @@ soak: env
 
 sweep: env
 	$(BIN)/python -m tests.sweep $(ARGS)
+
+fits: env
+	REWRITE_FITS=1 $(BIN)/pytest tests/serving/test_published_sizes.py -m 'full or not full' $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .

@@ -142,7 +142,8 @@ def _serve() -> None:
             print(json.dumps(message), file=answers, flush=True)
 
         try:
-            for value in getattr(import_module(_TASKS), task)(*json.loads(arguments)):
+            module, _, name = task.rpartition(":")  # a task elsewhere is "module:name"
+            for value in getattr(import_module(module or _TASKS), name)(*json.loads(arguments)):
                 send({"value": value})
         except Exception as error:
             send({"raised": describe(error)})

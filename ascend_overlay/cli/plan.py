@@ -16,6 +16,8 @@ from ascend_overlay.checks import child
 from ascend_overlay.environment import PLUGIN_NAME, check_environment
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.plan.command_line import CommandLine
+from ascend_overlay.plan.sizing import size_up
+from ascend_overlay.plan.sizing.result import Sizes
 from ascend_overlay.settings import DEVICE, SWITCH
 
 Report = dict[str, Any]
@@ -79,9 +81,16 @@ def _plan(line: CommandLine, arguments: argparse.Namespace) -> Report:
     mended = {name: value or "" for each in blockers for name, value in each.edits.items()}
     corrected = replace(corrected, variables={**line.variables, **mended, **corrected.variables})
     blockers += (Blocker(**each) for each in review["blockers"])
+    figures: Report = {}
     if not arguments.flags_only:
-        notes.append("Whether the weights and the cache fit a device was not checked.")
-    return {
+        sizes = Sizes(memory_bytes=0)
+        if all(each.edits for each in blockers):  # so that the corrected line has none left
+            if sys.stderr.isatty():
+                print("Starting the model on the simulator.", file=sys.stderr)
+            sizes, corrected = size_up(corrected, arguments.chip, arguments.memory)
+        blockers += sizes.blockers
+        figures = asdict(sizes)
+    return figures | {
         "ok": not blockers,
         "chip": arguments.chip,
         "flags_only": arguments.flags_only,
@@ -140,6 +149,9 @@ def _lines(report: Report) -> Iterator[str]:
         status = f"[{each['status']}] " if each["status"] else ""
         advice = "" if each["fix"] == Ignored.fix else f" {each['fix']}"
         yield f"  - {status}{each['why']}{advice}"
+    if not report["flags_only"] and (sizes := Sizes.from_json(report).lines()):
+        yield "\nOn the simulator:"
+        yield from (f"  {each}" for each in sizes)
     if report["notes"]:
         yield "\nNotes:"
         yield from (f"  - {note}" for note in report["notes"])
@@ -155,4 +167,4 @@ def _verdict(report: Report) -> str:
         return f"This would not start on the {chip}: {count} blocker{'s' * (count > 1)}."
     if report["flags_only"]:
         return f"No flag blocks a start on the {chip}. The model was not read."
-    return f"No flag or config blocks a start on the {chip}. No size was checked."
+    return f"This starts on a simulated {chip}."

@@ -20,6 +20,8 @@ class Card:
         self.peak = 0
         self.index = 0  # among the visible cards
         self.number = 0  # on the host
+        self.has_values, self.takes_shortcuts = True, False  # see `shapes_only`
+        self.may_overfill = False  # to learn by how much a model is too large
         self.capturing_thread: int | None = None
         self.pid = os.getpid()  # kept, as every allocation asks
         self._started_by: int | None = None

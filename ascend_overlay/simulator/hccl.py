@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ascend_overlay.simulator import formats, memory, traffic
+from ascend_overlay.simulator import absent_peers, formats, memory, traffic
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.recording import recorded
@@ -34,7 +34,7 @@ def group_for_experts(name: str) -> "Group":
 class Group(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo: Any = absent_peers.host_group(store, rank, size, timeout)
         self._name = ""
         self._is_for_experts: bool | None = None
 

@@ -95,7 +95,7 @@ def charge(nbytes: int) -> None:
 
 def require_room(nbytes: int) -> None:
     CARD.start()
-    if nbytes > CARD.free:
+    if nbytes > CARD.free and not CARD.may_overfill:
         raise torch.OutOfMemoryError(
             f"NPU out of memory. Tried to allocate {nbytes:,} bytes, with {CARD.free:,} of "
             f"{CARD.settings.memory_bytes:,} free. ASCEND_OVERLAY_SIM_MEMORY_GIB sets the size of "
@@ -178,6 +178,8 @@ def view_of(allocation: Allocation, dtype: torch.dtype, *geometry: Any) -> torch
 
 def poison(host: torch.Tensor) -> torch.Tensor:
     """Fill fresh memory with a value that shows if it is read: NaN, or an index out of range."""
+    if not CARD.has_values:  # a shortcut may leave it unwritten
+        return host.zero_()
     if host.dtype.is_floating_point or host.dtype.is_complex:
         return host.fill_(math.nan)
     return host.fill_(True if host.dtype is torch.bool else torch.iinfo(host.dtype).max)

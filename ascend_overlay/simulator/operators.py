@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from ascend_overlay.simulator import formats, memory, traffic
+from ascend_overlay.simulator import formats, memory, shapes_only, traffic
 from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.kernel_registry import KernelSpec, load_kernels
 from ascend_overlay.simulator.recording import recorded
@@ -50,6 +50,14 @@ def _launcher(spec: KernelSpec, kernel: Function) -> Function:
     name = spec.function.__name__
     parameters = list(inspect.signature(kernel).parameters)
 
+    def run(args: Any, kwargs: dict[str, Any]) -> Any:
+        traffic.begin_kernel()
+        result = kernel(*args, **kwargs)
+        if spec.launches:
+            named_args = zip(parameters, args, strict=False)
+            traffic.end_kernel(name, [*named_args, *kwargs.items()], result)
+        return result
+
     @functools.wraps(kernel)
     def launch(*args: Any, **kwargs: Any) -> Any:
         require(CARD.chip.name in spec.chips, f"the {CARD.chip.device_name} lacks this operator")
@@ -63,12 +71,9 @@ def _launcher(spec: KernelSpec, kernel: Function) -> Function:
                 given = inspect.signature(kernel).bind(*args, **kwargs).arguments
                 given[spec.misreads] = _without_last_tile(given[spec.misreads])
                 args, kwargs = (), given
-            traffic.begin_kernel()
-            result = kernel(*args, **kwargs)
-            if spec.launches:
-                named_args = zip(parameters, args, strict=False)
-                traffic.end_kernel(name, [*named_args, *kwargs.items()], result)
-        return result
+            if CARD.takes_shortcuts and spec.launches:
+                return shapes_only.answer(name, lambda: run(args, kwargs), args, kwargs)
+            return run(args, kwargs)
 
     return recorded(launch) if spec.launches else launch
 

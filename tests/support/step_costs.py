@@ -58,7 +58,7 @@ def measure(driver, chip, model, requests=REQUESTS, batches=BATCHES, computes=Fa
 
 
 def _measure(chip, model, folder, requests, batches, computes):
-    from tests.support.no_arithmetic import NoArithmetic
+    from ascend_overlay.simulator.no_arithmetic import NoArithmetic
 
     real_widths.save(model, folder)
     needs, watch = real_widths.Needs(model, chip), _Watch()

@@ -34,7 +34,7 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
         group = get_tp_group()
         files = TensorFiles(w8a8sc.files_by_rank(folder, group.world_size)[group.rank_in_group])
         float_tensors.add_linear_biases(model, files, description)
-        _load_quantized_layers(model, files)
+        load_quantized_layers(model, files)
         float_tensors.load_norm_biases(model, files)
         w8a8sc.load_divided_floats(model, files)
         return
@@ -59,13 +59,18 @@ def load_export(model: nn.Module, model_config: ModelConfig, folder: Path) -> No
     float_tensors.discard_other_stages(model, files, kept)
     float_tensors.discard_other_experts(model, files)
     float_tensors.add_linear_biases(model, files, description)
-    _load_quantized_layers(model, files)
-    _load_kv_scales(model, files, model_config.get_total_num_kv_heads(), is_wanted)
+    load_quantized_layers(model, files)
+    load_kv_scales(model, files, model_config.get_total_num_kv_heads(), is_wanted)
     float_tensors.load_norm_biases(model, files)
     if not kept:
         float_tensors.discard_tied_head(model, files)
     float_tensors.load_floats(model, files, description)
     float_tensors.refuse_unloaded(model, files)
+    fit_to_device(model)
+
+
+def fit_to_device(model: nn.Module) -> None:
+    """Widen the loaded matrices and fuse their norms, as far as the device gains by that."""
     device, cache = current_device(), get_current_vllm_config().cache_config
     if device.widens_int4:
         int4.widen_if_room(model, device, cache.kv_cache_memory_bytes)
@@ -89,14 +94,14 @@ def _match_description(
         files.refuse_missing(missing[:3])
 
 
-def _load_quantized_layers(model: nn.Module, files: TensorFiles) -> None:
+def load_quantized_layers(model: nn.Module, files: TensorFiles) -> None:
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
         if isinstance(method, ReadsOwnTensors):
             method.load(layer, files)
 
 
-def _load_kv_scales(
+def load_kv_scales(
     model: nn.Module, files: TensorFiles, kv_heads: int, is_wanted: Callable[[str], bool]
 ) -> None:
     device, group = current_device(), get_tp_group()

@@ -3,12 +3,13 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from ascend_overlay.simulator import formats, memory, timeline, traffic
+from ascend_overlay.simulator import formats, memory, shapes_only, timeline, traffic
 from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.aten.indexing import SELECTIONS
 from ascend_overlay.simulator.card import CARD
@@ -64,6 +65,12 @@ class Operator:
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Check the arguments, compute on the host, count the launch, and return device tensors."""
+        if CARD.takes_shortcuts and not self.waits and shapes_only.is_on_activations(args, kwargs):
+            launch = partial(self._run, args, kwargs)
+            return shapes_only.answer(str(self.op), launch, args, kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = _Call({}, [])
         names = self.argument_names
         lowered = [self._lower(names[i], value, call) for i, value in enumerate(args)]

@@ -63,7 +63,7 @@ def _is_whole_weight(tensor: torch.Tensor) -> bool:
 
 def _mm(left: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     left = left.float()
-    if weight.numel() <= _PIECE_ELEMENTS or weight.dim() != 2:
+    if weight.numel() <= _PIECE_ELEMENTS or weight.dim() != 2 or not CARD.has_values:
         return torch.mm(left, weight.float())
     pieces = weight.split(max(_PIECE_ELEMENTS // len(weight), 64), dim=1)
     return torch.cat([torch.mm(left, piece.float()).to(piece.dtype) for piece in pieces], dim=1)

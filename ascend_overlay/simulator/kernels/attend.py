@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ascend_overlay.simulator import traffic
 from ascend_overlay.simulator.arithmetic import saturate
 from ascend_overlay.simulator.kernels import masks
+from ascend_overlay.simulator.shapes_only import turns
 
 # Query tokens are taken in chunks, so that a chunk's float32 mask stays near 64 MiB.
 _BAND_ELEMENTS = 2**24
@@ -47,7 +48,7 @@ def attend_masked(
     `mask_rows(first, count)` gives the mask of those tokens. Keys past its columns are hidden.
     """
     band = max(_BAND_ELEMENTS // keys.shape[1], 1)
-    for first in range(0, len(query), band):
+    for first in turns(range(0, len(query), band)):
         rows = slice(first, first + band)
         mask = mask_rows(first, len(query[rows]))
         seen = mask.shape[1]

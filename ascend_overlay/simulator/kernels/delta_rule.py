@@ -11,6 +11,7 @@ from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
 from ascend_overlay.simulator.refusals import require
+from ascend_overlay.simulator.shapes_only import turns
 
 _MAX_RECURRENT_TOKENS = 8  # of one request
 _CHUNK = 64
@@ -100,7 +101,7 @@ def npu_chunk_gated_delta_rule(
     traffic.computes(6 * len(value) * states[0].numel())
     results = []
     for state, (start, stop) in zip(states, pairwise([0, *accumulate(lengths)]), strict=True):
-        for first in range(start, stop, _CHUNK):
+        for first in turns(range(start, stop, _CHUNK)):
             chunk = (x[first : min(first + _CHUNK, stop)].transpose(0, 1) for x in tokens)
             results.append(_advance(state, _Tokens(*chunk)).transpose(0, 1))
     out = (scale * torch.cat(results)).bfloat16().contiguous()

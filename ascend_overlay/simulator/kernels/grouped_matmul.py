@@ -21,6 +21,7 @@ from ascend_overlay.simulator.kernels.integers import (
     round_to_int8,
 )
 from ascend_overlay.simulator.refusals import require
+from ascend_overlay.simulator.shapes_only import turns
 
 Tensors = Sequence[torch.Tensor]
 
@@ -182,7 +183,7 @@ def _by_group(
     in_use, ends = sizes.nonzero().flatten(), sizes.cumsum(0)
     for tensor in stacked:
         traffic.reads(tensor, in_use)
-    for expert in in_use.tolist():
+    for expert in turns(in_use.tolist()):
         group = slice(ends[expert] - sizes[expert], ends[expert])
         out[group] = product(rows[group], *(tensor[expert] for tensor in stacked))
     return out

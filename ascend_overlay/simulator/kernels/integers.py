@@ -3,6 +3,7 @@
 import torch
 
 from ascend_overlay.simulator import traffic
+from ascend_overlay.simulator.shapes_only import turns
 
 INT4_GROUP_SIZE = 256
 _EXACT_TERMS = 1024  # so many products of two int8s have an exact sum in float32
@@ -26,7 +27,8 @@ def exact_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Multiply two matrices of small whole numbers into float64, and declare the arithmetic."""
     traffic.computes(2 * len(left) * right.numel())
     sums = torch.zeros(len(left), right.shape[1], dtype=torch.float64)
-    for some, rows in zip(left.split(_EXACT_TERMS, 1), right.split(_EXACT_TERMS), strict=True):
+    pieces = zip(left.split(_EXACT_TERMS, 1), right.split(_EXACT_TERMS), strict=True)
+    for some, rows in turns([*pieces]):
         sums += some.float() @ rows.float()
     return sums
 

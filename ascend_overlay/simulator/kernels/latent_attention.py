@@ -9,6 +9,7 @@ from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments, limits
 from ascend_overlay.simulator.kernels.cache import blocks_in_use
 from ascend_overlay.simulator.refusals import require
+from ascend_overlay.simulator.shapes_only import turns
 
 RANK = 512
 ROPE = 64
@@ -165,7 +166,7 @@ def npu_sparse_flash_attention(
     out = torch.empty(query.shape, dtype=query.dtype)
     lengths = actual_seq_lengths_query, actual_seq_lengths_kv
     for tokens, row, length in _requests(len(query), block_table, *lengths):
-        for position, token in enumerate(tokens, length - len(tokens)):
+        for position, token in turns([*enumerate(tokens, length - len(tokens))]):
             count = int((chosen[token] >= 0).sum())
             seen = chosen[token, 0, :count]
             require(count and seen.min() >= 0, "`sparse_indices` must have its valid entries first")
@@ -201,7 +202,7 @@ def npu_lightning_indexer(
     lengths = actual_seq_lengths_query, actual_seq_lengths_key
     for tokens, row, length in _requests(len(query), block_table, *lengths):
         keys = _context(cache, row, length)
-        for seen, token in enumerate(tokens, length - len(tokens) + 1):
+        for seen, token in turns([*enumerate(tokens, length - len(tokens) + 1)]):
             scores = (keys[:seen] @ queries[token].float().T).relu() @ head_weights[token].float()
             traffic.computes(2 * seen * queries[token].numel())
             best = scores.argsort(descending=True)[:sparse_count]

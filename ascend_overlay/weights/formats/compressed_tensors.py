@@ -193,9 +193,9 @@ class CompressedSettings(Settings):
             if f"{layer}.weight" not in files:
                 leaf = "weight_packed" if f"{layer}.weight_shape" in files else "weight"
                 files.refuse_missing([f"{layer}.{leaf}"])
-        return {f"{layer}.weight": self._group_of(files, layer) for layer in quantized}
+        return {f"{layer}.weight": self.group_of(files, layer) for layer in quantized}
 
-    def _group_of(self, files: TensorFiles, layer: str) -> str:
+    def group_of(self, files: TensorFiles, layer: str) -> str:
         """Return the group that targets a layer: by name, else by pattern, else by class."""
         if layer in self._by_name:
             return self._by_name[layer]
