@@ -6,7 +6,7 @@ from typing import Any, Self
 from ascend_overlay.blockers import Blocker
 
 # What torch_npu can allocate on one device of the usual cards: an Atlas 300I Duo of 96 GB, which
-# has two, and those of 64 GB. The figures are from users' logs.
+# has two, and those of 64 GB. The figures are approximate, and from no card.
 USUAL_GIB = {"310p": 43, "a2": 61, "a3": 61}
 DECODE_CONTEXT = 1024  # tokens of the one request whose step is counted
 
