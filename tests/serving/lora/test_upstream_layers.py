@@ -1,5 +1,6 @@
 """vLLM's own tests of its LoRA layers, from its sdist, with the overlay's platform and wrapper."""
 
+import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
@@ -37,6 +38,9 @@ class _Plugin:
     def pytest_runtest_logreport(self, report):
         if report.when == "call" or not report.passed:
             self.outcomes[report.nodeid] = report.outcome
+
+    def pytest_runtest_logfinish(self):
+        gc.collect()  # the drivers collect seldom, and a test leaves up to a gigabyte in cycles
 
     @pytest.fixture
     def reset_default_device(self):
