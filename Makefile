@@ -58,7 +58,7 @@ TWO_AT_ONCE := --jobs=2 --output-sync=recurse --no-print-directory
 
 ci: env
 	$(MAKE) $(TWO_AT_ONCE) lint model modelslim $(OLDER:%=.venvs/vllm-%/ready)
-	$(MAKE) $(TWO_AT_ONCE) $(PARTS) WORKERS=0
+	$(MAKE) $(TWO_AT_ONCE) --keep-going $(PARTS) WORKERS=0
 
 ci-connectors:
 	$(ISOLATED) $(PYTEST) tests/connectors $(ARGS)

@@ -8,9 +8,9 @@ from tests.support.models import random_prompts
 def _penalise_every_request(biases):
     add = engines._engine.add_request
 
-    def add_request(request_id, prompt, params):
+    def add_request(request_id, prompt, params, **others):
         params.repetition_penalty, params.logit_bias = 10.0, biases
-        add(request_id, prompt, params)
+        add(request_id, prompt, params, **others)
 
     engines._engine.add_request = add_request
 

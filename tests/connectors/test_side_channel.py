@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import msgspec
 import psutil
 import pytest
+from msgspec import to_builtins
 
 from ascend_overlay.connectors.clock import REAL_CLOCK
 from ascend_overlay.connectors.disagg.leases import Claim, LeaseClient, LeaseTable, PeerEngine
@@ -68,6 +69,8 @@ def test_the_names_on_the_wire_are_those_of_version_1():
         kind.__struct_config__.tag: kind.__struct_encode_fields__
         for kind in (*messages.Message.__subclasses__(), Endpoint)
     }
+    # A server with no draft sends a description with version 1's fields alone.
+    names["Description"] = tuple(to_builtins(EngineDescription("", "", "", "", [], [], [])))[1:]
     assert names == {
         "Alive": (),
         "Refused": ("reason",),
