@@ -28,6 +28,7 @@ def server(request, tmp_path_factory):
     env = overlay_on(request.param, CUDA_VISIBLE_DEVICES="")
     flags = "--max-model-len=1024", "--max-num-batched-tokens=256", "--max-num-seqs=16"
     flags += "--cudagraph-capture-sizes", "1", "4"  # each is slow to capture on the simulator
+    flags += "--kv-cache-memory-bytes", str(2**29)  # CI may run two such servers at once
     traces = tmp_path_factory.mktemp("traces")
     profiler = {"profiler": "torch", "torch_profiler_dir": str(traces)}
     flags += "--profiler-config", json.dumps(profiler | {"torch_profiler_with_stack": False})
