@@ -12,6 +12,7 @@ import requests
 import torch
 
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.simulator.settings import MEMORY_GIB
 from tests.serving.replays import assert_replays_like_eager_steps
 from tests.serving.scenarios import DEVICES, case
 from tests.support import drafts, harness, offline, stepping, vision
@@ -31,6 +32,8 @@ from tests.support.server import serve_forked
 OPTIONS = {"max_model_len": 256, "max_num_seqs": 4, "cudagraph_capture_sizes": [2]}
 OPTIONS |= {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2**28}
 PROMPTS = random_prompts([140, 5], seed=0)  # the first fills a block on every device
+# A setting that no other file gives, so that its models have left nothing on the measured card.
+OWN_CARD = {MEMORY_GIB: "3"}
 FAMILIES = "llama", "qwen3-moe", "qwen3.5-moe", "granite", "deepseek-v3", "gemma3", "deepseek-v4"
 
 
@@ -67,7 +70,7 @@ def _cycle(call, model):
 
 @pytest.fixture(scope="module", params=[case(x, full=x != "sim-310p") for x in DEVICES])
 def served(request, driver, checkpoint):
-    with harness.load(driver(*request.param), checkpoint("qwen3"), **OPTIONS) as call:
+    with harness.load(driver(*request.param, **OWN_CARD), checkpoint("qwen3"), **OPTIONS) as call:
         yield SimpleNamespace(call=call, device=request.param[0])
 
 
@@ -245,7 +248,7 @@ def test_families(driver, checkpoint, trained, way):
     device, name = way
     if way == ("sim-310p", "gemma3"):
         name = "ministral"  # as Gemma does not run in float16
-    with harness.load(driver(device), checkpoint(name), **OPTIONS) as call:
+    with harness.load(driver(device, **OWN_CARD), checkpoint(name), **OPTIONS) as call:
         before, (awake,) = _serves(call, device, checkpoint(name)), call(offline.in_workers, held)
         call(llm, "sleep", level=1)
         call(llm, "wake_up")
