@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ascend_overlay import __version__
-from ascend_overlay.cli import patches, plan, proxy
+from ascend_overlay.cli import patches, proxy
 from ascend_overlay.errors import OverlayError, print_error
 from ascend_overlay.patching.record import OWN_PACKAGE
 
@@ -101,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     selftest.set_defaults(run=_lazily("selftest"))
 
     planning = commands.add_parser("plan", help="would a `vllm serve` line start on a chip?")
-    plan.add_arguments(planning)
+    _add_plan_arguments(planning)
 
     proxy.add_arguments(commands.add_parser("proxy", help="the front for prefill/decode serving"))
 
@@ -149,6 +149,33 @@ def _add_audit_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
         command.set_defaults(run=_reading_source(name))
         _add_json(command)
         command.add_argument("--offline", action="store_true", help="ask no package index")
+
+
+def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chip", required=True, type=str.lower, choices=("310p", "a2", "a3"))
+    parser.add_argument(
+        "--memory", type=_gib, metavar="GIB", help="of one device; default: the chip's usual"
+    )
+    parser.add_argument(
+        "--flags-only", action="store_true", help="skip the model, which need not exist"
+    )
+    parser.add_argument(
+        "--architecture", metavar="NAME", help="with --flags-only: as in the model's config.json"
+    )
+    parser.add_argument(
+        "words", nargs="+", metavar="WORD", help="after --: [NAME=VALUE ...] vllm serve MODEL ..."
+    )
+    parser.set_defaults(run=_lazily("plan"), parser=parser)
+
+
+def _gib(text: str) -> float:
+    try:
+        size = float(text)
+    except ValueError:
+        size = math.nan
+    if not 0 < size <= 4096:
+        raise argparse.ArgumentTypeError(f"give GiB, above 0 and up to 4096, not {text!r}")
+    return size
 
 
 def _add_timeout(command: argparse.ArgumentParser, step: str) -> None:

@@ -2,12 +2,10 @@
 
 import argparse
 import json
-import math
 import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -29,34 +27,8 @@ _TIMEOUT_SECONDS = 900
 _UNCONNECTED = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--chip", required=True, type=str.lower, choices=list(_DEVICES))
-    parser.add_argument(
-        "--memory", type=_gib, metavar="GIB", help="of one device; default: the chip's usual"
-    )
-    parser.add_argument(
-        "--flags-only", action="store_true", help="skip the model, which need not exist"
-    )
-    parser.add_argument(
-        "--architecture", metavar="NAME", help="with --flags-only: as in the model's config.json"
-    )
-    parser.add_argument(
-        "words", nargs="+", metavar="WORD", help="after --: [NAME=VALUE ...] vllm serve MODEL ..."
-    )
-    parser.set_defaults(run=partial(_run, parser))
-
-
-def _gib(text: str) -> float:
-    try:
-        size = float(text)
-    except ValueError:
-        size = math.nan
-    if not 0 < size <= 4096:
-        raise argparse.ArgumentTypeError(f"give GiB, above 0 and up to 4096, not {text!r}")
-    return size
-
-
-def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
+    parser: argparse.ArgumentParser = arguments.parser
     if arguments.architecture and not arguments.flags_only:
         parser.error("--architecture goes with --flags-only; otherwise the model's config tells")
     if arguments.memory and arguments.flags_only:
