@@ -182,6 +182,9 @@ def test_a_port_for_each_rank(launch, model):
     wait_until(second.is_healthy, 60)
     _assert_all_engines_serve(model, [first, second], engines=2, exact=False)
     assert _cards(first) == {0: 0, 1: 1}
+    # Its servers are in process groups of their own, so only the supervisor can end them.
+    os.kill(first.pid, signal.SIGTERM)
+    first.exit_code()
 
 
 @full
