@@ -44,9 +44,14 @@ test-connectors: model modelslim
 test-serving:
 	$(MAKE) test-core test-connectors ARGS='$(SERVING) $(ARGS)'
 
+# It takes hours, so RESUME=1 goes on with the tests that have not yet passed.
 test-full: lint quantizers
-	for release in $(RELEASES); do \
-		$(MAKE) test-core test-connectors VLLM=$$release ARGS='-m "not soak" $(ARGS)' || exit; done
+	$(if $(RESUME),,rm -f .venvs/passed-on-*)
+	$(MAKE) --keep-going $(RELEASES:%=test-full-on-%)
+
+test-full-on-%:
+	$(MAKE) --keep-going test-core test-connectors VLLM=$* \
+		ARGS='-m "not soak" --passed=.venvs/passed-on-$* $(ARGS)'
 
 # `test`, and `test-serving` on the older releases. Two parts run at once, the longest first, each
 # in one process. So no core waits for the end of a run, and a part imports vLLM once a device.

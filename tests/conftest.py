@@ -10,6 +10,8 @@ from ascend_overlay.simulator.chips import CHIPS
 from ascend_overlay.simulator.settings import read_settings
 from tests.support.processes import LOOPBACK_ONLY
 
+pytest_plugins = ["tests.support.resuming"]
+
 # Children inherit this: loopback only, and no overlay unless a test asks for it.
 for name in [name for name in os.environ if name.startswith("ASCEND_")]:
     del os.environ[name]
