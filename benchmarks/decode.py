@@ -96,7 +96,7 @@ def main() -> None:
     parser = device_parser(__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plot", type=Path, default=Path("docs/decode.png"))
+    parser.add_argument("--plot", type=Path, default=Path("docs/internals/decode.png"))
     arguments = parser.parse_args()
 
     env = overlay_on(arguments.device)

@@ -1,6 +1,6 @@
 """What a decode step asks of the card, for every family and kind of request, on both chips.
 
-These are the simulator's counts, at published models' widths. docs/simulator.md has the method.
+These are the simulator's counts, at published models' widths: see docs/internals/simulator.md.
 """
 
 import argparse

@@ -111,7 +111,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--block-size", type=int, default=16)
     parser.add_argument("--model", choices=WORKLOADS, default="smollm2")
-    parser.add_argument("--plot", type=Path, help="by default docs/pool.png, for smollm2 alone")
+    parser.add_argument(
+        "--plot", type=Path, help="by default docs/internals/pool.png, for smollm2 alone"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         workload = WORKLOADS[arguments.model](arguments.block_size, Path(folder))
@@ -125,7 +127,7 @@ def main() -> None:
     for name in MODES:
         print(f"{name}: a prefill and its saving, to a prefill: {_ratio(cold[name], cold[LOCAL])}")
     if arguments.plot or arguments.model == "smollm2":
-        plot(first_token, cold, arguments.plot or Path("docs/pool.png"))
+        plot(first_token, cold, arguments.plot or Path("docs/internals/pool.png"))
 
 
 if __name__ == "__main__":

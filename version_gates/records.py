@@ -1,4 +1,4 @@
-"""Reads and writes the record of a supported release. docs/patches.md specifies the format."""
+"""Reads and writes a supported release's record, as docs/internals/patches.md specifies it."""
 
 import json
 from collections.abc import Sequence

@@ -23,7 +23,7 @@ _LOCK = threading.Lock()
 
 @dataclass
 class Tally:
-    """Holds the counts since the last reset. docs/simulator.md defines each."""
+    """Holds the counts since the last reset. docs/internals/simulator.md defines each."""
 
     launches: Counter[str] = field(default_factory=Counter)
     replayed: Counter[str] = field(default_factory=Counter)  # the kernels within graphs
