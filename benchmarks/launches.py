@@ -1,6 +1,6 @@
 """What a decode step asks of the card, for every family and kind of request, on both chips.
 
-These are the simulator's counts, at published models' widths: see docs/internals/simulator.md.
+These are the simulator's counts, at published models' widths: see docs/internals/performance.md.
 """
 
 import argparse

@@ -9,7 +9,7 @@ from tests.support.step_costs import MOST_BYTES
 IN_CI = {("310p", "Qwen3-1.7B-W8A8"), ("a2", "DeepSeek-V2-Lite")}
 REQUESTS = "greedy", "penalties"
 # Where the target is missed: by chip, model and batch, what each of REQUESTS moves instead.
-# docs/internals/simulator.md gives the causes. With experts there is a margin: routing is random.
+# docs/internals/performance.md gives the causes. With experts there is a margin: routing is random.
 MISSED = {
     ("310p", "Qwen3.5-4B", 32): (1.99, 2.05),
     ("310p", "Granite-4.0-H-Tiny", 32): (1.52, 1.53),
