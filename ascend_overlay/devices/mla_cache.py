@@ -94,7 +94,10 @@ class Slots:
         flat.index_copy_(0, self._rows_in(blocks), rows.reshape(-1, flat.shape[1]))
 
     def _rows_in(self, blocks: Tensor) -> Tensor:
-        """With 2 tiles and blocks of 4 tokens, slot 5 is token 1 of block 1: rows 9 and 13."""
+        """Return the rows of the flattened cache that hold the slots, one for each tile.
+
+        With 2 tiles and blocks of 4 tokens, slot 5 is token 1 of block 1: rows 9 and 13.
+        """
         if blocks.dim() < 5:
             return self.index
         tiles, size = blocks.shape[2], self._block_size

@@ -21,7 +21,11 @@ class OverflowCheck:
     """Collects the largest magnitude of each token over the tensors of one forward pass."""
 
     def __init__(self, row_max_abs: Callable[[Tensor], Tensor], defer: bool) -> None:
-        """`defer` allows keeping tensors, which is wrong if the model then changes one in place."""
+        """Start with nothing collected.
+
+        With `defer`, tensors may be kept and measured later. That is wrong for a model that
+        changes one of them in place.
+        """
         self._row_max_abs, self._defer = row_max_abs, defer
         self._pending: dict[int, Tensor] = {}  # by id
         self._pending_bytes = 0

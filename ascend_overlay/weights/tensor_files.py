@@ -121,7 +121,7 @@ class TensorFiles:
     def take_finite(
         self, name: str, *shapes: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS
     ) -> torch.Tensor:
-        """Take scales, in float32."""
+        """Take a tensor, such as scales, as float32. Refuse it if any value is not finite."""
         values = self.take(name, *shapes, dtypes=dtypes).float()
         if not values.isfinite().all():
             self.refuse(name, "holds values that are not finite")

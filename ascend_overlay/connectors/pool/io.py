@@ -245,7 +245,7 @@ class PendingSave:
 
 
 class Saver:
-    """Saves behind the layers, in a thread for which no step waits."""
+    """Saves computed blocks to the pool, in a thread that no step waits for."""
 
     def __init__(
         self, store: Store, object_io: ObjectIO, device: Device, layer_chunks: Sequence[Set[str]]

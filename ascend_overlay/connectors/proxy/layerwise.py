@@ -24,7 +24,11 @@ class _OpenRequest:
 
 
 class LayerwiseProtocol:
-    """A list goes to one decoder whole: a prefill starts only once its blocks have a target."""
+    """Sends a request to a decoder first, and to a prefiller when the decoder asks for it.
+
+    A list of prompts goes to one decoder whole, as a prefill can start only once the decoder has
+    allocated its blocks.
+    """
 
     def __init__(self, forwarder: Forwarder, callbacks: Mapping[str, Address]) -> None:
         self._forwarder = forwarder

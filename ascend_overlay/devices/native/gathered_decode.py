@@ -30,7 +30,7 @@ class GatheredDecode:
 
     @property
     def max_context_len(self) -> int | None:
-        """The limit of an uploaded batch's contexts. A short window never reaches it."""
+        """The longest context that a graph serves, or None if the window is always shorter."""
         window, block_size = self._shape.window or MAX_CONTEXT_LEN, self._shape.block_size
         return MAX_CONTEXT_LEN if window + block_size > MAX_CONTEXT_LEN else None
 

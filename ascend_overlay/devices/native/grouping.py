@@ -91,7 +91,10 @@ class Grouping:
             yield from np.split(rows, range(count, len(rows), count))
 
     def _build(self, batch: Batch, query_ends: np.ndarray, reach: np.ndarray) -> RequestGroup:
-        """`reach` is how many tokens of its context lie up to each request's last query token."""
+        """Pad the requests of `batch` to one query length and one context length.
+
+        `reach` is how many tokens of its context lie up to each request's last query token.
+        """
         query_lens, context_lens = batch.query_lens[:, None], batch.context_lens[:, None]
         width, length = int(query_lens.max()), int(context_lens.max())
         back = np.arange(width)

@@ -37,7 +37,7 @@ class HostLengths(ABC):
 
     @abstractmethod
     def reserve(self, args: Sequence[object], kwargs: Arguments, capturer: "Capturer") -> None:
-        """Provide for the workspace of such a call."""
+        """Prepare the workspace that a captured call with these arguments will need."""
 
     def temporaries(self) -> Arguments:
         """Allocate the arguments that serve the present lengths alone."""
