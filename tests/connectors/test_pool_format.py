@@ -64,7 +64,7 @@ def test_the_key_and_the_object_are_frozen(deployment, cpu, tmp_path):
     stored = store._client.get(key)
     assert (key, stored.hex()) == (GOLDEN_KEY, GOLDEN_OBJECT)
 
-    # As docs/pool.md has it.
+    # As docs/internals/pool-format.md has it.
     tokens = hashlib.sha256(struct.pack("<8I", *range(8))).hexdigest()
     assert key.endswith(hashlib.sha256(f'["{tokens}", null, null, []]'.encode()).hexdigest())
     seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")

@@ -1,4 +1,4 @@
-"""The pool's keys and objects. docs/pool.md specifies them: a change needs a new VERSION."""
+"""The pool's keys and objects. A change needs a new VERSION: see docs/internals/pool-format.md."""
 
 import hashlib
 import json
