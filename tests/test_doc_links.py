@@ -58,7 +58,7 @@ def test_the_readme_links_to_every_operators_page():
 
 
 def _source_strings():
-    """Yield each string of the product but its docstrings, with `…` for what an f-string fills in."""
+    """Yield the product's strings, except docstrings, with `…` for what an f-string fills in."""
     for package in "ascend_overlay", "version_gates":
         for file in (ROOT / package).rglob("*.py"):
             docstrings = set()
