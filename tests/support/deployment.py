@@ -92,9 +92,14 @@ class Forked(Server, Process):
         return self
 
     def ready(self):
-        wait_until(lambda: not self.family() or self.is_healthy())
+        wait_until(lambda: not self.family() or (self.is_healthy() and self._all_have_started()))
         assert self.family(), self.log()
         return self
+
+    def _all_have_started(self):
+        """Any one API server answers /health, but the engines' metrics may wait for another."""
+        counts = re.findall(r"Started (\d+) API server processes", log := self.log())
+        return log.count("Application startup complete") >= sum(map(int, counts))
 
     def exit_code(self):
         wait_until(lambda: not self.family(), 120)
