@@ -10,9 +10,11 @@ def _pass_on_the_host(handler: Any) -> None:
     from torch.distributed import ProcessGroup, destroy_process_group
     from vllm.distributed import get_pp_group
 
+    stages = get_pp_group()
     if isinstance(handler.broadcast_group, ProcessGroup):  # or each wake-up would leave one more
+        stages.barrier()  # a stage that is still connecting to the group would fail
         destroy_process_group(handler.broadcast_group)
-    handler.broadcast_group = get_pp_group().cpu_group
+    handler.broadcast_group = stages.cpu_group
 
 
 def _probe() -> Evidence:
@@ -54,6 +56,6 @@ PATCH = Patch(
         # The runner's TokenRelay takes the handler's group, and is called in its place.
         *members(_HANDLER, "broadcast", "broadcast_group", "get_prev_sampled_outputs"),
         *members(_HANDLER, "last_rank", "on_req_idx_freed", "receive"),
-        "vllm.distributed.parallel_state:GroupCoordinator.cpu_group",
+        *members("vllm.distributed.parallel_state:GroupCoordinator", "barrier", "cpu_group"),
     ),
 )

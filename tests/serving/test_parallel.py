@@ -3,7 +3,9 @@
 import json
 import re
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -56,6 +58,9 @@ def test_a_split_model_gives_the_single_workers_result(driver, checkpoint, devic
         workers = None if exact else call(offline.in_workers, offline.take_counters)
         if split == "tp":
             assert call(offline.in_workers, _collectives) == [[[2**41 + 1, 2], [1.0, 1.0]]] * 2
+        if split == "pp":
+            connected, closed = zip(*call(offline.in_workers, _connect_slowly), strict=True)
+            assert max(connected) < min(closed)
     assert warm.cached_tokens >= 128
     assert_agrees(model, [*answers, warm], exact)
 
@@ -88,6 +93,25 @@ def test_a_lone_request_through_three_stages(driver, checkpoint):
         answers = [call(offline.generate, [prompt], 8)[0] for prompt in PROMPTS[1:]]
         answers += call(offline.generate, random_prompts([3, 170, 40], seed=1), 8)
     assert_agrees(model, answers, exact=True)
+
+
+def _connect_slowly(worker):
+    """When this stage had connected to vLLM's group for tokens, and when it had closed it."""
+    from vllm.distributed import get_pp_group
+    from vllm.v1.worker.cpu.pp_utils import PPHandler
+
+    stages, connected = get_pp_group(), []
+    connect = stages.make_sibling_device_group
+
+    def slowly(**options):
+        group = connect(**options)
+        time.sleep(0.3 * stages.is_first_rank)
+        connected.append(time.monotonic())
+        return group
+
+    with mock.patch.object(stages, "make_sibling_device_group", slowly):
+        PPHandler(max_num_reqs=1, device=torch.device("cpu"))
+    return connected[0], time.monotonic()
 
 
 def _collectives(worker):
