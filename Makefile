@@ -22,7 +22,7 @@ ISOLATED := $(BIN)/python -m tests.support.network --isolate
 SERVING := -m "serving and not full"
 
 .PHONY: serve demo-disagg demo-pool test test-core test-connectors test-serving test-full soak
-.PHONY: ci lint bench sweep fits generate constraints env model modelslim quantizers
+.PHONY: ci lint bench sweep fits generate constraints env model modelslim modelscope quantizers
 
 serve: env
 	ASCEND_OVERLAY=1 ASCEND_OVERLAY_DEVICE=$(DEVICE) VLLM_NO_USAGE_STATS=1 \
@@ -37,7 +37,7 @@ test: lint test-core test-connectors
 test-core: model modelslim
 	$(PYTEST) $(ARGS)
 
-test-connectors: model modelslim
+test-connectors: model modelslim modelscope
 	$(ISOLATED) $(PYTEST) tests/connectors $(ARGS)
 
 # The tests that lean most on the vLLM release.
@@ -62,7 +62,7 @@ PARTS := ci-connectors ci-folder-serving $(OLDER:%=ci-core-on-%) $(OLDER:%=ci-co
 TWO_AT_ONCE := --jobs=2 --output-sync=recurse --no-print-directory
 
 ci: env
-	$(MAKE) $(TWO_AT_ONCE) lint model modelslim $(OLDER:%=.venvs/vllm-%/ready)
+	$(MAKE) $(TWO_AT_ONCE) lint model modelslim modelscope $(OLDER:%=.venvs/vllm-%/ready)
 	$(MAKE) $(TWO_AT_ONCE) --keep-going $(PARTS) WORKERS=0
 
 ci-connectors:
@@ -128,10 +128,11 @@ model: env
 		--include '*.json' --include model.safetensors --include '*.txt' || exit; done
 
 # Huawei's quantizer makes the tests' exports, and `test-full` runs those of the other formats.
-# They run on the environment's torch.
-modelslim quantizers: %: .venvs/%/ready
+# They run on the environment's torch. ModelScope's client stays apart, so that tests can lack it.
+modelslim modelscope quantizers: %: .venvs/%/ready
 
-.venvs/modelslim/ready .venvs/quantizers/ready: .venvs/%/ready: constraints/%.txt | env
+.venvs/modelslim/ready .venvs/modelscope/ready .venvs/quantizers/ready: \
+		.venvs/%/ready: constraints/%.txt | env
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
 		--target $(@D) --requirement $<
 	touch $@

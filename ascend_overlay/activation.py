@@ -6,7 +6,11 @@ from pathlib import Path
 from types import ModuleType
 
 from ascend_overlay import __version__
-from ascend_overlay.environment import check_environment, check_platform_is_unresolved
+from ascend_overlay.environment import (
+    check_environment,
+    check_modelscope,
+    check_platform_is_unresolved,
+)
 from ascend_overlay.errors import OverlayError, hide_tracebacks
 from ascend_overlay.patching import early
 from ascend_overlay.patching.apply import Patcher
@@ -57,6 +61,7 @@ def active_overlay() -> Overlay:
 def _prepare(vllm_parent: Path) -> Overlay:
     settings = read_settings()
     check_environment()
+    check_modelscope()
     check_platform_is_unresolved()
     index = load_index()
     admission = admit(Folder(vllm_parent), index, settings.assume_vllm)

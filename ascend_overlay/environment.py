@@ -7,10 +7,11 @@ from importlib import metadata
 from pathlib import Path
 
 from ascend_overlay.errors import OverlayError
-from ascend_overlay.installation import has_torch_npu
+from ascend_overlay.installation import has_torch_npu, package_folder
 
 PLUGIN_NAME = "ascend_overlay"
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
+MODELSCOPE = "VLLM_USE_MODELSCOPE"
 
 
 def check_environment() -> None:
@@ -33,6 +34,20 @@ def check_environment() -> None:
             f"vllm-ascend is active (plugins: {', '.join(active)}) and patches the same code as "
             "the overlay.",
             fix=f"Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS={PLUGIN_NAME}",
+        )
+
+
+def uses_modelscope() -> bool:
+    return os.environ.get(MODELSCOPE, "").strip().lower() in ("1", "true")  # as vLLM reads it
+
+
+def check_modelscope() -> None:
+    """Refuse VLLM_USE_MODELSCOPE without the package, which vLLM imports even for a folder."""
+    if uses_modelscope() and package_folder("modelscope") is None:
+        raise OverlayError(
+            f"{MODELSCOPE} is set, and the package modelscope is not installed.",
+            fix='Run `pip install ".[modelscope]"` in the overlay\'s clone, or `pip install '
+            "modelscope`. For a model on disk or on Hugging Face, unset the variable instead.",
         )
 
 

@@ -5,13 +5,12 @@ import hashlib
 import json
 import shutil
 import sys
-import sysconfig
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 
 from ascend_overlay.version_gates.records import load_record, supported_releases
+from tests.support.bytecode import borrow_bytecode
 from tests.support.models import SMOLLM2
 from tests.support.processes import BIN, ROOT, overlay_on, succeed
 from tests.support.server import serve
@@ -28,17 +27,6 @@ def _install(environment, *arguments):
 def _new_environment(folder):
     succeed(BIN / "uv", "venv", "--python", sys.executable, folder, cwd=folder)
     return folder
-
-
-def _borrow_bytecode(environment):
-    """Link to this environment's, which Python uses only where the source's size and time match."""
-    (site,) = environment.glob("lib/python*/site-packages")
-    ours = Path(sysconfig.get_path("purelib"))
-    for compiled in ours.rglob("__pycache__"):
-        if (folder := site / compiled.relative_to(ours)).parent.is_dir() and not folder.exists():
-            folder.mkdir()
-            for file in compiled.iterdir():
-                (folder / file.name).symlink_to(file)
 
 
 def _installed(environment, name):
@@ -67,7 +55,7 @@ def sources(tmp_path_factory):
 def environment(tmp_path_factory):
     folder = _new_environment(tmp_path_factory.mktemp("environment"))
     _install(folder, f"vllm=={VLLM}")
-    _borrow_bytecode(folder)
+    borrow_bytecode(folder)
     yield folder
     shutil.rmtree(folder)  # gigabytes, where uv cannot link
 

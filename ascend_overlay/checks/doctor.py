@@ -7,6 +7,7 @@ from ascend_overlay.checks import ascend, overlay, versions
 from ascend_overlay.checks.host import Host
 from ascend_overlay.checks.mooncake import check_mooncake
 from ascend_overlay.checks.result import Check, Status, passed, skipped
+from ascend_overlay.environment import uses_modelscope
 from ascend_overlay.installation import has_torch_npu
 from ascend_overlay.settings import DEVICE
 from ascend_overlay.version_gates.records import Record
@@ -16,6 +17,7 @@ def examine(host: Host, timeout: float) -> Iterator[Check]:
     """Yields each check as it ends. `timeout` is for each child process."""
     valid, settings = overlay.check_settings()
     vllm, record = versions.check_vllm(settings.assume_vllm)
+    record = versions.for_this_build(record)
     sign = host.sign_of_ascend()
     device, why = _device(settings.device, sign)
     on_npu = device == "npu"
@@ -27,6 +29,8 @@ def examine(host: Host, timeout: float) -> Iterator[Check]:
 
     yield from keep(valid, passed("device", f"{device} would serve: {why}."), vllm)
     yield from keep(overlay.check_hook(timeout), overlay.check_plugins())
+    if uses_modelscope():
+        yield from keep(overlay.check_hub())
     yield from keep(torch := versions.check_torch(record, timeout))
     stack = _stack(host, record)
     if on_npu:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ascend_overlay.checks.child import ChildFailed, ask
 from ascend_overlay.checks.result import Check, failed, noted, passed, refused, sentence
-from ascend_overlay.environment import PLUGIN_NAME, check_environment
+from ascend_overlay.environment import MODELSCOPE, PLUGIN_NAME, check_environment, check_modelscope
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.patching.index import check_skips, load_index
 from ascend_overlay.settings import (
@@ -75,6 +75,14 @@ def check_plugins() -> Check:
             f"Uninstall it, or set VLLM_PLUGINS={PLUGIN_NAME}",
         )
     return passed("plugins", "No rival plugin, and no variable of vLLM's shuts ours out.")
+
+
+def check_hub() -> Check:
+    try:
+        check_modelscope()
+    except OverlayError as error:
+        return refused("modelscope", error)
+    return passed("modelscope", f"{MODELSCOPE} is set, and the package modelscope is installed.")
 
 
 def check_startup(timeout: float) -> Check:

@@ -1,5 +1,6 @@
 """Checks vLLM, torch and torch-npu against the gate records."""
 
+from dataclasses import replace
 from importlib import metadata
 
 from ascend_overlay.checks.child import ChildFailed, FailureKind, ask
@@ -9,6 +10,8 @@ from ascend_overlay.installation import has_torch_npu, package_folder
 from ascend_overlay.patching.index import load_index
 from ascend_overlay.version_gates.gate import admit, installed_vllm
 from ascend_overlay.version_gates.records import Record, load_record, supported_releases
+
+_TORCH_OF_EMPTY_BUILDS = "2.13.0"  # and torch-npu, in vllm-ascend's images and in ours
 
 
 def installed_version(distribution: str) -> str | None:
@@ -30,6 +33,17 @@ def check_vllm(assume: str | None) -> tuple[Check, Record]:
         return refused("vllm", error), load_record(release)
     check = noted("vllm", warning, install) if warning else passed("vllm", f"vLLM {version}.")
     return check, load_record(release)
+
+
+def for_this_build(record: Record) -> Record:
+    """Return the record with the torch and torch-npu that the installed build of vLLM takes.
+
+    A `+empty` build has no compiled code, and so is not tied to the torch of vLLM's wheel.
+    """
+    is_empty = (installed_version("vllm") or "").endswith("+empty")
+    if not is_empty or _series(installed_version("torch") or "") == _series(record.torch):
+        return record
+    return replace(record, torch=_TORCH_OF_EMPTY_BUILDS, torch_npu=_TORCH_OF_EMPTY_BUILDS)
 
 
 def check_torch(record: Record, timeout: float) -> Check:

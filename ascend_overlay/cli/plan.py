@@ -6,12 +6,11 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from importlib.util import find_spec
 from typing import Any
 
 from ascend_overlay.blockers import Blocker, Blockers, Ignored, in_order
 from ascend_overlay.checks import child
-from ascend_overlay.environment import PLUGIN_NAME, check_environment
+from ascend_overlay.environment import MODELSCOPE, PLUGIN_NAME, check_environment, check_modelscope
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.plan.command_line import CommandLine
 from ascend_overlay.plan.sizing import size_up
@@ -21,10 +20,14 @@ from ascend_overlay.settings import DEVICE, SWITCH
 Report = dict[str, Any]
 
 _DEVICES = {"310p": "sim-310p", "a2": "sim-a2", "a3": "sim-a2"}
-_MODELSCOPE = "VLLM_USE_MODELSCOPE"
 _TIMEOUT_SECONDS = 900
 # vLLM would find this host's address through a socket to the outside, and report its use.
-_UNCONNECTED = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+# ModelScope's client would ask a cloud for its region.
+_UNCONNECTED = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
+}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -83,16 +86,16 @@ def _prepare_environment(flags_only: bool) -> tuple[Blockers, list[str]]:
             if name in str(error):
                 found.append(Blocker(name, error.problem, error.fix, {name: value}))
                 os.environ[name] = value
-    if os.environ.get(_MODELSCOPE, "").strip().lower() in ("1", "true"):
-        is_missing = find_spec("modelscope") is None
-        why = f"{_MODELSCOPE} needs the package modelscope, which is not installed here."
-        fix = "Install it on the serving host, or name a model on disk or on Hugging Face."
-        if is_missing and flags_only:
-            notes.append(f"{why} {fix}")
-        elif is_missing:
-            found.append(Blocker(_MODELSCOPE, why, fix, {_MODELSCOPE: "false"}))
-        if is_missing or flags_only:
-            os.environ[_MODELSCOPE] = "false"
+    try:
+        check_modelscope()
+    except OverlayError as error:
+        os.environ[MODELSCOPE] = "false"
+        if flags_only:  # which may be run far from the serving host
+            notes.append(f"The serving host needs what is missing here: {error}")
+        else:
+            found.append(Blocker(MODELSCOPE, error.problem, error.fix, {MODELSCOPE: "false"}))
+    if flags_only:  # no model is read, and the client is slow to import
+        os.environ[MODELSCOPE] = "false"
     return found, notes
 
 

@@ -34,6 +34,7 @@ def test_json_is_all_that_is_printed():
     report = json.loads(result.stdout)
     assert (result.returncode, result.stderr, report["ok"]) == (1, "", False)
     assert [x["what"] for x in report["blockers"]] == ["VLLM_PLUGINS", "--enable-expert-parallel"]
+    assert any('pip install ".[modelscope]"' in note for note in report["notes"])
     assert all(x["why"] and x["fix"] for x in report["blockers"] + report["ignored"])
     assert [(x["what"], x["status"]) for x in report["ignored"]] == [
         ("VLLM_ASCEND_ENABLE_MLAPO", "done anyway")

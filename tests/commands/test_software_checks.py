@@ -8,6 +8,7 @@ import pytest
 from ascend_overlay.checks import overlay, versions
 from ascend_overlay.checks.mooncake import check_mooncake
 from ascend_overlay.checks.result import Status
+from ascend_overlay.version_gates.records import load_record
 from ascend_overlay.version_gates.source import Folder
 
 FAMILY, VERSION = "mooncake-transfer-engine", "0.3.13.post1"
@@ -127,3 +128,26 @@ def test_a_full_stop_in_a_value_does_not_cut_the_finding_short(monkeypatch):
     check, _ = overlay.check_settings()
     assert check.detail == "ASCEND_OVERLAY_DEVICE='no. 1' is unknown."
     assert check.fix.startswith("Use one of auto")
+
+
+@pytest.mark.parametrize(
+    ("build", "torch", "torch_npu", "fix"),
+    [
+        ("+empty", "2.13.0+cpu", "2.13.0.post1+dev20261216", ""),
+        ("+empty", "2.14.0+cpu", "2.14.0", ""),
+        ("+empty", "2.13.0+cpu", "2.14.0", "torch-npu==2.13.0"),
+        ("+empty", "2.14.0+cpu", "2.13.0", "torch-npu==2.14.0"),
+        ("+empty", "2.10.0+cpu", "2.10.0", "torch==2.13.0 torch-npu==2.13.0"),
+        ("", "2.13.0+cpu", "2.13.0", "torch==2.14.0 torch-npu==2.14.0"),
+    ],
+)
+def test_only_an_empty_vllm_takes_torch_2_13(distribution, write, build, torch, torch_npu, fix):
+    for name, version in {"vllm": f"0.35.0{build}", "torch": torch, "torch-npu": torch_npu}.items():
+        distribution(name, version)
+    write("site/torch/__init__.py", f"__version__ = {torch!r}")
+    write("site/torch_npu/__init__.py")
+    record = versions.for_this_build(load_record("0.35.0"))
+    checks = versions.check_torch(record, 600), versions.check_torch_npu(record)
+    assert [each.fix for each in checks if not each.ok] == [
+        f"Run `pip install {pin}`." for pin in fix.split()
+    ]

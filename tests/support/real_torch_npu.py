@@ -8,6 +8,7 @@ import sys
 from functools import cache
 from importlib import metadata
 
+from ascend_overlay.checks.versions import for_this_build
 from ascend_overlay.version_gates.records import load_record, release_of
 from tests.real_torch_npu import cann
 from tests.support.processes import BIN, ROOT, succeed
@@ -17,8 +18,9 @@ CACHE = ROOT / ".cache" / "real-torch-npu"
 
 @cache
 def torch_npu_folder(version=None):
-    """For PYTHONPATH. By default the version that the installed vLLM's gate names."""
-    version = version or load_record(release_of(metadata.version("vllm"))).torch_npu
+    """For PYTHONPATH. By default the version that goes with the installed vLLM."""
+    record = for_this_build(load_record(release_of(metadata.version("vllm"))))
+    version = version or record.torch_npu
     name = f"{version}-{sys.implementation.cache_tag}"
     return made_once(name, lambda folder: install_apart(folder, f"torch-npu=={version}"))
 
