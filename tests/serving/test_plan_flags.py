@@ -6,11 +6,13 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.plan.command_line import CommandLine
 from ascend_overlay.runner.config.vllm_ascend import review_settings
 from tests.support.models import tiny_config
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.serving
 
@@ -147,6 +149,13 @@ def test_the_flags_of_a_config_file_are_checked_and_written_out(plan, tmp_path):
     (path := tmp_path / "serve.yaml").write_text("enable-eplb: true\nmax_num_seqs: 8\n")
     result = plan(f"--config {path} --seed 1")
     assert (result.whats, result.flags) == (["--enable-eplb"], "--max_num_seqs 8 --seed 1")
+
+
+def test_the_kubernetes_example_has_no_blocker(driver):
+    deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    result = driver("sim-a2")(_review, container["args"], True, "Qwen3ForCausalLM")
+    assert (result.blockers, result.ignored) == ([], [])
 
 
 def test_each_setting_of_vllm_ascend_has_its_status(plan):
