@@ -34,8 +34,8 @@ def _copy_as_the_dockerfile_does(folder):
                 shutil.copy(source, folder / target)
 
 
-def _add(image, *arguments):
-    succeed(BIN / "uv", "pip", "install", "--python", image / "bin/python", *arguments, cwd=image)
+def _pip(image, *arguments):
+    succeed(BIN / "uv", "pip", *arguments, "--python", image / "bin/python", cwd=image)
 
 
 @pytest.fixture(scope="module")
@@ -81,17 +81,25 @@ def test_it_serves_on_a_simulator(image, tmp_path):
     assert "Paris" in _answers(image, overlay_on("sim-310p"), tmp_path)
 
 
-def test_the_workers_run_on_its_torch_npu(image):
-    _add(image, *PINS, "pytest", "pytest-timeout")
-    tests = "tests/real_torch_npu/test_worker.py", "-k", "every_candidate"
-    assert "2 passed" in succeed(image / "bin/pytest", *tests, cwd=ROOT)
-
-
 def test_vllm_ascend_beside_it_is_refused_and_the_fix_works(image, tmp_path):
-    """Last, as it changes the environment."""
-    _add(image, "--no-deps", "--constraint", ROOT / "constraints/vllm-ascend.txt", "vllm-ascend")
-    _add(image, VLLM_ASCENDS_TRANSFORMERS)
+    _pip(
+        image,
+        "install",
+        "--no-deps",
+        "--constraint",
+        ROOT / "constraints/vllm-ascend.txt",
+        "vllm-ascend",
+    )
+    _pip(image, "install", VLLM_ASCENDS_TRANSFORMERS)
     message = refusal(run(image / "bin/vllm", "serve", SMOLLM2, env=overlay_on(), cwd=image))
     assert "vllm-ascend is active" in message
     assert message.endswith("set VLLM_PLUGINS=ascend_overlay")
     assert "Paris" in _answers(image, overlay_on(VLLM_PLUGINS="ascend_overlay"), tmp_path)
+
+
+def test_the_workers_run_on_the_real_torch_npu_2_13(image):
+    """Last, as those tests load torch-npu from a folder, and only where they have a CANN for it."""
+    _pip(image, "uninstall", "torch-npu", "vllm-ascend")
+    _pip(image, "install", *PINS, "pytest", "pytest-timeout")
+    tests = "tests/real_torch_npu/test_worker.py", "-k", "every_candidate"
+    assert "2 passed" in succeed(image / "bin/pytest", *tests, cwd=ROOT)
