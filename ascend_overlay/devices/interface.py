@@ -75,6 +75,8 @@ class Device(ABC):
     dtypes: Sequence[torch.dtype]
     auto_dtypes: Sequence[torch.dtype]  # `--dtype auto` turns any other into the first of these
     workspace_share: float  # of total memory, kept free for what profiling cannot see
+    # Else what --gpu-memory-utilization leaves free counts towards that share.
+    reserves_within_utilization = False
     default_cache_limit: int | None  # in bytes, when no memory flag is given
     candidate_tables: Sequence[CandidateTable]
     has_latent_cache = True  # else MLA models keep full K and V

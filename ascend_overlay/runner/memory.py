@@ -31,8 +31,10 @@ def cache_budget(device: Device, memory: Memory, flags: MemoryFlags, extra_share
             )
         return flags.cache_bytes
     reserve = int(memory.total * device.workspace_share)
-    allowed = min(int(memory.total * flags.utilization) - memory.held, memory.free)
-    budget = min(allowed - memory.transient - reserve, room)
+    allowed = int(memory.total * flags.utilization) - memory.held
+    if device.reserves_within_utilization:
+        allowed -= reserve
+    budget = min(min(allowed, memory.free - reserve) - memory.transient, room)
     if budget <= 0:
         raise OverlayError(
             f"No memory is left for the KV cache. Of the {device.name}'s {gib(memory.total)}, "

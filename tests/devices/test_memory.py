@@ -16,6 +16,13 @@ def test_a_card_gives_its_share_less_model_step_and_reserve(npu):
     assert cache_budget(npu, _memory(), DEFAULTS) == (18 - 4 - 1 - 2) * GIB
 
 
+@pytest.mark.parametrize(("utilization", "cache"), [(0.9, 18 - 4 - 1), (1.0, 20 - 4 - 1 - 1)])
+def test_what_utilization_leaves_free_counts_as_the_a2s_reserve(torch_npu, utilization, cache):
+    from ascend_overlay.devices.npu.ascend_a2.device import AscendA2
+
+    assert cache_budget(AscendA2(), _memory(), MemoryFlags(None, utilization, True)) == cache * GIB
+
+
 def test_memory_that_others_hold_is_not_promised(npu):
     assert cache_budget(npu, _memory(free=5), DEFAULTS) == (5 - 1 - 2) * GIB
 

@@ -35,7 +35,6 @@ class Npu(Device):
     dispatch_key = "PrivateUse1"
     # CANN's operators take workspace that depends on their shapes, and the allocator fragments.
     # The figure is a judgement: no card has been measured.
-    workspace_share = 0.1
     default_cache_limit = None
     collective_backend = "hccl"
     ray_resource = "NPU"

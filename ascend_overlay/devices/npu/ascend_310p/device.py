@@ -31,6 +31,8 @@ class Ascend310P(Npu):
     has_latent_cache = has_int8_cache = has_all_collectives = has_expert_parallelism = False
     decodes_compressed_weights = widens_int4 = tiles_blocks = True
     replays_graphs = saturates = True
+    # vllm-ascend leaves half of the cache's room to this chip's operators.
+    workspace_share, reserves_within_utilization = 0.1, True
     max_collective_graphs = 2  # as vllm-ascend found on cards
     max_cache_tensor_bytes = _MAX_CACHE_TENSOR_BYTES
     max_attention_scores = 2**19

@@ -32,6 +32,7 @@ class AscendA2(Npu):
     chip = "a2"
     dtypes = auto_dtypes = (torch.bfloat16, torch.float16)
     replays_graphs = True
+    workspace_share = 0.05  # vllm-ascend has no reserve here, and its users often leave this much
     max_attention_scores = 2**21
     max_head_size = 512
     candidate_tables = (
