@@ -74,8 +74,8 @@ def test_vllm_dispatches_to_the_devices_kernels(llm):
     if llm.device == "sim-310p":
         expected |= {"_npu_flash_attention_v3": layers, "_npu_paged_attention_splitfuse_v2": layers}
     else:
-        # Head size 128 has it for both chunks; a smaller one, padded, for the first.
-        chunks = {"qwen3": 2, "head-256": 0}.get(llm.name, 1)
+        # Head sizes 128 and 256 have it for both chunks; a smaller one, padded, for the first.
+        chunks = {"qwen3": 2, "head-256": 2}.get(llm.name, 1)
         expected["npu_fused_infer_attention_score"] = chunks * layers
         expected["npu_rotary_mul"] = 2 * steps * layers * (llm.name in ("head-80", "head-256"))
     ran = {name: count for name, count in counts["kernels"].items() if "aten::" not in name}

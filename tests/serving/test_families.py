@@ -22,7 +22,7 @@ FUSED = "npu_fused_infer_attention_score"
 MLA = {"npu_kv_rmsnorm_rope_cache", "npu_interleave_rope", "npu_transpose_batchmatmul"}
 GEMMA_NORM = "npu_gemma_rms_norm"
 PAGED = {"_npu_reshape_and_cache", "_npu_paged_attention"}
-DELTA = PAGED | {"npu_recurrent_gated_delta_rule", GEMMA_NORM, "npu_mrope"}
+DELTA = PAGED | {"npu_recurrent_gated_delta_rule", GEMMA_NORM, "npu_mrope", FUSED}
 
 
 @pytest.fixture(scope="module", params=CASES)

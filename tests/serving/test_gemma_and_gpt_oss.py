@@ -20,7 +20,7 @@ FUSED, PAGED, GATHERED = (
 WIDE_HEADS = {
     "decode": PAGED,
     "windowed_decode": FUSED,
-    "chunked_prefill": f"torch|{FUSED} (by request)",
+    "chunked_prefill": f"{FUSED} (by request)",
 }
 CHOSEN = {
     ("sim-310p", "gpt-oss"): {"sink_decode": GATHERED, "biased_experts": "npu_grouped_matmul"},
@@ -134,6 +134,7 @@ def test_the_a2_takes_other_block_sizes(driver, checkpoint, name, block_size):
         chosen = llm.call(offline.in_worker, _chosen)
         assert llm.call(offline.in_worker, _graph_sizes) == offline.CAPTURE_SIZES
     assert warm.cached_tokens == 529 // block_size * block_size
+    # Heads of 256 go request by request, which needs blocks of 128.
     assert name == "qwen3-next" or chosen.get("chunked_prefill", FUSED) == FUSED
 
 

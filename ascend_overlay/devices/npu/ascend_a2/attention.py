@@ -55,15 +55,20 @@ def _offer_paged(device: Device, shape: AttentionShape) -> Candidates:
 
 @CANDIDATES.offer(ops.CHUNKED_PREFILL)
 def _offer_chunked(device: Device, shape: AttentionShape) -> Candidates:
-    if shape.head_size > _MAX_PACKED_HEAD_SIZE and shape.block_size % _PROMPT_BLOCK_STEP == 0:
-        return [Candidate(f"{_FUSED} (by request)", partial(_fused_by_request, device))]
-    return _offer_paged(device, shape)
+    return [*_offer_paged(device, shape), *_offer_by_request(device, shape)]
 
 
 @CANDIDATES.offer(ops.PREFILL)
 def _offer_prefill(device: Device, shape: AttentionShape) -> Candidates:
-    offer = _offer_chunked if shape.head_size > _MAX_PACKED_HEAD_SIZE else _offer_packed
-    return offer(device, shape)
+    packed = _offer_packed(device, shape) if shape.head_size <= _MAX_PACKED_HEAD_SIZE else []
+    return [*packed, *_offer_by_request(device, shape)]
+
+
+def _offer_by_request(device: Device, shape: AttentionShape) -> Candidates:
+    """Serve heads too wide for packed tokens. Only some releases of CANN pack heads of 256."""
+    if shape.head_size <= max(_FUSED_HEAD_SIZES) or shape.block_size % _PROMPT_BLOCK_STEP:
+        return []
+    return [Candidate(f"{_FUSED} (by request)", partial(_fused_by_request, device))]
 
 
 @CANDIDATES.offer(ops.DECODE)
