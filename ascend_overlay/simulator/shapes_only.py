@@ -47,7 +47,10 @@ def computing() -> Iterator[None]:
 
 
 def turns(items: Sequence[T]) -> Sequence[T]:
-    """Return the turns that an operator's loop must take: all, or with shortcuts the last."""
+    """Return the turns that an operator's loop must take: all, or with shortcuts the last.
+
+    The loop must write into a result that is whole before it starts, or the shape would change.
+    """
     return items[-1:] if CARD.takes_shortcuts else items
 
 

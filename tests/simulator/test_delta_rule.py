@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from ascend_overlay.simulator.card import CARD
+
 RECURRENT, CHUNKED = "npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"
 
 
@@ -23,8 +25,12 @@ def call(torch_npu, name, tokens=2, heads=2, size=16, blocks=9, key=0.1, beta=0.
         arguments["ssm_state_indices"] = torch.arange(tokens, dtype=torch.int32).npu()
     else:
         arguments["initial_state"] = full((1, heads, size, size), 0, **state)
-    getattr(torch_npu, name)(**arguments, scale=1.0)
-    return arguments
+    return arguments | {"result": getattr(torch_npu, name)(**arguments, scale=1.0)}
+
+
+def test_a_shortcut_leaves_the_results_shape_as_it_is(torch_npu, a2_chip, monkeypatch):
+    monkeypatch.setattr(CARD, "takes_shortcuts", True)
+    assert call(torch_npu, CHUNKED, tokens=200)["result"][0].shape == (200, 2, 16)
 
 
 def test_each_token_writes_its_own_block(torch_npu, a2_chip):

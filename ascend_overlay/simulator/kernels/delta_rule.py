@@ -99,12 +99,12 @@ def npu_chunk_gated_delta_rule(
     shape = [len(lengths), *value.shape[1:], query.shape[2]]
     states = arguments.read("initial_state", initial_state, shape, torch.bfloat16).float()
     traffic.computes(6 * len(value) * states[0].numel())
-    results = []
+    out = torch.zeros(value.shape, dtype=torch.bfloat16)
     for state, (start, stop) in zip(states, pairwise([0, *accumulate(lengths)]), strict=True):
         for first in turns(range(start, stop, _CHUNK)):
-            chunk = (x[first : min(first + _CHUNK, stop)].transpose(0, 1) for x in tokens)
-            results.append(_advance(state, _Tokens(*chunk)).transpose(0, 1))
-    out = (scale * torch.cat(results)).bfloat16().contiguous()
+            rows = slice(first, min(first + _CHUNK, stop))
+            chunk = _Tokens(*(x[rows].transpose(0, 1) for x in tokens))
+            out[rows] = scale * _advance(state, chunk).transpose(0, 1)
     return memory.adopt(out), memory.adopt(states.bfloat16())
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ascend_overlay.simulator import hccl, memory, traffic
 from ascend_overlay.simulator.arithmetic import round_to
+from ascend_overlay.simulator.card import CARD
 from ascend_overlay.simulator.counters import TALLY
 from ascend_overlay.simulator.kernel_registry import kernel
 from ascend_overlay.simulator.kernels import arguments
@@ -127,7 +128,8 @@ def npu_moe_distribute_combine_v2(
         "assist_info_for_combine", assist_info_for_combine, [size * _ASSIST_WIDTH], torch.int32
     )
     require(expand_scales is not None, "the A2 needs dispatch's `expand_scales`")
-    require(assist[0] == ends[-1], "its counts must come from one call of dispatch")
+    if CARD.has_values:  # on shapes only, a large `assist` is zeros
+        require(assist[0] == ends[-1], "its counts must come from one call of dispatch")
 
     received = ends.diff(prepend=ends.new_zeros(1)).view(-1, ep_world_size).T
     rows = results[_by_expert(received).argsort()]
