@@ -32,6 +32,8 @@ INDEX = (
     "platform.live_metrics",
     "platform.npu_profiler",
     "platform.new_weights",
+    "platform.plan_inspection",
+    "platform.plan_without_peers",
     "runner_310p.host_ops",
     "runner_310p.host_top_k",
     "runner_310p.non_finite_logits",

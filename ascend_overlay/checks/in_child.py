@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
 from importlib import import_module
 from typing import Any
 
@@ -48,15 +47,6 @@ def start_vllm() -> Iterator[str]:
     from ascend_overlay.devices.selection import current_selection
 
     yield current_selection().label
-
-
-def review_line(
-    words: list[str], flags_only: bool, architecture: str | None
-) -> Iterator[dict[str, Any]]:
-    import_module("vllm.platforms").current_platform  # noqa: B018  (resolved when first read)
-    from ascend_overlay.plan.review import review
-
-    yield asdict(review(words, flags_only, architecture))
 
 
 def import_mooncake() -> Iterator[None]:

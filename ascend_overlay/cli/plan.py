@@ -13,14 +13,14 @@ from ascend_overlay.checks import child
 from ascend_overlay.environment import MODELSCOPE, PLUGIN_NAME, check_environment, check_modelscope
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.plan.command_line import CommandLine
-from ascend_overlay.plan.sizing import size_up
-from ascend_overlay.plan.sizing.result import Sizes
-from ascend_overlay.settings import DEVICE, SWITCH
+from ascend_overlay.plan.sizing.result import USUAL_GIB, Sizes
+from ascend_overlay.settings import DEVICE, ON, SWITCH
 
 Report = dict[str, Any]
 
 _DEVICES = {"310p": "sim-310p", "a2": "sim-a2", "a3": "sim-a2"}
-_TIMEOUT_SECONDS = 900
+_TASK = "ascend_overlay.plan.task:in_child"
+_TIMEOUT_SECONDS = 3600
 # vLLM would find this host's address through a socket to the outside, and report its use.
 # ModelScope's client would ask a cloud for its region.
 _UNCONNECTED = {
@@ -49,29 +49,22 @@ def run(arguments: argparse.Namespace) -> int:
 def _plan(line: CommandLine, arguments: argparse.Namespace) -> Report:
     os.environ.update(line.variables)
     blockers, notes = _prepare_environment(arguments.flags_only)
+    if line.variables.get(SWITCH, ON[0]).strip().lower() not in ON:
+        why = f"{SWITCH}={line.variables[SWITCH]} does not switch the overlay on."
+        blockers.append(Blocker(SWITCH, why, "Set it to 1.", {SWITCH: "1"}))
     os.environ.update(_UNCONNECTED | {DEVICE: _DEVICES[arguments.chip]})
     # The child has the variables already, as they were just adapted.
-    review = _review(replace(line, variables={}), arguments)
-    corrected = CommandLine.read(review["words"])
+    found = _ask_child(replace(line, variables={}), arguments)
+    corrected = CommandLine.read(found.pop("words"))
     mended = {name: value or "" for each in blockers for name, value in each.edits.items()}
     corrected = replace(corrected, variables={**line.variables, **mended, **corrected.variables})
-    blockers += (Blocker(**each) for each in review["blockers"])
-    figures: Report = {}
-    if not arguments.flags_only:
-        sizes = Sizes(memory_bytes=0)
-        if all(each.edits for each in blockers):  # so that the corrected line has none left
-            if sys.stderr.isatty():
-                print("Starting the model on the simulator.", file=sys.stderr)
-            sizes, corrected = size_up(corrected, arguments.chip, arguments.memory)
-        blockers += sizes.blockers
-        figures = asdict(sizes)
-    return figures | {
+    blockers += (Blocker(**each) for each in found["blockers"])
+    return found | {
         "ok": not blockers,
         "chip": arguments.chip,
         "flags_only": arguments.flags_only,
         "blockers": [asdict(each) for each in in_order(blockers)],
-        "ignored": review["ignored"],
-        "notes": notes + review["notes"],
+        "notes": notes + found["notes"],
         "command": str(corrected),
     }
 
@@ -99,16 +92,18 @@ def _prepare_environment(flags_only: bool) -> tuple[Blockers, list[str]]:
     return found, notes
 
 
-def _review(line: CommandLine, arguments: argparse.Namespace) -> Report:
+def _ask_child(line: CommandLine, arguments: argparse.Namespace) -> Report:
+    memory = None if arguments.flags_only else arguments.memory or USUAL_GIB[arguments.chip]
     if sys.stderr.isatty():
-        print("Importing vLLM, and checking the command line.", file=sys.stderr)
-    task = "review_line", line.words(), arguments.flags_only, arguments.architecture
+        then = " Then the model starts on the simulator." if memory else ""
+        print(f"Importing vLLM, and checking the command line.{then}", file=sys.stderr)
+    task = _TASK, line.words(), arguments.chip, memory, arguments.architecture
     try:
         with child.start(*task, overlay_on=True) as running:
-            review: Report = running.receive(_TIMEOUT_SECONDS)
+            found: Report = running.receive(_TIMEOUT_SECONDS)
     except child.ChildFailed as failure:
         raise OverlayError(f"The command line could not be checked: {failure}") from None
-    return review
+    return found
 
 
 def _lines(report: Report) -> Iterator[str]:

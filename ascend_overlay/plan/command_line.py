@@ -12,6 +12,7 @@ from pathlib import PurePath
 from ascend_overlay.blockers import Edits
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_VARIABLE = re.compile(r"\$\{\w+:\?\}")  # which the shell requires, and fills in
 _FLAG = re.compile(r"--?[A-Za-z]")  # and no negative number
 
 
@@ -35,7 +36,8 @@ class CommandLine:
 
     def __str__(self) -> str:
         assignments = (f"{name}={shlex.quote(value)}" for name, value in self.variables.items())
-        return " ".join([*assignments, shlex.join(["vllm", "serve", *self.arguments])])
+        arguments = (f'"{x}"' if _VARIABLE.fullmatch(x) else shlex.quote(x) for x in self.arguments)
+        return " ".join([*assignments, "vllm", "serve", *arguments])
 
 
 class Editor:

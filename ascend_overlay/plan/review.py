@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
@@ -12,11 +13,13 @@ from ascend_overlay.blockers import Blocker, Edits, Ignored, blockers_of, in_ord
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.plan.architecture import blockers_by_name
 from ascend_overlay.plan.command_line import CommandLine
+from ascend_overlay.plan.devices import TENSOR, Heads, missing_cards, uneven_heads
 from ascend_overlay.plan.parsing import front_end_blockers, serve_parser
 from ascend_overlay.runner.admission.compared import caution_for, compared, refused
 from ascend_overlay.runner.config import flags
 
 _MAX_ROUNDS = 8  # one correction can bring the next blocker to light
+_SECRETS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 _HOST_NOTE = (
     "Mooncake, the pool's file and master, and the peers' addresses were not checked. "
     "`vllm serve` does that on the serving host."
@@ -51,6 +54,18 @@ def review(words: Sequence[str], flags_only: bool, architecture: str | None = No
     return Review(words, in_order(result.blockers), ignored, latest.notes)
 
 
+def without_secrets(found: Review, given: Sequence[str]) -> Review:
+    """Put a variable in the place of each secret that the line has got from a --config file."""
+    editor, line = serve_parser().editor, CommandLine.read(found.words)
+    before, after = (editor.by_flag(x.arguments) for x in (CommandLine.read(given), line))
+    for flag, variable in _SECRETS.items():
+        if after.get(name := editor.destination(flag)) != before.get(name):
+            line = editor.edited(line, {flag: f"${{{variable}:?}}"})
+            note = f"The --config file's {flag} is not printed. Set {variable} to it."
+            found = replace(found, words=line.words(), notes=[*found.notes, note])
+    return found
+
+
 def edits_of(blockers: Sequence[Blocker]) -> Edits:
     return {name: value for each in blockers for name, value in each.edits.items()}
 
@@ -74,7 +89,7 @@ def _review_once(line: CommandLine, flags_only: bool, architecture: str | None) 
             if flags_only:
                 result.blockers += blockers_by_name(architecture, arguments, current_device())
             else:
-                architecture = _resolve(arguments, parsed.headless)
+                architecture = _resolve(arguments, parsed.headless, result.blockers)
         except Exception as error:  # whatever `vllm serve` would have ended with
             result.blockers += blockers_of(error, model)
     if flags_only and architecture and architecture not in compared() | refused():
@@ -87,13 +102,20 @@ def _review_once(line: CommandLine, flags_only: bool, architecture: str | None) 
     return result
 
 
-def _resolve(arguments: AsyncEngineArgs, is_headless: bool) -> str:
-    """Let vLLM read the model's config, as at a start. Return the architecture."""
+def _resolve(arguments: AsyncEngineArgs, is_headless: bool, found: list[Blocker]) -> str:
+    """Let vLLM read the model's config as at a start, and return the architecture."""
     # A reasoning parser would fetch the tokenizer.
     arguments.skip_tokenizer_init, arguments.reasoning_parser = True, ""
     arguments.reasoning_config = None
     arguments.structured_outputs_config = replace(
         arguments.structured_outputs_config, reasoning_parser=""
     )
+    if arguments.tensor_parallel_size > 1:
+        with suppress(Exception):  # which comes again below, with every other reason
+            heads = Heads.of(arguments.create_model_config())
+            for each in uneven_heads(heads, arguments.tensor_parallel_size):
+                found.append(each)
+                arguments.tensor_parallel_size = int(each.edits[TENSOR] or 1)
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, is_headless)
+    found += missing_cards(config.parallel_config)
     return str(config.model_config.architectures[0])

@@ -58,14 +58,18 @@ class CompressedLinear(LinearMethodBase, ReadsOwnTensors):
     ) -> None:
         self._columns, self._rows = input_size_per_partition, sum(output_partition_sizes)
         self._sums_ranks = input_size_per_partition < input_size
+        self._tiles = cdiv(self._rows, _TILE_ROWS) * cdiv(self._columns, _TILE_COLUMNS)
+
+    def uncompressed_size(self) -> tuple[str, int]:
+        """Return the weight's name, and its bytes if no tile got smaller."""
+        return f"{self._name}.weight", self._tiles * _TILE_ROWS * _TILE_COLUMNS
 
     def load(self, layer: LinearBase, files: TensorFiles) -> None:
         name, rows, int8 = self._name, self._rows, (torch.int8,)
-        tiles = cdiv(rows, _TILE_ROWS) * cdiv(self._columns, _TILE_COLUMNS)
         stream = files.take(f"{name}.weight", dtypes=int8)
         if stream.dim() != 1:
             files.refuse(f"{name}.weight", f"has shape {list(stream.shape)}, so is not compressed")
-        index = files.take(f"{name}.index", [_INDEX_BYTES * tiles], dtypes=int8)
+        index = files.take(f"{name}.index", [_INDEX_BYTES * self._tiles], dtypes=int8)
         files.take(f"{name}.info", [5], dtypes=(torch.int64,))
         int_bias = files.take(f"{name}.quant_bias", [rows], dtypes=(torch.int32,))
         if self._sums_ranks and layer.tp_rank:

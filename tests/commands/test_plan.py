@@ -29,17 +29,20 @@ def test_wrong_usage(capsys, arguments, expected):
 
 def test_json_is_all_that_is_printed():
     variables = {"VLLM_ASCEND_ENABLE_MLAPO": "1", "VLLM_USE_MODELSCOPE": "true"}
-    line = "--", "VLLM_PLUGINS=ascend", "vllm", "serve", "no/such-model", "-ep", "--seed", "1"
+    line = "--", "VLLM_PLUGINS=ascend", "ASCEND_OVERLAY=0", *SERVE[1:], "-ep", "--seed", "1"
     result = command("plan", "--chip", "310P", "--flags-only", "--json", *line, env=variables)
     report = json.loads(result.stdout)
     assert (result.returncode, result.stderr, report["ok"]) == (1, "", False)
-    assert [x["what"] for x in report["blockers"]] == ["VLLM_PLUGINS", "--enable-expert-parallel"]
     assert any('pip install ".[modelscope]"' in note for note in report["notes"])
+    whats = [x["what"] for x in report["blockers"]]
+    assert whats == ["VLLM_PLUGINS", "ASCEND_OVERLAY", "--enable-expert-parallel"]
     assert all(x["why"] and x["fix"] for x in report["blockers"] + report["ignored"])
     assert [(x["what"], x["status"]) for x in report["ignored"]] == [
         ("VLLM_ASCEND_ENABLE_MLAPO", "done anyway")
     ]
-    assert report["command"] == "VLLM_PLUGINS=ascend_overlay vllm serve no/such-model --seed 1"
+    assert report["command"] == (
+        "VLLM_PLUGINS=ascend_overlay ASCEND_OVERLAY=1 vllm serve no/such-model --seed 1"
+    )
 
 
 @pytest.mark.full

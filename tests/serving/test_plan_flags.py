@@ -26,10 +26,10 @@ def _json(**fields):
 
 
 def _review(words, flags_only, architecture):
-    from ascend_overlay.plan.review import review
+    from ascend_overlay.plan.review import review, without_secrets
 
     # Review's module cannot be imported in a process that has no device.
-    return SimpleNamespace(**vars(review(words, flags_only, architecture)))
+    return SimpleNamespace(**vars(without_secrets(review(words, flags_only, architecture), words)))
 
 
 @pytest.fixture
@@ -158,6 +158,15 @@ def test_the_kubernetes_example_has_no_blocker(driver):
     assert (result.blockers, result.ignored) == ([], [])
 
 
+def test_the_secrets_of_a_config_file_are_not_written_out(plan, tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("api-key: [s3cret, s3cret2]\nhf_token: s3cret\n")
+    assert plan(f"--config {path}").flags == f"--config {path}"
+    result = plan(f"--config {path} --enable-eplb")
+    assert "s3cret" not in str(vars(result))
+    assert str(result.line).endswith('--api-key "${VLLM_API_KEY:?}" --hf-token "${HF_TOKEN:?}"')
+    assert plan("--api-key own --enable-eplb").flags == "--api-key own"
+
+
 def test_each_setting_of_vllm_ascend_has_its_status(plan):
     keys = _json(enable_cpu_binding=True, scheduler_config={"enable_balance_scheduling": True}, x=1)
     result = plan(f"--additional-config {keys}", variables="VLLM_ASCEND_ENABLE_NZ=2")
@@ -214,8 +223,23 @@ def test_a_start_gives_the_reasons_of_flags_and_model_at_once_as_plan_does(plan,
     assert driver("sim-310p")(_serve, tmp_path, "--max-model-len 655232") == 655232
 
 
+@pytest.mark.parametrize(("heads", "given", "fitting"), [((4, 2), 3, 2), ((40, 8), 5, 4)])
+def test_a_parallel_size_must_divide_the_heads(plan, tmp_path, heads, given, fitting):
+    sizes = dict(zip(["num_attention_heads", "num_key_value_heads"], heads, strict=True))
+    tiny_config("qwen3", architectures=["Qwen3ForCausalLM"], **sizes).save_pretrained(tmp_path)
+    result = plan(f"-tp {given}", model=tmp_path)
+    assert result.whats == ["--tensor-parallel-size"]
+    assert result.flags == f"--tensor-parallel-size {fitting}"
+
+
+def test_each_worker_needs_a_visible_card(plan, checkpoint):
+    listed = "ASCEND_RT_VISIBLE_DEVICES"
+    assert plan("-tp 2", model=checkpoint("qwen3"), variables=f"{listed}=3").whats == [listed]
+    assert plan("-tp 2", model=checkpoint("qwen3"), variables=f"{listed}=3,4").whats == []
+
+
 def test_what_vllm_refuses_of_the_model_is_a_blocker(plan, checkpoint, tmp_path):
-    (blocker,) = plan("-tp 3", model=checkpoint("qwen3")).blockers
-    assert "must be divisible by tensor parallel size (3)" in blocker.why
+    (blocker,) = plan("--max-model-len 1000000", model=checkpoint("qwen3")).blockers
+    assert "is greater than the derived max_model_len" in blocker.why
     assert "input_value" not in blocker.why
     assert plan("--enable-dbo", model=tmp_path).whats == [str(tmp_path), "--enable-dbo"]

@@ -8,7 +8,9 @@ import pytest
 from ascend_overlay.plan.sizing import search
 from ascend_overlay.simulator import settings
 from tests.support import offline
+from tests.support.exports import build_compressed
 from tests.support.families import FAMILIES
+from tests.support.models import tiny_model
 from tests.support.processes import command
 from tests.support.published import PUBLISHED
 
@@ -125,6 +127,34 @@ def test_a_model_that_is_too_large_gets_flags_with_which_it_starts(driver, tmp_p
 
 
 @pytest.mark.full
+def test_a_cache_that_is_too_large_is_left_out(driver, checkpoint):
+    flags = [str(checkpoint("qwen3")), *_flags(OPTIONS), "--kv-cache-memory-bytes", str(2**31)]
+
+    (blocker,) = driver("sim-310p", **CARD)(search.plan, flags, "310p", GIB).blockers
+
+    assert blocker.edits == {"--kv-cache-memory-bytes": None}
+
+
+@pytest.mark.full
+def test_compressed_weights_are_counted_as_they_were_before(driver, checkpoint, tmp_path):
+    call, model = driver("sim-310p", **CARD), build_compressed(tmp_path / "export")
+    flags = [_without_weights(model, tmp_path), *_flags(OPTIONS)]
+
+    sizes = call(search.plan, flags, "310p", GIB)
+    floats = call(search.plan, [str(checkpoint("qwen3")), *_flags(OPTIONS)], "310p", GIB)
+    divided = call(search.plan, [str(model), *_flags(OPTIONS), "-tp", "2"], "310p", GIB)
+
+    assert (sizes.blockers, sizes.graphs) == ([], offline.CAPTURE_SIZES)
+    # The two layers have 30 tiles of 128 by 256 bytes, and 3,584 rows with a scale and a bias.
+    saved = floats.weight_bytes[0] - sizes.weight_bytes[0]
+    values = sum(x.numel() for name, x in tiny_model("qwen3").named_parameters() if "_proj" in name)
+    assert saved == pytest.approx(2 * values - 30 * 128 * 256 - 3584 * 12, abs=2**12)
+    (warning,) = sizes.warnings
+    assert "counted uncompressed" in warning
+    assert "compressed for --tensor-parallel-size 1" in divided.blockers[0].why
+
+
+@pytest.mark.full
 def test_a_context_that_is_too_long_gets_the_length_that_fits(driver, tmp_path):
     call = driver("sim-a2", **CARD)
     flags = [str(PUBLISHED["Llama-3.1-8B"].save(tmp_path)), "--enforce-eager"]
@@ -141,13 +171,15 @@ def test_a_context_that_is_too_long_gets_the_length_that_fits(driver, tmp_path):
 def test_the_command_corrects_the_parallel_size(tmp_path):
     model = PUBLISHED["Qwen3-8B"]
     folder = model._replace(config=model.config | {"num_hidden_layers": 2}).save(tmp_path)
-    line = "vllm", "serve", str(folder), "-tp", "1", *_flags(OPTIONS)
+    cards = "ASCEND_RT_VISIBLE_DEVICES"
+    line = f"{cards}=0,1,2", "vllm", "serve", str(folder), "-tp", "3", *_flags(OPTIONS)
 
     result = command("plan", "--chip", "310p", "--memory", "2", "--json", "--", *line)
 
     assert result.returncode == 1, result.stderr
     report = json.loads(result.stdout)
-    assert report["weight_bytes"] == [pytest.approx(3.05 * 2**30, rel=0.01)]
-    assert report["blockers"][-1]["edits"] == {"--tensor-parallel-size": "4"}
+    assert report["weight_bytes"] == [pytest.approx(1.54 * 2**30, rel=0.01)] * 2
+    edits = [(each["what"], *each["edits"].values()) for each in report["blockers"]]
+    assert edits == [(cards,), ("--tensor-parallel-size", "2"), ("the model's size", "4")]
     assert report["command"].endswith("--tensor-parallel-size 4")
     assert " -tp " not in report["command"]

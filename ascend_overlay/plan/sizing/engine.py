@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.model_executor.models import registry
 from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
@@ -23,6 +22,8 @@ from vllm.v1.request import Request
 from ascend_overlay.activation import active_overlay
 from ascend_overlay.blockers import Refusal
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.plan import process
+from ascend_overlay.plan.devices import Heads
 from ascend_overlay.plan.parsing import serve_parser
 from ascend_overlay.plan.sizing import weights
 from ascend_overlay.plan.sizing.forks import Fault, Fork, ForkFailed, answers
@@ -43,7 +44,7 @@ _STEPS = 2  # the first admits the request
 class Layout(NamedTuple):
     tensor: int = 1
     stages: int = 1
-    heads: int = 1
+    heads: Heads = Heads()
 
 
 @dataclass
@@ -73,8 +74,7 @@ def _attempt(serve_args: Sequence[str], memory_bytes: int) -> Attempt:
     os.environ.pop(VISIBLE_CARDS, None)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
     torch.set_num_threads(1)
-    # vLLM would import itself once more to inspect the model, to keep CUDA out of this process.
-    vars(registry)["_run_in_subprocess"] = lambda inspect: inspect()
+    process.is_planning = True
     weights.do_without_files()
     found = Attempt(Sizes(memory_bytes))
     with ExitStack() as stack:
@@ -103,11 +103,8 @@ def _configure(serve_args: Sequence[str], found: Attempt) -> VllmConfig:
     model = args.create_model_config()
     if not model.is_multimodal_model:  # whose largest input only its processor can make
         args.skip_tokenizer_init, args.reasoning_parser, args.reasoning_config = True, "", None
-    heads = model.model_arch_config.total_num_attention_heads or 1
-    found.layout = Layout(args.tensor_parallel_size, args.pipeline_parallel_size, heads)
-    found.is_about_size = heads % args.tensor_parallel_size > 0
+    found.layout = Layout(args.tensor_parallel_size, args.pipeline_parallel_size, Heads.of(model))
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    found.is_about_size = False
     if not config.model_config.quantization:
         config.load_config.load_format = "dummy"
     config.load_config.model_loader_extra_config = {}

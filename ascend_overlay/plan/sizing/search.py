@@ -1,45 +1,25 @@
 """Plans a command line and, if the model does not fit, looks for flags with which it does."""
 
-import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from importlib import import_module
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ascend_overlay.blockers import Blocker
-from ascend_overlay.plan.command_line import CommandLine
+from ascend_overlay.blockers import Blocker, blockers_of
+from ascend_overlay.errors import OverlayError
+from ascend_overlay.plan.devices import TENSOR
 from ascend_overlay.plan.sizing.result import Sizes
-from ascend_overlay.settings import DEVICE
 
 if TYPE_CHECKING:
     from ascend_overlay.plan.sizing.engine import Attempt
 
-_TENSOR, _PIPELINE, _LENGTH = (
-    "--tensor-parallel-size",
-    "--pipeline-parallel-size",
-    "--max-model-len",
-)
+_PIPELINE, _LENGTH = "--pipeline-parallel-size", "--max-model-len"
+_CACHE_BYTES = "--kv-cache-memory-bytes"
 _MOST_TENSOR = {"310p": 8, "a2": 8, "a3": 16}  # the devices of one host
 _STAGES = (1, 2, 4, 8)
 _WEIGHTS_SHARE = 0.8  # of a device, beyond which a layout is not worth a try
 _MOST_TRIES = 3
 _SHORTEST = 4096  # a lower --max-model-len is advised only if no more devices help
-
-
-def in_child(words: list[str], chip: str, memory_gib: float) -> Iterator[tuple[object, list[str]]]:
-    """Yield the sizes and the edited line. This process must not have imported vLLM."""
-    line = CommandLine.read(words)
-    os.environ.update(line.variables)
-    os.environ[DEVICE] = "sim-310p" if chip == "310p" else "sim-a2"
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    import_module("vllm.platforms").current_platform  # noqa: B018  (resolved when first read)
-    from ascend_overlay.plan.parsing import serve_parser
-
-    sizes = plan(line.arguments, chip, memory_gib)
-    for blocker in sizes.blockers:
-        line = serve_parser().editor.edited(line, blocker.edits)
-    yield asdict(sizes), line.words()
 
 
 def plan(serve_args: Sequence[str], chip: str, memory_gib: float) -> Sizes:
@@ -53,6 +33,12 @@ def plan(serve_args: Sequence[str], chip: str, memory_gib: float) -> Sizes:
     if not first.is_about_size:
         fix = "" if first.fault.is_refusal else "If the flags and config.json are right, report it."
         return replace(first.sizes, blockers=[Blocker("the model", first.fault.message, fix)])
+
+    if first.fault.message.startswith(_CACHE_BYTES):  # which the message advises to drop
+        (blocker,) = blockers_of(
+            OverlayError(first.fault.message), _CACHE_BYTES, {_CACHE_BYTES: None}
+        )
+        return replace(first.sizes, blockers=[blocker])
 
     def works(flags: dict[str, str]) -> "Attempt":
         words = (word for pair in flags.items() for word in pair)
@@ -81,13 +67,12 @@ def _shorter(tried: "Attempt", least: int) -> dict[str, str]:
 def _layouts(first: "Attempt", chip: str) -> list[dict[str, str]]:
     """List the layouts that may fit, with the fewest devices first."""
     tensor, stages, heads = first.layout
-    sizes = [n for n in (1, 2, 4, 8, 16) if n <= _MOST_TENSOR[chip] and heads % n == 0]
+    sizes = [n for n in (1, 2, 4, 8, 16) if n <= _MOST_TENSOR[chip] and heads.can_share(n)]
     layouts = [(n, 1) for n in sizes] + [(sizes[-1], count) for count in _STAGES[1:]]
     least = sum(first.sizes.weight_bytes) / (_WEIGHTS_SHARE * first.sizes.memory_bytes)
-    # A size that does not divide the heads gives way to the next one below.
-    least = max(least, tensor * stages / 2 if heads % tensor else tensor * stages + 1)
+    least = max(least, tensor * stages + 1)
     return [
-        {_TENSOR: str(n)} | ({_PIPELINE: str(count)} if count != stages else {})
+        {TENSOR: str(n)} | ({_PIPELINE: str(count)} if count != stages else {})
         for n, count in layouts
         if n * count >= least
     ]

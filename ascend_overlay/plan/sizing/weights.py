@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +15,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from ascend_overlay.devices.kernels import QuantWeight
 from ascend_overlay.devices.shapes import Scheme
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.logger import logger
 from ascend_overlay.runner.modelslim import config as quant_config
 from ascend_overlay.runner.modelslim.config import ModelSlimConfig
 from ascend_overlay.runner.modelslim.loader import ModelSlimLoader
@@ -48,18 +50,42 @@ def _load(loader: ModelSlimLoader, model: nn.Module, model_config: ModelConfig) 
 
     DummyModelLoader(loader.load_config).load_weights(model, model_config)
     if model_config.quantization:
-        files = _NoFiles(get_current_vllm_config().quant_config.description.labels)
+        description = get_current_vllm_config().quant_config.description
+        if description.is_compressed:
+            _load_compressed(model, Path(description.file).parent)
+            return
+        files = _NoFiles(description.labels)
         load.load_quantized_layers(model, files)
         load.load_kv_scales(model, files, model_config.get_total_num_kv_heads(), lambda _: True)
         load.fit_to_device(model)
 
 
-class _NoFiles(TensorFiles):
-    """Has ones for each scale of the cache that a description lists."""
+def _load_compressed(model: nn.Module, folder: Path) -> None:
+    """Load W8A8SC weights as large as they were before, as only their files tell their size."""
+    from vllm.distributed import get_tp_group
 
-    def __init__(self, labels: Mapping[str, str]) -> None:
+    from ascend_overlay.runner.modelslim import load
+    from ascend_overlay.weights import w8a8sc
+
+    ranks = get_tp_group().world_size
+    if any(folder.glob("model-rank-*.safetensors")):
+        w8a8sc.files_by_rank(folder, ranks)
+    methods = (getattr(layer, "quant_method", None) for layer in model.modules())
+    sizes = (x.uncompressed_size() for x in methods if isinstance(x, w8a8sc.CompressedLinear))
+    load.load_quantized_layers(model, _NoFiles({}, dict(sizes)))
+    logger.warning(
+        "The W8A8SC weights are counted uncompressed, so a card has more room for the cache. The "
+        "export must be the one for --tensor-parallel-size %d.",
+        ranks,
+    )
+
+
+class _NoFiles(TensorFiles):
+    """Has ones for each scale that a description lists, and zeros for compressed weights."""
+
+    def __init__(self, labels: Mapping[str, str], streams: Mapping[str, int] | None = None) -> None:
         super().__init__([])
-        self._labels = labels
+        self._labels, self._streams = labels, streams or {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._labels and not name.endswith(".bias")
@@ -68,7 +94,10 @@ class _NoFiles(TensorFiles):
         return name
 
     def take(self, name: str, *shapes: Sequence[int], dtypes: Sequence[torch.dtype] = ()) -> Tensor:
-        return torch.ones(tuple(shapes[0]), dtype=torch.float32, device="cpu")
+        if name in self._streams:
+            return torch.zeros(self._streams[name], dtype=torch.int8, device="cpu")
+        dtype = torch.float32 if not dtypes or torch.float32 in dtypes else dtypes[0]
+        return torch.ones(tuple(shapes[0]), dtype=dtype, device="cpu")
 
     def refuse(self, name: str, fault: str, advice: str = "") -> NoReturn:
         raise OverlayError(f"{name} {fault}.")
@@ -136,11 +165,6 @@ class _Described(Description):
 
 def _read_description(*args: Any) -> Description:
     found = read_description(*args)
-    if found.is_compressed:
-        raise OverlayError(
-            "Only a card can decode W8A8SC, and only its files tell its size. Plan the W8A8S "
-            "export that it was compressed from, which is larger."
-        )
     formats = dict(found.formats)
     if any(name.endswith(".weight_scale_second") for name in found.labels):
         for label, form in formats.items():

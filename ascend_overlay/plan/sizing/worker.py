@@ -1,12 +1,12 @@
 """Runs the overlay's worker on shapes only, as the first rank of one pipeline stage.
 
-What this changes in vLLM and the overlay lasts for a fork that serves nothing, so is no patch.
+What this changes in the overlay's own modules lasts for a fork that serves nothing.
 """
 
 import gc
 import logging
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -15,8 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.distributed import parallel_state
-from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
@@ -38,6 +36,8 @@ from ascend_overlay.runner.spec_decode import draft_graphs
 from ascend_overlay.runner.worker import OverlayWorker
 from ascend_overlay.simulator import absent_peers, counters, shapes_only
 from ascend_overlay.simulator.card import CARD
+
+_MADE_UP = "In the warm-up"  # starts the warning of an overflow, which needs the real weights
 
 
 class StageSizes(NamedTuple):
@@ -72,8 +72,9 @@ class Stage:
         CARD.settings = replace(CARD.settings, memory_bytes=self.memory_bytes)
         if (world_size := parallel.world_size_across_dp) > 1:
             absent_peers.join(rank, world_size, ranks, torch.distributed.FileStore(store, -1))
-            _do_without_peers()
+            vars(consensus)["_require_working_collectives"] = _nothing
         _do_without_comparisons()
+        _capture_only_the_ends()
         torch.compiler.set_stance("force_eager")  # vLLM compiles parts of its sampler
         torch.manual_seed(0)
         shapes_only.begin()
@@ -131,7 +132,7 @@ class PlannedWorker(OverlayWorker):
             kernels=runner.resolver.names(),
             graphs=list(getattr(runner.graph_runner, "sizes", ())),
             step_bytes=moved.total() if self.has_counted() else 0,
-            warnings=[record.getMessage() for record in self._log.buffer],
+            warnings=[x.getMessage() for x in self._log.buffer if _MADE_UP not in str(x.msg)],
         )
 
 
@@ -141,13 +142,6 @@ class _ComputingResolver(KernelResolver):
     def _choose(self, op: Op[S, K], shape: S) -> Candidate[K]:
         with shapes_only.computing():
             return super()._choose(op, shape)
-
-
-def _do_without_peers() -> None:
-    """Leave out what needs an answer of another process's own."""
-    vars(parallel_state)["in_the_same_node_as"] = lambda group, *_, **__: [True] * group.size()
-    MessageQueue.create_from_process_group = _nothing
-    vars(consensus)["_require_working_collectives"] = _nothing
 
 
 def _do_without_comparisons() -> None:
@@ -173,6 +167,19 @@ def _do_without_comparisons() -> None:
         return result
 
     NpuGraphRunner._on_example = run_once  # type: ignore[method-assign,assignment]
+
+
+def _capture_only_the_ends() -> None:
+    """Let the smallest and the largest graph stand for the others, which take most of the time.
+
+    The largest meets the operators' limits first, and the others fit in its memory.
+    """
+    capture_all = NpuGraphRunner._capture_all
+
+    def capture_ends(runner: NpuGraphRunner, sizes: Sequence[int]) -> bool:
+        return capture_all(runner, sorted({sizes[0], sizes[-1]}))
+
+    NpuGraphRunner._capture_all = capture_ends  # type: ignore[method-assign,assignment]
 
 
 def _nothing(*args: object, **kwargs: object) -> None:

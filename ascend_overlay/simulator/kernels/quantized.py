@@ -1,7 +1,6 @@
 """Implements quantization to int8, and matmuls with int8 or int4 weights."""
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 import torch
 
@@ -124,9 +123,18 @@ def npu_weight_quant_batchmatmul(
 
 
 @kernel("310p", misreads=None)
-def npu_matmul_compress_dequant(*args: torch.Tensor) -> NoReturn:
-    """Raise an error, as only a card can decode a W8A8SC weight."""
-    raise Refusal("only a card can decode a compressed weight")
+def npu_matmul_compress_dequant(
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    compress_index: torch.Tensor,
+    bias: torch.Tensor,
+    scale: torch.Tensor,
+) -> torch.Tensor:
+    """Return zeros on shapes only, and else raise, as only a card can decode a W8A8SC weight."""
+    require(not CARD.has_values, "only a card can decode a compressed weight")
+    arguments.require_tensor("x1", x1, torch.int8, ["m", "k"])
+    arguments.require_tensor("bias", bias, torch.int32, [1, scale.shape[-1]])
+    return memory.adopt(torch.zeros(len(x1), scale.shape[-1], dtype=torch.float16))
 
 
 def _int4_matmul(
