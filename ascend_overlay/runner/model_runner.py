@@ -34,6 +34,7 @@ from ascend_overlay.runner.graphs.cpu_trace import TracedRunner
 from ascend_overlay.runner.graphs.npu_graph import NpuGraphRunner
 from ascend_overlay.runner.graphs.runner import GraphRunner, attention_groups
 from ascend_overlay.runner.lora.adapters import Adapters
+from ascend_overlay.runner.metrics import step_stat
 from ascend_overlay.runner.model_wrapper import ModelWrapper
 from ascend_overlay.runner.overflow import mark_last_tokens, marked_requests
 from ascend_overlay.runner.prompt_embeds import PromptEmbeds
@@ -331,6 +332,7 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         results = self._step.results
         results.non_finite |= non_finite_prompt_logprobs(output)
         results.failures, self._barred.failures = self._barred.failures, {}
+        output.cudagraph_stats = step_stat(self, results.batch)
         pending = StepOutput(output, results)
         return pending if self.scheduler_config.async_scheduling else pending.get_output()
 
@@ -347,4 +349,5 @@ class OverlayModelRunner(StandaloneCPUModelRunner):
         results = self._step.results
         results.non_finite.update(compress(output.req_ids, is_bad))
         results.failures, self._late_interaction.failures = self._late_interaction.failures, {}
+        output.cudagraph_stats = step_stat(self, results.batch)
         return StepOutput(output, results).get_output()

@@ -20,6 +20,7 @@ from ascend_overlay.activation import active_overlay
 from ascend_overlay.devices.selection import current_device, current_selection
 from ascend_overlay.devices.verification.confirm import KernelResolver
 from ascend_overlay.errors import OverlayError
+from ascend_overlay.live_metrics import WorkerReport
 from ascend_overlay.logger import logger
 from ascend_overlay.refusal_relay import sending
 from ascend_overlay.runner.config.defaults import check_same_as_driver
@@ -30,6 +31,7 @@ from ascend_overlay.runner.kv_cache_config import share_for_alias
 from ascend_overlay.runner.layers.plain_weights import PlainWeights
 from ascend_overlay.runner.lora.catalog import Reading
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
+from ascend_overlay.runner.metrics import worker_report
 from ascend_overlay.runner.model_runner import OverlayModelRunner
 from ascend_overlay.runner.profile_run import profile_memory
 from ascend_overlay.runner.scheduler.non_finite import describe_non_finite
@@ -84,8 +86,10 @@ class OverlayWorker(SleepingWorker):
             super().load_model(load_dummy_weights=load_dummy_weights)
         except torch.OutOfMemoryError as error:
             raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
-        if self.device.type == "cpu":  # vLLM leaves one thread, as the host only feeds a GPU
+        # vLLM leaves one thread, as the host only feeds a GPU, and has logged that.
+        if self.device.type == "cpu" and torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+            logger.info("Torch has its %d threads back, as the model runs on the host.", threads)
 
     @sending()
     @ending_start_up_on_fault()
@@ -139,6 +143,10 @@ class OverlayWorker(SleepingWorker):
             logger.warning("In the warm-up: %s", describe_non_finite(self.model_config.dtype))
         set_random_seed(self.model_config.seed)
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def report(self) -> WorkerReport:
+        """Return what start-up has chosen, for /metrics."""
+        return worker_report(self.model_runner)
 
     def execute_dummy_batch(self) -> Any:
         # The next pipeline stage may still be reading a graph's result, which a replay overwrites.

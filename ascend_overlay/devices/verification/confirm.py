@@ -1,6 +1,6 @@
 """Chooses each kernel by trying it on the device. None is trusted before it has agreed."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -10,6 +10,14 @@ from ascend_overlay.devices.ops.samples import Samples
 from ascend_overlay.errors import OverlayError
 
 
+class Choice(NamedTuple):
+    """Names the kernel that serves a role at some shape."""
+
+    role: str
+    name: str
+    is_fallback: bool  # whether a better candidate failed its trial
+
+
 class KernelResolver:
     """Gives layers their kernels. Each operator is confirmed once at each distinct shape."""
 
@@ -17,6 +25,7 @@ class KernelResolver:
         self.device = device
         self.warnings: list[str] = []
         self._chosen: dict[tuple[Op, Shape], Candidate] = {}
+        self._fallbacks: set[tuple[Op, Shape]] = set()
 
     def resolve(self, op: Op[S, K], shape: S) -> K:
         """Return the first candidate that agrees with the reference, or raise OverlayError."""
@@ -31,6 +40,11 @@ class KernelResolver:
             by_role.setdefault(op.role, {})[candidate.name] = None
         return {role: "|".join(names) for role, names in by_role.items()}
 
+    def choices(self) -> list[Choice]:
+        """Return each distinct choice."""
+        chosen = self._chosen.items()
+        return sorted({Choice(key[0].role, x.name, key in self._fallbacks) for key, x in chosen})
+
     def roles_that_bar_graphs(self) -> list[str]:
         """Return the roles that plain torch serves with numbers that a graph would freeze."""
         native = (op for (op, _), candidate in self._chosen.items() if candidate.name == NATIVE)
@@ -42,6 +56,8 @@ class KernelResolver:
             if fault := _find_fault(self.device, op, shape, candidate.kernel):
                 faults.append(f"{candidate.name} {fault}")
                 continue
+            if faults:
+                self._fallbacks.add((op, shape))
             warning = f"Using {candidate.name} for {op.role}, because {'; '.join(faults)}."
             if faults and warning not in self.warnings:
                 self.warnings.append(warning)

@@ -1,5 +1,6 @@
 """Fits vLLM's configuration to the device. Runs in the front end, before any worker starts."""
 
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,7 +37,24 @@ def run_eagerly(config: "VllmConfig") -> None:
     if compilation.mode not in (None, CompilationMode.NONE):
         logger.warning("The overlay compiles no model, and ignores the compilation mode.")
     compilation.mode = CompilationMode.NONE
-    compilation.cudagraph_mode = CUDAGraphMode.NONE
+    compilation.cudagraph_mode = CUDAGraphMode.NONE  # until `configure` says what the runner does
+    # vLLM would turn some of these on by default, and log them, though only a compiler runs them.
+    passes = compilation.pass_config
+    for name in (each.name for each in fields(passes)):
+        if name.startswith(("fuse_", "enable_")):
+            if getattr(passes, name):
+                logger.warning("The overlay compiles no model, and ignores the pass %s.", name)
+            setattr(passes, name, False)
+    config.kernel_config.enable_flashinfer_autotune = False
+
+
+def _state_graph_mode(config: "VllmConfig", device: Device) -> None:
+    """Make the config that vLLM logs say which steps the runner will capture."""
+    from vllm.config import CUDAGraphMode
+
+    model = config.model_config
+    if device.replays_graphs and not model.enforce_eager and model.runner_type != "pooling":
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 
 def ir_op_priority() -> Any:
@@ -54,6 +72,7 @@ def configure(config: "VllmConfig", device: Device) -> None:
         config.parallel_config.worker_cls = "ascend_overlay.runner.worker.OverlayWorker"
     if config.model_config is None:  # vLLM builds such a configuration for its defaults
         return
+    _state_graph_mode(config, device)
     if config.model_config.runner_type == "draft":  # a worker's copy, which shares the cache's part
         return
     with all_at_once() as found:

@@ -119,7 +119,7 @@ def review_flags(arguments: "EngineArgs", device: Device) -> tuple[Blockers, lis
         with found.about(flag):
             ignored.extend(Ignored(flag, warning) for warning in warnings)
     if str(arguments.compilation_config.cudagraph_mode) == "NONE":
-        arguments.enforce_eager = True  # the mode itself is always NONE from here on
+        arguments.enforce_eager = True  # the platform sets the mode itself from here on
     if arguments.async_scheduling is None and device.is_host:
         # The host has run a step when its launch returns, so tokens would only come a step later.
         arguments.async_scheduling = False

@@ -43,6 +43,9 @@ class TracedRunner(GraphRunner):
 
     _traces: Mapping[bool, _Trace] = {}  # by `has_lora`
 
+    def max_requests(self) -> int:
+        return self._runner.max_num_reqs if self._traces else 0
+
     def _run(
         self, descriptor: BatchDescriptor, step: DecodeStep, most_reqs: int | None
     ) -> Tensor | None:
@@ -50,6 +53,7 @@ class TracedRunner(GraphRunner):
             return None
         if (arguments := self._arguments(step, descriptor.num_active_loras > 0)) is None:
             return None
+        self.replayed_tokens = len(step.input_ids)
         with kv_connector_layer_hooks(self._layer_names):
             return _replay(trace, arguments)
 

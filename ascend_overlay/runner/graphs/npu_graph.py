@@ -59,6 +59,9 @@ class NpuGraphRunner(GraphRunner):
     def _padding_step(self) -> DecodeStep:
         return padding_step(self._runner)
 
+    def max_requests(self) -> int:
+        return max(self.sizes, default=0)
+
     def _run(
         self, descriptor: BatchDescriptor, step: DecodeStep, most_reqs: int | None
     ) -> ModelOutput:
@@ -83,6 +86,7 @@ class NpuGraphRunner(GraphRunner):
         self._set_inputs(self._inputs[padded], step)
         with kv_connector_layer_hooks(self._layer_names):
             graph.replay()
+        self.replayed_tokens = padded.num_tokens
         num_tokens = len(step.input_ids)  # the descriptor's, unless some drafts are missing
         if self._runner.is_last_pp_rank:
             return graph.result[:num_tokens]

@@ -46,6 +46,8 @@ def attention_groups(runner: "OverlayModelRunner") -> list[AttentionGroup]:
 class GraphRunner(ABC):
     """Runs the steps in which no request has more than a decode's number of tokens."""
 
+    replayed_tokens = 0  # of the last step, with padding. It is 0 if that ran eagerly.
+
     def __init__(self, runner: "OverlayModelRunner") -> None:
         self._runner = runner
         self._device = runner.compute_device
@@ -77,6 +79,7 @@ class GraphRunner(ABC):
 
         An idle engine has no `batch`. Either way, this agrees on the step with the other engines.
         """
+        self.replayed_tokens = 0
         if batch is None:
             most_reqs = agree_on_step(1 if self._supports else None)
             return None if most_reqs is None else self._run_idle(most_reqs)
@@ -106,6 +109,10 @@ class GraphRunner(ABC):
         if slots is not None:
             step = step._replace(lora_slots=slots.numpy())
         return self._descriptor(max(filter(None, counts)), has_lora=slots is not None), step
+
+    @abstractmethod
+    def max_requests(self) -> int:
+        """Return the most requests in a step that can be replayed, or 0 if none can."""
 
     @abstractmethod
     def _capture(self) -> None: ...

@@ -89,28 +89,28 @@ class SplitSampler:
         # By slot: the token that each request drew last, wherever it was sampled.
         self.newest_tokens = card.stages.newest_tokens
         self._requests = CardRequests(card, host, thinking_markers(host))
-        self._on_host = np.zeros_like(host.needs_logits_processing)
+        self.on_host = np.zeros_like(host.needs_logits_processing)  # by slot
 
     def __call__(self, logits: Tensor, batch: InputBatch) -> SamplerOutput:
         return self.host(logits, batch)
 
     def add_request(self, index: int, params: SamplingParams) -> None:
-        self._on_host[index] = request_needs_the_host(self.host, index, params)
+        self.on_host[index] = request_needs_the_host(self.host, index, params)
         self.host.add_request(index, params)
-        if not self._on_host[index]:
+        if not self.on_host[index]:
             self._requests.add(index, params)
 
     def prepare(self, batch: InputBatch) -> SamplingPlan:
         """Note what sampling needs of the batch, whose tensors the next step overwrites."""
         slots, lengths = batch.idx_mapping_np, batch.seq_lens.numpy()
-        host_rows = np.flatnonzero(self._on_host[slots])
+        host_rows = np.flatnonzero(self.on_host[slots])
         is_sampled = lengths >= batch.prefill_len_np
         num_drafts = batch.expanded_local_pos.numpy()
         return SamplingPlan(batch.req_ids, is_sampled, host_rows, slots, lengths - 1, num_drafts)
 
     def reads_drafts(self, slots: np.ndarray) -> bool:
         """Return whether the host must know these requests' drafts before `launch`."""
-        return bool(self._on_host[slots].any()) or self._requests.has_triggers(slots)
+        return bool(self.on_host[slots].any()) or self._requests.has_triggers(slots)
 
     def count(self, slots: np.ndarray, tokens: np.ndarray) -> None:
         """Tell the card's penalties of the tokens that were drawn after accepted drafts."""
@@ -197,6 +197,8 @@ def split_sampler(
     shape = sampler_shape(host, model.head_dtype, config.num_speculative_tokens)
     is_too_large = (max(shape.max_rows, shape.num_slots) + 1) * shape.vocab_size > _MAX_PLACES
     if is_too_large or server_needs_the_host(host, config):
+        cause = "--max-num-seqs is too large" if is_too_large else "a flag or the model asks for it"
+        logger.warning("Sampling on the host, as %s. Each step waits for its logits.", cause)
         return host
     card = DeviceSampler(resolver, shape, RowShape(model.dtype, model.get_hidden_size()))
     try:
