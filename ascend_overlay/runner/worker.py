@@ -1,7 +1,8 @@
 """Opens the device, loads the model, confirms its kernels, and sizes the cache."""
 
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
 
 import torch
@@ -17,12 +18,14 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from ascend_overlay import __version__
 from ascend_overlay.activation import active_overlay
+from ascend_overlay.devices.interface import Memory
 from ascend_overlay.devices.selection import current_device, current_selection
 from ascend_overlay.devices.verification.confirm import KernelResolver
 from ascend_overlay.errors import OverlayError
 from ascend_overlay.live_metrics import WorkerReport
 from ascend_overlay.logger import logger
 from ascend_overlay.refusal_relay import sending
+from ascend_overlay.runner import out_of_memory
 from ascend_overlay.runner.config.defaults import check_same_as_driver
 from ascend_overlay.runner.distributed.consensus import ending_start_up_on_fault
 from ascend_overlay.runner.distributed.data_parallel import check_same_as_peers, least_of_engines
@@ -30,9 +33,10 @@ from ascend_overlay.runner.distributed.placement import claim_card, count_worker
 from ascend_overlay.runner.kv_cache_config import share_for_alias
 from ascend_overlay.runner.layers.plain_weights import PlainWeights
 from ascend_overlay.runner.lora.catalog import Reading
-from ascend_overlay.runner.memory import MemoryFlags, cache_budget, gib
+from ascend_overlay.runner.memory import CacheRoom, MemoryFlags, cache_budget, describe_others, gib
 from ascend_overlay.runner.metrics import worker_report
 from ascend_overlay.runner.model_runner import OverlayModelRunner
+from ascend_overlay.runner.out_of_memory import StepSize
 from ascend_overlay.runner.profile_run import profile_memory
 from ascend_overlay.runner.scheduler.non_finite import describe_non_finite
 from ascend_overlay.runner.sleep.worker import SleepingWorker
@@ -44,6 +48,7 @@ class OverlayWorker(SleepingWorker):
     """Replaces the parts of vLLM's GPU worker that assume CUDA."""
 
     model_runner: OverlayModelRunner
+    _room: CacheRoom
 
     @sending()
     def init_device(self) -> None:
@@ -85,7 +90,9 @@ class OverlayWorker(SleepingWorker):
         try:
             super().load_model(load_dummy_weights=load_dummy_weights)
         except torch.OutOfMemoryError as error:
-            raise _out_of_memory("The model's weights do", "Serve a smaller model.") from error
+            device, size = current_device(), out_of_memory.checkpoint_bytes(self.model_config)
+            memory = device.memory()
+            raise out_of_memory.weights_error(self.vllm_config, device, memory, size) from error
         # vLLM leaves one thread, as the host only feeds a GPU, and has logged that.
         if self.device.type == "cpu" and torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
@@ -95,13 +102,7 @@ class OverlayWorker(SleepingWorker):
     @ending_start_up_on_fault()
     def determine_available_memory(self) -> int:
         device, cache = current_device(), self.cache_config
-        try:
-            self.model_runner.move_sampling_to_card()
-            _log_kernels(self.model_runner.resolver)
-            memory = profile_memory(self.model_runner)
-        except torch.OutOfMemoryError as error:
-            advice = "Lower --max-num-batched-tokens or --max-num-seqs."
-            raise _out_of_memory("The largest step does", advice) from error
+        memory = self._profile()
         self.model_runner.largest_step_bytes = memory.transient
         if device.memory_is_shared:
             workers = count_workers_on_host(self.vllm_config)
@@ -116,13 +117,49 @@ class OverlayWorker(SleepingWorker):
         budget = least_of_engines(cache_budget(device, memory, flags, extra_share))
         sizes = budget, memory.total, memory.held, memory.transient
         logger.info("KV cache: %s of %s; the model holds %s and a step needs %s.", *map(gib, sizes))
+        if not device.is_host and (others := describe_others(device, memory)):
+            logger.warning("%s", others)
+        self._room = CacheRoom(memory, extra_share, budget)
         return budget
+
+    def _profile(self) -> Memory:
+        """Measure the largest step. If it does not fit, look for one that does, and raise."""
+        runner, device = self.model_runner, current_device()
+        before, step = device.memory(), StepSize(runner.max_num_tokens, runner.max_num_reqs)
+        can_search = False
+        with suppress(torch.OutOfMemoryError):
+            runner.move_sampling_to_card()
+            _log_kernels(runner.resolver)
+            # Other workers would not join the collectives of a further try.
+            can_search = self.parallel_config.world_size_across_dp == 1
+            return profile_memory(runner)
+
+        def fits(smaller: StepSize) -> bool:
+            runner.max_num_tokens, runner.max_num_reqs = smaller
+            device.release_memory()
+            room = CacheRoom(profile_memory(runner), share_for_alias(self.vllm_config))
+            return room.at(device, self.cache_config.resolved_gpu_memory_utilization) > 0
+
+        fitting = out_of_memory.largest_that_fits(step, fits) if can_search else None
+        raise out_of_memory.step_error(self.vllm_config, device, before, step, fitting)
+
+    def cache_room(self) -> CacheRoom:
+        """Return what profiling has measured, for the engine's advice on too small a cache."""
+        return self._room
+
+    @contextmanager
+    def _explaining_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise out_of_memory.late_error(current_device(), self._room) from error
 
     @sending()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         warnings = self.model_runner.resolver.warnings
         logged = len(warnings)
-        super().initialize_from_config(kv_cache_config)
+        with self._explaining_out_of_memory():
+            super().initialize_from_config(kv_cache_config)
         for warning in warnings[logged:]:  # of layers whose blocks vLLM has made longer
             logger.warning(warning)
 
@@ -138,7 +175,8 @@ class OverlayWorker(SleepingWorker):
             output = self.sample_tokens(grammar_output)
             outputs.append(output.get_output() if isinstance(output, StepOutput) else output)
 
-        warmup_kernels(self.model_runner, self.execute_model, sample_tokens)
+        with self._explaining_out_of_memory():
+            warmup_kernels(self.model_runner, self.execute_model, sample_tokens)
         if any(n > 0 for output in outputs for n in (output.num_nans_in_logits or {}).values()):
             logger.warning("In the warm-up: %s", describe_non_finite(self.model_config.dtype))
         set_random_seed(self.model_config.seed)
@@ -217,10 +255,3 @@ def _log_kernels(resolver: KernelResolver) -> None:
         logger.warning(warning)
     chosen = ", ".join(f"{role}={name}" for role, name in resolver.names().items())
     logger.info("Kernels confirmed: %s", chosen)
-
-
-def _out_of_memory(subject: str, advice: str) -> OverlayError:
-    device = current_device()
-    return OverlayError(
-        f"{subject} not fit in the {device.name}'s {gib(device.memory().total)}. {advice}"
-    )

@@ -29,15 +29,28 @@ def _send(original: Callable[..., None]) -> Callable[..., None]:
 
 def _refuse_small_cache(original: Callable[..., None]) -> Callable[..., None]:
     def _check_enough_kv_cache_memory(*args: Any, **kwargs: Any) -> None:
-        from ascend_overlay.devices.selection import current_device
-        from ascend_overlay.runner.memory import describe_small_cache
+        from ascend_overlay.runner.out_of_memory import SmallCacheError
 
         try:
             original(*args, **kwargs)
         except ValueError as error:
-            raise OverlayError(describe_small_cache(current_device(), str(error))) from None
+            raise SmallCacheError(str(error)) from None
 
     return _check_enough_kv_cache_memory
+
+
+def _advise_on_small_cache(original: Callable[..., Any]) -> Callable[..., Any]:
+    def _initialize_kv_caches(self: Any, vllm_config: Any) -> Any:
+        from ascend_overlay.devices.selection import current_device
+        from ascend_overlay.runner.out_of_memory import SmallCacheError, small_cache_error
+
+        try:
+            return original(self, vllm_config)
+        except SmallCacheError as error:
+            rooms = self.collective_rpc("cache_room")
+            raise small_cache_error(vllm_config, current_device(), rooms, str(error)) from None
+
+    return _initialize_kv_caches
 
 
 def _probe() -> Evidence:
@@ -61,6 +74,7 @@ PATCH = Patch(
     targets={
         "vllm.v1.engine.utils:launch_core_engines": _receive,
         "vllm.v1.engine.core:EngineCoreProc.__init__": _send,
+        "vllm.v1.engine.core:EngineCore._initialize_kv_caches": _advise_on_small_cache,
         "vllm.v1.core.kv_cache_planning:_check_enough_kv_cache_memory": _refuse_small_cache,
     },
     versions=">=0.34.0",

@@ -17,6 +17,7 @@ import requests
 from ascend_overlay.devices.cpu.memory import host_memory
 from ascend_overlay.settings import PEER_TIMEOUT
 from tests.connectors.asking import at_once, fresh, meanwhile
+from tests.support import metrics
 from tests.support.agreement import assert_agrees
 from tests.support.deployment import next_port
 from tests.support.hosts import two_hosts
@@ -65,6 +66,11 @@ def _assert_all_engines_serve(model, servers, engines, exact=True):
     served = [n for server in servers for n in server.metrics("vllm:generation_tokens_total")]
     assert len(served) == engines
     assert min(served) > 0
+    for server in servers:
+        own = len(server.metrics("vllm:generation_tokens_total"))
+        steps = metrics.read(metrics.STEPS, "engine", server=server, phase="decode")
+        assert len(+steps) == own
+        assert metrics.read("kernel_info", "engine", server=server).keys() == steps.keys()
 
 
 def _process(server, title):

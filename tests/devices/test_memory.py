@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from ascend_overlay.devices.cpu.memory import host_memory
 from ascend_overlay.devices.interface import Memory
+from ascend_overlay.errors import OverlayError
 from ascend_overlay.runner.memory import MemoryFlags, cache_budget
 
 GIB = 2**30
@@ -25,6 +28,22 @@ def test_what_utilization_leaves_free_counts_as_the_a2s_reserve(torch_npu, utili
 
 def test_memory_that_others_hold_is_not_promised(npu):
     assert cache_budget(npu, _memory(free=5), DEFAULTS) == (5 - 1 - 2) * GIB
+
+
+def test_with_no_cache_left_the_least_utilization_is_named(npu):
+    with pytest.raises(OverlayError) as refused:
+        cache_budget(npu, _memory(), MemoryFlags(None, 0.1, True))
+    least = float(re.search(r"begins at \S+ ([\d.]+),", str(refused.value))[1])
+    assert "Other processes" not in str(refused.value)
+    assert cache_budget(npu, _memory(), MemoryFlags(None, least, True)) > 0
+    with pytest.raises(OverlayError):
+        cache_budget(npu, _memory(), MemoryFlags(None, least - 0.01, True))
+
+
+@pytest.mark.parametrize("flags", [DEFAULTS, MemoryFlags(GIB, 0.9, False)])
+def test_other_processes_that_fill_the_card_are_named(npu, flags):
+    with pytest.raises(OverlayError, match=r"Other processes and the driver hold 15\.00 GiB"):
+        cache_budget(npu, _memory(free=1), flags)
 
 
 def test_room_is_left_for_a_share_of_the_cache_that_is_needed_again(npu):

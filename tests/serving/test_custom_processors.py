@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.serving.scenarios import DEVICES, case
-from tests.support import harness, offline, speculation
+from tests.support import harness, metrics, offline, speculation
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
 from tests.support.stepping import Planned, serve
@@ -23,7 +23,10 @@ _IN_CI = {("sim-310p", "entry-point"), ("cpu", "drafts")}
 def test_a_processor_sees_the_true_tokens(driver, checkpoint, tmp_path, way):
     device, how = way
     with driver(device).borrow() as call:
+        before = call(metrics.read, metrics.ON_HOST, "cause")
         answers, expected, refusal = call(_serve, str(checkpoint("qwen3")), how, tmp_path)
+        on_host = call(metrics.read, metrics.ON_HOST, "cause") - before
+    assert on_host == ({"server": 3} if device == "cpu" else {"request": 2})
     assert [answer.tokens for answer in answers[:2]] == expected
     assert_agrees(checkpoint("qwen3"), answers[2:], exact=device == "cpu")
     assert refusal == "step must be a whole number"

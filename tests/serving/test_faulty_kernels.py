@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import harness, offline
+from tests.support import harness, metrics, offline
 from tests.support.agreement import assert_agrees
 from tests.support.models import random_prompts
 from tests.support.server import serve_forked
@@ -28,6 +28,13 @@ def test_a_310p_with_no_sound_kernel_serves_on_plain_torch(driver, checkpoint, t
     flags += "--max-num-seqs=8", "--kv-cache-memory-bytes=4M"
     with serve_forked(broken, checkpoint("qwen3"), *flags, folder=tmp_path) as server:
         answers = [server.answer(prompt, 8) for prompt in PROMPTS]
+        fallbacks = metrics.read("kernel_info", "role", "kernel", server=server, fallback="true")
+        steps = metrics.read(metrics.STEPS, "mode", server=server, phase="decode")
+        most = metrics.read("max_replayed_requests", "worker", server=server)
+    roles = "write_cache decode prefill chunked_prefill rotary swiglu rms_norm add_rms_norm"
+    assert {each.split()[0] for each in fallbacks} == set(roles.split())
+    assert {"write_cache torch", "swiglu torch"} <= fallbacks.keys()
+    assert (steps, most) == ({"eager": 3 * 7, "replayed": 0}, {"0": 0})
     assert_agrees(checkpoint("qwen3"), answers, exact=False)
     warnings = "".join(line for line in server.log().splitlines() if "WARNING" in line)
     for kernel in LAYERS + ATB + ON_310P:

@@ -126,7 +126,7 @@ def _there_is_room_for(num_tokens, runner):
         ([_graphs_lose_the_mark], "does not mark an overflow"),
         ([_a_backend_offers_none], "no graph takes odd layers"),
         ([_long_contexts_get_no_update], "a replay differs from the eager step"),
-        ([_the_largest_step_leaves_no_margin], "no room for the largest step"),
+        ([_the_largest_step_leaves_no_margin], "no room for the largest step, which needs"),
     ],
 )
 def test_a_model_without_graphs_warns_and_says_why(llm, faults, reason):

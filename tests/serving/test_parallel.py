@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ascend_overlay.errors import OverlayError
-from tests.support import harness, offline
+from tests.support import harness, metrics, offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
 from tests.support.models import random_prompts, reference_logprobs
 from tests.support.network import isolated
@@ -54,6 +54,10 @@ def test_a_split_model_gives_the_single_workers_result(driver, checkpoint, devic
     with offline.engine(driver(device), model, **OPTIONS, **SIZES[split]) as call:
         answers = call(offline.generate, PROMPTS, 8)
         (warm,) = call(offline.generate, PROMPTS[-1:], 8)
+        before = call(metrics.read, metrics.STEPS, "phase", "mode")
+        call(offline.generate, PROMPTS[:1], 4)
+        steps = call(metrics.read, metrics.STEPS, "phase", "mode") - before
+        decoders = call(metrics.read, "kernel_info", "worker", role="decode", model_name=str(model))
         sampled = call(offline.generate, PROMPTS, 8, temperature=1)
         workers = None if exact else call(offline.in_workers, offline.take_counters)
         if split == "tp":
@@ -62,6 +66,8 @@ def test_a_split_model_gives_the_single_workers_result(driver, checkpoint, devic
             connected, closed = zip(*call(offline.in_workers, _connect_slowly), strict=True)
             assert max(connected) < min(closed)
     assert warm.cached_tokens >= 128
+    assert (steps.total(), steps["decode eager" if exact else "decode replayed"]) == (4, 3)
+    assert decoders.keys() >= {"0", "1"}
     assert_agrees(model, [*answers, warm], exact)
 
     # Ranks that had drawn different tokens would not match these scores of the same ones.

@@ -11,6 +11,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_overlay import __version__
+from tests.support import metrics
 from tests.support.agreement import assert_agrees
 from tests.support.models import SMOLLM2, reference_logits, reference_logprobs
 from tests.support.processes import command, overlay_on
@@ -63,6 +64,37 @@ def test_metrics_say_what_the_worker_applied(server):
     assert tuple(info.labels[name] for name in ("version", "vllm", "device")) == running
     applied = re.search(r"patches applied: (.+)", server.log())[1].split(", ")
     assert [sample.labels["id"] for sample in found["ascend_overlay_patch_info"]] == applied
+
+
+def test_metrics_give_the_kernels_that_the_worker_logged(server):
+    logged = re.search(r"Kernels confirmed: (.+)", server.log())[1].split(", ")
+    pairs = (each.split("=") for each in logged)
+    expected = {f"{role} {name}" for role, names in pairs for name in names.split("|")}
+    served = re.search(r"served_model_name=([^,]+)", server.log())[1]
+    own = {"server": server, "model_name": served, "engine": "0", "worker": "0"}
+    assert metrics.read("kernel_info", "role", "kernel", **own).keys() == expected
+    assert metrics.read("max_replayed_requests", **own) == {"": 4 if server.simulated else 16}
+
+
+def test_metrics_count_steps_and_requests_sampled_on_the_host(server):
+    def counts():
+        steps = metrics.read(metrics.STEPS, "phase", "mode", server=server)
+        return steps + metrics.read(metrics.ON_HOST, "cause", server=server)
+
+    before = counts()
+    server.answer(list(range(100, 400)), 4)  # in two chunks
+    expected = {"prefill eager": 2, "decode replayed": 3}
+    assert counts() - before == expected | ({} if server.simulated else {"server": 1})
+
+
+def test_the_start_up_log_says_nothing_of_what_does_not_run(server):
+    lines = server.log().splitlines()
+    (config,) = [line for line in lines if "Initializing a V1 LLM engine" in line]
+    mode = "FULL_DECODE_ONLY" if server.simulated else "NONE"
+    assert f"'cudagraph_mode': <CUDAGraphMode.{mode}:" in config
+    assert not re.search(r"'fuse_\w+': True|flashinfer_autotune=True", config)
+    untrue = re.compile("Inductor|fusions|CUDA|Triton|KV cache layout|NUMA binding")
+    assert not [line for line in lines if line != config and untrue.search(line)]
 
 
 def test_a_bfloat16_checkpoint_is_converted_with_a_warning_not_a_flood(server):

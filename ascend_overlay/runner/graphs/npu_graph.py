@@ -27,9 +27,10 @@ from ascend_overlay.runner.graphs.capture import Graphs, capture_sizes, padded_s
 from ascend_overlay.runner.graphs.example import Example, padding_step
 from ascend_overlay.runner.graphs.layout import INPUT_ID, IS_PADDING, MatrixLayout
 from ascend_overlay.runner.graphs.runner import DecodeStep, GraphRunner, ModelOutput
+from ascend_overlay.runner.memory import gib
 from ascend_overlay.runner.overflow import is_marked
 
-_NO_ROOM = "they leave no room for the largest step; make the cache smaller"
+_NO_ROOM = "they leave no room for the largest step"
 # The share of the card that graphs must leave beside the largest step: for fragmentation, and
 # for the workspaces of a replay, which follow its contexts.
 _MARGIN = 0.02
@@ -132,19 +133,21 @@ class NpuGraphRunner(GraphRunner):
             return
         run_on_all_ranks(self._require_support)
         zero_blocks(self._runner.kv_caches, [0])  # a state is otherwise first written by a request
-        while not self._capture_all(sizes):
+        first_lack = ""  # which says what all the wanted sizes need
+        while lack := self._capture_all(sizes):
+            first_lack = first_lack or lack
             self._inputs = {}
             gc.collect()
             if sizes == [1]:
-                raise TrialError(_NO_ROOM)
+                raise TrialError(first_lack)
             sizes = capture_sizes(self._config, self._device, most, limit=sizes[-1] // 2)
         self.sizes = sizes
         logger.info("Decode steps are replayed from graphs, at batch sizes %s.", sizes)
         if sizes != wanted:
-            logger.warning("Batches above %d have no graphs, as %s.", sizes[-1], _NO_ROOM)
+            logger.warning("Batches above %d have no graphs, as %s.", sizes[-1], first_lack)
 
-    def _capture_all(self, sizes: Sequence[int]) -> bool:
-        """Capture every size, or return False if the memory does not suffice."""
+    def _capture_all(self, sizes: Sequence[int]) -> str | None:
+        """Capture every size. If the memory does not suffice, return what is lacking."""
         graphs: Graphs[BatchDescriptor] = Graphs(self._device, self._tolerance)
         self._inputs = {}
         try:
@@ -158,11 +161,15 @@ class NpuGraphRunner(GraphRunner):
                 if size in (sizes[0], sizes[-1]):
                     run_on_all_ranks(self.require_room)
         except TrialError as error:
-            if str(error).startswith((_NO_ROOM, torch.OutOfMemoryError.__name__)):
-                return False
+            if str(error).startswith(_NO_ROOM):
+                return str(error)
+            if str(error).startswith(torch.OutOfMemoryError.__name__):
+                # With none to spare, the least that is lacking is the room that graphs must leave.
+                advice = self._advise_smaller_cache(self._room_to_leave())
+                return f"the card ran out of memory while capturing them; {advice}"
             raise
         self.graphs = graphs
-        return True
+        return None
 
     def _capture_one(
         self,
@@ -249,9 +256,20 @@ class NpuGraphRunner(GraphRunner):
 
     def require_room(self) -> None:
         """Check the graphs' memory, which is theirs alone and was unknown when sizing the cache."""
-        memory = self._device.memory()
-        if memory.free < self._runner.largest_step_bytes + _MARGIN * memory.total:
-            raise TrialError(_NO_ROOM)
+        free, needed = self._device.memory().free, self._room_to_leave()
+        if free < needed:
+            sizes = f"which needs {gib(needed)} where {gib(free)} is free"
+            raise TrialError(f"{_NO_ROOM}, {sizes}; {self._advise_smaller_cache(needed - free)}")
+
+    def _room_to_leave(self) -> int:
+        return self._runner.largest_step_bytes + int(_MARGIN * self._device.memory().total)
+
+    def _advise_smaller_cache(self, lacking: int) -> str:
+        # Each of the plan's tensors has the size of the whole cache.
+        cache = max((x.size for x in self._runner.kv_cache_config.kv_cache_tensors), default=0)
+        if lacking >= cache:
+            return "lower --max-num-batched-tokens or --max-num-seqs"
+        return f"make the cache smaller, with --kv-cache-memory-bytes below {cache - lacking}"
 
 
 def _require_updates(found: Tensor, expected: Tensor, stale: Tensor) -> None:
