@@ -61,7 +61,9 @@ def checkpoint_bytes(model: ModelConfig) -> int:
     """Return about how much all weights take once loaded, or 0 if the files do not tell."""
     total = 0
     with suppress(Exception):  # nothing here may hide the lack of memory
-        for each in get_safetensors_params_metadata(model.model, revision=model.revision).values():
+        headers = get_safetensors_params_metadata(model.model, revision=model.revision)
+        headers.pop("__metadata__", None)
+        for each in headers.values():
             start, end = each["data_offsets"]
             is_cast = each["dtype"] in _FLOATS
             total += math.prod(each["shape"]) * model.dtype.itemsize if is_cast else end - start

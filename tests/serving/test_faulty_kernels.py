@@ -31,7 +31,8 @@ def test_a_310p_with_no_sound_kernel_serves_on_plain_torch(driver, checkpoint, t
         fallbacks = metrics.read("kernel_info", "role", "kernel", server=server, fallback="true")
         steps = metrics.read(metrics.STEPS, "mode", server=server, phase="decode")
         most = metrics.read("max_replayed_requests", "worker", server=server)
-    roles = "write_cache decode prefill chunked_prefill rotary swiglu rms_norm add_rms_norm"
+    roles = "write_cache decode prefill long_prefill chunked_prefill rotary swiglu"
+    roles += " rms_norm add_rms_norm"
     assert {each.split()[0] for each in fallbacks} == set(roles.split())
     assert {"write_cache torch", "swiglu torch"} <= fallbacks.keys()
     assert (steps, most) == ({"eager": 3 * 7, "replayed": 0}, {"0": 0})
