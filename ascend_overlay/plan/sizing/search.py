@@ -25,6 +25,7 @@ _SHORTEST = 4096  # a lower --max-model-len is advised only if no more devices h
 def plan(serve_args: Sequence[str], chip: str, memory_gib: float) -> Sizes:
     """Return the sizes. This process must have the chip's simulator, and must not have used it."""
     from ascend_overlay.plan.sizing.engine import attempt
+    from ascend_overlay.runner.memory import ASK_PLAN
 
     memory = int(memory_gib * 2**30)
     first = attempt(serve_args, memory)
@@ -55,7 +56,8 @@ def plan(serve_args: Sequence[str], chip: str, memory_gib: float) -> Sizes:
     if not flags:
         fix = "No layout that was tried fits. Serve a quantized checkpoint, or a smaller model."
     what = "the model's size"
-    return replace(first.sizes, blockers=[Blocker(what, first.fault.message, fix, flags)])
+    why = first.fault.message.removesuffix(f" {ASK_PLAN}")
+    return replace(first.sizes, blockers=[Blocker(what, why, fix, flags)])
 
 
 def _shorter(tried: "Attempt", least: int) -> dict[str, str]:
