@@ -26,11 +26,19 @@ def build_report(run: KernelRun, error: str | None, host: Host) -> dict[str, Any
     kernels = [
         row | {"problem": row["problem"] and anonymous(row["problem"])} for row in run.results
     ]
-    variables = {name: anonymous(host.environ[name]) for name in _VARIABLES if name in host.environ}
     return {
         "ok": error is None and bool(kernels) and all(row["ok"] for row in kernels),
         **(run.device or {"device": None, "description": None, "chip": None}),
         "error": error and anonymous(error),
+        **describe_installation(host),
+        "kernels": kernels,
+    }
+
+
+def describe_installation(host: Host) -> dict[str, object]:
+    """Return a report's `versions` and `variables`."""
+    variables = {name: anonymous(host.environ[name]) for name in _VARIABLES if name in host.environ}
+    return {
         "versions": {
             "ascend-overlay": __version__,
             **{name: installed_version(name) for name in ("vllm", "torch", "torch-npu")},
@@ -41,7 +49,6 @@ def build_report(run: KernelRun, error: str | None, host: Host) -> dict[str, Any
             "system": f"{platform.system()} {platform.machine()}",
         },
         "variables": variables,
-        "kernels": kernels,
     }
 
 

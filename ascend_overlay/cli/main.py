@@ -14,6 +14,7 @@ from ascend_overlay import __version__
 from ascend_overlay.cli import patches, proxy
 from ascend_overlay.errors import OverlayError, print_error
 from ascend_overlay.patching.record import OWN_PACKAGE
+from ascend_overlay.verify.requests import DEFAULT_CONTEXT, MAX_CONTEXT, MIN_CONTEXT
 
 _RELEASE = "a version, a wheel, or a folder that holds vllm/"
 
@@ -103,11 +104,15 @@ def _parser() -> argparse.ArgumentParser:
     planning = commands.add_parser("plan", help="would a `vllm serve` line start on a chip?")
     _add_plan_arguments(planning)
 
+    verify = commands.add_parser("verify", help="does a model give the host's answers here?")
+    _add_verify_arguments(verify)
+
     proxy.add_arguments(commands.add_parser("proxy", help="the front for prefill/decode serving"))
 
     _add_timeout(doctor, "a check")
     _add_timeout(selftest, "a kernel")
-    for command in formats, show, doctor, selftest, planning:
+    _add_timeout(verify, "a start or a step", default=3600)
+    for command in formats, show, doctor, selftest, planning, verify:
         _add_json(command)
     return parser
 
@@ -162,10 +167,40 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--architecture", metavar="NAME", help="with --flags-only: as in the model's config.json"
     )
+    _add_serve_line(parser, "plan")
+
+
+def _add_verify_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--reference", metavar="MODEL", help="the host's checkpoint; for W8A8SC, the W8A8S export"
+    )
+    parser.add_argument(
+        "--context",
+        type=_context,
+        default=DEFAULT_CONTEXT,
+        metavar="TOKENS",
+        help="the length of the longest request; default: %(default)s",
+    )
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="a new file; default: ascend-overlay-verify.json, or the next free name",
+    )
+    _add_serve_line(parser, "verify")
+
+
+def _add_serve_line(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument(
         "words", nargs="+", metavar="WORD", help="after --: [NAME=VALUE ...] vllm serve MODEL ..."
     )
-    parser.set_defaults(run=_lazily("plan"), parser=parser)
+    parser.set_defaults(run=_lazily(command), parser=parser)
+
+
+def _context(text: str) -> int:
+    if not (text.isdecimal() and MIN_CONTEXT <= int(text) <= MAX_CONTEXT):
+        raise argparse.ArgumentTypeError(f"give {MIN_CONTEXT} to {MAX_CONTEXT}, not {text!r}")
+    return int(text)
 
 
 def _gib(text: str) -> float:
@@ -178,11 +213,11 @@ def _gib(text: str) -> float:
     return size
 
 
-def _add_timeout(command: argparse.ArgumentParser, step: str) -> None:
+def _add_timeout(command: argparse.ArgumentParser, step: str, default: int = 180) -> None:
     command.add_argument(
         "--timeout",
         type=_seconds,
-        default=180,
+        default=default,
         metavar="SECONDS",
         help=f"when {step} counts as hung; default: %(default)s",
     )

@@ -62,7 +62,7 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
         dtype, has_bias = layer.params_dtype, layer.e_score_correction_bias is not None
         if not layer.custom_routing_function and layer.hash_indices_table is None:
             router = RouterShape(dtype, layer.global_num_experts, self._routing, has_bias)
-            self._route = resolver.resolve(ROUTER, router)
+            self.route = resolver.resolve(ROUTER, router)
         shape = MoEShape(
             dtype=dtype,
             hidden_size=self.moe.hidden_dim,
@@ -102,7 +102,7 @@ class DeviceExperts(UnquantizedFusedMoEMethod, KernelUser):
             chosen = table.index_select(0, input_ids).int()
             topk_weights, topk_ids = route_by_table(router_logits, self._routing, chosen)
         else:
-            topk_weights, topk_ids = self._route(router_logits, layer.e_score_correction_bias)
+            topk_weights, topk_ids = self.route(router_logits, layer.e_score_correction_bias)
         if self._exchange:
             topk_ids = self._exchange.valid_ids(topk_weights, topk_ids)
         # A graph's padding takes the first token's experts, and so reads no weights of its own.
