@@ -82,6 +82,7 @@ def try_kernels(numbers: list[int] | None) -> Iterator[dict[str, Any]]:
     yield {"device": selftest.describe_device(), "cases": [c.describe() for c in selftest.cases]}
     for number in range(len(selftest.cases)) if numbers is None else numbers:
         try:
-            yield {"error": selftest.measure(selftest.cases[number])}
+            largest, seconds = selftest.measure(selftest.cases[number])
+            yield {"error": largest, "seconds": seconds}
         except Exception as error:
             yield {"raised": describe(error), "usable": selftest.device_still_works()}

@@ -63,7 +63,7 @@ class KernelRun:
             return bool(answer["usable"])
         error, allowed = answer["error"], self._cases[number]["tolerance"]
         if error <= allowed:
-            self._record(number, "agrees", None, error)
+            self._record(number, "agrees", None, error, answer["seconds"])
         elif math.isfinite(error):
             self._record(number, "wrong", f"off by {error:.2g} (allowed: {allowed:g})", error)
         else:
@@ -78,7 +78,12 @@ class KernelRun:
                     self._record(number, "not-run", f"it crashed or hung at {_MOST_DEATHS} shapes")
 
     def _record(
-        self, number: int, outcome: str, problem: str | None, error: float | None = None
+        self,
+        number: int,
+        outcome: str,
+        problem: str | None,
+        error: float | None = None,
+        seconds: float | None = None,
     ) -> None:
         case = self._cases[number]
         self._results[number] = case | {
@@ -86,6 +91,7 @@ class KernelRun:
             "outcome": outcome,
             "max_error": error,
             "problem": problem,
+            "seconds": seconds,
         }
 
 

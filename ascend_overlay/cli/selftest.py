@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from rich import box
@@ -16,7 +17,13 @@ from ascend_overlay.checks.child import ChildFailed, end_children_with_us
 from ascend_overlay.checks.host import Host
 from ascend_overlay.checks.kernels import KernelRun, Row
 from ascend_overlay.checks.report import build_report
+from ascend_overlay.cli.status import print_status
 from ascend_overlay.errors import OverlayError, print_error
+
+_ABOUT_TIMES = (
+    "\nms is the median time of a kernel's small trials. Compare it only within a role. A time "
+    "from a simulator means nothing for a card."
+)
 
 
 def run(arguments: Namespace) -> int:
@@ -24,7 +31,7 @@ def run(arguments: Namespace) -> int:
     end_children_with_us()
     kernels = KernelRun(arguments.timeout, _print_progress)
     error = _run_to_end(kernels)
-    _print_status("")
+    print_status("")
     report = build_report(kernels, error, Host())
     text = json.dumps(report, indent=2)
     try:
@@ -42,7 +49,7 @@ def run(arguments: Namespace) -> int:
 
 def _run_to_end(kernels: KernelRun) -> str | None:
     """Run every case. Return the reason if the run ended early, and None otherwise."""
-    _print_status("Opening the device")
+    print_status("Opening the device")
     try:
         kernels.run()
     except ChildFailed as failure:
@@ -65,16 +72,7 @@ def _write(path: Path, text: str, mode: str) -> None:
 
 
 def _print_progress(case: Row, number: int, total: int) -> None:
-    _print_status(f"[{number}/{total}] {case['role']} {case['name']}, {_shape(case)}")
-
-
-def _print_status(line: str) -> None:
-    """Print a line of progress. On a terminal it replaces the last one."""
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{line[: Console(stderr=True).width - 1]}", end="", file=sys.stderr)
-    elif line:
-        print(line, file=sys.stderr)
-    sys.stderr.flush()
+    print_status(f"[{number}/{total}] {case['role']} {case['name']}, {_shape(case)}")
 
 
 def _shape(row: Row) -> str:
@@ -91,6 +89,7 @@ def _print_results(report: dict[str, Any]) -> None:
         kernels[row["role"], row["name"]].append(row)
     console = Console(markup=False, highlight=False)
     console.print(_table(kernels))
+    console.print(_ABOUT_TIMES, soft_wrap=True)
     for (role, name), rows in kernels.items():
         if problems := _problems(rows):
             console.print("\n".join([f"\n{name} ({role})", *problems]), soft_wrap=True)
@@ -111,7 +110,7 @@ def _problems(rows: Sequence[Row]) -> list[str]:
 
 
 def _table(kernels: dict[tuple[str, str], list[Row]]) -> Table:
-    headings = "role", "kernel", "agree", "max error", "result"
+    headings = "role", "kernel", "agree", "max error", "ms", "result"
     table = Table(*(Column(name, overflow="fold") for name in headings), box=box.SIMPLE_HEAD)
     table.pad_edge = table.show_edge = False
     table.padding = (0, 1, 0, 0)
@@ -121,8 +120,13 @@ def _table(kernels: dict[tuple[str, str], list[Row]]) -> Table:
     return table
 
 
-def _summary(rows: Sequence[Row]) -> tuple[str, str, str]:
+def _summary(rows: Sequence[Row]) -> tuple[str, str, str, str]:
     agreeing = sum(row["outcome"] == "agrees" for row in rows)
     errors = [row["max_error"] for row in rows if row["max_error"] is not None]
     result = "ok" if agreeing == len(rows) else "noted" if all(r["ok"] for r in rows) else "failed"
-    return f"{agreeing}/{len(rows)}", f"{max(errors):.1e}" if errors else "-", result
+    times = [row["seconds"] * 1000 for row in rows if row["seconds"] is not None]
+    largest, usual = (
+        f"{max(errors):.1e}" if errors else "-",
+        f"{median(times):.2f}" if times else "-",
+    )
+    return f"{agreeing}/{len(rows)}", largest, usual, result

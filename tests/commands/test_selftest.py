@@ -99,6 +99,7 @@ def test_every_kernel_agrees(selftest, device, chip, dtypes, kernel):
     assert (report["ok"], report["device"]) == (True, device)
     assert report["chip"].startswith(chip)
     assert all(row["max_error"] <= row["tolerance"] for row in rows if row["documented"])
+    assert all(bool(row["seconds"]) == (row["outcome"] == "agrees") for row in rows)
     assert (kernel, "agrees") in _outcomes(report)
     assert {row["role"] for row in rows} == ROLES - UNUSED_ROLES[device]
     assert {row["shape"]["dtype"] for row in rows} == dtypes
@@ -127,7 +128,7 @@ def test_a_missing_and_a_wrong_kernel_are_named(selftest, short, device):
     assert failures == {("_npu_paged_attention", "raised"), ("npu_swiglu", "wrong")}
     assert report["variables"].items() >= faults.items()
     table = [line.split() for line in result.stdout.splitlines()]
-    assert {row[1] for row in table if len(row) == 5 and row[4] == "failed"} == {
+    assert {row[1] for row in table if len(row) == 6 and row[4:] == ["-", "failed"]} == {
         "_npu_paged_attention",
         "npu_swiglu",
     }
@@ -151,7 +152,7 @@ def test_an_undocumented_kernel_that_fails_is_only_noted(selftest, short):
     result, report = selftest("cpu", env=short(1, "undocumented"))
     assert result.returncode == 0
     assert _outcomes(report) == [("undocumented", "wrong"), ("sound", "agrees")]
-    assert "swiglu undocumented 0/1 2.0e+00 noted" in " ".join(result.stdout.split())
+    assert "swiglu undocumented 0/1 2.0e+00 - noted" in " ".join(result.stdout.split())
 
 
 def test_the_report_is_strict_json_and_names_nobody(selftest, short, tmp_path):

@@ -19,6 +19,7 @@ from ascend_overlay.devices.shapes import (
     Scheme,
 )
 from ascend_overlay.devices.verification.confirm import FirstCandidates, largest_error, run_trial
+from ascend_overlay.devices.verification.timing import KernelCalls
 from ascend_overlay.errors import OverlayError
 
 # The fields by which the report describes each kind of layer, in its order.
@@ -181,11 +182,14 @@ class Selftest:
             "chip": name_of(0) if name_of else self._device.name,
         }
 
-    def measure(self, case: Case) -> float:
-        """Return a case's largest relative error."""
-        outcome = case.run(self._device)
+    def measure(self, case: Case) -> tuple[float, float | None]:
+        """Return a case's largest relative error and, if it agrees, the seconds of its calls."""
+        calls = KernelCalls()
+        outcome = run_trial(self._device, case.op, case.shape, calls.watched(case.candidate.kernel))
         self._device.synchronize()  # or a fault would be laid to the next kernel
-        return largest_error(outcome)
+        error = largest_error(outcome)  # first, as a call may write to the outcome's tensors
+        agrees = error <= case.op.tolerance(case.shape)
+        return error, calls.seconds(self._device) if agrees else None
 
     def device_still_works(self) -> bool:
         """Report whether the device still adds. After some faults a card fails every later call."""
