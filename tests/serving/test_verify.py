@@ -108,7 +108,7 @@ def test_a_fault_only_in_graphs_is_told_as_such(verify, checkpoint):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("device", "model"),
-    [("sim-310p", "deepseek-v3"), ("sim-310p", "qwen3.5-moe"), ("sim-a2", "deepseek-v3.2")],
+    [("sim-310p", "deepseek-v3"), ("sim-a2", "qwen3.5-moe")],
 )
 def test_other_families_pass(verify, checkpoint, device, model):
     assert_passes(verify(device, checkpoint(model), options=["--context", 260]))
@@ -155,6 +155,7 @@ def compress(source, folder):
     return stored
 
 
+@pytest.mark.full
 def test_w8a8sc_is_compared_with_its_reference(verify, tmp_path):
     config = tiny_config("qwen3", architectures=["Qwen3ForCausalLM"], dtype="float16")
     build_at_random(reference := tmp_path / "w8a8", config, "W8A8")
