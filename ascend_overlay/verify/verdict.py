@@ -58,7 +58,7 @@ def judge(
     layers: Sequence[LayerError], tokens: Sequence[TokenError], limits: Limits
 ) -> dict[str, object]:
     """Return the report's fields that follow from the errors."""
-    layers = sorted(layers, key=lambda each: each.order)
+    layers = sorted(layers, key=lambda each: tuple(each.order))
     off = [each for each in layers if limits.share(each) > 1]
     by_phase: dict[str, list[float]] = {}
     for token in tokens:
