@@ -96,7 +96,7 @@ def largest_that_fits(step: StepSize, fits: Callable[[StepSize], bool]) -> StepS
 def step_error(
     config: VllmConfig, device: Device, memory: Memory, step: StepSize, fitting: StepSize | None
 ) -> OverlayError:
-    """Describe a profile run that ran out of memory. `memory` is from before it."""
+    """Describe a step of start-up that ran out of memory, beside the model that `memory` holds."""
     found = (
         f"The largest step does not fit in the {device.name}'s {gib(memory.total)}. With "
         f"{step.tokens} tokens of {step.requests} requests it needs more than the "

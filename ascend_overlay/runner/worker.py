@@ -48,7 +48,7 @@ class OverlayWorker(SleepingWorker):
     """Replaces the parts of vLLM's GPU worker that assume CUDA."""
 
     model_runner: OverlayModelRunner
-    _room: CacheRoom
+    _room: CacheRoom | None = None  # vLLM does not profile an encoder, which has no KV cache
 
     @sending()
     def init_device(self) -> None:
@@ -145,6 +145,7 @@ class OverlayWorker(SleepingWorker):
 
     def cache_room(self) -> CacheRoom:
         """Return what profiling has measured, for the engine's advice on too small a cache."""
+        assert self._room is not None
         return self._room
 
     @contextmanager
@@ -152,10 +153,17 @@ class OverlayWorker(SleepingWorker):
         try:
             yield
         except torch.OutOfMemoryError as error:
-            raise out_of_memory.late_error(current_device(), self._room) from error
+            runner, device = self.model_runner, current_device()
+            if self._room is not None:
+                raise out_of_memory.late_error(device, self._room) from error
+            step = StepSize(runner.max_num_tokens, runner.max_num_reqs)
+            config, memory = self.vllm_config, device.memory()
+            raise out_of_memory.step_error(config, device, memory, step, None) from error
 
     @sending()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        if self._room is None:  # else profiling has logged them
+            _log_kernels(self.model_runner.resolver)
         warnings = self.model_runner.resolver.warnings
         logged = len(warnings)
         with self._explaining_out_of_memory():

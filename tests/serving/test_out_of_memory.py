@@ -1,6 +1,8 @@
 """A start-up that runs out of memory names flags, and with those flags the model starts."""
 
+import os
 import re
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
@@ -43,6 +45,28 @@ def test_a_cache_that_is_too_small_gets_a_length_and_a_utilization(driver, check
     share = float(re.search(r"fits with --gpu-memory-utilization ([\d.]+\d)", message)[1])
     _assert_starts(small, model, gpu_memory_utilization=share, **options)
     _assert_starts(small, model, gpu_memory_utilization=0.35, **options | {"max_model_len": length})
+
+
+def test_an_encoder_is_not_profiled_and_still_gets_its_kernels_and_advice(driver, checkpoint):
+    advice = r"step does not fit.*Try --max-num-batched-tokens \d+"
+    with pytest.raises(OverlayError, match=advice), driver("sim-310p").borrow() as call:
+        call(_start_with_a_full_card, str(checkpoint("bert-embed")))
+
+
+def _start_with_a_full_card(model):
+    import torch
+
+    from ascend_overlay.runner import worker
+
+    with (
+        mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        mock.patch.object(worker, "warmup_kernels", side_effect=torch.OutOfMemoryError),
+        mock.patch.object(worker.logger, "info") as info,
+        pytest.raises(OverlayError) as refused,
+    ):
+        offline.start(model)
+    assert [call for call in info.call_args_list if call.args[0].startswith("Kernels confirmed")]
+    raise refused.value
 
 
 @pytest.mark.parametrize(
