@@ -40,26 +40,34 @@ def for_this_build(record: Record) -> Record:
 
     A `+empty` build has no compiled code, and so is not tied to the torch of vLLM's wheel.
     """
-    is_empty = (installed_version("vllm") or "").endswith("+empty")
-    if not is_empty or _series(installed_version("torch") or "") == _series(record.torch):
+    if not _is_empty() or _series(installed_version("torch") or "") == _series(record.torch):
         return record
     return replace(record, torch=_TORCH_OF_EMPTY_BUILDS, torch_npu=_TORCH_OF_EMPTY_BUILDS)
 
 
+def _is_empty() -> bool:
+    return (installed_version("vllm") or "").endswith("+empty")
+
+
 def check_torch(record: Record, timeout: float) -> Check:
+    pin = f"torch=={record.torch}"
+    if _is_empty():  # pip's own index may have only the build for CUDA
+        pin += " --index-url <PyTorch's CPU index>"
     if package_folder("torch") is None:
         install = f"Run `pip install vllm=={record.vllm}`, which brings torch {record.torch}."
+        if _is_empty():  # which brings no torch
+            install = f"Run `pip install {pin}`."
         return failed("torch", "torch is not installed.", install)
     try:
         version = ask("import_torch", timeout)
     except ChildFailed as failure:
-        reinstall = f"Run `pip install --force-reinstall torch=={record.torch}`."
+        reinstall = f"Run `pip install --force-reinstall {pin}`."
         if failure.how is FailureKind.HUNG:
             reinstall += " On a slow disk, first try a longer --timeout."
         return failed("torch", sentence(f"`import torch` fails: {failure}"), reinstall)
     if _series(version) != _series(record.torch):
         detail = f"torch {version} is installed, and vLLM {record.vllm} needs {record.torch}."
-        return failed("torch", detail, f"Run `pip install torch=={record.torch}`.")
+        return failed("torch", detail, f"Run `pip install {pin}`.")
     return passed("torch", f"torch {version}.")
 
 

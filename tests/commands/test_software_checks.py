@@ -12,6 +12,7 @@ from ascend_overlay.version_gates.records import load_record
 from ascend_overlay.version_gates.source import Folder
 
 FAMILY, VERSION = "mooncake-transfer-engine", "0.3.13.post1"
+CPU_INDEX = "--index-url <PyTorch's CPU index>"
 
 
 @pytest.mark.parametrize(
@@ -137,8 +138,8 @@ def test_a_full_stop_in_a_value_does_not_cut_the_finding_short(monkeypatch):
         ("+empty", "2.14.0+cpu", "2.14.0", ""),
         ("+empty", "2.13.0+cpu", "2.14.0", "torch-npu==2.13.0"),
         ("+empty", "2.14.0+cpu", "2.13.0", "torch-npu==2.14.0"),
-        ("+empty", "2.10.0+cpu", "2.10.0", "torch==2.13.0 torch-npu==2.13.0"),
-        ("", "2.13.0+cpu", "2.13.0", "torch==2.14.0 torch-npu==2.14.0"),
+        ("+empty", "2.10.0+cpu", "2.10.0", f"torch==2.13.0 {CPU_INDEX},torch-npu==2.13.0"),
+        ("", "2.13.0+cpu", "2.13.0", "torch==2.14.0,torch-npu==2.14.0"),
     ],
 )
 def test_only_an_empty_vllm_takes_torch_2_13(distribution, write, build, torch, torch_npu, fix):
@@ -149,5 +150,5 @@ def test_only_an_empty_vllm_takes_torch_2_13(distribution, write, build, torch, 
     record = versions.for_this_build(load_record("0.35.0"))
     checks = versions.check_torch(record, 600), versions.check_torch_npu(record)
     assert [each.fix for each in checks if not each.ok] == [
-        f"Run `pip install {pin}`." for pin in fix.split()
+        f"Run `pip install {pin}`." for pin in fix.split(",") if pin
     ]
