@@ -1,6 +1,6 @@
 # docs/containers.md says how to build and run this.
 # In the tag, 910b is for an A2. The other chips' images have 310p or a3 there.
-ARG BASE_IMAGE=quay.io/ascend/cann:9.1.0-910b-ubuntu22.04-py3.12
+ARG BASE_IMAGE=ascendai/cann:9.1.0-910b-ubuntu22.04-py3.12
 FROM ${BASE_IMAGE}
 
 # torch.compile needs g++, and Mooncake's wheel links the libraries.
