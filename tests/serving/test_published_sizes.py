@@ -4,15 +4,24 @@ import os
 
 import pytest
 
-from ascend_overlay.plan.sizing import search
 from ascend_overlay.plan.sizing.result import USUAL_GIB
+from ascend_overlay.plan.task import review_and_size
 from tests.support.processes import ROOT
 from tests.support.published import PUBLISHED
 
 PAGE = ROOT / "docs" / "fits.md"
-CHIPS = {"310p": "310P", "a2": "A2", "a3": "A3"}
-CASES = [(name, chip) for name, model in PUBLISHED.items() for chip in model.flags]
+CHIPS = {"310p": "310P", "a2": "A2, A3"}
+CASES = [(name, chip) for name in PUBLISHED for chip in CHIPS]
+REFUSED = {
+    ("DeepSeek-V3.2-W8A8", "310p"): "Sparse MLA needs the compressed cache",
+    ("DeepSeek-V4-Flash-W8A8", "310p"): "310P cannot serve",
+}
 IN_CI = ("Qwen3-32B-W8A8", "310p")
+
+
+def _plan(serve_args, chip):
+    found, sizes = review_and_size(["vllm", "serve", *serve_args], chip, USUAL_GIB[chip])
+    return found.blockers, sizes
 
 
 def _start_of_row(name, chip):
@@ -31,6 +40,12 @@ def _row(name, chip, sizes):
     return _start_of_row(name, chip) + "".join(f" {cell} |" for cell in cells)
 
 
+def _require_row(row):
+    if os.environ.get("REWRITE_FITS"):
+        _rewrite(row)
+    assert row in PAGE.read_text(), "Run `make fits`."
+
+
 def _rewrite(row):
     """Put a row into the table that ends the page, in the order of the cases."""
     head, rule, table = PAGE.read_text().rpartition("---|\n")
@@ -41,21 +56,35 @@ def _rewrite(row):
 
 @pytest.mark.parametrize(
     ("name", "chip"),
-    [pytest.param(*case, marks=[] if case == IN_CI else pytest.mark.full) for case in CASES],
+    [
+        pytest.param(*x, marks=[] if x == IN_CI else pytest.mark.full)
+        for x in CASES
+        if x not in REFUSED
+    ],
 )
 def test_a_published_model_starts_with_its_usual_flags(driver, tmp_path, name, chip):
-    model, call = PUBLISHED[name], driver("sim-310p" if chip == "310p" else "sim-a2")
+    model = PUBLISHED[name]
 
-    sizes = call(search.plan, model.serve_args(tmp_path, chip), chip, USUAL_GIB[chip])
+    blockers, sizes = driver(f"sim-{chip}")(_plan, model.serve_args(tmp_path, chip), chip)
 
-    assert not sizes.blockers
+    print("@@", name, chip, sizes)
+    assert not blockers
     assert sizes.graphs, sizes.warnings
     # The embedding and any scales come on top, and some layers are on every device.
     held = sum(sizes.weight_bytes) * model.devices(chip) / len(sizes.weight_bytes)
     assert 0.98 < held / model.stored_bytes(chip) < 1.3
-    if os.environ.get("REWRITE_FITS"):
-        _rewrite(_row(name, chip, sizes))
-    assert _row(name, chip, sizes) in PAGE.read_text(), "Run `make fits`."
+    _require_row(_row(name, chip, sizes))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "chip"), REFUSED)
+def test_a_chip_that_cannot_serve_a_model_refuses_it(driver, tmp_path, name, chip):
+    serve_args = [str(PUBLISHED[name].save(tmp_path)), "-tp", "8"]
+
+    blockers, _ = driver(f"sim-{chip}")(_plan, serve_args, chip)
+
+    assert REFUSED[name, chip] in " ".join(each.why for each in blockers if not each.edits)
+    _require_row(f"{_start_of_row(name, chip)} Refused | | | | |")
 
 
 def test_the_page_has_a_row_for_each_case():

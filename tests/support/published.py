@@ -24,7 +24,7 @@ _MLA = "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"
 class Published(NamedTuple):
     config: dict
     billions: float  # of parameters, as published, less any tower or MTP layer
-    flags: dict  # by chip
+    flags: dict  # by chip. The A3 has the A2's operators and memory, so "a2" stands for both.
     attention_label: str | None = None  # ModelSlim's
     mlp_label: str | None = None
 
@@ -139,52 +139,59 @@ _AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 
 _QWEN3_32B = _qwen3(64, 5120, 25600, 64, 8)
 _SMALL = "--max-model-len 16384 --max-num-seqs 16"
 _EXPERTS = "--enable-expert-parallel --max-model-len 32768 --max-num-seqs 16"
-_FULL = "--gpu-memory-utilization 0.98"
+_FOUR_HOSTS = f"-tp 8 -pp 4 {_SMALL}"
 _MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
 
 
-def _usual(on_310p=0, on_a2=0):
+def _usual(on_310p, on_a2):
     """The flags for so many devices of each chip."""
     usual = {"310p": _SMALL, "a2": "--max-model-len 32768 --max-num-seqs 32"}
     devices = {"310p": on_310p, "a2": on_a2}
-    return {chip: f"-tp {n} " * (n > 1) + usual[chip] for chip, n in devices.items() if n}
+    return {chip: f"-tp {n} " * (n > 1) + usual[chip] for chip, n in devices.items()}
 
 
 PUBLISHED = {
     "Qwen3-8B": Published(_qwen3(36, 4096, 12288, 32, 8), 8.19, _usual(on_310p=1, on_a2=1)),
     "Llama-3.1-8B": Published(
-        _config("llama", "Llama", 32, 4096, 14336, 32, 8, 128256, 131072), 8.03, _usual(on_a2=1)
+        _config("llama", "Llama", 32, 4096, 14336, 32, 8, 128256, 131072),
+        8.03,
+        _usual(on_310p=1, on_a2=1),
     ),
-    "Qwen3-32B": Published(_QWEN3_32B, 32.8, _usual(on_a2=2)),
-    "Qwen3-32B-W8A8": Published(_QWEN3_32B, 32.8, _usual(on_310p=2), "W8A8", _DYNAMIC),
+    "Qwen3-32B": Published(_QWEN3_32B, 32.8, _usual(on_310p=4, on_a2=2)),
+    "Qwen3-32B-W8A8": Published(_QWEN3_32B, 32.8, _usual(on_310p=2, on_a2=1), "W8A8", _DYNAMIC),
     "Qwen2.5-32B-AWQ": Published(
         _config("qwen2", "Qwen2", 64, 5120, 27648, 40, 8, 152064, 32768, **_AWQ),
         32.8,
-        _usual(on_a2=1),
+        _usual(on_310p=2, on_a2=1),
+    ),
+    "Qwen2.5-72B": Published(
+        _config("qwen2", "Qwen2", 80, 8192, 29568, 64, 8, 152064, 32768),
+        72.7,
+        _usual(on_310p=8, on_a2=4),
     ),
     "Qwen3-30B-A3B": Published(
         _qwen3_moe(48, 2048, 6144, 32, 4, width=768), 30.5, _usual(on_310p=2, on_a2=2)
     ),
-    "Qwen3-Next-80B-A3B": Published(_NEXT, 79.7, _usual(on_a2=4)),
-    "gpt-oss-20b": Published(_GPT_OSS, 20.9, _usual(on_a2=1)),
-    "DeepSeek-V2-Lite": Published(_V2_LITE, 15.7, _usual(on_a2=1)),
+    "Qwen3-Next-80B-A3B": Published(_NEXT, 79.7, _usual(on_310p=8, on_a2=4)),
+    "gpt-oss-20b": Published(_GPT_OSS, 20.9, _usual(on_310p=2, on_a2=1)),
+    "DeepSeek-V2-Lite": Published(_V2_LITE, 15.7, _usual(on_310p=2, on_a2=1)),
     "Qwen3-235B-A22B-W8A8": Published(
         _qwen3_moe(94, 4096, 12288, 64, 4, width=1536),
         235,
-        {"a2": f"-tp 8 {_EXPERTS}"},
+        {"310p": f"-tp 8 {_SMALL}", "a2": f"-tp 8 {_EXPERTS}"},
         "W8A8",
         _DYNAMIC,
     ),
-    "GLM-4.5-W8A8": Published(_GLM, 353, {"a2": f"-tp 8 {_EXPERTS}"}, "W8A8", _DYNAMIC),
+    "GLM-4.5-W8A8": Published(
+        _GLM, 353, {"310p": f"-tp 8 -pp 2 {_SMALL}", "a2": f"-tp 8 {_EXPERTS}"}, "W8A8", _DYNAMIC
+    ),
     "DeepSeek-V3-W8A8": Published(
         _V3,
         671,
-        {"a3": f"-dp 4 -tp 4 {_EXPERTS} {_MTP} {_FULL}"},
+        {"310p": _FOUR_HOSTS, "a2": f"-dp 4 -tp 4 {_EXPERTS} {_MTP}"},
         "W8A8",
         _DYNAMIC,
     ),
-    "DeepSeek-V3.2-W8A8": Published(
-        _V32, 672, {"a3": f"-dp 2 -tp 8 {_EXPERTS} {_FULL}"}, "W8A8", _DYNAMIC
-    ),
+    "DeepSeek-V3.2-W8A8": Published(_V32, 672, {"a2": f"-dp 2 -tp 8 {_EXPERTS}"}, "W8A8", _DYNAMIC),
     "DeepSeek-V4-Flash-W8A8": Published(_V4, 284, {"a2": f"-tp 8 {_EXPERTS}"}, _DYNAMIC, _DYNAMIC),
 }
