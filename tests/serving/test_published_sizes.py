@@ -70,6 +70,9 @@ def test_a_published_model_starts_with_its_usual_flags(driver, tmp_path, name, c
     print("@@", name, chip, sizes)
     assert not blockers
     assert sizes.graphs, sizes.warnings
+    assert not [each for each in sizes.warnings if "failed its trial" in each]
+    attention = "decode", "prefill", "chunked_prefill"
+    assert not [role for role in attention if "torch" in sizes.kernels.get(role, ())]
     # The embedding and any scales come on top, and some layers are on every device.
     held = sum(sizes.weight_bytes) * model.devices(chip) / len(sizes.weight_bytes)
     assert 0.98 < held / model.stored_bytes(chip) < 1.3
