@@ -1,4 +1,4 @@
-"""Checks the number of devices against the model's heads and the list of visible cards."""
+"""Checks the parallel sizes against the model's heads and layers, and the visible cards."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from ascend_overlay.environment import VISIBLE_DEVICES
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig
 
-TENSOR = "--tensor-parallel-size"
+TENSOR, PIPELINE = "--tensor-parallel-size", "--pipeline-parallel-size"
 _MOST = 1024
 
 
@@ -37,6 +37,13 @@ def uneven_heads(heads: Heads, size: int) -> Iterator[Blocker]:
             f"{heads.kv} KV heads evenly."
         )
         yield Blocker(TENSOR, why, f"Use {TENSOR} {smaller}.", {TENSOR: str(smaller)})
+
+
+def empty_stages(model: "ModelConfig", stages: int) -> Iterator[Blocker]:
+    """Yield a blocker if a pipeline stage would have no layer."""
+    if 0 < (layers := model.get_total_num_hidden_layers()) < stages:
+        why = f"{PIPELINE} {stages} is more than the model's {layers} layers."
+        yield Blocker(PIPELINE, why, f"Use {PIPELINE} {layers}.", {PIPELINE: str(layers)})
 
 
 def missing_cards(parallel: "ParallelConfig") -> Iterator[Blocker]:

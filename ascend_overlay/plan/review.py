@@ -13,7 +13,7 @@ from ascend_overlay.blockers import Blocker, Edits, Ignored, blockers_of, in_ord
 from ascend_overlay.devices.selection import current_device
 from ascend_overlay.plan.architecture import blockers_by_name
 from ascend_overlay.plan.command_line import CommandLine
-from ascend_overlay.plan.devices import TENSOR, Heads, missing_cards, uneven_heads
+from ascend_overlay.plan.devices import TENSOR, Heads, empty_stages, missing_cards, uneven_heads
 from ascend_overlay.plan.parsing import front_end_blockers, serve_parser
 from ascend_overlay.runner.admission.compared import caution_for, compared, refused
 from ascend_overlay.runner.config import flags
@@ -117,5 +117,6 @@ def _resolve(arguments: AsyncEngineArgs, is_headless: bool, found: list[Blocker]
                 found.append(each)
                 arguments.tensor_parallel_size = int(each.edits[TENSOR] or 1)
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, is_headless)
+    found += empty_stages(config.model_config, arguments.pipeline_parallel_size)
     found += missing_cards(config.parallel_config)
     return str(config.model_config.architectures[0])

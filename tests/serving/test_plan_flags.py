@@ -104,6 +104,7 @@ def test_each_spelling_is_corrected_and_then_passes(plan, flags, corrected):
         ("--tensor-paralel-size 2", None, "Did you mean --tensor-parallel-size"),
         ("-tp two", None, "invalid int value: 'two'"),
         ("--kv-transfer-config {...}", None, "--kv-transfer-config"),
+        ("--additional-config []", None, "is no JSON object"),
         ("--task reward", None, "--runner pooling"),
         ("--enable-auto-tool-choice", None, "requires --tool-call-parser"),
         ("--reasoning-parser nonesuch", None, "invalid reasoning parser: nonesuch"),
@@ -230,6 +231,10 @@ def test_a_parallel_size_must_divide_the_heads(plan, tmp_path, heads, given, fit
     result = plan(f"-tp {given}", model=tmp_path)
     assert result.whats == ["--tensor-parallel-size"]
     assert result.flags == f"--tensor-parallel-size {fitting}"
+
+
+def test_each_stage_needs_a_layer(plan, checkpoint):
+    assert plan("-pp 4", model=checkpoint("qwen3")).flags == "--pipeline-parallel-size 2"
 
 
 def test_each_worker_needs_a_visible_card(plan, checkpoint):

@@ -127,12 +127,13 @@ def test_a_model_that_is_too_large_gets_flags_with_which_it_starts(driver, tmp_p
 
 
 @pytest.mark.full
-def test_a_cache_that_is_too_large_is_left_out(driver, checkpoint):
-    flags = [str(checkpoint("qwen3")), *_flags(OPTIONS), "--kv-cache-memory-bytes", str(2**31)]
+@pytest.mark.parametrize("flag", ["--kv-cache-memory-bytes", "--num-gpu-blocks-override"])
+def test_a_cache_that_is_too_large_is_left_out(driver, checkpoint, flag):
+    flags = [str(checkpoint("qwen3")), *_flags(OPTIONS), flag, str(2**31)]
 
     (blocker,) = driver("sim-310p", **CARD)(search.plan, flags, "310p", GIB).blockers
 
-    assert blocker.edits == {"--kv-cache-memory-bytes": None}
+    assert blocker.edits == {flag: None}
 
 
 @pytest.mark.full

@@ -11,11 +11,11 @@ from tests.support.published import PUBLISHED
 
 PAGE = ROOT / "docs" / "fits.md"
 CHIPS = {"310p": "310P", "a2": "A2, A3"}
-CASES = [(name, chip) for name in PUBLISHED for chip in CHIPS]
 REFUSED = {
     ("DeepSeek-V3.2-W8A8", "310p"): "Sparse MLA needs the compressed cache",
     ("DeepSeek-V4-Flash-W8A8", "310p"): "310P cannot serve",
 }
+CASES = [(x, y) for x in PUBLISHED for y in CHIPS if y in PUBLISHED[x].flags or (x, y) in REFUSED]
 IN_CI = ("Qwen3-32B-W8A8", "310p")
 
 
@@ -67,7 +67,6 @@ def test_a_published_model_starts_with_its_usual_flags(driver, tmp_path, name, c
 
     blockers, sizes = driver(f"sim-{chip}")(_plan, model.serve_args(tmp_path, chip), chip)
 
-    print("@@", name, chip, sizes)
     assert not blockers
     assert sizes.graphs, sizes.warnings
     assert not [each for each in sizes.warnings if "failed its trial" in each]

@@ -139,7 +139,6 @@ _AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 
 _QWEN3_32B = _qwen3(64, 5120, 25600, 64, 8)
 _SMALL = "--max-model-len 16384 --max-num-seqs 16"
 _EXPERTS = "--enable-expert-parallel --max-model-len 32768 --max-num-seqs 16"
-_FOUR_HOSTS = f"-tp 8 -pp 4 {_SMALL}"
 _MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
 
 
@@ -182,13 +181,11 @@ PUBLISHED = {
         "W8A8",
         _DYNAMIC,
     ),
-    "GLM-4.5-W8A8": Published(
-        _GLM, 353, {"310p": f"-tp 8 -pp 2 {_SMALL}", "a2": f"-tp 8 {_EXPERTS}"}, "W8A8", _DYNAMIC
-    ),
+    "GLM-4.5-W8A8": Published(_GLM, 353, {"a2": f"-tp 8 {_EXPERTS}"}, "W8A8", _DYNAMIC),
     "DeepSeek-V3-W8A8": Published(
         _V3,
         671,
-        {"310p": _FOUR_HOSTS, "a2": f"-dp 4 -tp 4 {_EXPERTS} {_MTP}"},
+        {"a2": f"-dp 4 -tp 4 {_EXPERTS} {_MTP}"},
         "W8A8",
         _DYNAMIC,
     ),

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ascend_overlay.blockers import Blocker, blockers_of
-from ascend_overlay.errors import OverlayError
-from ascend_overlay.plan.devices import TENSOR
+from ascend_overlay.blockers import Blocker
+from ascend_overlay.plan.devices import PIPELINE, TENSOR
 from ascend_overlay.plan.sizing.result import Sizes
 
 if TYPE_CHECKING:
     from ascend_overlay.plan.sizing.engine import Attempt
 
-_PIPELINE, _LENGTH = "--pipeline-parallel-size", "--max-model-len"
-_CACHE_BYTES = "--kv-cache-memory-bytes"
+_LENGTH = "--max-model-len"
+_LARGE_CACHE = re.compile(
+    r"(--kv-cache-memory-bytes) asks|Lower [a-z ]*(--num-gpu-blocks-override)"
+)
 _MOST_TENSOR = {"310p": 8, "a2": 8, "a3": 16}  # the devices of one host
 _STAGES = (1, 2, 4, 8)
 _WEIGHTS_SHARE = 0.8  # of a device, beyond which a layout is not worth a try
@@ -35,11 +36,10 @@ def plan(serve_args: Sequence[str], chip: str, memory_gib: float) -> Sizes:
         fix = "" if first.fault.is_refusal else "If the flags and config.json are right, report it."
         return replace(first.sizes, blockers=[Blocker("the model", first.fault.message, fix)])
 
-    if first.fault.message.startswith(_CACHE_BYTES):  # which the message advises to drop
-        (blocker,) = blockers_of(
-            OverlayError(first.fault.message), _CACHE_BYTES, {_CACHE_BYTES: None}
-        )
-        return replace(first.sizes, blockers=[blocker])
+    why = first.fault.message.removesuffix(f" {ASK_PLAN}")
+    if too_large := _LARGE_CACHE.search(why):
+        flag = too_large[1] or too_large[2]
+        return replace(first.sizes, blockers=[Blocker(flag, why, "Leave it out.", {flag: None})])
 
     def works(flags: dict[str, str]) -> "Attempt":
         words = (word for pair in flags.items() for word in pair)
@@ -54,9 +54,11 @@ def plan(serve_args: Sequence[str], chip: str, memory_gib: float) -> Sizes:
     flags = flags or _shorter(first, 1)
     fix = f"Use {' '.join(f'{flag} {value}' for flag, value in flags.items())}."
     if not flags:
-        fix = "No layout that was tried fits. Serve a quantized checkpoint, or a smaller model."
+        fix = "Serve a quantized checkpoint, or a smaller model."
+        if "The cache begins at" in why:
+            fix = "Raise --gpu-memory-utilization."
+        fix = f"No larger layout that was tried fits. {fix}"
     what = "the model's size"
-    why = first.fault.message.removesuffix(f" {ASK_PLAN}")
     return replace(first.sizes, blockers=[Blocker(what, why, fix, flags)])
 
 
@@ -74,7 +76,7 @@ def _layouts(first: "Attempt", chip: str) -> list[dict[str, str]]:
     least = sum(first.sizes.weight_bytes) / (_WEIGHTS_SHARE * first.sizes.memory_bytes)
     least = max(least, tensor * stages + 1)
     return [
-        {TENSOR: str(n)} | ({_PIPELINE: str(count)} if count != stages else {})
+        {TENSOR: str(n)} | ({PIPELINE: str(count)} if count != stages else {})
         for n, count in layouts
         if n * count >= least
     ]

@@ -176,7 +176,7 @@ def _capture_only_the_ends() -> None:
     """
     capture_all = NpuGraphRunner._capture_all
 
-    def capture_ends(runner: NpuGraphRunner, sizes: Sequence[int]) -> bool:
+    def capture_ends(runner: NpuGraphRunner, sizes: Sequence[int]) -> str | None:
         return capture_all(runner, sorted({sizes[0], sizes[-1]}))
 
     NpuGraphRunner._capture_all = capture_ends  # type: ignore[method-assign,assignment]

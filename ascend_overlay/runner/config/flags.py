@@ -106,6 +106,10 @@ def _without_refused(arguments: "EngineArgs", found: Blockers) -> "EngineArgs":
 def review_flags(arguments: "EngineArgs", device: Device) -> tuple[Blockers, list[Ignored]]:
     """Return what blocks the arguments and what is ignored, and adapt them to the overlay."""
     found = Blockers(_unsupported(arguments))
+    if not isinstance(arguments.additional_config or {}, dict):
+        flag = "--additional-config"
+        found.append(Blocker(flag, f"{flag} is no JSON object.", "Give one, or leave it out."))
+        arguments.additional_config = {}
     ignored = list(review_settings(arguments.additional_config or {}, os.environ))
     _check_for_device(arguments, device, found)
     if arguments.enable_lora:
