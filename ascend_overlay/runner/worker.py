@@ -190,8 +190,8 @@ class OverlayWorker(SleepingWorker):
         set_random_seed(self.model_config.seed)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
-    def report(self) -> WorkerReport:
-        """Return what start-up has chosen, for /metrics."""
+    def ascend_overlay_report(self) -> WorkerReport:
+        """Return what start-up has chosen, for /metrics. No subclass would have this name."""
         return worker_report(self.model_runner)
 
     def execute_dummy_batch(self) -> Any:

@@ -10,7 +10,7 @@ _ENGINE = "vllm.v1.engine.core:EngineCoreProc"
 def _send_reports(original: Callable[..., Any]) -> Callable[..., Any]:
     def _make_ready_response(self: Any) -> dict[str, object]:
         # The engine's main thread waits for this answer, so nothing else uses the executor.
-        reports = self.engine_index, self.collective_rpc("report")
+        reports = self.engine_index, self.collective_rpc("ascend_overlay_report")
         # A dict is encoded as the dataclass is, and vLLM's decoder passes over the further key.
         response = original(self)
         own = {each.name: getattr(response, each.name) for each in fields(response)}
