@@ -137,6 +137,16 @@ def test_a_cache_that_is_too_large_is_left_out(driver, checkpoint, flag):
 
 
 @pytest.mark.full
+def test_a_context_with_no_room_for_decode_steps_is_planned_without_them(driver, checkpoint):
+    flags = [str(checkpoint("qwen3")), *_flags(OPTIONS | {"max_model_len": 2})]
+
+    sizes = driver("sim-a2", **CARD)(search.plan, flags, "a2", GIB)
+
+    assert (sizes.blockers, sizes.decode_step_bytes) == ([], None)
+    assert sizes.cache_tokens
+
+
+@pytest.mark.full
 def test_compressed_weights_are_counted_as_they_were_before(driver, checkpoint, tmp_path):
     call, model = driver("sim-310p", **CARD), build_compressed(tmp_path / "export")
     flags = [_without_weights(model, tmp_path), *_flags(OPTIONS)]

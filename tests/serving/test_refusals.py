@@ -35,6 +35,7 @@ def _refused(driver, model, expected, **options):
         ({"kv_cache_dtype": "bfloat16"}, "--kv-cache-dtype bfloat16"),
         ({"quantization": "fp8"}, "--quantization"),
         ({"prefix_match_unit": 16}, "--prefix-match-unit"),
+        ({"max_model_len": 1}, "no room for an answer"),
         ({"enable_lora": True, "fully_sharded_loras": True}, "-lora.*with --fully-sharded-loras"),
         ({"enable_lora": True, "lora_dtype": "bfloat16"}, "--lora-dtype that is not the model's"),
         ({"enable_lora": True, "lora_target_modules": ["lm_head"]}, "lm_head in --lora-target"),

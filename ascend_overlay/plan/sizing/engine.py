@@ -126,8 +126,9 @@ def _start(config: VllmConfig, executor: "_Stages", found: Attempt) -> None:
     engine = EngineCore(config, lambda _: executor, False)
     tokens = config.cache_config.kv_cache_size_tokens
     found.sizes = replace(found.sizes, cache_tokens=tokens)
-    if config.model_config.runner_type == "generate":
-        _decode(engine, min(DECODE_CONTEXT, config.model_config.max_model_len // 2))
+    context = min(DECODE_CONTEXT, config.model_config.max_model_len // 2)
+    if config.model_config.runner_type == "generate" and context >= _STEPS:
+        _decode(engine, context)
     executor.note_sizes()
 
 

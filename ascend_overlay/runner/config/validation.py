@@ -69,6 +69,9 @@ def check_configuration(config: "VllmConfig", device: Device, found: Blockers) -
     if model.runner_type == "generate":  # a pooler runs on the host
         with found.about("head_dtype"):
             check_dtype(model.head_dtype, device)
+        if model.max_model_len < 2:
+            flag = "--max-model-len"
+            found.append(Blocker(flag, f"{flag} 1 leaves no room for an answer.", "Raise it."))
     if is_deepseek_v4(model):
         check_deepseek_v4(config, found)
     with found.about(model.model):
