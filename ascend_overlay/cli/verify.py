@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
         arguments.parser.error("name the model after `vllm serve`")
     os.environ.update(line.variables)
     end_children_with_us()
-    redactor = Redactor(line)
+    redactor = Redactor(line, arguments.reference)
     with _create_report(arguments.report) as file:  # first, as a bad path should not cost a run
         verification = Verification(partial(in_child, arguments.timeout), print_status)
         problem = _run_to_end(verification, line, arguments)

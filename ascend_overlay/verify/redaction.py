@@ -10,14 +10,16 @@ from ascend_overlay.plan.command_line import CommandLine
 _REMOVED = "<removed>"
 _NAME = r"[\w.-]*(?:key|token|secret|password|passwd|credentials?|authorization|headers)(?:_id)?"
 _IN_JSON = re.compile(rf'"{_NAME}"\s*:\s*"((?:[^"\\]|\\.)+)"', re.IGNORECASE)
-_IN_URL = re.compile(r"://([^/@\s]+)@|://[^\s?\"]+\?([^\s\"]+)")
+# A login and a query. Each is looked at and not consumed, as one URL may have both.
+_IN_URL = re.compile(r"://(?=([^/\s\"]+)@)?(?=[^\s?\"]+\?([^\s\"]+))?")
 _ABBREVIATED = ("--api-key", "--hf-token")  # vLLM's parser takes any beginning that is unique
 
 
 class Redactor:
-    def __init__(self, line: CommandLine) -> None:
+    def __init__(self, line: CommandLine, reference: str | None = None) -> None:
         self._line = line
-        self._secrets = sorted(set(filter(None, _secrets(line))), key=len, reverse=True)
+        found = *_secrets(line), *_in_urls(reference or "")
+        self._secrets = sorted(set(filter(None, found)), key=len, reverse=True)
 
     def text(self, text: str) -> str:
         """Return a text with no secret of the line, and no name of a user, host or folder."""
@@ -43,7 +45,11 @@ def _secrets(line: CommandLine) -> Iterator[str]:
             yield word
     for word in line.words():
         yield from _IN_JSON.findall(word)
-        yield from (part for parts in _IN_URL.findall(word) for part in parts)
+        yield from _in_urls(word)
+
+
+def _in_urls(word: str) -> Iterator[str]:
+    return (part for parts in _IN_URL.findall(word) for part in parts)
 
 
 def _is_secret(name: str) -> bool:

@@ -54,6 +54,7 @@ def test_no_file_is_overwritten_and_a_crash_still_gives_json(write, tmp_path):
         "vllm serve m --api-key=-s3cret --hf-token 's3cret with/a space' --seed 1",
         "HF_TOKEN=hf_s3cret VLLM_API_KEY=s3cret AWS_ACCESS_KEY_ID=xs3cret vllm serve m --seed 1",
         "https_proxy=http://ada:s3cret@proxy vllm serve s3://bucket/m?signature=xs3cret --seed 1",
+        "vllm serve https://ada:p@s3cret@host/m?signature=xs3cret --seed 1",
         """vllm serve m --model-loader-extra-config '{"s3": {"password": "s3cret"}}' --seed 1""",
         "vllm serve m --model-loader-extra-config.s3_secret_access_key s3cret --seed 1",
     ],
@@ -62,6 +63,12 @@ def test_secrets_are_taken_out(words):
     redactor = Redactor(CommandLine.read(shlex.split(f"{words} --max-num-batched-tokens 64")))
     assert "s3cret" not in redactor.command() + redactor.text(f"vLLM refused: {words}")
     assert redactor.command().endswith(" --seed 1 --max-num-batched-tokens 64")
+
+
+def test_secrets_are_taken_out_of_the_reference():
+    reference = "s3://ada:s3cret@bucket/m?signature=xs3cret"
+    redactor = Redactor(CommandLine.read(SERVE[1:]), reference)
+    assert redactor.text(reference) == "s3://<removed>@bucket/m?<removed>"
 
 
 def _tokens(*replayed, eager=0.02, logprob=0.03):
