@@ -91,7 +91,8 @@ def test_each_way_of_resting_on_vllm_is_covered(vllm_copy):
     }
     assert affected(report) == {"spawn-after-npu": "uncalled", "ray-visible-cards": "moved"}
     override = found["Worker._make_model_runner"]
-    assert override["uses"] == [{"module": "ascend_overlay.runner.worker", "how": "overrides"}]
+    workers = "ascend_overlay.runner.worker", "ascend_overlay.verify.worker"
+    assert override["uses"] == [{"module": module, "how": "overrides"} for module in workers]
     assert override["successors"] == ["vllm.v1.worker.gpu_worker:Worker._new_model_runner"]
 
 
