@@ -104,6 +104,16 @@ def _is_replayed(step):
     return "npu_grouped_matmul" in step["replayed"]
 
 
+def _assert_one_wait_a_step(steps):
+    """A worker's output thread waits for a step's tokens during that step, or during the next."""
+    owed = 0
+    for step in steps:
+        allowed = owed + (not step["is_dummy"])
+        waits = step["waits"] if _is_replayed(step) else 0  # an eager exchange has its own
+        assert waits <= allowed
+        owed = not step["is_dummy"] and waits < allowed
+
+
 @pytest.mark.parametrize(
     ("device", "name", "split", "ways"),
     [pytest.param(*case, marks=IN_CI.get(case, [pytest.mark.full])) for case in MATRIX],
@@ -125,8 +135,9 @@ def test_two_engines_give_one_engines_result(
     assert sum(step["is_dummy"] for step in replays) >= 5
     for step in replays:
         assert sum(step["launches"].values()) <= MAX_LAUNCHES, step["launches"]
-        assert step["waits"] <= 1
         assert ("dispatch" in step["collectives"]) == (ways == DIRECT)
+    for own in zip(*steps, strict=True):
+        _assert_one_wait_a_step(own)
     used = {name for pair in steps for step in pair for name in step["collectives"]}
     assert ("all_to_all" in used) == (ways == DIRECT)
     if ways == GATHERED:
