@@ -166,7 +166,8 @@ def _record_again_without_room(worker):
 def test_graphs_that_leave_no_room_for_a_step_are_dropped(driver, checkpoint):
     with offline.engine(driver("sim-310p"), checkpoint("qwen3"), **LOGGING) as call:
         (warning,) = call(offline.in_worker, _record_again_without_room)
-        assert not decode_steps(call, 1)[-1]["replayed"]
+        step = decode_steps(call, 1)[-1]
+    assert "_npu_paged_attention" in set(step["launches"]) - set(step["replayed"])
     assert "no room for the largest step" in warning
 
 
