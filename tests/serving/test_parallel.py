@@ -15,7 +15,7 @@ from tests.support import harness, metrics, offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_agrees
 from tests.support.models import random_prompts, reference_logprobs
 from tests.support.network import isolated
-from tests.support.processes import BIN, ROOT, overlay_on, refusal, run, succeed
+from tests.support.processes import BIN, FORKING, ROOT, overlay_on, refusal, run, succeed
 from tests.support.server import background, free_port, serve
 
 OPTIONS = {"max_model_len": 512, "max_num_batched_tokens": 160, "kv_cache_memory_bytes": 2**23}
@@ -184,11 +184,28 @@ def test_a_ray_cluster_started_without_the_overlay(checkpoint, tmp_path, device,
         assert set(re.findall(r"Worker 0 runs on (npu:\d)", log)) == {"npu:0", "npu:1"}
 
 
+def _two_hosts(model):
+    """The flags that both hosts have, and the second's command."""
+    flags = *FLAGS, "-tp=2", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    flags += "--cudagraph-capture-sizes", "2", "8"
+    return flags, [BIN / "vllm", "serve", model, *flags, "--node-rank=1", "--headless"]
+
+
+@pytest.mark.full
+def test_two_hosts_with_other_flags_are_refused(checkpoint, tmp_path):
+    model, env = checkpoint("qwen3"), overlay_on("sim-a2", **FORKING)
+    flags, second = _two_hosts(model)
+    with background([*second, "--max-num-seqs=4"], env, tmp_path / "second.log"):
+        first = BIN / "vllm", "serve", model, "--host=127.0.0.1", f"--port={free_port()}", *flags
+        result = run(*first, env=env, cwd=tmp_path)
+    assert result.returncode == 1
+    assert re.search(r"hosts differ in .*--max-num-seqs \(8 and 4\)", result.stderr)
+
+
 @pytest.mark.full
 def test_two_hosts_through_the_multiprocessing_executor(checkpoint, tmp_path):
     model, env = checkpoint("qwen3"), overlay_on("sim-a2")
-    flags = *FLAGS, "-tp=2", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    second = [BIN / "vllm", "serve", model, *flags, "--node-rank=1", "--headless"]
+    flags, second = _two_hosts(model)
     with (
         background(second, env | {"ASCEND_RT_VISIBLE_DEVICES": "1"}, tmp_path / "second.log"),
         serve(model, *flags, env=env, folder=tmp_path) as server,

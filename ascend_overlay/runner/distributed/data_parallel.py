@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 from vllm import envs
-from vllm.distributed import get_dp_group
+from vllm.distributed import get_dp_group, get_tp_group
 from vllm.forward_context import get_forward_context
 
 from ascend_overlay.errors import OverlayError
@@ -19,6 +19,7 @@ from ascend_overlay.settings import EXCHANGE, read_settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.distributed import GroupCoordinator
 
 _EAGER = -1
 # The flags that decide which trials, graphs and passes an engine runs, by their config.
@@ -32,6 +33,7 @@ _SHARED_FLAGS = {
     ),
     "scheduler_config": ("max_num_batched_tokens", "max_num_seqs"),
 }
+_READ_BY_THE_ENGINE = ("--enable-prefix-caching", "--num-gpu-blocks-override")
 # Those of --speculative-config. The draft's path is not one, as it may differ between hosts.
 _SHARED_DRAFT_KEYS = (
     "enforce_eager",
@@ -86,18 +88,29 @@ def least_of_engines(number: int) -> int:
 
 
 def check_same_as_peers(config: "VllmConfig") -> None:
-    """Refuse engines that were started with flags under which they would fall out of step."""
-    if (group := get_dp_group()).world_size == 1:
-        return
+    """Refuse engines or hosts whose flags would make them fall out of step."""
     ours = {flag: str(value) for flag, value in _shared_settings(config).items()}
-    engines = [ours] * group.world_size
-    distributed.all_gather_object(engines, ours, group=group.cpu_group)
-    values = {flag: dict.fromkeys(engine[flag] for engine in engines) for flag in ours}
-    if differences := [f"{flag} ({' and '.join(x)})" for flag, x in values.items() if len(x) > 1]:
+    if differences := _differences(get_dp_group(), ours):
         raise OverlayError(
-            f"The data-parallel engines differ in {', '.join(differences)}. Those of a mixture of "
+            f"The data-parallel engines differ in {differences}. Those of a mixture of "
             "experts take each step together, so start them all with the same values."
         )
+    if config.parallel_config.nnodes > 1:  # each host then reads a command line of its own
+        of_workers = {flag: ours[flag] for flag in ours if flag not in _READ_BY_THE_ENGINE}
+        if differences := _differences(get_tp_group(), of_workers):
+            raise OverlayError(
+                f"The hosts differ in {differences}. Their workers take each step together, so "
+                "start them all with the same values."
+            )
+
+
+def _differences(group: "GroupCoordinator", ours: dict[str, str]) -> str:
+    """Return the flags that differ within the group, with their values."""
+    peers = [ours] * group.world_size
+    if group.world_size > 1:
+        distributed.all_gather_object(peers, ours, group=group.cpu_group)
+    values = {flag: dict.fromkeys(peer[flag] for peer in peers) for flag in ours}
+    return ", ".join(f"{flag} ({' and '.join(x)})" for flag, x in values.items() if len(x) > 1)
 
 
 def _shared_settings(config: "VllmConfig") -> dict[str, object]:
