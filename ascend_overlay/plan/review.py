@@ -40,7 +40,8 @@ def review(words: Sequence[str], flags_only: bool, architecture: str | None = No
     try:
         line = parser.with_config_file(given)
     except Exception as error:  # of the file, or of YAML
-        return Review(given.words(), list(blockers_of(error, "--config")))
+        fix = "Give --config a YAML file with a line `flag: value` for each flag."
+        return Review(given.words(), [replace(x, fix=fix) for x in blockers_of(error, "--config")])
     result = latest = _review_once(line, flags_only, architecture)
     for _ in range(_MAX_ROUNDS):
         corrected = parser.editor.edited(line, edits_of(latest.blockers))

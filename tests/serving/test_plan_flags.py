@@ -150,6 +150,9 @@ def test_the_flags_of_a_config_file_are_checked_and_written_out(plan, tmp_path):
     (path := tmp_path / "serve.yaml").write_text("enable-eplb: true\nmax_num_seqs: 8\n")
     result = plan(f"--config {path} --seed 1")
     assert (result.whats, result.flags) == (["--enable-eplb"], "--max_num_seqs 8 --seed 1")
+    path.write_text("")
+    (blocker,) = plan(f"--config {path}").blockers
+    assert blocker.fix.startswith("Give --config a YAML file")
 
 
 def test_the_kubernetes_example_has_no_blocker(driver):
