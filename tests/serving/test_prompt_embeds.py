@@ -25,7 +25,7 @@ CASES = [
 ]
 _MORE = {
     "drafts": {"speculative_config": speculation.NGRAM},
-    "tp": {"tensor_parallel_size": 2},
+    "tp": {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 2**25},
     "pp": {"pipeline_parallel_size": 2},
 }
 
@@ -63,7 +63,7 @@ def test_the_prefix_cache_knows_them_by_content(llm):
 
 
 def test_decode_steps_are_replayed(llm):
-    prompts = [random_embeds(30, 6), *random_prompts([3], 1)]
+    prompts = [random_embeds(30, 6), *random_prompts([3], 2)]  # with no near tie between experts
     llm.check(prompts)
     if llm.device != "cpu" and llm.way not in _MORE:  # else the steps are not counted so
         assert_replays_like_eager_steps(llm, prompts, 5)

@@ -242,13 +242,20 @@ _IN_CI = {("cpu", "deepseek-v3"), ("sim-a2", "qwen3-moe"), ("sim-310p", "llama")
 
 
 @pytest.mark.parametrize(
-    "way", [case(x, y, full=(x, y) not in _IN_CI) for x in DEVICES for y in FAMILIES]
+    "way",
+    [
+        case(x, y, full=(x, y) not in _IN_CI)
+        for x in DEVICES
+        for y in FAMILIES
+        if (x, y) != ("sim-310p", "deepseek-v4")  # which is refused
+    ],
 )
 def test_families(driver, checkpoint, trained, way):
     device, name = way
     if way == ("sim-310p", "gemma3"):
         name = "ministral"  # as Gemma does not run in float16
-    with harness.load(driver(device, **OWN_CARD), checkpoint(name), **OPTIONS) as call:
+    own = driver(device, **{MEMORY_GIB: "2.9"})  # a card with nothing left by the tests above
+    with harness.load(own, checkpoint(name), **OPTIONS) as call:
         before, (awake,) = _serves(call, device, checkpoint(name)), call(offline.in_workers, held)
         call(llm, "sleep", level=1)
         call(llm, "wake_up")

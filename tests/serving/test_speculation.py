@@ -131,7 +131,7 @@ def test_logprobs_are_those_of_each_tokens_own_row(call):
         {"logprobs": 1, "prompt_logprobs": 1},
         {"logprobs": 2} | ON_HOST,
     ]
-    prompts = random_prompts([5, 9, 1, 7], seed=2)
+    prompts = random_prompts([5, 9, 1, 7], seed=3)  # with no near tie between two tokens
     planned = [
         Planned(prompt, each | KINDS["allowed_token_ids"] | {"max_tokens": 12}, arrives)
         for arrives, (prompt, each) in enumerate(zip(prompts, options, strict=True))
