@@ -125,7 +125,8 @@ def test_int8_weights_and_an_int8_cache_pass(verify, export):
 )
 def test_one_wrong_token_on_the_second_worker_is_found(verify, checkpoint, flags, factor):
     fault = verifying.wrong_last_token(layer := "model.layers.1.self_attn.qkv_proj", factor, rank=1)
-    report = verify("sim-a2", checkpoint("qwen3-moe"), *flags, "--enforce-eager", fault=fault)
+    flags = *flags, "--enforce-eager", "--kv-cache-memory-bytes=32M"  # or each worker takes 4 GiB
+    report = verify("sim-a2", checkpoint("qwen3-moe"), *flags, fault=fault)
     assert (report["error"], report["first_layer_off"]) == (None, layer)
 
 
