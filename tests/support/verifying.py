@@ -45,7 +45,8 @@ def wrong_sigmoid():
     """No trial calls it, and the gate of Qwen's shared expert does."""
     import torch
 
-    torch.sigmoid = lambda x: (x / 2).sigmoid()
+    # vLLM's own Qwen2-MoE calls the second, and the Transformers backend the first.
+    torch.sigmoid = torch.nn.functional.sigmoid = lambda x: (x / 2).sigmoid()
 
 
 def _after_trials(change):
