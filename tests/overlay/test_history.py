@@ -119,7 +119,11 @@ def test_check_names_what_0_33_lacks():
 
 def test_check_names_what_0_29_lacks():
     report = check("--vllm", "0.29.0")
-    expected = dict.fromkeys(["no-cacheable-group", "window-admission"], "signature")
+    # A patch gets the worst of its findings: this one's target takes other arguments too.
+    expected = {"no-cacheable-group": "signature", "window-admission": "removed"}
+    kinds = {name: finding["kind"] for name, finding in by_name(report).items()}
+    assert kinds["SingleTypeKVCacheManager.get_num_blocks_to_allocate"] == "signature"
+    assert kinds["SingleTypeKVCacheManager.max_admission_blocks_per_request"] == "removed"
     assert affected(report).items() >= (expected | {"bind-tuples": "removed"}).items()
     moved = by_name(report)["_check_enough_kv_cache_memory"]
     assert (moved["kind"], moved["now"]) == ("moved", f"{UTILS}_check_enough_kv_cache_memory")
