@@ -33,6 +33,9 @@ from ascend_overlay.weights.tensor_files import TensorFiles
 # The quantizers leave these in floats, whether or not their settings say so.
 _USUALLY_FLOATS = ("gate", "router", "shared_expert_gate", "conv1d", "in_proj_a", "in_proj_b")
 _USUAL_GROUP_SIZE = 256  # of ModelSlim's int4, whose older descriptions leave it out
+# ModelSlim writes input scales that bfloat16 holds only for layer 0. The other layers' norms then
+# cannot round to int8 themselves, and a step needs more memory.
+_NOT_BFLOAT16 = 1 + 2**-10
 
 
 def do_without_files() -> None:
@@ -112,6 +115,7 @@ class _Outline(MatrixFormat):
     rounds_inputs: bool = False
     is_static: bool = False
     is_symmetric: bool = True
+    input_scale: float = 1.0  # of a static layer
 
     @classmethod
     def of(cls, form: MatrixFormat) -> "_Outline":
@@ -129,7 +133,8 @@ class _Outline(MatrixFormat):
             case ModelSlimFormat(Scheme.WEIGHT_ONLY):
                 return cls(8, form.group_size)
             case ModelSlimFormat(Scheme.STATIC | Scheme.DYNAMIC):
-                return cls(8, rounds_inputs=True, is_static=form.scheme is Scheme.STATIC)
+                is_static = form.scheme is Scheme.STATIC
+                return cls(8, rounds_inputs=True, is_static=is_static, input_scale=_NOT_BFLOAT16)
             case ModelSlimFormat(Scheme.FLOAT):
                 return cls(0)
         raise OverlayError(f"{type(form).__name__} cannot be planned. Use --flags-only.")
@@ -138,7 +143,8 @@ class _Outline(MatrixFormat):
         raise OverlayError(f"Only the weights' files tell the size of {layer}.")
 
     def read(self, files: TensorFiles, source: Source, columns: Shard) -> Matrix:
-        return _make_up(self, tuple(source.segments), columns)
+        form = replace(self, input_scale=1.0) if layer_number(source.layer) == 0 else self
+        return _make_up(form, tuple(source.segments), columns)
 
 
 @cache
@@ -153,8 +159,9 @@ def _make_up(form: _Outline, segments: tuple[Shard, ...], columns: Shard) -> Mat
     scheme, matrix = cut_integers(whole, source, columns, rounds_inputs=form.rounds_inputs)
     if not form.is_static:
         return scheme, matrix
-    step, bias = scale.new_ones(1), torch.zeros_like(matrix.scale, dtype=torch.int32)
-    return Scheme.STATIC, QuantWeight(matrix.weight, matrix.scale, step, step - 1, bias)
+    step = scale.new_full([1], form.input_scale)
+    bias = torch.zeros_like(matrix.scale, dtype=torch.int32)
+    return Scheme.STATIC, QuantWeight(matrix.weight, matrix.scale, step, step * 0, bias)
 
 
 @dataclass(frozen=True)
