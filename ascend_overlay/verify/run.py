@@ -24,6 +24,7 @@ class Verification:
         self._run_task, self._progress = run_task, progress
         self.report: Report = {
             "ok": False,
+            "findings": [],
             **dict.fromkeys(("device", "description", "mean_error", "first_layer_off")),
         }
         self.side = "the device"  # on which it is running

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from ascend_overlay.cli.main import main
 from ascend_overlay.plan.command_line import CommandLine
@@ -43,6 +44,7 @@ def test_no_file_is_overwritten_and_a_crash_still_gives_json(write, tmp_path):
     report = json.loads(result.stdout)
     assert report == json.loads((tmp_path / "ascend-overlay-verify-2.json").read_text())
     assert (report["ok"], report["mean_error"], earlier.read_text()) == (False, None, "mine")
+    assert report["findings"] == []
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,8 @@ def test_a_router_may_differ_on_a_few_tokens_and_the_host_follows_it(num_other, 
 @pytest.mark.full
 def test_a_real_model_passes(tmp_path):
     line = "--", "ASCEND_OVERLAY_DEVICE=sim-a2", "vllm", "serve", SMOLLM2
-    result = command("verify", "--json", "--context", "64", *line, cwd=tmp_path)
+    env = {"HF_HUB_CACHE": HF_HUB_CACHE}  # which `own_cache` would move
+    result = command("verify", "--json", "--context", "64", *line, env=env, cwd=tmp_path)
     report = json.loads(result.stdout)
     assert (result.returncode, report["error"], report["findings"]) == (0, None, [])
     assert (report["input"], report["graphs"]["is_off"]) == ("text", False)

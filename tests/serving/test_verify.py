@@ -58,7 +58,7 @@ def layers_off(report):
 
 
 def assert_passes(report):
-    assert (report["error"], report.get("findings"), report["ok"]) == (None, [], True)
+    assert (report["error"], report["findings"], report["ok"]) == (None, [], True)
     assert 0 < report["mean_error"] < 0.1
     assert report["phases"].keys() >= {"prefill", "chunked_prefill", "graphs"}
     assert report["first_layer_off"] is None
