@@ -63,7 +63,7 @@ INDEX = (
     "runner_310p.deepseek_v4",
     "runner_310p.mtp_float16",
     "runner_310p.routed_scale_float16",
-    "runner_310p.sandwich_norm_float16",
+    "runner_310p.residual_scale_float16",
     "runner_310p.delta_kernels",
     "runner_310p.mamba_kernels",
     "runner_310p.vision_kernels",

@@ -77,9 +77,8 @@ def on_card(
             "kernels": _kernels(facts),
             "warnings": sorted({x for f in facts for x in f.warnings}),
         }
-        widest = host_dtype(facts, dtype, host_memory().free)
         settings = HostSettings(
-            dtype=dtype if dtype == "float16" and _rescales_in_float16(model) else widest,
+            dtype=host_dtype(facts, dtype, host_memory().free),
             max_model_len=arguments.host_model_len(config.model_config, context),
             step_tokens=args.max_num_batched_tokens,
             use_mla=model.use_mla,
@@ -117,13 +116,10 @@ def host_dtype(facts: Sequence[WorkerFacts], card_dtype: str, free_bytes: int) -
             f"The host needs about {gib(needed)} to run this model, and has {gib(free_bytes)} "
             "free. Free some, raise the container's limit, or verify a smaller model of the family."
         )
+    if card_dtype == "float16" and any(each.rescales_in_float16 for each in facts):
+        return card_dtype  # in float32 the layers' results would have another scale
     widened = needed + sum(each.narrow_bytes for each in facts)
     return "float32" if widened <= free_bytes else card_dtype
-
-
-def _rescales_in_float16(model: ModelConfig) -> bool:
-    """Report whether vLLM shrinks the model's residual stream in float16, against overflow."""
-    return getattr(model.hf_text_config, "routed_scaling_factor", None) not in (None, 1)
 
 
 def _check_model(model: ModelConfig, args: AsyncEngineArgs, reference: str | None) -> None:

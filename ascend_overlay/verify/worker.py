@@ -24,6 +24,8 @@ from ascend_overlay.verify.verdict import HUGE, LayerError, TokenError
 
 _LOGIT_ROWS = 128  # at a time
 
+_RESCALING_LAYERS = ("DeepseekV2DecoderLayer", "OpenPanguDecoderLayer")
+
 
 class Pass(StrEnum):
     """Names one run of the requests. The card makes the first two, and the host the others."""
@@ -39,6 +41,7 @@ class WorkerFacts(NamedTuple):
     warnings: list[str]
     weight_bytes: int
     narrow_bytes: int  # of those, in 16-bit floats
+    rescales_in_float16: bool = False  # vLLM then divides the residual stream, against overflow
 
 
 class _Step(NamedTuple):
@@ -175,7 +178,13 @@ class VerifyingWorker(OverlayWorker):
     def facts(self) -> WorkerFacts:
         resolver = self.model_runner.resolver
         narrow = sum(x.nbytes for x in self.get_model().parameters() if x.element_size() == 2)
-        return WorkerFacts(resolver.names(), resolver.warnings, self._weight_bytes, narrow)
+        rescales = any(
+            type(x).__name__ in _RESCALING_LAYERS and x.routed_scaling_factor not in (None, 1)
+            for x in self.get_model().modules()
+        )
+        return WorkerFacts(
+            resolver.names(), resolver.warnings, self._weight_bytes, narrow, rescales
+        )
 
     def begin_pass(self, kind: Pass, requests: list[FixedRequest], folder: Path) -> None:
         self.model_runner.begin_pass(kind, requests, folder)

@@ -17,6 +17,7 @@ _PANGU = {"architectures": ["PanguUltraMoEForCausalLM"]}
 MODELS = {
     "glm4-moe": ("glm4-moe", {}, []),
     "deepseek-v3": ("deepseek-v3", {}, []),
+    "deepseek-mha": ("deepseek-v3", {"qk_nope_head_dim": 0, "qk_rope_head_dim": 0}, []),
     "pangu": ("deepseek-v3", _PANGU, []),
     "pangu-sandwich": ("deepseek-v3", _PANGU | {"sandwich_norm": True}, ["pre_mlp", "post_mlp"]),
 }
@@ -31,11 +32,19 @@ def _save(source, changes, norms, folder):
     assert config["routed_scaling_factor"] == 2.5
     (folder / "config.json").write_text(json.dumps(config))
     tensors = load_file(folder / "model.safetensors")
-    if "Pangu" in config["architectures"][0]:  # whose router has no bias
-        tensors = {name: x for name, x in tensors.items() if "correction_bias" not in name}
+    has_mla, size = config.get("qk_nope_head_dim") != 0, config["hidden_size"]
+    unused = {
+        "correction_bias": "Pangu" in config["architectures"][0],
+        "self_attn": not has_mla,
+    }
+    tensors = {x: y for x, y in tensors.items() if not any(unused[z] for z in unused if z in x)}
+    generator = torch.Generator().manual_seed(0)
     for layer in range(config["num_hidden_layers"]):
+        for letter in "" if has_mla else "qkvo":
+            weight = 0.05 * torch.randn(size, size, generator=generator)
+            tensors[f"model.layers.{layer}.self_attn.{letter}_proj.weight"] = weight
         for norm in norms:
-            weight = torch.full([config["hidden_size"]], 0.1 if norm == "post_mlp" else 1.0)
+            weight = torch.full([size], 0.1 if norm == "post_mlp" else 1.0)
             tensors[f"model.layers.{layer}.{norm}_layernorm.weight"] = weight
     save_file(tensors, folder / "model.safetensors")
 

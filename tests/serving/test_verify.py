@@ -107,11 +107,17 @@ def test_a_fault_only_in_graphs_is_told_as_such(verify, checkpoint):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("device", "model"),
-    [("sim-310p", "deepseek-v3"), ("sim-a2", "qwen3.5-moe")],
+    ("device", "model", "host_dtype"),
+    [
+        ("sim-310p", "deepseek-v3", "float16"),
+        ("sim-310p", "glm4-moe", "float32"),
+        ("sim-a2", "qwen3.5-moe", "float32"),
+    ],
 )
-def test_other_families_pass(verify, checkpoint, device, model):
-    assert_passes(verify(device, checkpoint(model), options=["--context", 260]))
+def test_other_families_pass(verify, checkpoint, device, model, host_dtype):
+    report = verify(device, checkpoint(model), options=["--context", 260])
+    assert_passes(report)
+    assert report["host_dtype"] == host_dtype
 
 
 @pytest.mark.full

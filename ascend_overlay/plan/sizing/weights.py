@@ -33,8 +33,8 @@ from ascend_overlay.weights.tensor_files import TensorFiles
 # The quantizers leave these in floats, whether or not their settings say so.
 _USUALLY_FLOATS = ("gate", "router", "shared_expert_gate", "conv1d", "in_proj_a", "in_proj_b")
 _USUAL_GROUP_SIZE = 256  # of ModelSlim's int4, whose older descriptions leave it out
-# ModelSlim writes input scales that bfloat16 holds only for layer 0. The other layers' norms then
-# cannot round to int8 themselves, and a step needs more memory.
+# In the exports that the tests make with ModelSlim, bfloat16 holds only layer 0's input scales.
+# The other layers' norms then cannot round to int8 themselves, and a step needs more memory.
 _NOT_BFLOAT16 = 1 + 2**-10
 
 

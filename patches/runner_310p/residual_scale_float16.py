@@ -4,11 +4,13 @@ from typing import Any
 from ascend_overlay.patches.vllm_classes import members
 from ascend_overlay.patching.record import Evidence, Family, Kind, Patch, Upstream, UpstreamState
 
-_LAYER = "vllm.model_executor.models.openpangu:OpenPanguDecoderLayer"
+_DEEPSEEK = "vllm.model_executor.models.deepseek_v2:DeepseekV2DecoderLayer"
+_PANGU = "vllm.model_executor.models.openpangu:OpenPanguDecoderLayer"
 
 
-def _leave_the_residual(layer: Any) -> None:
-    if layer.sandwich_norm:
+def _divide_all_or_nothing(layer: Any) -> None:
+    # A sandwich norm restores each block's output. Without MLA, only a dense MLP's is divided.
+    if getattr(layer, "sandwich_norm", False) or getattr(layer, "use_mha", False):
         layer.routed_scaling_factor = 1.0  # the experts have a copy of their own
 
 
@@ -33,18 +35,24 @@ def _probe() -> Evidence:
 
 
 PATCH = Patch(
-    id="sandwich-norm-float16",
+    id="residual-scale-float16",
     family=Family.RUNNER_310P,
     kind=Kind.INSTANCE,
-    targets={f"{_LAYER}.__init__[routed_scaling_factor]": _leave_the_residual},
+    targets={
+        f"{layer}.__init__[routed_scaling_factor]": _divide_all_or_nothing
+        for layer in (_DEEPSEEK, _PANGU)
+    },
     versions=">=0.34.0",
     reason=(
-        "In float16, an openPangu MoE with `sandwich_norm` gives wrong text. Against overflow, "
-        "vLLM divides the residual stream and each layer's output, but a norm then restores the "
-        "output."
+        "In float16, an openPangu MoE with `sandwich_norm` gives wrong text, and so does a "
+        "DeepSeek without MLA. Against overflow, vLLM divides the residual stream and all that is "
+        "added to it by `routed_scaling_factor`, but in these models it misses a part."
     ),
-    remove_when="openPangu's decoder layer leaves the residual stream alone if it has such norms.",
-    upstream=Upstream(UpstreamState.NOT_REPORTED, "On a GPU, openPangu runs in bfloat16."),
+    remove_when="Those decoder layers divide all of these parts, or none.",
+    upstream=Upstream(UpstreamState.NOT_REPORTED, "On a GPU, these models run in bfloat16."),
     probe=_probe,
-    relies_on=members(_LAYER, "forward", "routed_scaling_factor", "sandwich_norm"),
+    relies_on=(
+        *members(_DEEPSEEK, "forward", "routed_scaling_factor", "use_mha"),
+        *members(_PANGU, "forward", "routed_scaling_factor", "sandwich_norm"),
+    ),
 )
