@@ -1,11 +1,13 @@
 """Published models start at their real sizes, and docs/fits.md has what `plan` says of them."""
 
 import os
+from importlib.metadata import version
 
 import pytest
 
 from ascend_overlay.plan.sizing.result import USUAL_GIB
 from ascend_overlay.plan.task import review_and_size
+from ascend_overlay.version_gates.records import supported_releases
 from tests.support.processes import ROOT
 from tests.support.published import PUBLISHED
 
@@ -46,6 +48,14 @@ def _require_row(row):
     assert row in PAGE.read_text(), "Run `make fits`."
 
 
+def _require_nearly(name, chip, sizes):
+    """An older release has other code for some models, with other buffers, as the page says."""
+    (row,) = (x for x in PAGE.read_text().splitlines() if x.startswith(_start_of_row(name, chip)))
+    stated = [float(cell.replace(",", "")) for cell in row.split("|")[-4:-1]]
+    found = max(sizes.weight_bytes) / 2**30, sizes.cache_tokens, sizes.graphs[-1]
+    assert found == pytest.approx(stated, rel=0.005)
+
+
 def _rewrite(row):
     """Put a row into the table that ends the page, in the order of the cases."""
     head, rule, table = PAGE.read_text().rpartition("---|\n")
@@ -75,7 +85,10 @@ def test_a_published_model_starts_with_its_usual_flags(driver, tmp_path, name, c
     # The embedding and any scales come on top, and some layers are on every device.
     held = sum(sizes.weight_bytes) * model.devices(chip) / len(sizes.weight_bytes)
     assert 0.98 < held / model.stored_bytes(chip) < 1.3
-    _require_row(_row(name, chip, sizes))
+    if version("vllm") == supported_releases()[-1]:
+        _require_row(_row(name, chip, sizes))
+    else:
+        _require_nearly(name, chip, sizes)
 
 
 @pytest.mark.full
