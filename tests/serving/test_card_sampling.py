@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 from vllm.config.structured_outputs import StructuredOutputsBackend
 from vllm.sampling_params import StructuredOutputsParams as Grammar
 
+from ascend_overlay.errors import OverlayError
 from tests.support import harness, offline
 from tests.support.extreme_requests import A, B
 from tests.support.models import letter_tokenizer, random_prompts, tiny_model
@@ -16,6 +17,7 @@ from tests.support.steps import decode_steps
 
 C, D = B + 1, B + 2
 FEW = [A, B, C, D]  # "a" to "d". "b" starts thinking, and "cd" ends it.
+BACKENDS, REFUSED_BACKEND = get_args(StructuredOutputsBackend), "lm-format-enforcer"
 OPTIONS = {
     "max_model_len": 320,
     "max_num_seqs": 8,
@@ -160,7 +162,7 @@ def test_a_replayed_step_takes_at_most_25_launches_one_wait_and_64_bytes(call, o
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", [x for x in get_args(StructuredOutputsBackend) if x != "auto"])
+@pytest.mark.parametrize("backend", [x for x in BACKENDS if x not in ("auto", REFUSED_BACKEND)])
 @pytest.mark.parametrize("device", ["sim-310p", "sim-a2"])
 def test_each_backends_masks_are_applied(driver, model, device, backend):
     config = {"structured_outputs_config": {"backend": backend}}
@@ -173,3 +175,12 @@ def test_each_backends_masks_are_applied(driver, model, device, backend):
         (output,), _, bytes_to_host = call(_serve, [Planned([7], options | {"max_tokens": 9})])
     assert list(output.outputs[0].token_ids) in ([A, B, C, A, 0], [A, B, C, D, 0])
     assert bytes_to_host <= 64 * 6
+
+
+@pytest.mark.serving
+def test_a_backend_that_would_fail_at_its_first_request_is_refused(driver, model):
+    config = {"structured_outputs_config": {"backend": REFUSED_BACKEND}}
+    # A vLLM that no longer has it refuses it itself.
+    expected = "names lm-format-enforcer" if REFUSED_BACKEND in BACKENDS else REFUSED_BACKEND
+    with pytest.raises((OverlayError, ValueError), match=expected):
+        driver("sim-310p")(offline.start, str(model), **config)

@@ -147,6 +147,11 @@ def _unsupported(arguments: "EngineArgs") -> Iterator[Blocker]:
 
         if arguments.load_format.lower() not in _LOAD_FORMAT_TO_MODEL_LOADER:
             yield unsupported("--load-format", arguments.load_format)
+    given = arguments.structured_outputs_config  # a Python caller may give a dict
+    if (given if isinstance(given, dict) else vars(given)).get("backend") == "lm-format-enforcer":
+        flag = "--structured-outputs-config"
+        why = f"{flag} names lm-format-enforcer, which fails to import with this vLLM."
+        yield Blocker(flag, why, "Name another backend, or none.", {flag: None})
     if envs.VLLM_BATCH_INVARIANT:
         name = "VLLM_BATCH_INVARIANT"
         yield dataclasses.replace(unsupported(name), edits={name: "0"})
