@@ -7,7 +7,6 @@ import re
 import pytest
 
 from ascend_overlay.patching.index import load_index
-from ascend_overlay.version_gates.records import supported_releases
 from tests.overlay.conftest import RELEASE
 from tests.overlay.wheels import Index
 from tests.support.processes import command, refusal
@@ -129,7 +128,8 @@ def test_an_edited_installation_is_judged_even_with_no_source_to_diff(vllm_copy,
 
 
 def test_gate_lists_what_needs_a_look_in_a_new_release(vllm_copy, tmp_path):
-    vllm_copy.set_version("0.99.0")
+    new = f"{RELEASE.rpartition('.')[0]}.99"  # a later minor one must have what later patches need
+    vllm_copy.set_version(new)
     vllm_copy.edit(WORKER_UTILS, "sizes.pop()", "sizes.pop() + 1")
     (metadata,) = vllm_copy.path.glob("*.dist-info/METADATA")
     metadata.write_text("Requires-Dist: torch==9.2.0\n")
@@ -137,7 +137,7 @@ def test_gate_lists_what_needs_a_look_in_a_new_release(vllm_copy, tmp_path):
     index.publish("torch-npu", "9.1.0", {})
     result = command("gate", vllm_copy.path, "--output", tmp_path, env=index.env)
     assert result.returncode == 0, result.stderr
-    assert f"against the record of {supported_releases()[-1]}" in result.stdout
+    assert f"against the record of {RELEASE}" in result.stdout
     assert re.search(r":allocate_kv_cache\n +split-kv-allocation patches it", result.stdout)
     assert "torch-npu: There is none for torch 9.2.0." in result.stdout
-    assert json.loads((tmp_path / "0.99.0.json").read_text())["torch_npu"] is None
+    assert json.loads((tmp_path / f"{new}.json").read_text())["torch_npu"] is None

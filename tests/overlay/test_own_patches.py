@@ -83,6 +83,7 @@ def test_the_example_is_gated_and_checked_by_its_own_record(example, vllm_copy):
     assert list(json.loads(record.read_text())["symbols"]) == ["vllm.utils:random_uuid"]
     assert command("list-patches", env=unlisted).returncode == 0
 
+    vllm_copy.set_version(f"{RELEASE.rpartition('.')[0]}.99")  # which needs no later patch
     vllm_copy.edit("utils/__init__.py", ":016x}", ":032x}")
     report = check("--vllm", vllm_copy.path, "--against", RELEASE, "--offline", env=example)
     assert affected(report) == {"host-in-ids": "body"}
