@@ -44,7 +44,8 @@ def llm(request, driver, checkpoint):
 def _serve(llm, replaying):
     """Return the answers, and the counts of each step in which every request had one token."""
     llm.call(_start_anew, replaying)
-    new, other, crossing, block = random_prompts([1, 1, 126, 128], seed=8)
+    # Padding changes the rounding, so the seed is one that meets no near tie in any of the models.
+    new, other, crossing, block = random_prompts([1, 1, 126, 128], seed=9)
     # Three requests are padded to eight. With prefix caching, the last two prompts have one token
     # left, and both start from the checkpoint of the prompt before them.
     batches = [new], [other, crossing, new * 2], [block + new], [block + new, block + other]
