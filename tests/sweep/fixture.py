@@ -161,6 +161,8 @@ def _build(name, variant):
     if name == "Qwen2ForRewardModel":  # whose code comes with its checkpoints
         width = config.hidden_size
         model.score = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
+    if config.model_type == "paddleocr_vl":  # as in vLLM, and in transformers since its correction
+        model.model.visual.vision_model.embeddings.interpolation_align_corners = False
     _unsettle(model.float())
     return model.eval()
 
