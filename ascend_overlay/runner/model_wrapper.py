@@ -15,7 +15,7 @@ from ascend_overlay.devices.interface import Device
 from ascend_overlay.devices.op import Resolver
 from ascend_overlay.runner.layers.binding import bind_layers
 from ascend_overlay.runner.layers.model_kernels import ModelKernels
-from ascend_overlay.runner.layers.multimodal import PinnedUploads
+from ascend_overlay.runner.layers.multimodal import CallsForCard
 from ascend_overlay.runner.lora.adapters import Adapters
 from ascend_overlay.runner.overflow import OverflowDetector, is_marked
 from ascend_overlay.runner.token_feedback import resolve
@@ -35,7 +35,7 @@ class ModelWrapper(nn.Module):
         self.adapters: Adapters | None = None
         self.newest_tokens: Tensor | None = None  # what placeholders among the ids stand for
         self._device = device
-        self._pinning = nullcontext if device.is_host else PinnedUploads
+        self._encoder_calls = nullcontext if device.is_host else CallsForCard
         self._non_finite_rows: list[int] | None = None
 
     def bind_kernels(self, config: ModelConfig, resolver: Resolver) -> None:
@@ -66,12 +66,12 @@ class ModelWrapper(nn.Module):
         for name in inputs.keys() - on_host:
             inputs[name] = tree_map_only(Tensor, self._device.to_device, inputs[name])
         run = partial(self.inner.embed_multimodal, **inputs)
-        with self._kernels.in_use(), self._pinning():
+        with self._kernels.in_use(), self._encoder_calls():
             return self.overflow_detector.encode(run) if self.overflow_detector else run()
 
     def embed_input_ids(self, input_ids: Tensor, **others: object) -> Tensor:
         input_ids = self._resolved(self._device.to_device(input_ids))
-        with self._pinning():
+        with self._encoder_calls():
             return self.inner.embed_input_ids(input_ids, **others)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from tests.support import harness, offline
 from tests.support.agreement import MEAN_LOGPROB_ERROR, assert_matches
 from tests.sweep.fixture import SAMPLING, Fixture, pool, text_request
 
+_ON_EACH_RELEASE = {("sim-310p", "Qwen3ASR")}  # whose encoder differs between them
 GENERATIVE = [
-    case(device, f"{name}ForConditionalGeneration")
+    case(device, f"{name}ForConditionalGeneration", serving=(device, name) in _ON_EACH_RELEASE)
     for name in ("Qwen3VLMoe", "Qwen3ASR", "PaddleOCRVL", "KimiK25")
     for device in DEVICES
 ]
