@@ -76,6 +76,7 @@ INDEX = (
     "kv_cache_utils.split_kv_copy",
     "kv_cache_utils.split_kv_zeroing",
     "kv_cache_utils.recurrent_state_carry",
+    "kv_cache_utils.shared_layer_specs",
     "bind_kv_cache.bind_tuples",
     "kv_cache_coordinator.no_cacheable_group",
     "kv_cache_coordinator.window_admission",

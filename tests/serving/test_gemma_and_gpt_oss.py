@@ -160,6 +160,7 @@ NGRAM = {
         ("sim-a2", "gpt-oss", NGRAM),
         ("sim-a2", "gemma4", NGRAM),
         ("cpu", "gemma4", {"disable_hybrid_kv_cache_manager": True}),
+        ("sim-a2", "gemma4", {"disable_hybrid_kv_cache_manager": True}),
     ],
 )
 def test_other_ways_to_run(driver, checkpoint, device, name, options):
