@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 
 import pytest
 
@@ -107,7 +108,9 @@ def test_an_engine_of_several_holds_and_reads_its_share_of_the_experts(driver, t
 
     assert not sizes.blockers
     attention, expert, head = 2 * 2048 * 128 * (2 * 32 + 2 * 4), 6 * 2048 * 768, 2 * 2048 * 151936
-    assert sizes.weight_bytes == [pytest.approx(attention + 32 * expert + head, rel=0.02)] * 2
+    # In vLLM 0.34, each stage of this model has both the embedding and the head.
+    tables = head * (2 if version("vllm").startswith("0.34.") else 1)
+    assert sizes.weight_bytes == [pytest.approx(attention + 32 * expert + tables, rel=0.02)] * 2
     least = 2 * attention + head
     assert least < sizes.decode_step_bytes < 1.05 * least + 2 * 8 * expert
 
