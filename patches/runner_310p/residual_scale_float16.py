@@ -15,22 +15,30 @@ def _divide_all_or_nothing(layer: Any) -> None:
 
 
 def _probe() -> Evidence:
-    import torch
-    from vllm.model_executor.models.openpangu import OpenPanguDecoderLayer
+    from unittest import mock
 
-    layer = SimpleNamespace(
-        layer_idx=0,
+    import torch
+    from vllm.model_executor.models import openpangu
+
+    config = SimpleNamespace(
+        hidden_size=1,
+        intermediate_size=1,
+        num_attention_heads=1,
+        num_hidden_layers=1,
+        hidden_act="silu",
+        rms_norm_eps=1e-6,
         routed_scaling_factor=2.0,
         sandwich_norm=True,
-        input_layernorm=torch.clone,
-        self_attn=lambda positions, hidden_states: hidden_states,
-        post_attention_layernorm=torch.sign,  # an RMS norm of one value
-        pre_mlp_layernorm=lambda states, residual: (states, residual),
-        mlp=torch.clone,
-        post_mlp_layernorm=torch.sign,
     )
+    parts = "OpenPanguEmbeddedAttention", "OpenPanguMLP", "RMSNorm", "get_tp_group"
+    with mock.patch.multiple(openpangu, **dict.fromkeys(parts, mock.DEFAULT)):
+        layer = openpangu.OpenPanguDecoderLayer(config, "model.layers.0", mock.Mock())
+    layer.input_layernorm = layer.mlp = torch.clone
+    layer.self_attn = lambda positions, hidden_states: hidden_states
+    layer.post_attention_layernorm = layer.post_mlp_layernorm = torch.sign  # one value's RMS norm
+    layer.pre_mlp_layernorm = lambda states, residual: (states, residual)
     ones = torch.ones(1, 1, dtype=torch.float16)
-    added, residual = map(float, OpenPanguDecoderLayer.forward(layer, ones[0], ones, None))
+    added, residual = map(float, layer(ones[0], ones, None))
     return Evidence(added != residual, f"a layer is scaled by {added}, the residual by {residual}")
 
 
