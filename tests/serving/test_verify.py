@@ -4,7 +4,6 @@ import json
 import math
 import shutil
 from functools import partial
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -86,9 +85,7 @@ def test_an_operator_that_no_trial_runs_is_laid_to_its_layers_alone(verify, chec
     fault = verifying.wrong_sigmoid
     report = verify("sim-310p", checkpoint("qwen2-moe"), "--enforce-eager", fault=fault)
     assert (report["warnings"], report["graphs"]) == ([], None)
-    # vLLM 0.34 has its own code for this model, and later releases wrap that of transformers.
-    is_own = version("vllm").startswith("0.34.")
-    module = "shared_expert" if is_own else "experts._shared_experts._layer"
+    module = "shared_expert" if verifying.HAS_OWN_QWEN2_MOE else "experts._shared_experts._layer"
     shared = [f"model.layers.{n}.mlp.{module}" for n in (0, 1)]
     assert report["first_layer_off"] == shared[0]
     assert {name for name, _ in layers_off(report)} == set(shared)

@@ -5,8 +5,11 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 
 from ascend_overlay.checks.child import ChildFailed, FailureKind, describe
+
+HAS_OWN_QWEN2_MOE = version("vllm").startswith("0.34.")  # later ones wrap that of transformers
 
 
 def in_driver(card, host, fault, timeout, task, arguments):
@@ -45,8 +48,9 @@ def wrong_sigmoid():
     """No trial calls it, and the gate of Qwen's shared expert does."""
     import torch
 
-    # vLLM's own Qwen2-MoE calls the second, and the Transformers backend the first.
-    torch.sigmoid = torch.nn.functional.sigmoid = lambda x: (x / 2).sigmoid()
+    # Not both: the Transformers backend traces the functional one, and would build another model.
+    owner = torch.nn.functional if HAS_OWN_QWEN2_MOE else torch
+    owner.sigmoid = lambda x: (x / 2).sigmoid()
 
 
 def _after_trials(change):
