@@ -23,7 +23,7 @@ MODELS = {
 }
 if version("vllm").startswith("0.34."):  # later ones leave it to transformers, which we refuse
     MODELS["axk1"] = "deepseek-v3", {"architectures": ["AXK1ForCausalLM"]}, ["post_mlp"]
-IN_CI = "glm4-moe", "pangu-sandwich"
+IN_CI = "glm4-moe", "deepseek-v3", "pangu-sandwich"
 
 
 def _save(source, changes, norms, folder):
