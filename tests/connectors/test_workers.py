@@ -35,10 +35,10 @@ def connect():
     with ExitStack() as stack:
 
         def start(name, device, **extra):
-            ends = []
+            ends, extra = [], {"staging_size": "1MB"} | extra
             for role in "producer", "consumer":
                 caches, copier = empty_worker(device, SHARD, 8)
-                worker = lone_worker(name, role, device, copier, SHARD, staging_size="1MB", **extra)
+                worker = lone_worker(name, role, device, copier, SHARD, **extra)
                 stack.callback(worker.close)
                 ends.append(SimpleNamespace(worker=worker, tensors=[c[0] for c in caches.values()]))
             for tensor in ends[0].tensors:
@@ -102,6 +102,46 @@ def test_bytes_that_arrive_after_a_failure_reach_no_later_transfer(
     time.sleep(0.2)  # for the other slots to fail
     monkeypatch.setattr(TransferChannel, "_move", move_and_land_late)
     assert (_error_of(_begin(pair)), _arrived(pair)) == (None, [True] * 3)
+
+
+@pytest.mark.parametrize("broken", [1, 4, 5])
+@pytest.mark.parametrize("name", [PULL, PUSH])
+def test_a_transfer_arrives_after_mooncakes_connections_have_broken(
+    connect, cpu, monkeypatch, name, broken
+):
+    """Mooncake keeps four to a peer, and closes the one on which the peer rejects an address."""
+    pair, move = connect(name, cpu), TransferChannel._move
+    first, rejected = threading.Lock(), [8] * broken
+
+    def break_connections_and_move(channel, verb, peer, theirs, slot, nbytes):
+        with first:
+            while rejected:
+                with pytest.raises(TransferError):
+                    move(channel, verb, peer, rejected.pop(), slot, nbytes)
+        move(channel, verb, peer, theirs, slot, nbytes)
+
+    monkeypatch.setattr(TransferChannel, "_move", break_connections_and_move)
+    assert (_error_of(_begin(pair)), _arrived(pair), rejected) == (None, [True] * 3, [])
+
+
+@pytest.mark.parametrize(("seconds", "attempts"), [(0, 2), (8, 1)], ids=["early", "timed-out"])
+@pytest.mark.parametrize("name", [PULL, PUSH])
+def test_only_an_early_failure_is_tried_again_and_into_another_slot(
+    connect, cpu, monkeypatch, name, seconds, attempts
+):
+    pair = connect(name, cpu, staging_size="16MB")  # so that all fits one slot
+    move, targets = TransferChannel._move, []
+
+    def spoil(channel, verb, peer, theirs, slot, nbytes):
+        targets.append(theirs if verb == "write" else slot.address)
+        move(channel, verb, peer, 8, slot, nbytes)
+
+    times = itertools.chain([0], itertools.repeat(seconds))
+    clock = SimpleNamespace(monotonic=times.__next__, sleep=time.sleep)
+    monkeypatch.setattr("ascend_overlay.connectors.transport.channel.time", clock)
+    monkeypatch.setattr(TransferChannel, "_move", spoil)
+    assert "Mooncake could not" in _error_of(_begin(pair)).reason
+    assert len(targets) == len(set(targets)) == attempts
 
 
 @pytest.mark.parametrize("is_intact", [True, False], ids=["intact", "damaged"])

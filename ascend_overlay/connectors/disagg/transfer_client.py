@@ -19,7 +19,11 @@ from ascend_overlay.connectors.disagg.reshard import ByteRange
 from ascend_overlay.connectors.errors import TransferError, failure_of
 from ascend_overlay.connectors.jobs import TransferJob
 from ascend_overlay.connectors.transport.addresses import Address
-from ascend_overlay.connectors.transport.channel import IN_FLIGHT, TransferChannel
+from ascend_overlay.connectors.transport.channel import (
+    IN_FLIGHT,
+    EarlyFailureError,
+    TransferChannel,
+)
 from ascend_overlay.connectors.transport.messages import (
     ChannelKind,
     Chunk,
@@ -209,6 +213,25 @@ def request_transfer(
     pushes: bool,
 ) -> None:
     """Move one slot to or from a peer's worker, which runs `serve_transfer`."""
+    try:
+        _attempt_transfer(connections, channel, peer, request, payload, pushes)
+    except EarlyFailureError:
+        if request.channel == "device":  # the failure has made the receiver's slots unusable
+            raise
+        # Once all its TCP connections to a peer have broken, Mooncake fails the next transfer
+        # untried, and only then connects again. The whole exchange is repeated, as bytes of the
+        # first attempt may yet reach that attempt's slot.
+        _attempt_transfer(connections, channel, peer, request, payload, pushes)
+
+
+def _attempt_transfer(
+    connections: ConnectionPool,
+    channel: TransferChannel,
+    peer: Endpoint,
+    request: TransferRequest,
+    payload: Payload,
+    pushes: bool,
+) -> None:
     with channel.client_staging.slot() as slot:
         if pushes:
             payload.pack(slot.buffer)

@@ -16,6 +16,11 @@ from ascend_overlay.errors import OverlayError
 IN_FLIGHT = 4
 _POLL_SECONDS = 0.0005
 _TCP_BYTES_PER_SECOND = 4e9  # more than one connection carries, so asking sooner only takes a core
+_EARLY_SECONDS = 2.0  # shorter than each of Mooncake's timeouts
+
+
+class EarlyFailureError(TransferError):
+    """Mooncake has failed a transfer before any timeout, so perhaps without trying it."""
 
 
 class TransferChannel:
@@ -74,14 +79,16 @@ class TransferChannel:
         self._move("write", peer, theirs, slot, nbytes)
 
     def _move(self, verb: str, peer: str, theirs: int, slot: Slot, nbytes: int) -> None:
-        descriptor = peer, [slot.address], [theirs], [nbytes]
+        descriptor, began = (peer, [slot.address], [theirs], [nbytes]), time.monotonic()
         if self._polls:
             batch = getattr(self._engine, f"batch_transfer_async_{verb}")(*descriptor)
             has_arrived = batch and self._has_arrived(batch, nbytes)
         else:
             has_arrived = not getattr(self._engine, f"batch_transfer_sync_{verb}")(*descriptor)
         if not has_arrived:
-            raise TransferError(f"Mooncake could not {verb} {nbytes:,} bytes at {peer}")
+            is_early = time.monotonic() - began < _EARLY_SECONDS
+            error = EarlyFailureError if is_early else TransferError
+            raise error(f"Mooncake could not {verb} {nbytes:,} bytes at {peer}")
 
     def _has_arrived(self, batch: int, nbytes: int) -> bool:
         began = time.monotonic()
