@@ -270,3 +270,22 @@ def test_drafts_that_cannot_be_served_are_refused_by_name(driver, checkpoint, tm
         options = OPTIONS | {"speculative_config": config | {"num_speculative_tokens": 2}}
         with pytest.raises(OverlayError, match=expected):
             driver("cpu")(offline.start, str(model), **options)
+
+
+def _start_openpangu(model, **options):
+    """Registers the config's class, which published checkpoints bring as their own code."""
+    from transformers import AutoConfig, DeepseekV3Config
+
+    class PanguConfig(DeepseekV3Config):
+        model_type = "pangu_ultra_moe"
+
+    AutoConfig.register(PanguConfig.model_type, PanguConfig, exist_ok=True)
+    offline.start(model, **options)
+
+
+def test_openpangus_mtp_is_refused_by_name(driver, tmp_path):
+    file = save_with_mtp("deepseek-v3", tmp_path) / "config.json"
+    names = {"architectures": ["PanguUltraMoEForCausalLM"], "model_type": "pangu_ultra_moe"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | names))
+    with pytest.raises(OverlayError, match=r"openPangu's MTP layer.*ngram"):
+        driver("cpu")(_start_openpangu, str(tmp_path), **OPTIONS | {"speculative_config": MTP})

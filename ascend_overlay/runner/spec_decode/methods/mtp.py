@@ -22,6 +22,9 @@ class MtpDrafter(AutoregressiveDrafter):
         # vLLM sets this for each family with such layers, to None if their number is not given.
         if getattr(draft.hf_config, "n_predict", 0) == 0:
             yield f"{draft.model} has no MTP layer. Use another method, such as ngram or eagle3."
+        elif draft.hf_config.architectures == ["OpenPanguMTPModel"]:
+            # vLLM runs it with DeepSeek's forward, which reads what only DeepSeek's layer has.
+            yield "vLLM cannot run openPangu's MTP layer. Use another method, such as ngram."
         elif (draft.hf_config.architectures, draft.get_hidden_size()) != (
             own.architectures,
             target.get_hidden_size(),
