@@ -26,6 +26,7 @@ from tests.support.worker_pair import lone_worker, routes_to
 
 SHARD = [Whole(f"layers.{n}", 0, 4, [(2, 8192)]).share(0, 1) for n in range(3)]
 SOURCES, TARGETS = [5, 1, 7, 2], [3, 6, 1, 4]
+ONE_SLOT = "16MB"  # a staging_size at which a whole transfer takes one slot
 _numbers = itertools.count()
 
 
@@ -104,32 +105,31 @@ def test_bytes_that_arrive_after_a_failure_reach_no_later_transfer(
     assert (_error_of(_begin(pair)), _arrived(pair)) == (None, [True] * 3)
 
 
-@pytest.mark.parametrize("broken", [1, 4, 5])
+@pytest.mark.parametrize(("before", "during"), [(4, 0), (3, 1), (0, 1)])
 @pytest.mark.parametrize("name", [PULL, PUSH])
 def test_a_transfer_arrives_after_mooncakes_connections_have_broken(
-    connect, cpu, monkeypatch, name, broken
+    connect, cpu, monkeypatch, name, before, during
 ):
     """Mooncake keeps four to a peer, and closes the one on which the peer rejects an address."""
-    pair, move = connect(name, cpu), TransferChannel._move
-    first, rejected = threading.Lock(), [8] * broken
+    pair = connect(name, cpu, staging_size=ONE_SLOT)
+    move, rejected = TransferChannel._move, [8] * (before + during)
 
     def break_connections_and_move(channel, verb, peer, theirs, slot, nbytes):
-        with first:
-            while rejected:
-                with pytest.raises(TransferError):
-                    move(channel, verb, peer, rejected.pop(), slot, nbytes)
-        move(channel, verb, peer, theirs, slot, nbytes)
+        while len(rejected) > during:
+            with pytest.raises(TransferError):
+                move(channel, verb, peer, rejected.pop(), slot, nbytes)
+        move(channel, verb, peer, rejected.pop() if rejected else theirs, slot, nbytes)
 
     monkeypatch.setattr(TransferChannel, "_move", break_connections_and_move)
     assert (_error_of(_begin(pair)), _arrived(pair), rejected) == (None, [True] * 3, [])
 
 
-@pytest.mark.parametrize(("seconds", "attempts"), [(0, 2), (8, 1)], ids=["early", "timed-out"])
+@pytest.mark.parametrize(("seconds", "attempts"), [(0, 3), (8, 1)], ids=["early", "timed-out"])
 @pytest.mark.parametrize("name", [PULL, PUSH])
 def test_only_an_early_failure_is_tried_again_and_into_another_slot(
     connect, cpu, monkeypatch, name, seconds, attempts
 ):
-    pair = connect(name, cpu, staging_size="16MB")  # so that all fits one slot
+    pair = connect(name, cpu, staging_size=ONE_SLOT)
     move, targets = TransferChannel._move, []
 
     def spoil(channel, verb, peer, theirs, slot, nbytes):

@@ -39,6 +39,10 @@ from ascend_overlay.kv_cache.block_layout import BlockBytes
 from ascend_overlay.kv_cache.copier import BlockCopier
 from ascend_overlay.logger import logger
 
+# Once all its TCP connections to a peer have broken, Mooncake fails the next transfer untried, and
+# only then connects again. So an attempt that meets the last break needs two more.
+_RETRIES = 2
+
 
 class PeerRoute(NamedTuple):
     """All that one worker exchanges with one of the peer's workers."""
@@ -213,15 +217,14 @@ def request_transfer(
     pushes: bool,
 ) -> None:
     """Move one slot to or from a peer's worker, which runs `serve_transfer`."""
-    try:
-        _attempt_transfer(connections, channel, peer, request, payload, pushes)
-    except EarlyFailureError:
-        if request.channel == "device":  # the failure has made the receiver's slots unusable
-            raise
-        # Once all its TCP connections to a peer have broken, Mooncake fails the next transfer
-        # untried, and only then connects again. The whole exchange is repeated, as bytes of the
-        # first attempt may yet reach that attempt's slot.
-        _attempt_transfer(connections, channel, peer, request, payload, pushes)
+    # A failure on the direct path makes the receiver's slots unusable.
+    for _ in range(_RETRIES if request.channel == "host" else 0):
+        # The whole exchange is repeated, as bytes of an attempt may yet reach that attempt's slot.
+        try:
+            return _attempt_transfer(connections, channel, peer, request, payload, pushes)
+        except EarlyFailureError as error:
+            logger.warning("%s. The transfer is tried again.", error)
+    return _attempt_transfer(connections, channel, peer, request, payload, pushes)
 
 
 def _attempt_transfer(
