@@ -10,8 +10,19 @@ _PANGU = "vllm.model_executor.models.openpangu:OpenPanguDecoderLayer"
 
 def _divide_all_or_nothing(layer: Any) -> None:
     # A sandwich norm restores each block's output. Without MLA, only a dense MLP's is divided.
-    if getattr(layer, "sandwich_norm", False) or getattr(layer, "use_mha", False):
+    if (
+        getattr(layer, "sandwich_norm", False)
+        or getattr(layer, "use_mha", False)
+        or _lacks_shared_experts()  # the experts' output is divided only if it has a shared part
+    ):
         layer.routed_scaling_factor = 1.0  # the experts have a copy of their own
+
+
+def _lacks_shared_experts() -> bool:
+    from vllm.config import get_current_vllm_config
+
+    config = get_current_vllm_config().model_config.hf_text_config
+    return getattr(config, "n_shared_experts", 1) is None
 
 
 def _probe() -> Evidence:
@@ -53,8 +64,9 @@ PATCH = Patch(
     versions=">=0.34.0",
     reason=(
         "In float16, an openPangu MoE with `sandwich_norm` gives wrong text, and so does a "
-        "DeepSeek without MLA. Against overflow, vLLM divides the residual stream and all that is "
-        "added to it by `routed_scaling_factor`, but in these models it misses a part."
+        "DeepSeek without MLA, or either with no shared experts. Against overflow, vLLM divides "
+        "the residual stream and all that is added to it by `routed_scaling_factor`, but in these "
+        "models it misses a part."
     ),
     remove_when="Those decoder layers divide all of these parts, or none.",
     upstream=Upstream(UpstreamState.NOT_REPORTED, "On a GPU, these models run in bfloat16."),

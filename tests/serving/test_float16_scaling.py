@@ -18,6 +18,7 @@ MODELS = {
     "glm4-moe": ("glm4-moe", {}, []),
     "deepseek-v3": ("deepseek-v3", {}, []),
     "deepseek-mha": ("deepseek-v3", {"qk_nope_head_dim": 0, "qk_rope_head_dim": 0}, []),
+    "deepseek-unshared": ("deepseek-v3", {"n_shared_experts": 0}, []),
     "pangu": ("deepseek-v3", _PANGU, []),
     "pangu-sandwich": ("deepseek-v3", _PANGU | {"sandwich_norm": True}, ["pre_mlp", "post_mlp"]),
 }
@@ -36,6 +37,7 @@ def _save(source, changes, norms, folder):
     unused = {
         "correction_bias": "Pangu" in config["architectures"][0],
         "self_attn": not has_mla,
+        "shared_experts": config["n_shared_experts"] == 0,
     }
     tensors = {x: y for x, y in tensors.items() if not any(unused[z] for z in unused if z in x)}
     generator = torch.Generator().manual_seed(0)
@@ -49,6 +51,13 @@ def _save(source, changes, norms, folder):
     save_file(tensors, folder / "model.safetensors")
 
 
+def _none_for_no_shared_experts(config):
+    """A checkpoint's own config class may say None, which transformers' class refuses."""
+    if getattr(config, "n_shared_experts", None) == 0:
+        vars(config)["n_shared_experts"] = None
+    return config
+
+
 @pytest.mark.parametrize(
     "way", [case(name, full=name not in IN_CI, serving=name in IN_CI) for name in MODELS]
 )
@@ -58,6 +67,7 @@ def test_float16_gives_the_logprobs_of_float32(driver, checkpoint, tmp_path, way
 
     def logprobs(dtype):
         options = {"dtype": dtype, "max_model_len": 128, "kv_cache_memory_bytes": 2**24}
+        options["hf_overrides"] = _none_for_no_shared_experts
         with harness.load(driver("cpu"), model, **options) as call:
             (answer,) = call(offline.generate, random_prompts([64], seed=0), 1, prompt_logprobs=0)
         return torch.tensor(answer.prompt_logprobs)
