@@ -98,6 +98,13 @@ def test_each_spelling_is_corrected_and_then_passes(plan, flags, corrected):
     assert plan(corrected).blockers == []
 
 
+def test_a_refused_grammar_backend_takes_no_other_key_with_it(plan):
+    flag = "--structured-outputs-config"
+    result = plan(f"{flag} {_json(backend='lm-format-enforcer', reasoning_parser='qwen3')}")
+    assert result.blockers
+    assert "qwen3" in result.flags
+
+
 @pytest.mark.parametrize(
     ("flags", "architecture", "expected"),
     [

@@ -151,7 +151,7 @@ def _unsupported(arguments: "EngineArgs") -> Iterator[Blocker]:
     if (given if isinstance(given, dict) else vars(given)).get("backend") == "lm-format-enforcer":
         flag = "--structured-outputs-config"
         why = f"{flag} names lm-format-enforcer, which fails to import with this vLLM."
-        yield Blocker(flag, why, "Name another backend, or none.", {flag: None})
+        yield Blocker(flag, why, "Name another backend, or none.", {f"{flag}.backend": None})
     if envs.VLLM_BATCH_INVARIANT:
         name = "VLLM_BATCH_INVARIANT"
         yield dataclasses.replace(unsupported(name), edits={name: "0"})
