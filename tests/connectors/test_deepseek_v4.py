@@ -132,7 +132,7 @@ def test_a_w4a8_pair_with_data_parallelism_and_the_layerwise_pool(deployment, ex
     started = [serve("producer", "--enforce-eager") for _ in "12"] + [serve("consumer")]
     started.append(deployment.serve("sim-a2", model, None, *flags))
     first, second, decoder, alone = (server.ready() for server in started)
-    shared, *endings = random_prompts([2060, 140, 140, 300], seed=0)
+    shared, *endings = random_prompts([2060, 140, 140, 300], seed=1)
     prompts = [shared + endings[0], endings[2], shared + endings[1]]
 
     proxy = deployment.proxy(PULL, [first], [decoder])
