@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoConfig
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.serving.scenarios import case
@@ -124,6 +125,12 @@ def llm(request, driver, checkpoint, tmp_path_factory):
     device, name = request.param
     model = shutil.copytree(checkpoint(name), tmp_path_factory.mktemp(name) / "with-tokenizer")
     letter_tokenizer().save_pretrained(model)
+    if name == "granite":
+        # A prefill rebuilds a preempted request's Mamba state, and rounds otherwise than decodes.
+        # That would decide near ties between experts, so here each token takes them all.
+        config = AutoConfig.from_pretrained(model)
+        config.num_experts_per_tok = config.num_local_experts
+        config.save_pretrained(model)
     llm, options = SimpleNamespace(model=model), ROOMY | {"skip_tokenizer_init": False}
     with harness.load(driver(device), model, **options, **WAITING) as call:
         llm.planned, llm.expected = _waiting_steps(call)
