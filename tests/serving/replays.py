@@ -15,9 +15,7 @@ def assert_replays_like_eager_steps(llm, prompts, max_tokens, more_launches=0, *
     """Serve the prompts both ways. Each step of decodes alone must be replayed, and lean."""
     replayed, steps = _serve(llm.call, prompts, max_tokens, options, replaying=True)
     eager, _ = _serve(llm.call, prompts, max_tokens, options, replaying=False)
-    gaps = [gap for pair in zip(replayed, eager, strict=True) for gap in _logprob_gaps(*pair)]
-    assert all(gap <= MAX_LOGPROB_GAP for gap in gaps), f"the logprobs differ by {gaps}"
-    assert sum(x.tokens != y.tokens for x, y in zip(replayed, eager, strict=True)) <= 1
+    assert_same_answers(replayed, eager)
     assert len(steps) >= max_tokens - 2
     for step in steps:
         assert not step["ran_python"]
@@ -26,6 +24,13 @@ def assert_replays_like_eager_steps(llm, prompts, max_tokens, more_launches=0, *
         tasks = sum(n for name, n in step["replayed"].items() if name.startswith(_UPDATED))
         assert step["graph_updates"] == tasks * (llm.device == "sim-a2")
     return steps
+
+
+def assert_same_answers(replayed, eager):
+    """The logprobs must agree, and at most one pair of answers may part, at a tie."""
+    gaps = [gap for pair in zip(replayed, eager, strict=True) for gap in _logprob_gaps(*pair)]
+    assert all(gap <= MAX_LOGPROB_GAP for gap in gaps), f"the logprobs differ by {gaps}"
+    assert sum(x.tokens != y.tokens for x, y in zip(replayed, eager, strict=True)) <= 1
 
 
 def _logprob_gaps(ours, theirs):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.serving.replays import assert_replays_like_eager_steps
+from tests.serving.replays import assert_replays_like_eager_steps, assert_same_answers
 from tests.serving.scenarios import running
 from tests.support import harness, offline
 from tests.support.models import random_prompts
@@ -44,7 +44,6 @@ def llm(request, driver, checkpoint):
 def _serve(llm, replaying):
     """Return the answers, and the counts of each step in which every request had one token."""
     llm.call(_start_anew, replaying)
-    # Padding changes the rounding, so the seed is one that meets no near tie in any of the models.
     new, other, crossing, block = random_prompts([1, 1, 126, 128], seed=9)
     # Three requests are padded to eight. With prefix caching, the last two prompts have one token
     # left, and both start from the checkpoint of the prompt before them.
@@ -57,7 +56,7 @@ def _serve(llm, replaying):
 def test_replays_give_the_eager_tokens_and_move_states_with_no_launch_or_wait(llm):
     eager, eager_steps = _serve(llm, replaying=False)
     replayed, steps = _serve(llm, replaying=True)
-    assert [x.tokens for x in replayed] == [x.tokens for x in eager]
+    assert_same_answers(replayed, eager)
     assert not any(_OF_RECURRENT_LAYERS in step["replayed"] for step in eager_steps)
     kinds = Counter(kind for step in steps for kind in step["kinds"])
     assert kinds.keys() == {"new", "stays"} | ({"moves on"} if llm.caching else set())
