@@ -27,7 +27,7 @@ def assert_replays_like_eager_steps(llm, prompts, max_tokens, more_launches=0, *
 
 
 def assert_same_answers(replayed, eager):
-    """The logprobs must agree, and at most one pair of answers may part, at a tie."""
+    """Check that the logprobs agree, and that at most one pair of answers differs, at a tie."""
     gaps = [gap for pair in zip(replayed, eager, strict=True) for gap in _logprob_gaps(*pair)]
     assert all(gap <= MAX_LOGPROB_GAP for gap in gaps), f"the logprobs differ by {gaps}"
     assert sum(x.tokens != y.tokens for x, y in zip(replayed, eager, strict=True)) <= 1
